@@ -1,0 +1,44 @@
+"""The `fusedpool` command. Each subcommand is one file here, and one line below."""
+
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import typer
+
+from fusedpool import BackendError
+from fusedpool.cli._terminal import InputError, print_error, warn
+
+app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
+
+# typer exports no name for its usage errors, and they moved when it stopped depending on click.
+_UsageError: Any = typer.BadParameter.__base__
+
+
+@app.callback()
+def _root() -> None:
+    """KV page and sliding-window pools for LLM servers, on fused device kernels.
+
+    \b
+    Example:
+      fusedpool replay --burst 256x4096x3072 --model swa
+    """
+
+
+def main(args: Sequence[str] | None = None) -> int:
+    """Run the command line and return its exit status: 0, 1 for a failed check, 2 for bad input."""
+    args = sys.argv[1:] if args is None else args
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: warn(str(message))
+        try:
+            status = typer.main.get_command(app).main(list(args) or ["--help"], "fusedpool", standalone_mode=False)
+        except _UsageError as error:
+            print_error(error.format_message())
+            return 2
+        except (InputError, BackendError) as error:
+            print_error(str(error))
+            return 2
+        except typer.Abort:
+            return 130
+    return status if isinstance(status, int) else 0
