@@ -1,0 +1,175 @@
+"""Which waiting requests may start, without taking the pages that running ones need next."""
+
+import math
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fusedpool.pools.page import PagePool
+from fusedpool.pools.window import WindowPool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Quote:
+    """What one request costs, priced once. Token counts are whole pages' worth."""
+
+    total_tokens: int
+    """Full-side room to set aside: the rest of the prompt and the expected output."""
+    current_tokens: int
+    """The part of `total_tokens` that this chunk allocates."""
+    window_tokens: int
+    """Window room to set aside: the rest of the prompt and, under the decode reserve, the first decode."""
+    window_rings: int
+    """1 if the request needs a window ring, else 0."""
+    peak_tokens: int
+    """The most that it ever holds on the full side, if it writes all its output."""
+    peak_window_tokens: int
+    """The most that it ever holds on the window side."""
+
+
+class AdmissionBudget:
+    """One admission pass over a pool. Build it, `quote` and `admit` requests, then allocate for those admitted.
+
+    A request keeps all its window pages until its second decode, so back-to-back prefills can fill the window
+    pool and leave nothing for the next decode. The budget sets those pages aside first.
+
+    Args:
+        running_lens: the tokens that each running request holds.
+        remaining_tokens: the tokens that each may still write.
+        decode_tokens: the tokens that one decode takes per request: 1, plus any draft tokens.
+        decode_reserve: whether to set window pages aside for the next decode.
+        output_ratio: the share of remaining output to set full-side pages aside for. Below 1 overbooks.
+        sliding_window: the window in tokens, so that `never_fits` can tell when a long output outgrows the pool.
+        window_rings: free per-request window rings, where the window is a ring. No window pages are charged then.
+    """
+
+    def __init__(
+        self,
+        pool: PagePool | WindowPool,
+        *,
+        running_lens: Sequence[int] | NDArray[Any] | torch.Tensor = (),
+        remaining_tokens: Sequence[int] | NDArray[Any] | torch.Tensor = (),
+        decode_tokens: int = 1,
+        decode_reserve: bool = True,
+        output_ratio: float = 1.0,
+        sliding_window: int | None = None,
+        window_rings: int | None = None,
+    ) -> None:
+        if not isinstance(pool, PagePool | WindowPool):
+            raise TypeError(f"pool must be a PagePool or a WindowPool, not {type(pool).__name__}")
+        lens, remaining = _counts("running_lens", running_lens), _counts("remaining_tokens", remaining_tokens)
+        if len(lens) != len(remaining):
+            raise ValueError(f"running_lens has {len(lens)} entries but remaining_tokens has {len(remaining)}")
+        if not 0 < output_ratio <= 1:
+            raise ValueError(f"output_ratio must be above 0 and at most 1, not {output_ratio}")
+        self._page_size = pool.page_size
+        self._full = pool.full if isinstance(pool, WindowPool) else pool
+        self._window = pool.window if isinstance(pool, WindowPool) and window_rings is None else None
+        self._decode_tokens = _count("decode_tokens", decode_tokens, least=1)
+        self._decode_reserve = decode_reserve
+        self._output_ratio = output_ratio
+        self._sliding_window = None if sliding_window is None else _count("sliding_window", sliding_window, least=1)
+        self._free_rings = None if window_rings is None else _count("window_rings", window_rings)
+
+        decoding = remaining > 0
+        lens, remaining = lens[decoding], remaining[decoding]
+        held = self._whole_pages_sum(lens)
+        # The last decode starts one token short of the end, and its drafts run past it.
+        expected = np.ceil(remaining * output_ratio).astype(np.int64) + (self._decode_tokens - 1)
+        self._full_claimed = self._whole_pages_sum(lens + expected) - held
+        self._window_claimed = self._whole_pages_sum(lens + self._decode_tokens) - held if decode_reserve else 0
+
+    def quote(
+        self, *, prompt_tokens: int, max_new_tokens: int, held_tokens: int = 0, chunk_tokens: int | None = None
+    ) -> Quote:
+        """Price a request that already holds `held_tokens` of its prompt and now prefills up to `chunk_tokens` more.
+
+        The price covers the whole rest of the prompt, so a request whose first chunk is admitted can always finish
+        its prefill, as long as its next chunk is the first thing that the next pass admits.
+        """
+        prompt, output = _count("prompt_tokens", prompt_tokens), _count("max_new_tokens", max_new_tokens)
+        held = _count("held_tokens", held_tokens)
+        if held > prompt:
+            raise ValueError(f"held_tokens ({held}) is more than prompt_tokens ({prompt})")
+        chunk_end = (
+            prompt if chunk_tokens is None else min(prompt, held + _count("chunk_tokens", chunk_tokens, least=1))
+        )
+        first_decode = self._decode_tokens if output else 0
+        drafts = max(first_decode - 1, 0)
+        paid = self._whole_pages(held)
+        window_tokens = peak_window_tokens = 0
+        if self._window is not None:
+            window_tokens = self._whole_pages(prompt + (first_decode if self._decode_reserve else 0)) - paid
+            peak_window_tokens = max(self._whole_pages(prompt + first_decode), self._sliding_peak(prompt, output))
+        return Quote(
+            total_tokens=self._whole_pages(prompt + math.ceil(output * self._output_ratio) + drafts) - paid,
+            current_tokens=self._whole_pages(chunk_end) - paid,
+            window_tokens=window_tokens,
+            window_rings=int(self._free_rings is not None and held == 0),
+            peak_tokens=self._whole_pages(prompt + output + drafts),
+            peak_window_tokens=peak_window_tokens,
+        )
+
+    def admit(self, quote: Quote) -> bool:
+        """Debit `quote` if it fits beside all that is set aside already. A refusal debits nothing."""
+        full, window = self._full_claimed + quote.total_tokens, self._window_claimed + quote.window_tokens
+        if self._free_rings is not None and quote.window_rings > self._free_rings:
+            return False
+        if not self._full.fits(full) or (self._window is not None and not self._window.fits(window)):
+            return False
+        self._full_claimed, self._window_claimed = full, window
+        if self._free_rings is not None:
+            self._free_rings -= quote.window_rings
+        return True
+
+    def never_fits(self, quote: Quote) -> str | None:
+        """Why even the empty pool cannot carry this request to its end, or None if it can."""
+        sides = ("full", self._full, quote.peak_tokens), ("window", self._window, quote.peak_window_tokens)
+        for name, side, needed in sides:
+            if side is not None and needed > (capacity := side.num_pages * self._page_size):
+                return f"needs {needed:,} tokens of the {name} pool, which holds {capacity:,}"
+        return None
+
+    def _sliding_peak(self, prompt: int, output: int) -> int:
+        """The most window tokens held in any decode after the first, each of which follows an eviction."""
+        window, page = self._sliding_window, self._page_size
+        if window is None or output < 2:
+            return 0
+        last = prompt + output - 1
+        # Holdings rise between evictions and repeat every page, so they peak at the end or before the last eviction.
+        starts = last, last - max(last - window, 0) % page - 1
+        return max(self._whole_pages(n + self._decode_tokens) - max(n - window, 0) // page * page for n in starts)
+
+    def _whole_pages(self, num_tokens: int) -> int:
+        return -(-num_tokens // self._page_size) * self._page_size
+
+    def _whole_pages_sum(self, lens: NDArray[np.int64]) -> int:
+        return int(((lens + (self._page_size - 1)) // self._page_size).sum()) * self._page_size
+
+
+def _count(name: str, value: int, *, least: int = 0) -> int:
+    try:
+        value = operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an integer, not {type(value).__name__}") from None
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+    return value
+
+
+def _counts(name: str, values: Sequence[int] | NDArray[Any] | torch.Tensor) -> NDArray[np.int64]:
+    array = values.numpy() if isinstance(values, torch.Tensor) and values.is_cpu else values
+    if isinstance(array, torch.Tensor):
+        raise TypeError(f"{name} must be on the host, not on {array.device}")
+    array = np.asarray(array)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise TypeError(f"{name} must be a flat sequence of integers, not {array.dtype} of shape {array.shape}")
+    counts = array.astype(np.int64, copy=False)
+    if counts.size and counts.min() < 0:
+        raise ValueError(f"{name} must not be negative, but holds {counts.min()}")
+    return counts

@@ -1,0 +1,192 @@
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fusedpool import PagePool, WindowPool
+from fusedpool.pools.admission import AdmissionBudget
+
+
+def start(pool, lens, width=256, rows=16):
+    """A table whose first rows hold `lens` tokens."""
+    table = torch.zeros(rows, width, dtype=torch.int32)
+    assert pool.extend(table, list(range(len(lens))), [0] * len(lens), lens) is not None
+    return table
+
+
+def admit(budget, prompt, output=1, **keywords):
+    return budget.admit(budget.quote(prompt_tokens=prompt, max_new_tokens=output, **keywords))
+
+
+@settings(max_examples=300, deadline=None, derandomize=True)
+@given(
+    page=st.sampled_from([1, 3, 4, 16]),
+    pages=st.tuples(st.integers(1, 40), st.integers(1, 40)),
+    windowed=st.booleans(),
+    chunk=st.integers(1, 40),
+    decode_tokens=st.integers(1, 5),
+    ratio=st.sampled_from([0.01, 0.5, 1.0]),
+    prompts=st.lists(st.integers(1, 40), min_size=1, max_size=12),
+    output=st.integers(1, 20),
+)
+def test_whatever_is_admitted_allocates_every_chunk_and_the_next_decode(
+    page, pages, windowed, chunk, decode_tokens, ratio, prompts, output
+):
+    pool = WindowPool(*pages, page_size=page) if windowed else PagePool(pages[0], page_size=page)
+    full = pool.full if windowed else pool
+    table, lens = start(pool, []), []
+    for prompt in prompts:
+        held = 0
+        while held < prompt:
+            budget = AdmissionBudget(
+                pool,
+                running_lens=lens,
+                remaining_tokens=[output] * len(lens),
+                decode_tokens=decode_tokens,
+                output_ratio=ratio,
+            )
+            quote = budget.quote(prompt_tokens=prompt, max_new_tokens=output, held_tokens=held, chunk_tokens=chunk)
+            if not budget.admit(quote):
+                assert held == 0, "a half-prefilled request was stranded"
+                break
+            free, end = full.available(), min(prompt, held + chunk)
+            assert pool.extend(table, [len(lens)], [held], [end]) is not None
+            assert free - full.available() == quote.current_tokens
+            held = end
+        if held:
+            lens.append(held)
+    assert pool.extend(table, list(range(len(lens))), lens, [n + decode_tokens for n in lens]) is not None
+
+
+def test_one_pass_debits_each_request_in_whole_pages():
+    budget = AdmissionBudget(PagePool(5, page_size=16))
+    assert [admit(budget, 16) for _ in range(3)] == [True, True, False]  # 17 tokens are two pages
+    assert admit(budget, 15), "the refusal was debited"
+    assert not admit(budget, 1, 0)
+
+
+@pytest.mark.parametrize(("free_pages", "admitted"), [(5, False), (6, False), (7, True)])
+def test_six_requests_at_a_page_boundary_need_six_pages_not_six_tokens(free_pages, admitted):
+    pool = WindowPool(100, 6 + free_pages, page_size=16)
+    table = start(pool, [16] * 6)
+    assert admit(AdmissionBudget(pool, running_lens=[16] * 6, remaining_tokens=[9] * 6), 1) is admitted
+    assert (pool.decode(table, list(range(6)), [17] * 6) is None) == (free_pages == 5)
+
+
+def test_requests_inside_a_page_or_with_no_output_left_reserve_nothing():
+    pool = WindowPool(3, 3, page_size=16)
+    start(pool, [15, 16])
+    assert admit(AdmissionBudget(pool, running_lens=[15, 16], remaining_tokens=[1, 0]), 15)
+
+
+@pytest.mark.parametrize(("reserve", "admitted"), [(True, 3), (False, 6)])
+def test_the_reserve_charges_each_admitted_request_its_own_first_decode(reserve, admitted):
+    budget = AdmissionBudget(WindowPool(100, 6, page_size=4), decode_reserve=reserve)
+    assert sum(admit(budget, 4, 8) for _ in range(10)) == admitted
+
+
+def test_without_the_reserve_admission_takes_the_next_decodes_window_page():
+    pool = WindowPool(100, 2, page_size=4)
+    start(pool, [4])
+    running = {"running_lens": [4], "remaining_tokens": [8]}
+    assert not admit(AdmissionBudget(pool, **running), 2)
+    assert admit(AdmissionBudget(pool, decode_reserve=False, **running), 2)
+
+
+def test_the_full_side_is_not_charged_the_next_decode_twice():
+    pool = WindowPool(4, 100, page_size=4)
+    start(pool, [4])
+    assert admit(AdmissionBudget(pool, running_lens=[4], remaining_tokens=[4]), 4, 4)
+    assert not admit(AdmissionBudget(pool, running_lens=[4], remaining_tokens=[5]), 4, 4)
+
+
+def test_output_ratio_overbooks_running_and_new_requests_alike():
+    pool = PagePool(12, page_size=1)
+    start(pool, [2])
+    running = {"running_lens": [2], "remaining_tokens": [8]}
+    assert admit(AdmissionBudget(pool, output_ratio=0.5, **running), 2, 8)
+    assert not admit(AdmissionBudget(pool, output_ratio=0.51, **running), 2, 8)
+
+
+def test_a_window_ring_costs_one_ring_and_no_window_pages():
+    pool = WindowPool(100, 1, page_size=4)
+    start(pool, [4])
+    budget = AdmissionBudget(pool, running_lens=[4], remaining_tokens=[8], window_rings=2)
+    quote = budget.quote(prompt_tokens=40, max_new_tokens=8)
+    assert (quote.window_tokens, quote.window_rings, budget.never_fits(quote)) == (0, 1, None)
+    assert [budget.admit(quote) for _ in range(3)] == [True, True, False]
+    assert admit(budget, 40, held_tokens=8), "a half-prefilled request has its ring already"
+
+
+def test_a_refusal_first_counts_frees_that_only_the_device_knows_of():
+    pool = WindowPool(4, 4, page_size=4)
+    pool.free(pool.alloc(16))
+    assert pool.available() == 0
+    assert admit(AdmissionBudget(pool), 15)
+
+
+def test_never_fits_names_the_pool_and_both_sizes():
+    pool = WindowPool(8, 4, page_size=4)
+    start(pool, [16])  # what is held now does not matter
+    budget = AdmissionBudget(pool, output_ratio=0.1)
+
+    def reason(prompt, output, **keywords):
+        return budget.never_fits(budget.quote(prompt_tokens=prompt, max_new_tokens=output, **keywords))
+
+    assert reason(15, 17) is None
+    assert reason(15, 18) == "needs 36 tokens of the full pool, which holds 32"
+    assert reason(16, 0) is None
+    assert reason(16, 1, held_tokens=12, chunk_tokens=1) == "needs 20 tokens of the window pool, which holds 16"
+
+
+@settings(max_examples=300, deadline=None, derandomize=True)
+@given(*(st.integers(1, top) for top in (9, 30, 40, 40, 4)), st.booleans())
+def test_peak_window_tokens_is_the_most_that_any_decode_holds(page, window, prompt, output, decode_tokens, reserve):
+    pool = WindowPool(1, 1, page_size=page)
+    budget = AdmissionBudget(pool, sliding_window=window, decode_tokens=decode_tokens, decode_reserve=reserve)
+    most = 0
+    for length in range(prompt, prompt + output):
+        pages = {token // page for token in range(length + decode_tokens)}
+        if length > prompt:
+            pages = {p for p in pages if (p + 1) * page > length - window}
+        most = max(most, len(pages) * page)
+    assert budget.quote(prompt_tokens=prompt, max_new_tokens=output).peak_window_tokens == most
+
+
+def test_a_quote_cannot_change_between_the_gate_and_the_debit():
+    quote = AdmissionBudget(PagePool(4)).quote(prompt_tokens=1, max_new_tokens=1)
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        quote.total_tokens = 0
+
+
+@pytest.mark.parametrize("wrap", [list, np.array, torch.tensor, lambda values: np.array(values, np.int8)])
+def test_lengths_may_be_any_host_sequence(wrap):
+    budget = AdmissionBudget(PagePool(101, page_size=1), running_lens=wrap([100]), remaining_tokens=wrap([100]))
+    assert [admit(budget, 1, 0), admit(budget, 1, 0)] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("keywords", "error", "message"),
+    [
+        ({"running_lens": [1, 2], "remaining_tokens": [1]}, ValueError, "2 entries"),
+        ({"running_lens": [-1], "remaining_tokens": [1]}, ValueError, "running_lens must not be negative"),
+        ({"running_lens": [1], "remaining_tokens": [1.5]}, TypeError, "remaining_tokens must be a flat"),
+        ({"running_lens": torch.ones(1, device="meta")}, TypeError, "on the host"),
+        ({"decode_tokens": 0}, ValueError, "decode_tokens"),
+        ({"output_ratio": float("nan")}, ValueError, "output_ratio"),
+        ({"sliding_window": 0}, ValueError, "sliding_window"),
+        ({"window_rings": 1.5}, TypeError, "window_rings"),
+    ],
+)
+def test_a_wrong_budget_argument_is_named(keywords, error, message):
+    with pytest.raises(error, match=message):
+        AdmissionBudget(PagePool(4), **keywords)
+
+
+@pytest.mark.parametrize("wrong", [{"held_tokens": 5}, {"chunk_tokens": 0}, {"max_new_tokens": -1}])
+def test_a_wrong_quote_argument_is_named(wrong):
+    with pytest.raises(ValueError, match=next(iter(wrong))):
+        AdmissionBudget(PagePool(4)).quote(**{"prompt_tokens": 4, "max_new_tokens": 1} | wrong)
