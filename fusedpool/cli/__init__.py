@@ -1,4 +1,4 @@
-"""The `fusedpool` command. Each subcommand is one file here, and one line below."""
+"""The `fusedpool` command. Each subcommand is one file here, and one `app.command` line below."""
 
 import sys
 import warnings
@@ -9,8 +9,10 @@ import typer
 
 from fusedpool import BackendError
 from fusedpool.cli._terminal import InputError, print_error, warn
+from fusedpool.cli.replay import replay
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
+app.command()(replay)
 
 # typer exports no name for its usage errors, and they moved when it stopped depending on click.
 _UsageError: Any = typer.BadParameter.__base__

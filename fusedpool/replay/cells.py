@@ -1,0 +1,75 @@
+"""Token counts and timestamps, as programs and spreadsheets spell them.
+
+Each parser raises `ValueError` with the end of a sentence that begins with the column and its value.
+"""
+
+import math
+import re
+from datetime import UTC, datetime
+
+from fusedpool.replay.trace import MAX_TOKENS
+
+_SPACERS = " '_\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
+_GROUPED = re.compile(rf"[1-9]\d{{0,2}}([.,{_SPACERS}])\d{{3}}(?:\1\d{{3}})*(?:(?!\1)[.,](\d+))?")
+_NUMBER = re.compile(r"[+-]?(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:[eE][+-]?\d+)?")
+_YEAR_FIRST = re.compile(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:[ T]+(\d\d?)(:.*?))?\s*(?:UTC|GMT)?")
+_AMBIGUOUS = "could have a decimal mark or a thousands separator; write numbers like 4000 or 12.345"
+
+
+def parse_tokens(cell: str, decimal: str | None) -> int:
+    """A token count. `decimal` is the file's decimal mark, or None where its format does not tell."""
+    if cell.isascii() and cell.isdigit() and len(cell) < 16:
+        count: float | None = int(cell)
+    else:
+        if not cell:
+            raise ValueError("is empty")
+        grouped = _GROUPED.fullmatch(cell)
+        # 4,808 is no whole number unless the comma groups thousands; 4,000 reads either way.
+        if grouped and grouped[1] in ".," and decimal is None:
+            if cell[-4:] == f"{grouped[1]}000" and cell.count(grouped[1]) == 1:
+                raise ValueError(_AMBIGUOUS)
+            decimal = "," if grouped[1] == "." else "."
+        count = _parse_number(cell, decimal)
+    if count is None or count < 0 or (math.isfinite(count) and count % 1):
+        raise ValueError("is not a whole number of tokens, 0 or more")
+    if count > MAX_TOKENS:
+        raise ValueError(f"is over the limit of {MAX_TOKENS:,} tokens")
+    return int(count)
+
+
+def parse_time(cell: str, decimal: str | None) -> tuple[float, bool]:
+    """A timestamp, and whether it is a date (so in seconds) rather than a number in some unit."""
+    if not cell:
+        raise ValueError("is empty")
+    number = _parse_number(cell, decimal)
+    if number is not None:
+        if abs(number) > 1e20:
+            raise ValueError("is too large for a timestamp")
+        return number, False
+    try:
+        moment = datetime.fromisoformat(cell)
+    except ValueError:
+        moment = _parse_loose_date(cell)
+    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp(), True
+
+
+def _parse_loose_date(cell: str) -> datetime:
+    # Only dates that start with the year: 01/02/2024 means different days in different countries.
+    if match := _YEAR_FIRST.fullmatch(cell.upper()) if len(cell) < 64 else None:
+        year, month, day, hour, rest = match.groups()
+        try:
+            return datetime.fromisoformat(f"{year}-{month:0>2}-{day:0>2}T{hour or '':0>2}{rest or ''}")
+        except ValueError:
+            pass
+    raise ValueError("is neither a number nor an ISO 8601 time such as 2023-11-16 18:17:03.98")
+
+
+def _parse_number(cell: str, decimal: str | None) -> float | None:
+    if grouped := _GROUPED.fullmatch(cell):
+        mark = grouped[1]
+        could_be_decimal = mark in ".," and cell.count(mark) == 1 and grouped[2] is None
+        if could_be_decimal and decimal is None and mark == ",":
+            raise ValueError(_AMBIGUOUS)
+        if not could_be_decimal or (decimal is not None and mark != decimal):
+            cell = cell.replace(mark, "")
+    return float(cell.replace(",", ".")) if _NUMBER.fullmatch(cell) else None

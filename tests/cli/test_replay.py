@@ -1,0 +1,171 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from fusedpool import PagePool, WindowPool
+
+TRACES = Path(__file__).resolve().parents[3] / "shared" / "traces"
+BURST = "replay --burst 256x4096x3072 --model swa --window 128 --page-size 256 --full-tokens 2000128"
+SMALL = "replay --burst 4x32x12 --page-size 4"
+
+
+@pytest.fixture
+def report(run):
+    def report(words, *arguments, status=0):
+        result = run(words, *arguments, "--json")
+        assert result.status == status, result.err
+        return json.loads(result.out)
+
+    return report
+
+
+@pytest.mark.parametrize(
+    ("options", "retracts"),
+    [
+        ("--window-tokens 230400", False),
+        ("--window-tokens 230400 --no-decode-reserve", True),
+        ("--window-tokens 1331200", False),
+        ("--window-tokens 1331200 --no-decode-reserve", False),
+    ],
+)
+def test_the_burst_is_retracted_only_in_a_tight_window_pool_without_the_reserve(report, options, retracts):
+    result = report(f"{BURST} {options}")
+    assert (result["retractions"] > 0) == retracts
+    assert (result["completed"], result["input_tokens"], result["output_tokens"]) == (256, 256 * 4096, 256 * 3072)
+
+
+@pytest.mark.parametrize(
+    ("name", "totals"),
+    [
+        ("azure_code_2023.csv", (8_819, 18_059_974, 245_896)),
+        ("mooncake_conversation.jsonl", (12_031, 144_793_823, 4_122_048)),
+    ],
+)
+def test_a_public_trace_replays_whole_and_clean(report, name, totals):
+    if not (TRACES / name).exists():
+        pytest.skip(f"../shared/traces/{name} is absent; the public traces are not part of the repository")
+    result = report("replay --model swa --verify", TRACES / name)
+    assert (result["completed"], result["input_tokens"], result["output_tokens"]) == totals
+    assert (result["rejected"], result["leaked"], result["marker_mismatches"]) == (0, 0, 0)
+
+
+def test_a_planted_double_booking_fails_verify_though_the_pool_balances(report, monkeypatch):
+    extend, release, own = PagePool.extend, PagePool.release, []
+
+    def double_book(pool, table, *arguments):
+        slots = extend(pool, table, *arguments)
+        own.append(table[1, :4].clone())
+        table[1, :4] = slots[32:36] = slots[:4]
+        return slots
+
+    def hand_back_the_right_page(pool, table, *arguments):
+        table[1, :4] = own[0]
+        release(pool, table, *arguments)
+
+    monkeypatch.setattr(PagePool, "extend", double_book)
+    monkeypatch.setattr(PagePool, "release", hand_back_the_right_page)
+    assert report(SMALL)["leaked"] == 0  # only the markers can see it
+    result = report(f"{SMALL} --verify", status=1)
+    assert (result["marker_mismatches"], result["leaked"]) == (4, 0)
+
+
+@pytest.mark.parametrize("window", [4, 1000], ids=["seen at eviction", "seen at release"])
+def test_a_window_page_with_two_owners_fails_verify(report, monkeypatch, window):
+    translate = WindowPool.translate
+
+    def alias(pool, slots):
+        peers = translate(pool, slots)
+        return torch.where(peers // 4 == 2, peers - 4, peers)
+
+    monkeypatch.setattr(WindowPool, "translate", alias)
+    result = report(f"{SMALL} --model swa --window-tokens 400 --window {window} --verify", status=1)
+    assert result["marker_mismatches"] == 4
+
+
+def test_a_leak_is_counted_in_pages_and_exits_1(report, monkeypatch):
+    release = PagePool.release
+    monkeypatch.setattr(PagePool, "release", lambda pool, table, rows, a, b: release(pool, table, rows, a + 4, b))
+    assert report(SMALL, status=1)["leaked"] == 4
+
+
+def test_a_leak_that_starves_the_queue_stops_the_replay(report, monkeypatch):
+    monkeypatch.setattr(PagePool, "release", lambda *arguments: None)
+    result = report(f"{SMALL} --full-tokens 44", status=1)
+    assert (result["completed"], result["leaked"]) == (1, 11)
+    assert "stopped at step 13" in result["faults"][0]
+
+
+def test_a_pool_fault_is_reported_and_exits_1(run, monkeypatch):
+    release = PagePool.release
+    monkeypatch.setattr(PagePool, "release", lambda *arguments: [release(*arguments) for _ in range(2)])
+    status, _, err = run(SMALL)
+    assert (status, err.count("\n")) == (1, 1)
+    assert "twice" in err
+
+
+def test_every_back_end_that_runs_gives_the_same_replay(report):
+    words = f"{SMALL} --model swa --window 6 --window-tokens 64 --no-decode-reserve --draft-tokens 2 --verify --backend"
+    cpu, reference = (report(words, backend) for backend in ("cpu", "reference"))
+    assert {key for key in cpu if cpu[key] != reference[key]} - {"wall_seconds"} == {"backend"}
+
+
+def test_the_table_gives_chosen_sizes_and_the_clock(run):
+    status, out, err = run(f"{SMALL} --model swa --window-tokens 400 --step-ms 7")
+    lines = [" ".join(line.split()) for line in out.splitlines()]
+    assert (status, err) == (0, "")
+    assert {"full 176 from the trace 100.0%", "window 400 given 44.0%", "completed 4 of 4"} <= set(lines)
+    assert "clock: 7 ms a step + 10 us a token" in lines
+
+
+@pytest.mark.filterwarnings("default")
+@pytest.mark.parametrize(
+    ("options", "warning"),
+    [
+        ("--full-tokens 40", "4 of 4 requests can never fit; the first: a request of 32 prompt and 12 output tokens"),
+        ("--full-tokens 50", "--full-tokens 50 is not whole pages of 4 tokens; using 48"),
+        ("--window-tokens 64", "--window, --window-tokens and --no-decode-reserve do nothing for --model dense"),
+    ],
+)
+def test_a_warning_is_one_line_and_stays_out_of_the_json(run, options, warning):
+    status, out, err = run(f"{SMALL} {options} --json")
+    assert (status, json.loads(out)["requests"], err.count("\n")) == (0, 4, 1)
+    assert err.startswith(f"warning: {warning}")
+
+
+def test_a_file_name_is_text_in_the_table_and_the_plot(run, tmp_path):
+    trace = tmp_path / "[bold]$^$:smile:.csv"
+    trace.write_text("timestamp,input_length,output_length\n0,5,5\n")
+    status, out, _ = run("replay", trace, "--plot", tmp_path / "plot.png")
+    assert status == 0 and str(trace) in out
+    assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_replay_with_no_step_still_plots(run, tmp_path):
+    assert run(f"{SMALL} --full-tokens 4 --plot", tmp_path / "plot.svg").status == 0
+    assert "<svg" in (tmp_path / "plot.svg").read_text()
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("replay", "either a trace file or --burst"),
+        (f"{SMALL} trace.csv", "not both"),
+        ("replay absent.csv", "cannot read absent.csv"),
+        ("replay .", "cannot read ."),
+        (f"{SMALL} --page-size 0", "--page-size"),
+        (f"{SMALL} --full-tokens -5", "--full-tokens -5"),
+        (f"{SMALL} --step-ms nan", "--step-ms"),
+        (f"{SMALL} --output-ratio 0", "--output-ratio"),
+        (f"{SMALL} --device gpu", "--device takes"),
+        (f"{SMALL} --device cuda:99", "cuda:99 is not there"),
+        (f"{SMALL} --backend hip", "hip"),
+        (f"{SMALL} --plot plot.txt", "picture type"),
+        (f"{SMALL} --plot absent/plot.png", "folder does not exist"),
+    ],
+)
+def test_bad_input_is_one_line_that_names_the_cause(run, words, cause):
+    status, out, err = run(words)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert cause in err

@@ -1,0 +1,179 @@
+import gzip
+import io
+import json
+import sys
+import warnings
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fusedpool.replay import reader
+from fusedpool.replay.reader import read_trace
+from fusedpool.replay.trace import ReplayError, burst
+
+HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
+ROWS = ["2024-03-01 09:00:00.0000000,1200,30\n", "2024-03-01 09:00:01.5000000,7,0\n", "2024-03-01 09:01:00,64,9\n"]
+CLEAN = HEADER + "".join(ROWS)
+REQUESTS = [(0.0, 1200, 30), (1.5, 7, 0), (60.0, 64, 9)]
+
+
+def table(header, row, time=lambda seconds: seconds):
+    return header + "\n" + "".join(row.format(t=time(t), i=i, o=o) + "\n" for t, i, o in REQUESTS)
+
+
+def epoch(per_second):
+    return table(HEADER, "{t},{i},{o}", lambda t: int((1_709_283_600 + t) * 2) * per_second // 2)
+
+
+JSONL = table("", '{{"timestamp": {t}, "input_length": {i}, "output_length": {o}, "hash_ids": [1]}}', lambda t: t * 1e3)
+SAVED_AS = {
+    "clean": CLEAN,
+    "semicolons": CLEAN.replace(",", ";"),
+    "tabs": CLEAN.replace(",", "\t"),
+    "spaces after commas": CLEAN.replace(",", ", "),
+    "byte-order mark": CLEAN.encode("utf-8-sig"),
+    "utf-16": CLEAN.encode("utf-16"),
+    "crlf": CLEAN.replace("\n", "\r\n"),
+    "cr": CLEAN.replace("\n", "\r"),
+    "no last newline": CLEAN.rstrip(),
+    "lower case": CLEAN.lower(),
+    "title rows": "Trafic d'été,,\nsep=,\n\n".encode("cp1252") + CLEAN.encode(),
+    "empty rows": CLEAN.replace("\n", "\n\n,,\n"),
+    "unsorted": HEADER + "".join(reversed(ROWS)),
+    "joined files": HEADER + ROWS[0] + "\ufeff" + HEADER + "".join(ROWS[1:]),
+    "iso with zones": CLEAN.replace(" 09:01:00", "T10:01:00+01:00").replace(" 09:00:01.5000000", "T09:00:01.5Z"),
+    "slashed dates": CLEAN.replace("2024-03-01 09", "2024/3/1 9"),
+    "thousands": CLEAN.replace("1200", '"1,200"'),
+    "european": CLEAN.replace(",", ";").replace("1200", "1.200").replace(";64", ";64,0"),
+    "floats": CLEAN.replace("1200", "1200.0"),
+    "epoch s": table(HEADER, "{t},{i},{o}", lambda t: 1_709_283_600 + t),
+    "epoch ms": epoch(10**3),
+    "epoch us": epoch(10**6),
+    "epoch ns": epoch(10**9),
+    "burstgpt": table(
+        "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type", "{t},GPT-4,{i},{o},1,API"
+    ),
+    "extra and reordered": table("note,Response tokens,timestamp,Request tokens", '"a,\nb",{o},{t},{i}'),
+    "gzip": gzip.compress(CLEAN.encode("utf-8-sig")),
+    "jsonl": JSONL,
+    "jsonl upper case, gzip": gzip.compress(JSONL.upper().replace("\n", "\r\n\r\n").encode()),
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(content, **keywords):
+        path = tmp_path / "trace.txt"
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return requests(read_trace(str(path), **keywords))
+
+    return read
+
+
+def requests(trace):
+    return list(zip(trace.arrivals.tolist(), trace.prompts.tolist(), trace.outputs.tolist(), strict=True))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_a_trace_reads_the_same_however_it_was_saved(read, form):
+    assert read(SAVED_AS[form]) == REQUESTS
+
+
+@pytest.mark.parametrize("form", ["clean", "gzip"])
+def test_a_dash_reads_standard_input(monkeypatch, form):
+    content = SAVED_AS[form]
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content if form == "gzip" else content.encode())))
+    assert requests(read_trace("-")) == REQUESTS
+
+
+def test_limit_keeps_the_first_to_arrive_and_of_ties_the_first_in_the_file(read):
+    rows = ["2024-03-02,1,1\n", "2024-03-01,9,9\n", "2024-03-01,5,5\n"]
+    assert read(HEADER + "".join(rows), limit=1) == [(0, 9, 9)]
+
+
+def test_the_order_of_tied_rows_does_not_change_the_trace(read):
+    rows = ["2024-03-01,9,9\n", "2024-03-01,5,5\n"]
+    assert read(HEADER + rows[0] + rows[1]) == read(HEADER + rows[1] + rows[0])
+
+
+def test_a_time_unit_that_the_format_does_not_give_is_warned_of_and_can_be_set(read):
+    content = HEADER + "0,1,1\n500,1,1\n"
+    with pytest.warns(UserWarning, match="--time-unit"):
+        assert read(content)[1][0] == 500
+    assert read(content, time_unit="ms")[1][0] == 0.5
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        (CLEAN + "\n2024-03-01,abc,1\n", r"trace\.txt, line 6: ContextTokens 'abc' is not a whole number"),
+        (CLEAN + "2024-03-01,5,-1\n", "line 5: GeneratedTokens '-1'"),
+        (CLEAN + "2024-03-01,1.500,1\n", "line 5: ContextTokens '1.500' is not a whole"),
+        (CLEAN + "2024-03-01,,1\n", "line 5: ContextTokens is empty"),
+        (CLEAN + "2024-03-01,1e999,1\n", "line 5: .* over the limit of 16,777,216 tokens"),
+        (CLEAN + "2024-03-01,5\n", "line 5: the row has 2 cells"),
+        (CLEAN + "2024-03-01,1,200,5\n", "line 5: the row has 4 cells"),
+        (CLEAN + '2024-03-01,5,"1\n', "line 5: unexpected end"),
+        (CLEAN + "01/02/2024,5,1\n", "line 5: TIMESTAMP '01/02/2024' is neither .* ISO 8601"),
+        (CLEAN + "nan,5,1\n", "line 5: TIMESTAMP 'nan'"),
+        (CLEAN + "17,5,1\n", "line 5: TIMESTAMP mixes dates and plain numbers"),
+        (CLEAN.replace(",", ";") + "2024-03-01;4.000;1\n", "line 5: .* or a thousands separator"),
+        (CLEAN.replace("GeneratedTokens", "out"), r"no header with the output length \(GeneratedTokens or"),
+        (CLEAN.replace("TIMESTAMP", "TIMESTAMP,input_length"), "line 1: both 'input_length' and 'ContextTokens'"),
+        (JSONL + '{"timestamp": 1, "input_length": 5}', "line 5: missing the output length"),
+        (JSONL + '{"timestamp": 1, "input_length": true, "output_length": 1}', "line 5: input_length 'True'"),
+        (JSONL + '{"timestamp": 1, "inp', "line 5: expected one JSON object"),
+        (JSONL + "[" * 100_000, "line 5: expected one JSON object"),
+        (json.dumps([{"timestamp": 1}], indent=1), "line 1: this is a JSON array"),
+        (gzip.compress(CLEAN.encode())[:-12], "gzip data is damaged or cut short"),
+        (b"PK\x03\x04\x14\x00", "not a text file"),
+        (HEADER, "holds no requests"),
+        ("", "holds no requests"),
+    ],
+    ids=lambda value: str(value)[-30:],
+)
+def test_a_bad_file_is_refused_with_its_line_and_cause(read, content, message):
+    with pytest.raises(ReplayError, match=message):
+        read(content)
+
+
+def test_an_endless_line_is_refused_after_reading_little_of_it(monkeypatch):
+    endless = io.BytesIO(b"9" * (8 * reader.MAX_LINE_CHARS))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(endless))
+    with pytest.raises(ReplayError, match="standard input, line 1: the line is over the limit"):
+        read_trace("-")
+    assert endless.tell() < 2 * reader.MAX_LINE_CHARS
+
+
+def test_reading_stops_at_the_limit_on_requests(read, monkeypatch):
+    monkeypatch.setattr(reader, "MAX_REQUESTS", 2)
+    with pytest.raises(ReplayError, match="line 4: the trace is over the limit of 2 requests"):
+        read(CLEAN)
+
+
+@settings(max_examples=400, deadline=None, derandomize=True)
+@given(st.sampled_from(list(SAVED_AS.values())), st.integers(0, 300), st.integers(0, 6), st.binary(max_size=6))
+def test_a_damaged_file_gives_a_valid_trace_or_a_one_line_error(tmp_path_factory, content, at, cut, junk):
+    data = content.encode() if isinstance(content, str) else content
+    at %= len(data)
+    path = tmp_path_factory.getbasetemp() / "damaged"
+    path.write_bytes(data[:at] + junk + data[at + cut :])
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            found = requests(read_trace(str(path)))
+    except ReplayError as error:
+        assert str(error).startswith(str(path)) and "\n" not in str(error)
+    else:
+        assert found == sorted(found) and min(map(min, found)) == 0
+
+
+def test_a_burst_is_equal_requests_at_time_zero():
+    assert requests(burst("3X40x5", limit=2)) == [(0, 40, 5)] * 2
+
+
+@pytest.mark.parametrize("shape", ["3x4", "0x4x4", "3x0x4", "3x4x-1", "99999999999x4x4", "1x4x99999999999"])
+def test_a_wrong_or_huge_burst_is_refused(shape):
+    with pytest.raises(ReplayError, match="--burst takes"):
+        burst(shape)
