@@ -1,0 +1,25 @@
+"""KV page, sliding-window and Mamba state pools for LLM servers, on fused device kernels."""
+
+from fusedpool.kernels.backends import BackendError
+from fusedpool.kernels.markers import count_mismatches, fill_slots, warm_up
+from fusedpool.pools.admission import AdmissionBudget, Quote
+from fusedpool.pools.faults import PoolFault
+from fusedpool.pools.page import PagePool
+from fusedpool.pools.stats import PoolStats, RingStats
+from fusedpool.pools.window import WindowPool
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AdmissionBudget",
+    "BackendError",
+    "PagePool",
+    "PoolFault",
+    "PoolStats",
+    "Quote",
+    "RingStats",
+    "WindowPool",
+    "count_mismatches",
+    "fill_slots",
+    "warm_up",
+]

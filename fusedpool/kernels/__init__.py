@@ -1,0 +1,1 @@
+"""The operations, on every back end. Private: import the public names from `fusedpool`."""

@@ -1,0 +1,94 @@
+"""Checks what callers pass, before anything changes. Kernels trust whatever has come through here."""
+
+import operator
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from fusedpool.kernels import _host
+from fusedpool.kernels.layout import MAX_ITEMS
+
+HostInts: TypeAlias = Sequence[int] | npt.NDArray[np.integer[Any]] | torch.Tensor
+Copies: TypeAlias = tuple[torch.Tensor | None, ...]
+
+EXTEND, DECODE, RELEASE, EVICT = range(4)
+_COPY_NAMES = (
+    ("rows_device", "old_lens_device", "new_lens_device", "window_starts_device"),
+    ("rows_device", "new_lens_device"),
+    ("rows_device", "starts_device", "ends_device"),
+    ("rows_device", "starts_device", "ends_device"),
+)
+
+
+class Batch(NamedTuple):
+    """A checked batch of table rows, with the host's count of what it takes or frees."""
+
+    packed: bytes  # int32 columns, end to end: the rows, then each bound
+    num_rows: int
+    num_tokens: int
+    num_pages: int
+    num_peers: int
+
+
+def plan_batch(
+    verb: int,
+    page_size: int,
+    device: torch.device,
+    table: torch.Tensor,
+    rows: HostInts,
+    first: HostInts,
+    second: HostInts | None,
+    window: HostInts | None,
+    copies: Copies,
+) -> Batch:
+    check_tensor("table", table, device)
+    if table.dtype is not torch.int32:
+        raise TypeError(f"table must be int32, not {table.dtype}")
+    shape = table.shape
+    if len(shape) != 2:
+        raise ValueError(f"table must be [max_requests, max_len], not {list(shape)}")
+    batch = Batch._make(_host.plan(verb, page_size, shape[0], shape[1], rows, first, second, window))
+    for column, copy in enumerate(copies):
+        if copy is not None:
+            check_copy(_COPY_NAMES[verb][column], copy, device, batch.num_rows)
+    return batch
+
+
+def check_tensor(name: str, tensor: torch.Tensor, device: torch.device) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if tensor.device != device:
+        raise ValueError(f"{name} must be on {device}, not on {tensor.device}")
+    if tensor.layout is not torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, not {tensor.layout}")
+
+
+def check_index(name: str, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """`tensor` as a vector of int32 or int64. Only a view that cannot be flattened is copied."""
+    check_tensor(name, tensor, device)
+    count = tensor.numel()
+    if tensor.dtype is not torch.int64 and tensor.dtype is not torch.int32 and count:
+        raise TypeError(f"{name} must be int32 or int64, not {tensor.dtype}")
+    if count > MAX_ITEMS:
+        raise ValueError(f"{name} has {count} entries; the limit is {MAX_ITEMS}")
+    return tensor if tensor.ndim == 1 else tensor.reshape(-1)
+
+
+def check_copy(name: str, copy: torch.Tensor, device: torch.device, num_rows: int) -> None:
+    if check_index(name, copy, device) is not copy or copy.numel() != num_rows:
+        raise ValueError(f"{name} must have shape [{num_rows}], like its host copy, not {list(copy.shape)}")
+
+
+def check_count(name: str, value: int, least: int = 0, most: int | None = None) -> int:
+    if type(value) is not int:
+        if isinstance(value, bool) or not hasattr(value, "__index__"):
+            raise TypeError(f"{name} must be an integer, not {type(value).__name__}")
+        value = operator.index(value)
+    if value < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+    if most is not None and value > most:
+        raise ValueError(f"{name} must be at most {most}, not {value}")
+    return value

@@ -1,0 +1,160 @@
+"""All traffic between the host and a device: memory, uploads, reads and stream order."""
+
+import ctypes
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from fusedpool.kernels import _host
+
+Launch = Callable[[int, tuple[int, ...]], None]  # (blocks, argument words)
+StreamLaunch = Callable[[int, tuple[int, ...], int], None]  # the same, then a raw stream
+Read = Callable[[], list[int]]  # waits for a copy to the host, and gives its words
+
+
+class Device:
+    """The host itself. Each pool has its own device object, which counts its traffic."""
+
+    def __init__(self, torch_device: torch.device) -> None:
+        self.torch_device = torch_device
+        self.uploads = 0
+
+    def empty(self, count: int, dtype: torch.dtype = torch.int64) -> torch.Tensor:
+        return torch.empty(count, dtype=dtype, device=self.torch_device)
+
+    def to_tensor(self, packed: bytes) -> torch.Tensor:
+        """A byte tensor on the device that holds `packed`."""
+        return torch.frombuffer(bytearray(packed), dtype=torch.uint8)
+
+    def upload(self, packed: bytes) -> tuple[int, object]:
+        """The device address of `packed`, and what to keep alive until the launch."""
+        return _host.address_of(packed), packed
+
+    def begin_read(self, words: torch.Tensor) -> Read:
+        values: list[int] = words.tolist()
+        return lambda: values
+
+    def share(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Name tensors that ordered calls use, whichever stream they come from."""
+
+    def order(self) -> None:
+        """Put the current stream behind the stream of the last call that changed the pool."""
+
+
+class GpuDevice(Device):
+    """An NVIDIA or AMD GPU. torch calls both `cuda`."""
+
+    def __init__(self, torch_device: torch.device) -> None:
+        super().__init__(torch_device)
+        self._index = torch_device.index
+        # Triton and Inductor use this too: the public call builds a Stream object each time.
+        self._raw_stream: Callable[[int], int] = torch._C._cuda_getCurrentRawStream
+        self._stream = torch.cuda.current_stream(self._index)
+        self._handle = self._stream.cuda_stream
+        self._shared: list[torch.Tensor] = []
+
+    def to_tensor(self, packed: bytes) -> torch.Tensor:
+        # torch's pinned allocator records an event on the copy, and reuses the memory only once that has fired.
+        staging = (
+            _capture_staging.take(len(packed)) if torch.cuda.is_current_stream_capturing() else _pinned(len(packed))
+        )
+        ctypes.memmove(staging.data_ptr(), packed, len(packed))
+        self.uploads += 1
+        return staging.to(self.torch_device, non_blocking=True)
+
+    def upload(self, packed: bytes) -> tuple[int, object]:
+        tensor = self.to_tensor(packed)
+        return tensor.data_ptr(), tensor
+
+    def begin_read(self, words: torch.Tensor) -> Read:
+        landing = _pinned(words.numel(), torch.int64)
+        landing.copy_(words, non_blocking=True)
+        landed = self._stream.record_event()
+
+        def finish() -> list[int]:
+            landed.synchronize()  # Never polled: what the host learns, and when, must not depend on timing.
+            return landing.tolist()
+
+        return finish
+
+    def share(self, tensors: Iterable[torch.Tensor]) -> None:
+        self._shared.extend(tensors)
+
+    def order(self) -> None:
+        if self._raw_stream(self._index) == self._handle:
+            return
+        stream = torch.cuda.current_stream(self._index)
+        stream.wait_stream(self._stream)
+        for tensor in self._shared:
+            tensor.record_stream(stream)  # Or a dropped pool's memory could be reused under a kernel still queued.
+        self._stream, self._handle = stream, stream.cuda_stream
+
+    def on_current_stream(self, launch: StreamLaunch) -> Launch:
+        """Bind `launch` to whichever stream is current on this GPU at each call."""
+        index, raw_stream = self._index, self._raw_stream
+
+        def bound(blocks: int, words: tuple[int, ...]) -> None:
+            if torch.cuda.current_device() == index:
+                launch(blocks, words, raw_stream(index))
+            else:
+                with torch.cuda.device(index):
+                    launch(blocks, words, raw_stream(index))
+
+        return bound
+
+    def properties(self) -> Any:
+        return torch.cuda.get_device_properties(self._index)
+
+
+def _pinned(count: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
+    return torch.empty(count, dtype=dtype, device="cpu", pin_memory=True)
+
+
+class _CaptureStaging:
+    """Pinned memory that is never reused, since a CUDA graph copies from it again at every replay."""
+
+    CHUNK_BYTES = 1 << 20
+
+    def __init__(self) -> None:
+        self._chunks: list[torch.Tensor] = []
+        self._used = 0
+
+    def reserve(self, num_bytes: int = CHUNK_BYTES // 2) -> None:
+        if not self._chunks or self._used + num_bytes > len(self._chunks[-1]):
+            self._chunks.append(_pinned(max(num_bytes, self.CHUNK_BYTES)))
+            self._used = 0
+
+    def take(self, num_bytes: int) -> torch.Tensor:
+        self.reserve(num_bytes)
+        self._used += num_bytes
+        return self._chunks[-1][self._used - num_bytes : self._used]
+
+
+_capture_staging = _CaptureStaging()
+reserve_capture_staging = _capture_staging.reserve
+
+
+def resolve_device(device: str | int | torch.device) -> torch.device:
+    """`device` as tensors on it report it: `cpu`, or `cuda` with an index."""
+    try:
+        resolved = torch.device(device)
+    except RuntimeError as error:
+        raise ValueError(f"{device!r} is not a device; use 'cpu', 'cuda' or 'cuda:N'") from error
+    if resolved.type == "cpu":
+        return torch.device("cpu")
+    if resolved.type != "cuda":
+        raise ValueError(f"pools run on 'cpu' or 'cuda' (NVIDIA and AMD), not on {resolved.type!r}")
+    if not torch.cuda.is_available():
+        raise ValueError(f"device '{resolved}' needs a GPU, and torch {torch.__version__} finds none")
+    index = torch.cuda.current_device() if resolved.index is None else resolved.index
+    if index >= torch.cuda.device_count():
+        raise ValueError(f"there is no device '{resolved}': torch finds {torch.cuda.device_count()} GPU(s)")
+    return torch.device("cuda", index)
+
+
+def open_device(device: str | int | torch.device | Device) -> Device:
+    if isinstance(device, Device):
+        return device
+    resolved = resolve_device(device)
+    return Device(resolved) if resolved.type == "cpu" else GpuDevice(resolved)

@@ -1,0 +1,166 @@
+"""Turns each operation into argument words and launches it, on any compiled back end.
+
+Every kernel takes int64 words only, in the order of its struct in `csrc/`: tensors travel as addresses and strides. So
+no size, stride, alignment or index type can specialise a kernel, and all variants share this one lowering.
+"""
+
+from array import array
+from collections.abc import Callable, Sequence
+
+import torch
+
+from fusedpool.kernels.arguments import Batch, Copies
+from fusedpool.kernels.buffers import Marked, describe_buffers
+from fusedpool.kernels.device import Device, Launch
+from fusedpool.kernels.layout import MAX_BLOCKS, PHASES, WHOLE
+from fusedpool.kernels.settings import Setting, Tuning
+from fusedpool.kernels.state import View
+
+Words = tuple[int, ...]
+_NO_INDEX = (0, 0)
+_WORDS_PER_ITEM = 8  # Clearing this many mapping entries or buffer words counts as one item of work.
+
+
+def index_words(vector: torch.Tensor, every: int = 1) -> tuple[int, int]:
+    """The address of `vector[::every]` and its step in bytes, whose bit 0 says int64."""
+    step = vector.stride(0) * every
+    return vector.data_ptr(), step * 8 + 1 if vector.dtype is torch.int64 else step * 4
+
+
+def _table_words(table: torch.Tensor) -> Words:
+    row_stride, column_stride = table.stride()
+    return table.data_ptr(), row_stride * 4, column_stride * 4, *table.shape
+
+
+class Launcher:
+    def __init__(
+        self, name: str, device: Device, tuning: Tuning, load: Callable[[Device, str, Setting], Launch]
+    ) -> None:
+        self.name = name
+        self.launches = 0
+        self._device = device
+        self._buckets = {
+            operation: [
+                (b.max_work, b.setting.spread * b.setting.block, load(device, operation, b.setting)) for b in buckets
+            ]
+            for operation, buckets in tuning.items()
+        }
+
+    def _choose(self, operation: str, work: int) -> tuple[Launch, int]:
+        """The kernel for this much work, and its blocks."""
+        for max_work, work_per_block, launch in self._buckets[operation]:
+            if work <= max_work:
+                return launch, min(-(-work // work_per_block), MAX_BLOCKS) if work_per_block else 1
+        raise AssertionError(f"the last bucket of {operation} must take any size")
+
+    def _run(self, operation: str, work: int, words: Words) -> None:
+        launch, blocks = self._choose(operation, work)
+        if blocks == 1:
+            launch(1, (WHOLE, *words))
+            self.launches += 1
+            return
+        for phase in range(1, PHASES[operation] + 1):
+            launch(blocks, (phase, *words))
+            self.launches += 1
+
+    def _run_stateless(self, operation: str, work: int, words: Words) -> None:
+        launch, blocks = self._choose(operation, work)
+        launch(blocks, words)
+        self.launches += 1
+
+    def _columns(self, batch: Batch, copies: Copies) -> tuple[Words, object]:
+        """Each column from its device copy, or else from the one upload, which must be kept until the launch."""
+        words: Words = ()
+        address, kept = 0, None
+        for column, copy in enumerate(copies):
+            if copy is not None:
+                words += index_words(copy)
+                continue
+            if kept is None:
+                address, kept = self._device.upload(batch.packed)
+            words += (address + 4 * column * batch.num_rows, 4)
+        return words, kept
+
+    def _take(
+        self, operation: str, view: View, words: Words, tokens: int, pages: int, out: torch.Tensor, peers: int
+    ) -> None:
+        scrubbing = (pages + peers) * view.state.block_bytes // (8 * _WORDS_PER_ITEM)
+        self._run(operation, tokens + scrubbing, (*words, tokens, pages, peers, out.data_ptr()))
+
+    def _reclaim(self, operation: str, view: View, num_pages: int, words: Words) -> None:
+        unmapping = 0 if view.mapping is None else num_pages * view.page_size // _WORDS_PER_ITEM
+        self._run(operation, num_pages + unmapping, words)
+
+    def alloc(self, view: View, stamp: int, num_pages: int, out: torch.Tensor) -> None:
+        self._take("alloc", view, (view.address, stamp), out.numel(), num_pages, out, num_pages if view.peer else 0)
+
+    def extend(
+        self, view: View, stamp: int, table: torch.Tensor, batch: Batch, copies: Copies, out: torch.Tensor
+    ) -> None:
+        columns, _kept = self._columns(batch, copies)
+        words = (view.address, stamp, *_table_words(table), *columns, *_NO_INDEX * (4 - len(copies)), batch.num_rows)
+        self._take("extend", view, words, batch.num_tokens, batch.num_pages, out, batch.num_peers if view.peer else 0)
+
+    def decode(
+        self, view: View, stamp: int, table: torch.Tensor, batch: Batch, copies: Copies, out: torch.Tensor
+    ) -> None:
+        columns, _kept = self._columns(batch, copies)
+        words = (view.address, stamp, *_table_words(table), *columns)
+        self._take("decode", view, words, batch.num_tokens, batch.num_pages, out, batch.num_peers if view.peer else 0)
+
+    def _free_ranges(
+        self, operation: str, view: View, stamp: int, table: torch.Tensor, batch: Batch, copies: Copies
+    ) -> None:
+        columns, _kept = self._columns(batch, copies)
+        words = (view.address, stamp, *_table_words(table), *columns, batch.num_rows, batch.num_pages)
+        self._reclaim(operation, view, batch.num_pages, words)
+
+    def release(self, view: View, stamp: int, table: torch.Tensor, batch: Batch, copies: Copies) -> None:
+        self._free_ranges("release", view, stamp, table, batch, copies)
+
+    def evict(self, view: View, stamp: int, table: torch.Tensor, batch: Batch, copies: Copies) -> None:
+        self._free_ranges("evict", view, stamp, table, batch, copies)
+
+    def free(self, view: View, stamp: int, slots: torch.Tensor) -> None:
+        count = slots.numel()
+        self._run("free", count, (view.address, stamp, *index_words(slots), count))
+
+    def free_window(self, view: View, stamp: int, slots: torch.Tensor) -> None:
+        count = slots.numel()
+        self._run("free_window", count, (view.address, stamp, *index_words(slots), count))
+
+    def free_segments(self, view: View, stamp: int, segments: Sequence[torch.Tensor], num_pages: int) -> None:
+        size = view.page_size
+        runs = [word for segment in segments for word in (*index_words(segment, size), -(-segment.numel() // size))]
+        others, _kept = self._device.upload(array("q", runs[3:]).tobytes()) if len(segments) > 1 else (0, None)
+        self._reclaim(
+            "free_segments", view, num_pages, (view.address, stamp, *runs[:3], others, len(segments), num_pages)
+        )
+
+    def remap(self, view: View, stamp: int, slots: torch.Tensor, window_slots: torch.Tensor) -> None:
+        count = slots.numel()
+        self._run("remap", count, (view.address, stamp, *index_words(slots), count, *index_words(window_slots)))
+
+    def translate(self, mapping: torch.Tensor, slots: torch.Tensor, out: torch.Tensor) -> None:
+        count = slots.numel()
+        words = (mapping.data_ptr(), mapping.numel() - 1, *index_words(slots), count, out.data_ptr())
+        self._run_stateless("translate", count, words)
+
+    def fill_slots(self, marked: Marked) -> None:
+        packed, num_buffers, slot_elements = describe_buffers(marked)
+        if num_buffers:
+            address, _kept = self._device.upload(packed)
+            self._mark("fill_slots", marked.slots, address, num_buffers, slot_elements)
+
+    def count_mismatches(self, marked: Marked) -> torch.Tensor:
+        packed, num_buffers, slot_elements = describe_buffers(marked)
+        uploaded = self._device.to_tensor(packed)
+        if num_buffers:
+            self._mark("count_mismatches", marked.slots, uploaded.data_ptr(), num_buffers, slot_elements)
+        return uploaded.view(torch.int64)[0]
+
+    def _mark(self, operation: str, slots: torch.Tensor, address: int, num_buffers: int, slot_elements: int) -> None:
+        count = slots.numel()
+        self._run_stateless(
+            operation, count * slot_elements, (address + 8, num_buffers, *index_words(slots), count, address)
+        )

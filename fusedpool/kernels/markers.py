@@ -1,0 +1,104 @@
+"""Writes a marker to slots of many buffers, and checks it, each in one launch."""
+
+import numbers
+from collections.abc import Sequence
+from functools import cache, lru_cache
+
+import torch
+
+from fusedpool.kernels.arguments import check_index, check_tensor
+from fusedpool.kernels.backends import Backend, BackendChoice, open_backend
+from fusedpool.kernels.buffers import Marked, as_bits
+from fusedpool.kernels.device import open_device, reserve_capture_staging, resolve_device
+
+Buffers = torch.Tensor | Sequence[torch.Tensor]
+
+
+def fill_slots(
+    buffers: Buffers,
+    slots: torch.Tensor,
+    marker: float | torch.Tensor,
+    dim: int = 0,
+    *,
+    backend: BackendChoice = "auto",
+) -> None:
+    """Write `marker` to `slots` along `dim` of every buffer, in place.
+
+    `marker` is a number, or a tensor with one value per entry of `slots`. Negative slots and slots past a buffer are
+    skipped.
+    """
+    marked = _check(buffers, slots, marker, dim)
+    _backend(backend, slots.device).fill_slots(marked)
+
+
+def count_mismatches(
+    buffers: Buffers,
+    slots: torch.Tensor,
+    marker: float | torch.Tensor,
+    dim: int = 0,
+    *,
+    backend: BackendChoice = "auto",
+) -> torch.Tensor:
+    """How many elements of `slots` differ from `marker`, bit for bit, as a scalar tensor on the device.
+
+    Negative slots are skipped. Every element of a slot past a buffer counts.
+    """
+    marked = _check(buffers, slots, marker, dim)
+    return _backend(backend, slots.device).count_mismatches(marked)
+
+
+def warm_up(device: str | torch.device = "cpu", *, backend: BackendChoice = "auto") -> None:
+    """Compile the marker kernels for `device`. Call it before serving, and before capturing them in a CUDA graph."""
+    resolved = resolve_device(device)
+    _backend(backend, resolved)
+    if resolved.type == "cuda":
+        reserve_capture_staging()
+
+
+@cache
+def _backend(choice: BackendChoice, device: torch.device) -> Backend:
+    return open_backend(choice, open_device(device), ("fill_slots", "count_mismatches"))
+
+
+def _check(buffers: Buffers, slots: torch.Tensor, marker: float | torch.Tensor, dim: int) -> Marked:
+    if isinstance(buffers, torch.Tensor):
+        buffers = (buffers,)
+    elif not isinstance(buffers, list | tuple):
+        raise TypeError(f"buffers must be a tensor or a list of tensors, not {type(buffers).__name__}")
+    if not isinstance(slots, torch.Tensor):
+        raise TypeError(f"slots must be a tensor, not {type(slots).__name__}")
+    if type(dim) is not int:
+        raise TypeError(f"dim must be an integer, not {type(dim).__name__}")
+    device = slots.device
+    slots = check_index("slots", slots, device)
+    least_ndim = dim + 1 if dim >= 0 else -dim
+    for buffer in buffers:
+        check_tensor("each buffer, like slots,", buffer, device)
+        if buffer.ndim < least_ndim:
+            raise ValueError(f"a buffer of shape {list(buffer.shape)} has no dimension {dim}")
+    return Marked(buffers, slots, {t: _marker_as(t, marker, slots) for t in {b.dtype for b in buffers}}, dim)
+
+
+def _marker_as(dtype: torch.dtype, marker: float | torch.Tensor, slots: torch.Tensor) -> torch.Tensor | int:
+    if dtype.itemsize > 8:
+        raise TypeError(f"buffers of {dtype} cannot be marked: elements may have up to 8 bytes")
+    if isinstance(marker, torch.Tensor):
+        check_tensor("marker, like slots,", marker, slots.device)
+        if marker.ndim and marker.numel() != slots.numel():
+            raise ValueError(f"marker has {marker.numel()} values for {slots.numel()} slots")
+        return marker.detach().to(dtype).reshape(-1).expand(slots.numel())
+    if isinstance(marker, numbers.Integral):
+        return _number_bits(dtype, int(marker))
+    if isinstance(marker, numbers.Real):
+        return _number_bits(dtype, float(marker).hex())  # As a key, a float would confuse 0.0 with -0.0.
+    raise TypeError(f"marker must be a number or a tensor, not {type(marker).__name__}")
+
+
+@lru_cache(maxsize=1024)
+def _number_bits(dtype: torch.dtype, key: int | str) -> int:
+    marker = float.fromhex(key) if isinstance(key, str) else key
+    try:
+        value = torch.full((), marker, dtype=dtype, device="cpu")
+    except (RuntimeError, OverflowError, TypeError) as error:
+        raise ValueError(f"marker {marker} does not fit in {dtype}") from error
+    return int(as_bits(value))

@@ -1,0 +1,5 @@
+"""The Triton kernels, one file each, mirroring `csrc/`.
+
+Every argument is an int64, and `*_ptr` arguments are addresses. Loops are `while` loops, since Triton 3.6's interpreter
+cannot run `range` to a run-time bound.
+"""

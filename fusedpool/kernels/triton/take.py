@@ -1,0 +1,260 @@
+"""What every allocation shares: grow rows by fresh pages from the head of the ring, on both sides at once.
+
+FILL writes slots and changes nothing that it reads. COMMIT marks the pages held and moves the heads.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from fusedpool.kernels import layout
+from fusedpool.kernels.triton.pool import (
+    BAD_COPY,
+    EXHAUSTED,
+    NOT_HELD,
+    PEER_START,
+    START,
+    Pool,
+    Side,
+    holds,
+    mark_held,
+    peer_of,
+    publish_fault,
+    report,
+    report_call,
+    ring_at,
+)
+from fusedpool.kernels.triton.runs import Table, cell, covers, find_run, program_share
+
+FILL, COMMIT = tl.constexpr(1), tl.constexpr(2)
+_GRANTED = tl.constexpr(layout.GRANTED)
+_PIECE_WORDS = tl.constexpr(4096)
+
+
+class Demand(NamedTuple):
+    """What the host counted, and has debited."""
+
+    num_tokens: tl.tensor
+    num_pages: tl.tensor
+    num_peers: tl.tensor
+
+
+class Grant(NamedTuple):
+    start: tl.tensor  # ring positions of the first page and the first peer
+    peer_start: tl.tensor
+    granted: tl.tensor
+
+
+class Growth(NamedTuple):
+    """A tile of rows, in tokens and pages."""
+
+    row: tl.tensor
+    old_len: tl.tensor
+    count: tl.tensor
+    first_page: tl.tensor
+    first_peer: tl.tensor
+    end_page: tl.tensor
+
+
+@triton.jit
+def decide(pool: Pool, demand: Demand, agrees: tl.tensor) -> Grant:
+    """Is there room, and does the device's sum agree with the host's?"""
+    head = tl.load(pool.main.counters)
+    peer_head = tl.load(pool.peer.counters, pool.has_peer, other=0)
+    fits = demand.num_pages + tl.where(pool.shares_ring, demand.num_peers, 0) <= tl.load(pool.main.counters + 1) - head
+    fits &= demand.num_peers <= tl.load(pool.peer.counters + 1, pool.has_peer, other=0) - peer_head
+    report_call(pool, tl.where(agrees, EXHAUSTED, BAD_COPY), ~(fits & agrees))
+    peer_head += tl.where(pool.shares_ring, demand.num_pages, 0)
+    return Grant(head % pool.main.capacity, peer_head % tl.maximum(pool.peer.capacity, 1), fits & agrees)
+
+
+@triton.jit
+def _scrub(pool: Pool, side: Side, start: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """Zero each of the `count` blocks about to be taken that another kind held last: old state can read as NaN keys."""
+    pieces = (pool.block_words + _PIECE_WORDS - 1) // _PIECE_WORDS
+    task = tl.program_id(0).to(tl.int64)
+    while task < count * pieces:
+        page = tl.load(ring_at(side, start + task // pieces)).to(tl.int64)
+        last_kind = tl.load(side.marks + page)
+        first = task % pieces * _PIECE_WORDS
+        end = tl.where(
+            (last_kind == 0) | (last_kind == side.kind), 0, tl.minimum(first + _PIECE_WORDS, pool.block_words)
+        )
+        while first < end:
+            word = first + tl.arange(0, BLOCK)
+            tl.store(pool.memory + page * pool.block_words + word, 0, word < end)
+            first += BLOCK
+        task += tl.num_programs(0)
+
+
+@triton.jit
+def end_fill(pool: Pool, demand: Demand, grant: Grant, BLOCK: tl.constexpr) -> None:
+    if grant.granted & (pool.block_words != 0):
+        _scrub(pool, pool.main, grant.start, demand.num_pages, BLOCK)
+        _scrub(pool, pool.peer, grant.peer_start, demand.num_peers, BLOCK)
+    leader = tl.program_id(0) == 0
+    tl.store(pool.control + START, grant.start, leader)
+    tl.store(pool.control + PEER_START, grant.peer_start, leader)
+    tl.store(pool.control + _GRANTED, grant.granted.to(tl.int64), leader)
+    tl.debug_barrier()
+
+
+@triton.jit
+def _mark_taken(side: Side, start: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
+    first, end = program_share(count)
+    while first < end:
+        rank = first + tl.arange(0, BLOCK)
+        mark_held(side, tl.load(ring_at(side, start + rank), rank < end, other=0), rank < end)
+        first += BLOCK
+    tl.atomic_add(side.counters, count, (tl.program_id(0) == 0) & (count > 0), sem="relaxed")
+
+
+@triton.jit
+def commit(pool: Pool, stamp: tl.tensor, demand: Demand, BLOCK: tl.constexpr) -> None:
+    granted = tl.load(pool.control + _GRANTED, volatile=True)
+    _mark_taken(pool.main, tl.load(pool.control + START, volatile=True), granted * demand.num_pages, BLOCK)
+    _mark_taken(pool.peer, tl.load(pool.control + PEER_START, volatile=True), granted * demand.num_peers, BLOCK)
+    if tl.program_id(0) == 0:
+        publish_fault(pool, stamp)
+
+
+@triton.jit
+def _measure(
+    pool: Pool, table: Table, rows: tl.tuple, GROWTH_OF: tl.constexpr, r: tl.tensor, num_rows: tl.tensor
+) -> Growth:
+    row, old_len, new_len, window_start = GROWTH_OF(rows, r, r < num_rows)
+    valid = (r < num_rows) & covers(table, row, old_len, new_len)
+    # From here on 32 bits are enough, and they divide much faster.
+    size = pool.page_size.to(tl.int32)
+    window_start = tl.minimum(tl.maximum(window_start, 0), 0x7FFFFFFF).to(tl.int32)
+    old_len, new_len = tl.where(valid, old_len, 0).to(tl.int32), tl.where(valid, new_len, 0).to(tl.int32)
+    first_page = tl.where(old_len > 0, (old_len - 1) // size + 1, 0)
+    end_page = tl.where(new_len > 0, (new_len - 1) // size + 1, 0)
+    first_peer = tl.where(pool.has_peer, tl.minimum(tl.maximum(first_page, window_start // size), end_page), end_page)
+    return Growth(row.to(tl.int32), old_len, new_len - old_len, first_page, first_peer, end_page)
+
+
+@triton.jit
+def _write_tokens(
+    pool: Pool,
+    table: Table,
+    grant: Grant,
+    out: tl.tensor,
+    index: tl.tensor,
+    live: tl.tensor,
+    row: tl.tensor,
+    position: tl.tensor,
+    old_len: tl.tensor,
+    first_peer: tl.tensor,
+    page_rank: tl.tensor,  # of the row's page 0, were all its pages fresh
+    peer_rank: tl.tensor,
+) -> None:
+    size = pool.page_size.to(tl.int32)
+    nth_page = position // size
+    offset = position - nth_page * size
+    given = live & grant.granted
+    fresh = position - offset >= old_len
+    page = tl.load(ring_at(pool.main, grant.start + page_rank + nth_page), given & fresh, other=0)
+    peer = tl.load(
+        ring_at(pool.peer, grant.peer_start + peer_rank + nth_page), given & (nth_page >= first_peer), other=0
+    )
+
+    last = tl.load(cell(table, row, old_len - 1).to(tl.pointer_type(tl.int32)), given & ~fresh, other=0)
+    partial = tl.maximum(last // size, 0).to(tl.int64)
+    held = holds(pool.main, partial, given & ~fresh)
+    report(pool, index, NOT_HELD, partial, given & ~fresh & ~held)
+    page = tl.where(held, partial, page)
+    peer = tl.where(held, peer_of(pool, partial, held & pool.has_peer), peer)
+
+    # Padding goes into the table too, so that a later release cannot free a stale slot.
+    slot = tl.where(page > 0, page * size + offset, 0)
+    tl.store(out + index, slot, live)
+    tl.store(cell(table, row, position).to(tl.pointer_type(tl.int32)), slot.to(tl.int32), live & (table.address != 0))
+    tl.store(pool.mapping + slot, peer * size + offset, live & (peer > 0))
+
+
+@triton.jit
+def _fill(
+    pool: Pool,
+    table: Table,
+    rows: tl.tuple,
+    GROWTH_OF: tl.constexpr,
+    num_rows: tl.tensor,
+    demand: Demand,
+    out: tl.tensor,
+    ONE_EACH: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    lanes = tl.arange(0, BLOCK)
+    zero = num_rows * 0
+    tokens, pages, peers, tile = zero, zero, zero, zero
+    while tile < num_rows:
+        growth = _measure(pool, table, rows, GROWTH_OF, tile + lanes, num_rows)
+        tokens += tl.sum(growth.count.to(tl.int64))
+        pages += tl.sum((growth.end_page - growth.first_page).to(tl.int64))
+        peers += tl.sum((growth.end_page - growth.first_peer).to(tl.int64))
+        tile += BLOCK
+    agrees = (tokens == demand.num_tokens) & (pages == demand.num_pages) & (peers == demand.num_peers)
+    grant = decide(pool, demand, agrees)
+
+    begin, end = program_share(demand.num_tokens)
+    while ~agrees & (begin < end):
+        tl.store(out + begin + lanes, 0, begin + lanes < end)
+        begin += BLOCK
+
+    # The sums are the host's now, which fit in 32 bits.
+    tokens, pages, peers, tile = zero, zero, zero, zero
+    while agrees & (tile < num_rows) & (tokens < end):
+        growth = _measure(pool, table, rows, GROWTH_OF, tile + lanes, num_rows)
+        new_pages, new_peers = growth.end_page - growth.first_page, growth.end_page - growth.first_peer
+        page_rank = pages.to(tl.int32) + tl.cumsum(new_pages, 0) - growth.end_page
+        peer_rank = peers.to(tl.int32) + tl.cumsum(new_peers, 0) - growth.end_page
+        tile_end = tokens + tl.sum(growth.count)
+        if ONE_EACH:
+            index = tokens + lanes
+            live = (index >= begin) & (index < end)
+            _write_tokens(
+                pool, table, grant, out, index, live,
+                growth.row, growth.old_len, growth.old_len, growth.first_peer, page_rank, peer_rank,
+            )  # fmt: skip
+        else:
+            starts = tokens.to(tl.int32) + tl.cumsum(growth.count, 0) - growth.count
+            first, stop = tl.maximum(tokens, begin), tl.minimum(tile_end, end)
+            while first < stop:
+                index = first + lanes
+                run = find_run(starts, index, BLOCK)
+                old_len = tl.gather(growth.old_len, run, 0)
+                position = old_len + index.to(tl.int32) - tl.gather(starts, run, 0)
+                _write_tokens(
+                    pool, table, grant, out, index, index < stop,
+                    tl.gather(growth.row, run, 0), position, old_len, tl.gather(growth.first_peer, run, 0),
+                    tl.gather(page_rank, run, 0), tl.gather(peer_rank, run, 0),
+                )  # fmt: skip
+                first += BLOCK
+        tokens = tile_end
+        pages += tl.sum(new_pages)
+        peers += tl.sum(new_peers)
+        tile += BLOCK
+    end_fill(pool, demand, grant, BLOCK)
+
+
+@triton.jit
+def grow_rows(
+    phase: tl.tensor,
+    pool: Pool,
+    stamp: tl.tensor,
+    table: Table,  # at address 0, it only bounds the rows
+    rows: tl.tuple,  # whatever GROWTH_OF needs
+    GROWTH_OF: tl.constexpr,  # (rows, r, mask) -> row, old length, new length, window start
+    num_rows: tl.tensor,
+    demand: Demand,
+    out_ptr: tl.tensor,
+    ONE_EACH: tl.constexpr,  # each row grows by one token, so there is nothing to search for
+    BLOCK: tl.constexpr,
+) -> None:
+    """Write the rows' new slots to `out` and to the table, and take their fresh pages."""
+    if phase != COMMIT:
+        _fill(pool, table, rows, GROWTH_OF, num_rows, demand, out_ptr.to(tl.pointer_type(tl.int64)), ONE_EACH, BLOCK)
+    if phase != FILL:
+        commit(pool, stamp, demand, BLOCK)

@@ -1,0 +1,1 @@
+"""The pools and their ledger. Private: import the public names from `fusedpool`."""

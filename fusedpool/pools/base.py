@@ -1,0 +1,109 @@
+"""What every pool has: device state, a back end and a ledger, and the verbs that keep them in step."""
+
+from collections.abc import Callable, Iterable, Mapping
+
+import torch
+
+from fusedpool.kernels.backends import BackendChoice, open_backend
+from fusedpool.kernels.device import Device, Read, open_device
+from fusedpool.kernels.layout import OPERATION_CODES
+from fusedpool.kernels.state import PoolState
+from fusedpool.pools.audit import audit_rings
+from fusedpool.pools.ledger import Ledger
+from fusedpool.pools.stats import PoolStats, RingStats
+
+DeviceChoice = str | int | torch.device | Device
+
+
+class Core:
+    """Shared by all the faces of one pool, such as a window pool and its two sides."""
+
+    def __init__(
+        self,
+        capacities: Mapping[str, int],
+        operations: Iterable[str],
+        device: DeviceChoice,
+        backend: BackendChoice,
+        *,
+        mapped_slots: int = 0,
+        block_bytes: int = 0,
+    ) -> None:
+        self.device = opened = open_device(device)
+        self.backend = open_backend(backend, opened, operations)
+        self.ring_names = tuple(capacities)
+        sizes = tuple(capacities.values())
+        self.state = state = PoolState(opened, sizes, mapped_slots=mapped_slots, block_bytes=block_bytes)
+        self.audits: list[Callable[[Core], None]] = []  # each face's own invariants
+        self.resets: list[Callable[[], None]] = []  # and what it keeps besides the shared state
+        self.sides_apart = False  # whether callers may hold window pages that no full page maps to
+
+        def begin_read() -> Read:
+            opened.order()
+            return opened.begin_read(state.readable)
+
+        self.ledger = Ledger(sizes, begin_read)
+
+
+class Pool:
+    def __init__(self, core: Core) -> None:
+        self._core = core
+        self._ledger = core.ledger
+        self._backend = core.backend
+        self._device = core.device.torch_device
+
+    @property
+    def device(self) -> torch.device:
+        return self._device
+
+    def tick(self) -> None:
+        """Call once a step: start a read of the device's counts, and credit the one begun two ticks ago.
+
+        Raises `PoolFault` if a read has shown one; the tick is complete all the same.
+        """
+        self._ledger.tick()
+        self._ledger.raise_fault()
+
+    def settle(self) -> None:
+        """Wait for the device, so that `available()` is exact. Raises `PoolFault` for a fault not yet raised."""
+        self._ledger.settle()
+        self._ledger.raise_fault()
+
+    def clear(self) -> None:
+        """Free everything and forget any faults. Buffers keep their addresses."""
+        core = self._core
+        core.device.order()
+        core.state.reset()
+        core.ledger.reset()
+        core.sides_apart = False
+        for reset in core.resets:
+            reset()
+
+    def audit(self) -> None:
+        """Settle, then check every invariant. Raises `PoolFault` if one fails."""
+        self.settle()
+        audit_rings(self._core.state, self._core.ring_names)
+        for check in self._core.audits:
+            check(self._core)
+
+    def stats(self) -> PoolStats:
+        """What the host knows now. Reads nothing from the device, and credits nothing."""
+        core, ledger = self._core, self._ledger
+        return PoolStats(
+            backend=core.backend.name,
+            device=str(self._device),
+            rings=tuple(
+                RingStats(name=name, capacity=ring.capacity, available=ledger.available(ring.number))
+                for name, ring in zip(core.ring_names, core.state.rings, strict=True)
+            ),
+            steps=ledger.step,
+            launches=core.backend.launches,
+            uploads=core.device.uploads,
+            host_syncs=ledger.host_syncs,
+            faults=ledger.num_faults,
+            bookkeeping_bytes=core.state.num_bytes(),
+        )
+
+    def _begin(self, operation: str) -> int:
+        """Order a call that changes the pool behind the last one, and return its stamp."""
+        self._core.device.order()
+        return self._ledger.stamp | OPERATION_CODES[operation]

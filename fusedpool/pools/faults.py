@@ -1,0 +1,43 @@
+"""What the pools raise for a fault that the device found and contained."""
+
+from fusedpool.kernels import layout
+from fusedpool.kernels.layout import Fault
+
+_MESSAGES = {
+    Fault.DOUBLE_FREE: "page {page} was freed twice ({where}); the second free was ignored and the pool is intact",
+    Fault.OUT_OF_RANGE: "page {page} is past the end of the pool ({where}); it was skipped and the pool is intact",
+    Fault.NOT_HELD: "page {page} was used but is not held ({where}); it is untouched, and new slots are padding",
+    Fault.EXHAUSTED: (
+        "the device had fewer free pages than the host had counted ({where}), after a faulty free; "
+        "the call took nothing and gave padding"
+    ),
+    Fault.BAD_PEER: "the window peer of page {page} is not held ({where}); it was skipped and the pool is intact",
+    Fault.BAD_COPY: "the device copies of the rows or bounds differ from the host's ({where}); pass equal values",
+}
+
+
+class PoolFault(RuntimeError):
+    """A misuse that the pool contained, or an invariant that `audit()` found broken.
+
+    `kind` is one of `double_free`, `out_of_range`, `not_held`, `exhausted`, `bad_peer`, `bad_copy` and `corrupt`.
+    `page` is the id at fault, or 0 where there is none, and `operation` is the call that met it.
+    """
+
+    def __init__(self, message: str, kind: str, page: int, operation: str) -> None:
+        super().__init__(message, kind, page, operation)
+        self.kind = kind
+        self.page = page
+        self.operation = operation
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+def read_fault(words: list[int], epoch: int, step: int) -> PoolFault | None:
+    """The fault that a read of the control block shows, unless an earlier read showed it."""
+    stamp, code, page = words[layout.FAULT_STAMP : layout.FAULT_PAGE + 1]
+    if stamp >> layout.OPERATION_BITS != epoch:
+        return None
+    kind, operation = Fault(code), layout.OPERATIONS[stamp % (1 << layout.OPERATION_BITS)]
+    message = _MESSAGES[kind].format(page=page, where=f"{operation}, step {step}")
+    return PoolFault(message, kind.name.lower(), page, operation)
