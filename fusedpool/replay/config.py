@@ -11,7 +11,7 @@ MAX_POOL_TOKENS = 1 << 27
 MAX_TABLE_ENTRIES = 1 << 30
 DEFAULT_MAX_RUNNING = 1024
 # A pool of unstated size holds the largest request beside this many average ones.
-AVERAGE_REQUESTS = 64
+AVERAGE_REQUESTS = 128
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +29,7 @@ class Config:
     output_ratio: float = 1.0
     draft_tokens: int = 0
     draft_accept: float = 0.7
-    step_ms: float = 20.0
+    step_ms: float = 25.0
     token_us: float = 10.0
     device: str = "cpu"
     backend: str = "auto"

@@ -13,7 +13,7 @@ class Markers:
 
     def __init__(self, pool: PagePool | WindowPool, table: torch.Tensor, backend: str) -> None:
         self._pool, self._backend = pool, backend
-        self._flat_table, self._width, self._device = table.view(-1), table.shape[1], table.device
+        self._flat_table, self._width = table.view(-1), table.shape[1]
         sides = (pool.full, pool.window) if isinstance(pool, WindowPool) else (pool,)
         self._buffers = [
             torch.zeros((side.num_pages + 1) * pool.page_size, dtype=torch.int64, device=table.device) for side in sides
@@ -22,7 +22,9 @@ class Markers:
 
     def write(self, batch: Batch, ends: Ints, slots: torch.Tensor) -> None:
         """Mark `slots`, which the pool has just given for tokens `batch.lens` up to `ends`."""
-        markers = self._runs(self._first_markers(batch) + batch.lens, ends - batch.lens)
+        firsts, counts = self._first_markers(batch) + batch.lens, ends - batch.lens
+        one_each = slots.numel() == len(counts) == np.count_nonzero(counts)  # as in nearly every step
+        markers = self._on_device(firsts) if one_each else self._runs(firsts, counts)
         fill_slots(self._buffers[0], slots, markers, backend=self._backend)
         if isinstance(self._pool, WindowPool):
             fill_slots(self._buffers[1], self._pool.translate(slots), markers, backend=self._backend)
@@ -54,4 +56,8 @@ class Markers:
         """`counts[i]` consecutive numbers from `firsts[i]`, for each i in turn."""
         values = (firsts + counts - counts.cumsum()).repeat(counts)
         values += np.arange(len(values))
-        return torch.from_numpy(values).to(self._device)
+        return self._on_device(values)
+
+    def _on_device(self, values: Ints) -> torch.Tensor:
+        tensor = torch.from_numpy(values)
+        return tensor if self._flat_table.is_cpu else tensor.to(self._flat_table.device)

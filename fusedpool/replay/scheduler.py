@@ -9,7 +9,7 @@ from collections import deque
 
 import numpy as np
 
-from fusedpool.pools.admission import AdmissionBudget, Quote
+from fusedpool import AdmissionBudget, Quote
 from fusedpool.replay.batch import Batch
 from fusedpool.replay.config import Config
 from fusedpool.replay.memory import Memory

@@ -105,7 +105,7 @@ def test_a_pool_fault_is_reported_and_exits_1(run, monkeypatch):
     assert "twice" in err
 
 
-def test_every_back_end_that_runs_gives_the_same_replay(report):
+def test_the_cpu_and_reference_back_ends_give_the_same_replay(report):
     words = f"{SMALL} --model swa --window 6 --window-tokens 64 --no-decode-reserve --draft-tokens 2 --verify --backend"
     cpu, reference = (report(words, backend) for backend in ("cpu", "reference"))
     assert {key for key in cpu if cpu[key] != reference[key]} - {"wall_seconds"} == {"backend"}

@@ -1,4 +1,6 @@
 import dataclasses
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -6,8 +8,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fusedpool import PagePool, WindowPool
-from fusedpool.pools.admission import AdmissionBudget
+from fusedpool import AdmissionBudget, PagePool, WindowPool
+
+on_host_back_ends = pytest.mark.parametrize("backend", ["cpu", "reference"])
 
 
 def start(pool, lens, width=256, rows=16):
@@ -21,6 +24,7 @@ def admit(budget, prompt, output=1, **keywords):
     return budget.admit(budget.quote(prompt_tokens=prompt, max_new_tokens=output, **keywords))
 
 
+@on_host_back_ends
 @settings(max_examples=300, deadline=None, derandomize=True)
 @given(
     page=st.sampled_from([1, 3, 4, 16]),
@@ -33,9 +37,10 @@ def admit(budget, prompt, output=1, **keywords):
     output=st.integers(1, 20),
 )
 def test_whatever_is_admitted_allocates_every_chunk_and_the_next_decode(
-    page, pages, windowed, chunk, decode_tokens, ratio, prompts, output
+    backend, page, pages, windowed, chunk, decode_tokens, ratio, prompts, output
 ):
-    pool = WindowPool(*pages, page_size=page) if windowed else PagePool(pages[0], page_size=page)
+    keywords = {"page_size": page, "backend": backend}
+    pool = WindowPool(*pages, **keywords) if windowed else PagePool(pages[0], **keywords)
     full = pool.full if windowed else pool
     table, lens = start(pool, []), []
     for prompt in prompts:
@@ -68,9 +73,10 @@ def test_one_pass_debits_each_request_in_whole_pages():
     assert not admit(budget, 1, 0)
 
 
+@on_host_back_ends
 @pytest.mark.parametrize(("free_pages", "admitted"), [(5, False), (6, False), (7, True)])
-def test_six_requests_at_a_page_boundary_need_six_pages_not_six_tokens(free_pages, admitted):
-    pool = WindowPool(100, 6 + free_pages, page_size=16)
+def test_six_requests_at_a_page_boundary_need_six_pages_not_six_tokens(backend, free_pages, admitted):
+    pool = WindowPool(100, 6 + free_pages, page_size=16, backend=backend)
     table = start(pool, [16] * 6)
     assert admit(AdmissionBudget(pool, running_lens=[16] * 6, remaining_tokens=[9] * 6), 1) is admitted
     assert (pool.decode(table, list(range(6)), [17] * 6) is None) == (free_pages == 5)
@@ -190,3 +196,10 @@ def test_a_wrong_budget_argument_is_named(keywords, error, message):
 def test_a_wrong_quote_argument_is_named(wrong):
     with pytest.raises(ValueError, match=next(iter(wrong))):
         AdmissionBudget(PagePool(4)).quote(**{"prompt_tokens": 4, "max_new_tokens": 1} | wrong)
+
+
+def test_the_example_in_the_manual_runs():
+    manual = (Path(__file__).parents[2] / "docs" / "admission.md").read_text()
+    names = {}
+    exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], names)
+    assert names["admitted"] == [48, 48]

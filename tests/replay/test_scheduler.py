@@ -10,6 +10,8 @@ from fusedpool.replay.report import run_replay
 from fusedpool.replay.scheduler import Scheduler
 from fusedpool.replay.trace import ReplayError, Trace, burst
 
+on_host_back_ends = pytest.mark.parametrize("backend", ["cpu", "reference"])
+
 
 def trace_of(*requests):
     """From (arrival, prompt, output) triples."""
@@ -71,11 +73,16 @@ def test_sizes_chosen_from_the_trace_fit_every_request(trace, options):
     assert replay(trace, **options).completed == len(trace)
 
 
+def test_a_prefill_of_as_many_tokens_as_requests_is_not_marked_as_a_decode():
+    assert replay(trace_of((0, 0, 1), (0, 2, 1))).marker_mismatches == 0
+
+
 def test_a_chosen_size_holds_one_huge_request_among_many_small_ones():
     report = replay(trace_of((0, 50_000, 2), *[(0, 1, 1)] * 500), model="swa")
     assert (report.completed, report.rejected) == (501, 0)
 
 
+@on_host_back_ends
 @pytest.mark.parametrize(
     ("too_big", "reason"),
     [
@@ -84,16 +91,17 @@ def test_a_chosen_size_holds_one_huge_request_among_many_small_ones():
         ((0, 1, 60), "44 tokens of the window pool, which holds 32"),  # outgrows the pool only while decoding
     ],
 )
-def test_a_request_that_never_fits_is_rejected_with_its_reason_and_the_next_one_runs(too_big, reason):
+def test_a_request_that_never_fits_is_rejected_with_its_reason_and_the_next_one_runs(backend, too_big, reason):
     trace = trace_of(too_big, (0, 10, 3))
-    report = replay(trace, model="swa", page_size=4, full_tokens=64, window_tokens=32, window=40)
+    report = replay(trace, model="swa", page_size=4, full_tokens=64, window_tokens=32, window=40, backend=backend)
     assert (report.rejected, report.completed, report.input_tokens, report.output_tokens) == (1, 1, 10, 3)
     assert report.first_rejection.endswith(reason)
 
 
-def test_pages_outside_the_window_are_evicted_before_anyone_is_retracted():
+@on_host_back_ends
+def test_pages_outside_the_window_are_evicted_before_anyone_is_retracted(backend):
     # The first decode fills the window pool to the last page, so the second fits only after an eviction.
-    report = replay(burst("2x7x20"), model="swa", page_size=4, window_tokens=16, window=1)
+    report = replay(burst("2x7x20"), model="swa", page_size=4, window_tokens=16, window=1, backend=backend)
     assert (report.peak_running, report.peak_usage["window"], report.retractions) == (2, 1, 0)
 
 
