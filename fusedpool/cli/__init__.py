@@ -9,10 +9,12 @@ import typer
 
 from fusedpool import BackendError
 from fusedpool.cli._terminal import InputError, print_error, warn
+from fusedpool.cli.bench import bench
 from fusedpool.cli.replay import replay
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
 app.command()(replay)
+app.command()(bench)
 
 # typer exports no name for its usage errors, and they moved when it stopped depending on click.
 _UsageError: Any = typer.BadParameter.__base__

@@ -1,0 +1,92 @@
+"""The rows of the benchmark, and their targets. A new row is an entry in `CASES` that builds two trials."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+
+from fusedpool.bench import markers, workloads
+from fusedpool.bench.ours import OurSide
+from fusedpool.bench.side import LIVE_REQUESTS, LIVE_TOKENS, POOL_TOKENS, Shape, Side
+from fusedpool.bench.trial import Trial
+from fusedpool.bench.workloads import BATCH_REQUESTS, EVICT_TOKENS, EXTEND_TOKENS, NUM_SLOTS, Workload
+
+MAX_BYTES_PER_PAGE = 16
+
+
+@dataclass(frozen=True)
+class Rig:
+    """Where a run happens, and against what."""
+
+    device: torch.device
+    backend: str
+    baseline: str  # "sglang" or "plain"
+    open_baseline: Callable[[Shape, torch.device], Side]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    operation: str
+    work: str
+    setting: str  # tells the rows of one operation apart
+    build: Callable[[Rig], tuple[Trial, Trial]]  # ours, then the baseline
+    baseline: str | None = None  # where it is not the rig's
+    shape: Shape | None = None
+    target: float | None = None  # the least ratio to stock SGLang, on CPU
+
+
+def _pool_trials(workload: Workload, shape: Shape, rig: Rig) -> tuple[Trial, Trial]:
+    ours, baseline = OurSide(shape, rig.device, rig.backend), rig.open_baseline(shape, rig.device)
+    return workloads.start(workload, ours), workloads.start(workload, baseline)
+
+
+def _pool_cases(workload: Workload, work: str, targets: Mapping[Shape, float | None]) -> list[Case]:
+    return [
+        Case(
+            operation=workload.__name__,
+            work=work,
+            setting=shape.label,
+            build=partial(_pool_trials, workload, shape),
+            shape=shape,
+            target=target,
+        )
+        for shape, target in targets.items()
+    ]
+
+
+def _marker_case(build: Callable[[torch.device, str], tuple[Trial, Trial]], loop: str) -> Case:
+    return Case(
+        operation=build.__name__,
+        work=f"{markers.NUM_SLOTS} slots, beside a loop of {loop}",
+        setting=f"{markers.NUM_BUFFERS} buffers",
+        build=lambda rig: build(rig.device, rig.backend),
+        baseline="loop",
+    )
+
+
+PAGE_1, PAGE_64, WINDOW_1, WINDOW_64 = Shape(1), Shape(64), Shape(1, windowed=True), Shape(64, windowed=True)
+_NO_TARGETS = dict.fromkeys((PAGE_1, PAGE_64, WINDOW_64))
+_TEN_TIMES = dict.fromkeys(replace(shape, num_tokens=10 * POOL_TOKENS) for shape in _NO_TARGETS)
+
+CASES = (
+    *_pool_cases(workloads.alloc, f"{NUM_SLOTS:,} tokens", _NO_TARGETS),
+    *_pool_cases(workloads.extend, f"{BATCH_REQUESTS} requests by {EXTEND_TOKENS} tokens", _NO_TARGETS),
+    *_pool_cases(
+        workloads.decode, f"{LIVE_REQUESTS} requests at a page boundary", {PAGE_1: 1, PAGE_64: 5, WINDOW_64: 5}
+    ),
+    *_pool_cases(workloads.release, f"{BATCH_REQUESTS} whole requests", {PAGE_1: 5, PAGE_64: 15, WINDOW_64: 40}),
+    *_pool_cases(workloads.free_segments, f"{BATCH_REQUESTS} runs of {LIVE_TOKENS:,} slots", _NO_TARGETS),
+    *_pool_cases(
+        workloads.free, f"{NUM_SLOTS:,} shuffled slots", {PAGE_1: 5, PAGE_64: 8, WINDOW_64: 100, **_TEN_TIMES}
+    ),
+    *_pool_cases(
+        workloads.evict, f"{EVICT_TOKENS} tokens from each of {LIVE_REQUESTS} requests", {WINDOW_1: 15, WINDOW_64: 100}
+    ),
+    *_pool_cases(workloads.free_window, f"{NUM_SLOTS:,} shuffled slots", {WINDOW_64: None}),
+    *_pool_cases(workloads.translate, f"{NUM_SLOTS:,} slots", {WINDOW_64: None}),
+    _marker_case(markers.fill_slots, "index_put_"),
+    _marker_case(markers.count_mismatches, "indexed compares"),
+)
+
+OPERATIONS = tuple(dict.fromkeys(case.operation for case in CASES))

@@ -1,0 +1,89 @@
+"""fusedpool's side, through its public calls."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+
+from fusedpool.bench.side import Ranges, Shape, Side
+from fusedpool.bench.trial import Call, Counts
+from fusedpool.pools.page import PagePool
+from fusedpool.pools.window import WindowPool
+
+
+class OurSide(Side):
+    def __init__(self, shape: Shape, device: torch.device, backend: str) -> None:
+        super().__init__(shape, device)
+        self._pool = (
+            WindowPool(shape.num_pages, shape.num_pages, shape.page_size, device=device, backend=backend)
+            if shape.windowed
+            else PagePool(shape.num_pages, shape.page_size, device=device, backend=backend)
+        )
+
+    @property
+    def _window_pool(self) -> WindowPool:
+        assert isinstance(self._pool, WindowPool)
+        return self._pool
+
+    @contextmanager
+    def watch(self, counts: Counts) -> Iterator[None]:
+        before = self._pool.stats()
+        yield
+        after = self._pool.stats()
+        counts.launches += after.launches - before.launches
+        counts.host_syncs += after.host_syncs - before.host_syncs
+
+    def audit(self) -> None:
+        self._pool.audit()
+
+    def bytes_per_page(self) -> float:
+        stats = self._pool.stats()
+        return stats.bookkeeping_bytes / sum(ring.capacity for ring in stats.rings)
+
+    def settle(self) -> None:
+        self._pool.settle()
+
+    def available(self) -> list[int]:
+        return [ring.available * self.shape.page_size for ring in self._pool.stats().rings]
+
+    def restore_window(self, slots: torch.Tensor) -> None:
+        peers = self._window_pool.window.alloc(len(slots))
+        assert peers is not None
+        self._window_pool.remap(slots, peers)
+
+    def alloc(self, num_tokens: int) -> Call:
+        return partial(self._pool.alloc, num_tokens)
+
+    def extend(self, ranges: Ranges) -> Call:
+        return partial(self._pool.extend, self.table, *ranges)
+
+    def decode(self, ranges: Ranges) -> Call:
+        rows, lens = self.column(ranges.rows), self.column(ranges.ends)
+        call = partial(self._pool.decode, self.table, rows.host, lens.host)
+        # A scheduler has these on its GPU already, and the baseline is given them too.
+        return (
+            call if self.device.type == "cpu" else partial(call, rows_device=rows.device, new_lens_device=lens.device)
+        )
+
+    def release(self, ranges: Ranges) -> Call:
+        if isinstance(self._pool, WindowPool):  # The baseline counts peers at once, so we must too.
+            return partial(self._pool.release, self.table, *ranges, evicted=[0] * len(ranges.rows))
+        return partial(self._pool.release, self.table, *ranges)
+
+    def free_segments(self, segments: list[torch.Tensor]) -> Call:
+        if isinstance(self._pool, WindowPool):
+            return partial(self._pool.free_segments, segments, peers_live=True)
+        return partial(self._pool.free_segments, segments)
+
+    def free(self, slots: torch.Tensor) -> Call:
+        return partial(self._pool.free, slots)
+
+    def evict(self, ranges: Ranges) -> Call:
+        return partial(self._window_pool.evict, self.table, *ranges)
+
+    def free_window(self, slots: torch.Tensor) -> Call:
+        return partial(self._window_pool.free_window, slots)
+
+    def translate(self, slots: torch.Tensor) -> Call:
+        return partial(self._window_pool.translate, slots)

@@ -1,0 +1,95 @@
+"""Times trials in turns, so that a change in the machine's speed falls on all of them alike."""
+
+import gc
+import statistics
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from time import perf_counter_ns
+
+import torch
+
+from fusedpool.bench.trial import Trial
+
+CALLS_PER_TURN = 5  # after one that is not timed, which brings this side back into the caches
+_STALL_CYCLES_PER_US = 6000  # twice the host's time, on a GPU clocked at 3 GHz
+
+
+@dataclass(frozen=True)
+class Effort:
+    """Turns go on until both are reached."""
+
+    seconds: float
+    turns: int
+
+
+FULL, QUICK = Effort(seconds=1.0, turns=7), Effort(seconds=0.05, turns=1)
+
+
+@dataclass(frozen=True)
+class Time:
+    """Microseconds for one call."""
+
+    median: float
+    p25: float
+    p75: float
+    samples: int
+
+
+def summarise(samples: Sequence[float]) -> Time:
+    p25, median, p75 = statistics.quantiles(samples, n=4, method="inclusive")
+    return Time(median, p25, p75, len(samples))
+
+
+def time_trials(trials: Sequence[Trial], device: torch.device, effort: Effort) -> list[tuple[Time, Time | None]]:
+    """Each trial's host time, and on a GPU its device time."""
+    on_gpu = device.type != "cpu"
+    host: list[list[float]] = [[] for _ in trials]
+    gpu: list[list[float]] = [[] for _ in trials]
+    order = list(range(len(trials)))
+    turns, deadline = 0, perf_counter_ns() + effort.seconds * 1e9
+    with _undisturbed():
+        while turns < effort.turns or perf_counter_ns() < deadline:
+            for index in order:
+                _, *times = (_host_us(trials[index], on_gpu) for _ in range(1 + CALLS_PER_TURN))
+                host[index] += times
+                if on_gpu:
+                    gpu[index] += (_device_us(trials[index], statistics.median(times)) for _ in range(CALLS_PER_TURN))
+            order.reverse()
+            turns += 1
+    return [(summarise(h), summarise(g) if on_gpu else None) for h, g in zip(host, gpu, strict=True)]
+
+
+def _host_us(trial: Trial, on_gpu: bool) -> float:
+    """Until the call returns. A GPU starts idle, and is waited for only if the call itself waits."""
+    call = trial.prepare()
+    if on_gpu:
+        torch.cuda.synchronize()
+    began = perf_counter_ns()
+    result = call()
+    ended = perf_counter_ns()
+    trial.result = result
+    return (ended - began) / 1e3
+
+
+def _device_us(trial: Trial, host_us: float) -> float:
+    call = trial.prepare()
+    began, ended = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    # The stream stalls while the host queues the call. Otherwise the events would time the gaps between launches.
+    torch.cuda._sleep(int((host_us + 100) * _STALL_CYCLES_PER_US))
+    began.record()
+    trial.result = call()
+    ended.record()
+    ended.synchronize()
+    return float(began.elapsed_time(ended)) * 1e3
+
+
+@contextmanager
+def _undisturbed() -> Iterator[None]:
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if collecting:
+            gc.enable()
