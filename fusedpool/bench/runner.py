@@ -61,7 +61,7 @@ def open_rig(device: torch.device, backend: str, sglang: SimpleNamespace | None)
             yield Rig(device, backend, "plain", PlainSide)
         else:
             stack.enter_context(serving_on(sglang, device))
-            yield Rig(device, backend, "sglang", partial(StockSide, sglang))
+            yield Rig(device, backend, "sglang", partial(StockSide, sglang, gpu_paths=device.type != "cpu"))
 
 
 def run_cases(cases: Sequence[Case], rig: Rig, effort: Effort, on_progress: Callable[[int], None]) -> list[Row]:
@@ -79,7 +79,7 @@ def _run_case(case: Case, rig: Rig, effort: Effort) -> Row:
     trials = case.build(rig)
     first, other = map(_outcome, trials)
     # Every allocator starts by handing out pages in order, so after the first call even the ids must agree.
-    for name in first.keys() | other.keys():
+    for name in {**first, **other}:
         if name not in first or name not in other or not torch.equal(first[name], other[name]):
             raise WorkDiffers(f"fusedpool and the baseline disagree on the {name}")
     counts = [count(trial, rig.device) for trial in trials]

@@ -65,9 +65,9 @@ def serving_on(sglang: SimpleNamespace, device: torch.device) -> Iterator[None]:
 
 
 class StockSide(Side):
-    """Call it inside `serving_on`."""
+    """Call it inside `serving_on`. With `gpu_paths`, SGLang uses the Triton kernels that its platform has."""
 
-    def __init__(self, sglang: SimpleNamespace, shape: Shape, device: torch.device) -> None:
+    def __init__(self, sglang: SimpleNamespace, shape: Shape, device: torch.device, *, gpu_paths: bool) -> None:
         super().__init__(shape, device)
         self._sglang = sglang
         # Both pools are made without their constructors, which would allocate a model's K and V and a second table.
@@ -83,7 +83,7 @@ class StockSide(Side):
             stock = sglang.paged_allocator(size, page_size, kvcache=None, **common)
         self._stock = stock
         self._members = [stock.full_attn_allocator, stock.swa_attn_allocator] if shape.windowed else [stock]
-        if device.type == "cpu":  # SGLang decides by the machine, which may have a GPU that this run leaves alone.
+        if not gpu_paths:  # SGLang decides by the machine, which may have a GPU that this run leaves alone.
             for allocator in (stock, *self._members):
                 allocator.use_triton_kernels = allocator.supports_fused_decode_write = False
 

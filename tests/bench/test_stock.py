@@ -1,0 +1,88 @@
+import importlib.metadata
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+
+from fusedpool.bench.cases import WINDOW_64
+from fusedpool.bench.counting import count
+from fusedpool.bench.stock import StockUnavailable, load_sglang
+from fusedpool.bench.workloads import decode, evict, free, release, start
+
+
+def test_another_version_of_sglang_is_refused_by_name(monkeypatch):
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: "1.0.10")
+    with pytest.raises(StockUnavailable, match=r"SGLang is 1\.0\.10"):
+        load_sglang()
+
+
+def test_an_sglang_that_does_not_import_is_refused_with_the_cause(monkeypatch):
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: "1.0.1+cpu")
+    monkeypatch.setitem(sys.modules, "sglang.srt.mem_cache", None)
+    with pytest.raises(StockUnavailable, match="does not import: ModuleNotFoundError"):
+        load_sglang()
+
+
+@pytest.mark.sglang
+@pytest.mark.parametrize(
+    ("workload", "method", "segments"), [(evict, "free_swa_segment", 256), (release, "free_segment", 32)]
+)
+def test_stock_frees_one_segment_per_request_inside_a_free_group(workload, method, segments, stock_rig, monkeypatch):
+    side = stock_rig.open_baseline(WINDOW_64, stock_rig.device)
+    stock, grouped = side._stock, []
+    real = getattr(stock, method)
+
+    def spy(*args, **kwargs):
+        grouped.append(stock.free_group is not None)
+        real(*args, **kwargs)
+
+    monkeypatch.setattr(stock, method, spy)
+    start(workload, side).prepare()()
+    assert grouped == [True] * segments
+
+
+@pytest.mark.sglang
+def test_stock_is_charged_for_its_unique_and_masks_but_not_for_reading_host_lengths(stock_rig):
+    def syncs(workload):
+        return count(start(workload, stock_rig.open_baseline(WINDOW_64, stock_rig.device)), stock_rig.device).host_syncs
+
+    assert syncs(free) == 3  # a unique on each side, and the mask that drops unmapped slots
+    assert syncs(decode) == 0
+
+
+# SGLang reads its platform and Triton its mode at import, so this needs a process of its own.
+GPU_PATHS = """
+import json, torch
+from fusedpool.bench.ours import OurSide
+from fusedpool.bench.side import Ranges, Shape
+from fusedpool.bench.stock import StockSide, load_sglang, serving_on
+from fusedpool.bench.trial import Counts
+
+sglang, cpu, shape = load_sglang(), torch.device("cpu"), Shape(4, windowed=True, num_tokens=256)
+ours, stock = OurSide(shape, cpu, "auto"), StockSide(sglang, shape, cpu, gpu_paths=True)
+report = []
+with serving_on(sglang, torch.device("cuda")):
+    for verb, ranges in [
+        ("extend", Ranges([3, 1], [0, 0], [6, 3])),
+        ("extend", Ranges([3, 1], [6, 3], [8, 9])),
+        ("decode", Ranges([3, 1], [8, 9], [9, 10])),
+    ]:
+        counts = Counts()
+        with stock.watch(counts):
+            slots = getattr(stock, verb)(ranges)()
+        same = torch.equal(slots, getattr(ours, verb)(ranges)()) and torch.equal(stock.table, ours.table)
+        report.append([same, counts.launches])
+print(json.dumps(report))
+"""
+
+
+@pytest.mark.sglang
+def test_stock_takes_its_triton_paths_where_it_has_them_and_their_launches_count():
+    pytest.importorskip("sgl_cpu_shim", reason="SGLang's Triton paths run on CPU only under the test shim")
+    env = {**os.environ, "SGLANG_USE_CPU_ENGINE": "1", "SHIM_TRITON": "1", "TRITON_INTERPRET": "1"}
+    done = subprocess.run([sys.executable, "-c", GPU_PATHS], env=env, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    # An extend is a kernel for each side and the table write; a decode is the one fused kernel.
+    assert json.loads(done.stdout) == [[True, 3], [True, 3], [True, 1]]
