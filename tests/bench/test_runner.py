@@ -113,13 +113,13 @@ def test_a_baseline_that_does_other_work_gets_no_row(side, operation, setting, c
 
 def test_a_failed_audit_gets_no_row(plain_rig, monkeypatch):
     class FreesTwice(OurSide):
-        def free(self, slots):
-            call = super().free(slots)
+        def release(self, ranges):
+            call = super().release(ranges)
             return lambda: call() or call()
 
     monkeypatch.setattr(cases, "OurSide", FreesTwice)
     with pytest.raises(WorkDiffers, match="freed twice"):
-        measure(find("free", "page 64"), plain_rig)
+        measure(find("release", "page 64"), plain_rig)
 
 
 @pytest.mark.parametrize(("baseline_us", "met"), [(150, True), (149, False)])
