@@ -14,6 +14,7 @@ from fusedpool.kernels.layout import MAX_ITEMS
 HostInts: TypeAlias = Sequence[int] | npt.NDArray[np.integer[Any]] | torch.Tensor
 Copies: TypeAlias = tuple[torch.Tensor | None, ...]
 
+_INDEX_TYPES = (torch.int64, torch.int32)
 EXTEND, DECODE, RELEASE, EVICT = range(4)
 _COPY_NAMES = (
     ("rows_device", "old_lens_device", "new_lens_device", "window_starts_device"),
@@ -50,10 +51,11 @@ def plan_batch(
     shape = table.shape
     if len(shape) != 2:
         raise ValueError(f"table must be [max_requests, max_len], not {list(shape)}")
-    batch = Batch._make(_host.plan(verb, page_size, shape[0], shape[1], rows, first, second, window))
-    for column, copy in enumerate(copies):
+    batch = tuple.__new__(Batch, _host.plan(verb, page_size, shape[0], shape[1], rows, first, second, window))
+    for copy in copies:
         if copy is not None:
-            check_copy(_COPY_NAMES[verb][column], copy, device, batch.num_rows)
+            _check_copies(_COPY_NAMES[verb], copies, device, batch.num_rows)
+            break
     return batch
 
 
@@ -70,16 +72,17 @@ def check_index(name: str, tensor: torch.Tensor, device: torch.device) -> torch.
     """`tensor` as a vector of int32 or int64. Only a view that cannot be flattened is copied."""
     check_tensor(name, tensor, device)
     count = tensor.numel()
-    if tensor.dtype is not torch.int64 and tensor.dtype is not torch.int32 and count:
+    if tensor.dtype not in _INDEX_TYPES and count:
         raise TypeError(f"{name} must be int32 or int64, not {tensor.dtype}")
     if count > MAX_ITEMS:
         raise ValueError(f"{name} has {count} entries; the limit is {MAX_ITEMS}")
     return tensor if tensor.ndim == 1 else tensor.reshape(-1)
 
 
-def check_copy(name: str, copy: torch.Tensor, device: torch.device, num_rows: int) -> None:
-    if check_index(name, copy, device) is not copy or copy.numel() != num_rows:
-        raise ValueError(f"{name} must have shape [{num_rows}], like its host copy, not {list(copy.shape)}")
+def _check_copies(names: Sequence[str], copies: Copies, device: torch.device, num_rows: int) -> None:
+    for name, copy in zip(names, copies, strict=False):
+        if copy is not None and (check_index(name, copy, device) is not copy or copy.numel() != num_rows):
+            raise ValueError(f"{name} must have shape [{num_rows}], like its host copy, not {list(copy.shape)}")
 
 
 def check_count(name: str, value: int, least: int = 0, most: int | None = None) -> int:

@@ -68,9 +68,9 @@ def load_kernel(device: Device, operation: str, setting: Setting) -> Launch:
         kernel: Launch = getattr(_host, operation)
         return kernel
     if setting.variant == "triton":
-        from fusedpool.kernels.triton import build
+        from fusedpool.kernels.triton.build import load
 
-        return build.load(device, operation, setting)
+        return load(device, operation, setting)
     from fusedpool.kernels import cupy_build
 
     assert isinstance(device, GpuDevice)

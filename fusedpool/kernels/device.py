@@ -19,9 +19,11 @@ class Device:
     def __init__(self, torch_device: torch.device) -> None:
         self.torch_device = torch_device
         self.uploads = 0
+        self._wide = torch.empty(0, dtype=torch.int64, device=torch_device)
 
     def empty(self, count: int, dtype: torch.dtype = torch.int64) -> torch.Tensor:
-        return torch.empty(count, dtype=dtype, device=self.torch_device)
+        # Results are int64, and `new_empty` has fewer arguments to parse.
+        return self._wide.new_empty(count) if dtype is torch.int64 else self._wide.new_empty(count, dtype=dtype)
 
     def to_tensor(self, packed: bytes) -> torch.Tensor:
         """A byte tensor on the device that holds `packed`."""

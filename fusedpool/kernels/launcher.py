@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from fusedpool.kernels.arguments import Batch, Copies
-from fusedpool.kernels.buffers import Marked, describe_buffers
+from fusedpool.kernels.buffers import Marked, pack_records
 from fusedpool.kernels.device import Device, Launch
 from fusedpool.kernels.layout import MAX_BLOCKS, PHASES, WHOLE
 from fusedpool.kernels.settings import Setting, Tuning
@@ -23,13 +23,13 @@ _WORDS_PER_ITEM = 8  # Clearing this many mapping entries or buffer words counts
 
 def index_words(vector: torch.Tensor, every: int = 1) -> tuple[int, int]:
     """The address of `vector[::every]` and its step in bytes, whose bit 0 says int64."""
-    step = vector.stride(0) * every
+    step = vector.stride()[0] * every
     return vector.data_ptr(), step * 8 + 1 if vector.dtype is torch.int64 else step * 4
 
 
 def _table_words(table: torch.Tensor) -> Words:
-    row_stride, column_stride = table.stride()
-    return table.data_ptr(), row_stride * 4, column_stride * 4, *table.shape
+    (row_stride, column_stride), (num_rows, width) = table.stride(), table.shape
+    return table.data_ptr(), row_stride * 4, column_stride * 4, num_rows, width
 
 
 class Launcher:
@@ -72,13 +72,12 @@ class Launcher:
         """Each column from its device copy, or else from the one upload, which must be kept until the launch."""
         words: Words = ()
         address, kept = 0, None
-        for column, copy in enumerate(copies):
-            if copy is not None:
-                words += index_words(copy)
-                continue
-            if kept is None:
+        offset, column_bytes = 0, 4 * batch.num_rows
+        for copy in copies:
+            if copy is None and kept is None:
                 address, kept = self._device.upload(batch.packed)
-            words += (address + 4 * column * batch.num_rows, 4)
+            words += (address + offset, 4) if copy is None else index_words(copy)
+            offset += column_bytes
         return words, kept
 
     def _take(
@@ -131,7 +130,10 @@ class Launcher:
 
     def free_segments(self, view: View, stamp: int, segments: Sequence[torch.Tensor], num_pages: int) -> None:
         size = view.page_size
-        runs = [word for segment in segments for word in (*index_words(segment, size), -(-segment.numel() // size))]
+        runs: list[int] = []
+        for segment in segments:
+            runs += index_words(segment, size)
+            runs.append(-(-segment.numel() // size))
         others, _kept = self._device.upload(array("q", runs[3:]).tobytes()) if len(segments) > 1 else (0, None)
         self._reclaim(
             "free_segments", view, num_pages, (view.address, stamp, *runs[:3], others, len(segments), num_pages)
@@ -147,20 +149,17 @@ class Launcher:
         self._run_stateless("translate", count, words)
 
     def fill_slots(self, marked: Marked) -> None:
-        packed, num_buffers, slot_elements = describe_buffers(marked)
-        if num_buffers:
-            address, _kept = self._device.upload(packed)
-            self._mark("fill_slots", marked.slots, address, num_buffers, slot_elements)
+        if marked.slots.numel() and marked.layout.num_records:
+            address, _kept = self._device.upload(pack_records(marked))
+            self._mark("fill_slots", marked, address)
 
     def count_mismatches(self, marked: Marked) -> torch.Tensor:
-        packed, num_buffers, slot_elements = describe_buffers(marked)
-        uploaded = self._device.to_tensor(packed)
-        if num_buffers:
-            self._mark("count_mismatches", marked.slots, uploaded.data_ptr(), num_buffers, slot_elements)
+        uploaded = self._device.to_tensor(pack_records(marked))
+        if marked.slots.numel() and marked.layout.num_records:
+            self._mark("count_mismatches", marked, uploaded.data_ptr())
         return uploaded.view(torch.int64)[0]
 
-    def _mark(self, operation: str, slots: torch.Tensor, address: int, num_buffers: int, slot_elements: int) -> None:
-        count = slots.numel()
-        self._run_stateless(
-            operation, count * slot_elements, (address + 8, num_buffers, *index_words(slots), count, address)
-        )
+    def _mark(self, operation: str, marked: Marked, address: int) -> None:
+        count, layout = marked.slots.numel(), marked.layout
+        words = (address + 8, layout.num_records, *index_words(marked.slots), count, address)
+        self._run_stateless(operation, count * layout.slot_elements, words)

@@ -8,7 +8,7 @@ import torch
 
 from fusedpool.kernels.arguments import check_index, check_tensor
 from fusedpool.kernels.backends import Backend, BackendChoice, open_backend
-from fusedpool.kernels.buffers import Marked, as_bits
+from fusedpool.kernels.buffers import Marked, as_bits, layout_of
 from fusedpool.kernels.device import open_device, reserve_capture_staging, resolve_device
 
 Buffers = torch.Tensor | Sequence[torch.Tensor]
@@ -71,23 +71,19 @@ def _check(buffers: Buffers, slots: torch.Tensor, marker: float | torch.Tensor, 
         raise TypeError(f"dim must be an integer, not {type(dim).__name__}")
     device = slots.device
     slots = check_index("slots", slots, device)
-    least_ndim = dim + 1 if dim >= 0 else -dim
-    for buffer in buffers:
-        check_tensor("each buffer, like slots,", buffer, device)
-        if buffer.ndim < least_ndim:
-            raise ValueError(f"a buffer of shape {list(buffer.shape)} has no dimension {dim}")
-    return Marked(buffers, slots, {t: _marker_as(t, marker, slots) for t in {b.dtype for b in buffers}}, dim)
+    layout = layout_of(buffers, dim, device)
+    return Marked(buffers, layout, slots, {dtype: _marker_as(dtype, marker, slots) for dtype in layout.records}, dim)
 
 
 def _marker_as(dtype: torch.dtype, marker: float | torch.Tensor, slots: torch.Tensor) -> torch.Tensor | int:
-    if dtype.itemsize > 8:
-        raise TypeError(f"buffers of {dtype} cannot be marked: elements may have up to 8 bytes")
     if isinstance(marker, torch.Tensor):
         check_tensor("marker, like slots,", marker, slots.device)
         if marker.ndim and marker.numel() != slots.numel():
             raise ValueError(f"marker has {marker.numel()} values for {slots.numel()} slots")
+        if marker.dtype is dtype and marker.ndim == 1:
+            return marker
         return marker.detach().to(dtype).reshape(-1).expand(slots.numel())
-    if isinstance(marker, numbers.Integral):
+    if isinstance(marker, int | numbers.Integral):
         return _number_bits(dtype, int(marker))
     if isinstance(marker, numbers.Real):
         return _number_bits(dtype, float(marker).hex())  # As a key, a float would confuse 0.0 with -0.0.

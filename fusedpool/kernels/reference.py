@@ -229,7 +229,7 @@ class Reference:
         self.launches += 1
         for buffer in marked.buffers:
             marker = marked.markers[buffer.dtype]
-            markers = [marker] * len(marked.slots) if isinstance(marker, int) else as_bits(marker).tolist()
+            markers = [marker] * len(marked.slots) if isinstance(marker, int) else as_bits(marker.detach()).tolist()
             for slot, bits in zip(marked.slots.tolist(), markers, strict=True):
                 if slot >= 0:
                     yield as_bits(buffer.detach()).movedim(marked.dim, 0), slot, bits

@@ -1,15 +1,13 @@
 """Which waiting requests may start, without taking the pages that running ones need next."""
 
 import math
-import operator
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from fusedpool.kernels.arguments import HostInts, check_count
 from fusedpool.pools.page import PagePool
 from fusedpool.pools.window import WindowPool
 
@@ -52,8 +50,8 @@ class AdmissionBudget:
         self,
         pool: PagePool | WindowPool,
         *,
-        running_lens: Sequence[int] | NDArray[Any] | torch.Tensor = (),
-        remaining_tokens: Sequence[int] | NDArray[Any] | torch.Tensor = (),
+        running_lens: HostInts = (),
+        remaining_tokens: HostInts = (),
         decode_tokens: int = 1,
         decode_reserve: bool = True,
         output_ratio: float = 1.0,
@@ -70,11 +68,13 @@ class AdmissionBudget:
         self._page_size = pool.page_size
         self._full = pool.full if isinstance(pool, WindowPool) else pool
         self._window = pool.window if isinstance(pool, WindowPool) and window_rings is None else None
-        self._decode_tokens = _count("decode_tokens", decode_tokens, least=1)
+        self._decode_tokens = check_count("decode_tokens", decode_tokens, least=1)
         self._decode_reserve = decode_reserve
         self._output_ratio = output_ratio
-        self._sliding_window = None if sliding_window is None else _count("sliding_window", sliding_window, least=1)
-        self._free_rings = None if window_rings is None else _count("window_rings", window_rings)
+        self._sliding_window = (
+            None if sliding_window is None else check_count("sliding_window", sliding_window, least=1)
+        )
+        self._free_rings = None if window_rings is None else check_count("window_rings", window_rings)
 
         decoding = remaining > 0
         lens, remaining = lens[decoding], remaining[decoding]
@@ -92,12 +92,12 @@ class AdmissionBudget:
         The price covers the whole rest of the prompt, so a request whose first chunk is admitted can always finish
         its prefill, as long as its next chunk is the first thing that the next pass admits.
         """
-        prompt, output = _count("prompt_tokens", prompt_tokens), _count("max_new_tokens", max_new_tokens)
-        held = _count("held_tokens", held_tokens)
+        prompt, output = check_count("prompt_tokens", prompt_tokens), check_count("max_new_tokens", max_new_tokens)
+        held = check_count("held_tokens", held_tokens)
         if held > prompt:
             raise ValueError(f"held_tokens ({held}) is more than prompt_tokens ({prompt})")
         chunk_end = (
-            prompt if chunk_tokens is None else min(prompt, held + _count("chunk_tokens", chunk_tokens, least=1))
+            prompt if chunk_tokens is None else min(prompt, held + check_count("chunk_tokens", chunk_tokens, least=1))
         )
         first_decode = self._decode_tokens if output else 0
         drafts = max(first_decode - 1, 0)
@@ -152,17 +152,7 @@ class AdmissionBudget:
         return int(((lens + (self._page_size - 1)) // self._page_size).sum()) * self._page_size
 
 
-def _count(name: str, value: int, *, least: int = 0) -> int:
-    try:
-        value = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{name} must be an integer, not {type(value).__name__}") from None
-    if value < least:
-        raise ValueError(f"{name} must be at least {least}, not {value}")
-    return value
-
-
-def _counts(name: str, values: Sequence[int] | NDArray[Any] | torch.Tensor) -> NDArray[np.int64]:
+def _counts(name: str, values: HostInts) -> NDArray[np.int64]:
     array = values.numpy() if isinstance(values, torch.Tensor) and values.is_cpu else values
     if isinstance(array, torch.Tensor):
         raise TypeError(f"{name} must be on the host, not on {array.device}")

@@ -48,9 +48,11 @@ class Ledger:
 
     def fits(self, ring: int, count: int) -> bool:
         """Whether `count` ids are free. Waits for the device only where that could turn a no into a yes."""
-        if count <= self.available(ring):
+        if count > self._capacities[ring]:
+            return False
+        if count <= self._base[ring] + self._net[ring] or count == 0:
             return True
-        if self._uncounted[ring] <= self._credited or count > self._capacities[ring]:
+        if self._uncounted[ring] <= self._credited:
             return False
         self.settle()
         return count <= self.available(ring)

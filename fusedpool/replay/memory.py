@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from fusedpool import PagePool, PoolFault, WindowPool
+from fusedpool.kernels.device import resolve_device
 from fusedpool.replay.batch import Batch
 from fusedpool.replay.config import Config, Sizes
 from fusedpool.replay.markers import Markers
@@ -99,11 +100,6 @@ class Memory:
 
 def _usable_device(name: str) -> torch.device:
     try:
-        device = torch.device(name)
-    except RuntimeError:
-        device = None
-    if device is None or device.type not in ("cpu", "cuda"):
-        raise ReplayError(f"--device takes cpu, cuda or cuda:N (AMD GPUs are cuda too), not {name!r}")
-    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise ReplayError(f"--device {name} is not there: torch sees {torch.cuda.device_count()} GPUs")
-    return device
+        return resolve_device(name)
+    except ValueError as error:
+        raise ReplayError(f"--device: {error}") from None

@@ -15,7 +15,7 @@ on_host_back_ends = pytest.mark.parametrize("backend", ["cpu", "reference"])
 
 def start(pool, lens, width=256, rows=16):
     """A table whose first rows hold `lens` tokens."""
-    table = torch.zeros(rows, width, dtype=torch.int32)
+    table = torch.zeros(rows, width, dtype=torch.int32, device=pool.device)
     assert pool.extend(table, list(range(len(lens))), [0] * len(lens), lens) is not None
     return table
 
@@ -73,10 +73,20 @@ def test_one_pass_debits_each_request_in_whole_pages():
     assert not admit(budget, 1, 0)
 
 
-@on_host_back_ends
+@pytest.mark.parametrize("chunk", [1, 3, 4, 5])
+def test_the_last_request_that_is_admitted_still_allocates(rig, chunk):
+    pool, table = rig.windows(6, 5, page_size=4), rig.table()
+    budget = AdmissionBudget(pool)
+    assert [admit(budget, prompt) for prompt in (4, 8, 1)] == [True, True, False]
+    for start in range(0, 8, chunk):
+        ends = [min(start + chunk, prompt) for prompt in (4, 8)]
+        assert pool.extend(table, [0, 1], [min(start, 4), start], ends).all()
+    assert (pool.decode(table, [0, 1], [5, 9]).tolist(), pool.available()) == ([16, 20], 0)
+
+
 @pytest.mark.parametrize(("free_pages", "admitted"), [(5, False), (6, False), (7, True)])
-def test_six_requests_at_a_page_boundary_need_six_pages_not_six_tokens(backend, free_pages, admitted):
-    pool = WindowPool(100, 6 + free_pages, page_size=16, backend=backend)
+def test_six_requests_at_a_page_boundary_need_six_pages_not_six_tokens(rig, free_pages, admitted):
+    pool = rig.windows(100, 6 + free_pages, page_size=16)
     table = start(pool, [16] * 6)
     assert admit(AdmissionBudget(pool, running_lens=[16] * 6, remaining_tokens=[9] * 6), 1) is admitted
     assert (pool.decode(table, list(range(6)), [17] * 6) is None) == (free_pages == 5)

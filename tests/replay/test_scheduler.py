@@ -9,8 +9,13 @@ from fusedpool.replay.record import Record
 from fusedpool.replay.report import run_replay
 from fusedpool.replay.scheduler import Scheduler
 from fusedpool.replay.trace import ReplayError, Trace, burst
+from tests.rig.targets import CPU, DEVICE, REFERENCE, params
 
-on_host_back_ends = pytest.mark.parametrize("backend", ["cpu", "reference"])
+on_each_back_end = pytest.mark.parametrize("rig", params([REFERENCE, CPU, *DEVICE]), indirect=True)
+
+
+def where(rig):
+    return {"backend": rig.backend, "device": str(rig.device)}
 
 
 def trace_of(*requests):
@@ -82,7 +87,7 @@ def test_a_chosen_size_holds_one_huge_request_among_many_small_ones():
     assert (report.completed, report.rejected) == (501, 0)
 
 
-@on_host_back_ends
+@on_each_back_end
 @pytest.mark.parametrize(
     ("too_big", "reason"),
     [
@@ -91,17 +96,17 @@ def test_a_chosen_size_holds_one_huge_request_among_many_small_ones():
         ((0, 1, 60), "44 tokens of the window pool, which holds 32"),  # outgrows the pool only while decoding
     ],
 )
-def test_a_request_that_never_fits_is_rejected_with_its_reason_and_the_next_one_runs(backend, too_big, reason):
+def test_a_request_that_never_fits_is_rejected_with_its_reason_and_the_next_one_runs(rig, too_big, reason):
     trace = trace_of(too_big, (0, 10, 3))
-    report = replay(trace, model="swa", page_size=4, full_tokens=64, window_tokens=32, window=40, backend=backend)
+    report = replay(trace, model="swa", page_size=4, full_tokens=64, window_tokens=32, window=40, **where(rig))
     assert (report.rejected, report.completed, report.input_tokens, report.output_tokens) == (1, 1, 10, 3)
     assert report.first_rejection.endswith(reason)
 
 
-@on_host_back_ends
-def test_pages_outside_the_window_are_evicted_before_anyone_is_retracted(backend):
+@on_each_back_end
+def test_pages_outside_the_window_are_evicted_before_anyone_is_retracted(rig):
     # The first decode fills the window pool to the last page, so the second fits only after an eviction.
-    report = replay(burst("2x7x20"), model="swa", page_size=4, window_tokens=16, window=1, backend=backend)
+    report = replay(burst("2x7x20"), model="swa", page_size=4, window_tokens=16, window=1, **where(rig))
     assert (report.peak_running, report.peak_usage["window"], report.retractions) == (2, 1, 0)
 
 

@@ -40,8 +40,10 @@ FP_FN i64 visit_buffer(const MarkerArgs& args, const Buffer buffer, i64 part, i6
     const i64 line = buffer.address + slot * buffer.slot_step + (task - nth * buffer.num_lines) * buffer.line_step;
     if (buffer.line_length == 1) {
       sum += visit(pointer_to<Bits>(line), marker);
-    } else if (kSerial && buffer.element_step == sizeof(Bits)) {  // A known step lets the host vectorise.
-      for (i64 k = 0; k < buffer.line_length; ++k) sum += visit(pointer_to<Bits>(line) + k, marker);
+    } else if (kSerial && buffer.element_step == sizeof(Bits) && buffer.line_length < 1 << 30) {
+      int found = 0;  // A known step and a narrow sum let the host vectorise.
+      for (i64 k = 0; k < buffer.line_length; ++k) found += visit(pointer_to<Bits>(line) + k, marker);
+      sum += found;
     } else {
       for (i64 k = lane; k < buffer.line_length; k += lanes) {
         sum += visit(pointer_to<Bits>(line + k * buffer.element_step), marker);

@@ -5,6 +5,7 @@
 #pragma once
 #include "pool.h"
 #include "runs.h"
+#include "skim.h"
 
 namespace fusedpool {
 
@@ -22,14 +23,20 @@ struct SlotRun {
   i64 count;
 };
 
-// The two kinds of input. `each(share, visit)` is collective: it calls `visit(index, slot)` on every thread, with
-// slot 0 where a thread has no item, and returns how many items the input holds.
+struct NoSkim {
+  FP_FN i64 operator()(Index, i64, i64) const { return 0; }
+};
+
+// The two kinds of input. `each(share, visit, skim)` is collective: it calls `visit(index, slot)` on every thread,
+// with slot 0 where a thread has no item, and returns how many items the input holds. A serial block first offers
+// items to `skim(slots, first, most)`, which returns how many it has dealt with.
 struct FlatSlots {
   SlotRun run;
 
-  template <class Visit>
-  FP_FN i64 each(Span share, Visit visit) const {
+  template <class Visit, class Skim = NoSkim>
+  FP_FN i64 each(Span share, Visit visit, Skim skim = {}) const {
     for (i64 first = share.begin; first < share.end; first += kThreads) {
+      if constexpr (kSerial) first += skim(run.slots, first, share.end - first);
       const i64 index = first + thread_index();
       visit(index, index < share.end ? run.slots[index] : 0);
     }
@@ -42,11 +49,14 @@ struct RaggedSlots {
   i64 num_runs;
   RunOf run_of;
 
-  template <class Visit>
-  FP_FN i64 each(Span share, Visit visit) const {
+  template <class Visit, class Skim = NoSkim>
+  FP_FN i64 each(Span share, Visit visit, Skim skim = {}) const {
     return walk_runs(
         num_runs, share, [&](i64 r) FP_INLINE { return r < num_runs ? run_of(r) : SlotRun{}; },
-        [&](bool live, i64 index, const SlotRun& run, i64 nth, i64) FP_INLINE {
+        [&](bool live, i64 index, const SlotRun& run, i64 nth, i64 most) FP_INLINE -> i64 {
+          if constexpr (kSerial) {
+            if (const i64 done = skim(run.slots, nth, most)) return done;
+          }
           visit(index, live ? run.slots[nth] : 0);
           return 1;
         });
@@ -99,8 +109,9 @@ FP_FN i64 count_of(Winnings won) { return pack(R::kFreesPage && won.page, won.pe
 // Free the `num_items` slots of `input`, as the host counted them.
 template <class R, class Input>
 FP_FN void reclaim(const Call& call, const Pool& pool, const Input& input, i64 num_items) {
-  // One thread meets the items in order, and needs claims only to tell a harmless repeat from a double free.
-  constexpr bool kOnePass = kSerial && (R::kStrict || !R::kFreesPage);
+  // One thread meets the items in order, so it claims and scatters in one pass. Where repeats are harmless, it leaves
+  // freed pages claimed until the end, which tells a repeat from a double free.
+  constexpr bool kFreesLate = kSerial && R::kFreesPage && !R::kStrict;
   Control& control = *pool.control;
   const Span share = block_share(num_items);
   const auto check_total = [&](i64 total) FP_INLINE {
@@ -111,7 +122,7 @@ FP_FN void reclaim(const Call& call, const Pool& pool, const Input& input, i64 n
   if (call.runs(kClaim)) {
     tail = pool.main.counters->tail;
     peer_tail = pool.has_peer() ? pool.peer.counters->tail : 0;
-    if constexpr (!kOnePass) {
+    if constexpr (!kSerial) {
       check_total(input.each(share, [&](i64 index, i64 slot) FP_INLINE {
         claim_page<R>(pool, index, pool.paging.floor(slot));
       }));
@@ -149,9 +160,9 @@ FP_FN void reclaim(const Call& call, const Pool& pool, const Input& input, i64 n
   }
   const i64 start = pool.main.wrapped(tail), peer_start = pool.peer.wrapped(peer_tail);
   const bool shared = pool.shares_ring();
-  const i64 total = input.each(share, [&](i64 index, i64 slot) FP_INLINE {
+  const auto scatter = [&](i64 index, i64 slot) FP_INLINE {
     const i64 page = pool.paging.floor(slot);
-    if constexpr (kOnePass) claim_page<R>(pool, index, page);
+    if constexpr (kSerial) claim_page<R>(pool, index, page);
     const Winnings won = judge<R>(pool, index, page, call.phase == kWhole);
     const Scan scan = block_scan(count_of<R>(won));
     i64 rank = low_half(ranks + scan.before), peer_rank = high_half(ranks + scan.before);
@@ -162,7 +173,7 @@ FP_FN void reclaim(const Call& call, const Pool& pool, const Input& input, i64 n
     }
     if (won.page && R::kFreesPage) {
       pool.main.at(start + rank) = i32(won.page);
-      pool.main.mark_free(won.page);
+      if (!kFreesLate) pool.main.mark_free(won.page);
     } else if (won.page) {
       pool.main.mark_held(won.page);
     }
@@ -171,8 +182,15 @@ FP_FN void reclaim(const Call& call, const Pool& pool, const Input& input, i64 n
       pool.peer.mark_free(won.peer);
     }
     if (pool.mapping) pool.map_pages(won.mapped ? won.page : 0, 0);
-  });
-  if constexpr (kOnePass) check_total(total);
+  };
+  if constexpr (kSerial) {
+    check_total(input.each(share, scatter, [&](Index slots, i64 first, i64 most) FP_INLINE {
+      return skim<R>(pool, slots, first, most, start, peer_start, ranks);
+    }));
+    if constexpr (kFreesLate) free_claimed(pool.main, start, low_half(ranks) + (shared ? high_half(ranks) : 0));
+  } else {
+    input.each(share, scatter);
+  }
   barrier();
   if (is_leader()) {
     const i64 freed = call.phase == kWhole ? ranks : all_blocks;

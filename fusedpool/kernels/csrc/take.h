@@ -58,9 +58,10 @@ FP_FN void scrub(const Pool& pool, const Side& side, i64 start, i64 count) {
 
 FP_FN void mark_taken(const Side& side, i64 start, i64 count) {
   const Span share = block_share(count);
-  for (i64 rank = share.begin + thread_index(); rank < share.end; rank += kThreads) {
-    side.mark_held(side.at(start + rank));
-  }
+  const i64 wrap = lesser(share.end, side.capacity - start);
+  i64 rank = share.begin + thread_index();
+  for (; rank < wrap; rank += kThreads) side.mark_held(side.ring[start + rank]);
+  for (; rank < share.end; rank += kThreads) side.mark_held(side.ring[start + rank - side.capacity]);
   if (is_leader() && count) side.counters->head += count;
 }
 
@@ -92,6 +93,17 @@ FP_FN void take(const Call& call, const Pool& pool, Demand demand, Fill fill) {
     mark_taken(pool.peer, grant.peer_start, demand.num_peers);
   }
   if (is_leader()) pool.publish_fault(call.stamp);
+}
+
+// For a serial block: write `count` slots of one row in loops that vectorise.
+template <bool kHasTable, class SlotAt>
+FP_FN void write_slots(i64* out, i64 cell, i64 column_step, i64 count, SlotAt slot_at) {
+  for (i64 k = 0; k < count; ++k) out[k] = slot_at(k);
+  if (kHasTable && column_step == sizeof(i32)) {
+    for (i64 k = 0; k < count; ++k) pointer_to<i32>(cell)[k] = i32(slot_at(k));
+  } else if (kHasTable) {
+    for (i64 k = 0; k < count; ++k) *pointer_to<i32>(cell + k * column_step) = i32(slot_at(k));
+  }
 }
 
 // Collective: write the new slots of `num_rows` rows, each given by `growth_of(r)`, to `out` and to the table.
@@ -157,21 +169,33 @@ FP_FN Grant grow_rows(const Pool& pool, const Table& table, i64 num_rows, Growth
         peer = pool.peer_of(page);
       }
     }
-    // A serial block does the rest of the page in one go.
-    const i64 count = kSerial ? lesser(most, paging.size - offset) : 1;
-    const i64 slot = page ? page * paging.size + offset : 0, step = page != 0;
+    const i64 slot = page ? page * paging.size + offset : 0, peer_slot = peer * paging.size + offset;
     const i64 cell = table.cell(run.row, position), column_step = table.column_step;
-    const i64 peer_slot = peer * paging.size + offset;
-    if (count == 1) {
-      out[index] = slot;
-      if (kHasTable) *pointer_to<i32>(cell) = i32(slot);
-      if (peer) pool.mapping[slot] = peer_slot;
-      return 1;
+    if constexpr (kSerial) {
+      if (most > 1 && paging.size > 1) {  // The rest of the page in one go.
+        const i64 count = lesser(most, paging.size - offset), step = page != 0;
+        write_slots<kHasTable>(out + index, cell, column_step, count, [=](i64 k) FP_INLINE { return slot + k * step; });
+        for (i64 k = 0; peer && k < count; ++k) pool.mapping[slot + k] = peer_slot + k;
+        return count;
+      }
+      if (most > 1 && page) {  // Slots are pages here: copy from the ring, as far as nothing wraps or changes.
+        const i32* pages = &pool.main.at(grant.start + run.page_rank + nth);
+        i64 count = lesser(most, pool.main.ring + pool.main.capacity - pages);
+        if (peer) {
+          const i32* peers = &pool.peer.at(grant.peer_start + run.peer_rank + nth_page - run.first_peer);
+          count = lesser(count, pool.peer.ring + pool.peer.capacity - peers);
+          for (i64 k = 0; k < count; ++k) pool.mapping[pages[k]] = peers[k];
+        } else {
+          count = lesser(count, run.first_peer - nth_page);
+        }
+        write_slots<kHasTable>(out + index, cell, column_step, count, [=](i64 k) FP_INLINE { return pages[k]; });
+        return count;
+      }
     }
-    for (i64 k = 0; k < count; ++k) out[index + k] = slot + k * step;
-    for (i64 k = 0; kHasTable && k < count; ++k) *pointer_to<i32>(cell + k * column_step) = i32(slot + k * step);
-    for (i64 k = 0; peer && k < count; ++k) pool.mapping[slot + k] = peer_slot + k;
-    return count;
+    out[index] = slot;
+    if (kHasTable) *pointer_to<i32>(cell) = i32(slot);
+    if (peer) pool.mapping[slot] = peer_slot;
+    return 1;
   });
   return grant;
 }

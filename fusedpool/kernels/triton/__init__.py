@@ -1,5 +1,6 @@
 """The Triton kernels, one file each, mirroring `csrc/`.
 
 Every argument is an int64, and `*_ptr` arguments are addresses. Loops are `while` loops, since Triton 3.6's interpreter
-cannot run `range` to a run-time bound.
+cannot run `range` to a run-time bound. A scalar condition narrows a vector mask through `tl.where`, never `&`, since
+the interpreter broadcasts a scalar comparison in the type of its operands.
 """

@@ -13,6 +13,8 @@ from triton.compiler import ASTSource
 from fusedpool.kernels.device import Device, GpuDevice, Launch
 from fusedpool.kernels.settings import Setting
 
+_REGISTERS_PER_BLOCK = 1 << 16
+
 
 def kernel_of(operation: str) -> Any:
     return getattr(importlib.import_module(f"{__package__}.{operation}"), f"fusedpool_{operation}")
@@ -24,6 +26,9 @@ def compile_for(target: Any, operation: str, setting: Setting) -> Any:
     signature = {name: "constexpr" if name == "BLOCK" else "i64" for name in kernel.arg_names}
     # These kernels have no floating point; naming the fusion setting only stills Triton 3.9's warning about it.
     options = {"num_warps": max(setting.threads // target.warp_size, 1), "num_stages": 1, "enable_fp_fusion": False}
+    if target.backend == "cuda":
+        # Left to itself, ptxas spills a few registers to gain occupancy that these small grids cannot use.
+        options["maxnreg"] = min(255, _REGISTERS_PER_BLOCK // setting.threads)
     return triton.compile(ASTSource(kernel, signature, {"BLOCK": setting.block}), target=target, options=options)
 
 

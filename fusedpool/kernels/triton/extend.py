@@ -8,7 +8,7 @@ from fusedpool.kernels.triton.take import Demand, grow_rows
 
 @triton.jit
 def _growth_of(rows: tl.tuple, r: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, ...]:
-    window_start = load_index(rows[3], r, mask & (rows[3].address != 0))
+    window_start = load_index(rows[3], r, tl.where(rows[3].address != 0, mask, False))
     return load_index(rows[0], r, mask), load_index(rows[1], r, mask), load_index(rows[2], r, mask), window_start
 
 

@@ -2,7 +2,7 @@ import triton
 import triton.language as tl
 
 from fusedpool.kernels.triton.pool import open_pool
-from fusedpool.kernels.triton.reclaim import reclaim
+from fusedpool.kernels.triton.reclaim import PEER_ONLY, reclaim
 from fusedpool.kernels.triton.runs import Index
 
 
@@ -17,4 +17,6 @@ def fusedpool_free_window(
     BLOCK: tl.constexpr,
 ) -> None:
     """Free the window peer of each page that the slots touch, where it still has one."""
-    reclaim(phase, open_pool(pool_ptr), stamp, Index(slots_ptr, slots_step), None, 1, count, RULE=0, BLOCK=BLOCK)
+    reclaim(
+        phase, open_pool(pool_ptr), stamp, Index(slots_ptr, slots_step), None, 1, count, RULE=PEER_ONLY, BLOCK=BLOCK
+    )

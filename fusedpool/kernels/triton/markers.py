@@ -35,7 +35,9 @@ def _visit_buffer(
         nth = task // num_lines
         slot = load_index(slots, nth, nth < count)
         named = (nth < count) & (slot >= 0)
-        own = tl.load((marker + nth * marker_step).to(tl.pointer_type(BITS)), named & (marker_step >= 0), other=0)
+        own = tl.load(
+            (marker + nth * marker_step).to(tl.pointer_type(BITS)), tl.where(marker_step >= 0, named, False), other=0
+        )
         bits = tl.where(marker_step < 0, marker.to(BITS), own)
         line = address + slot * slot_step + (task - nth * num_lines) * line_step
         done = count * 0

@@ -96,7 +96,8 @@ def mark_of(side: Side, page: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def holds(side: Side, page: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return mask & (page > 0) & (page <= side.capacity) & (mark_of(side, page, mask) >> KIND_SHIFT == side.kind)
+    mark = mark_of(side, page, mask)
+    return (mark != 0) & (mark >> KIND_SHIFT == side.kind)
 
 
 @triton.jit
@@ -107,7 +108,8 @@ def claim(side: Side, page: tl.tensor, index: tl.tensor, mask: tl.tensor) -> Non
 
 @triton.jit
 def has_won(side: Side, page: tl.tensor, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    return mask & (side.capacity != 0) & (mark_of(side, page, mask) == side.kind << KIND_SHIFT | index)
+    mark = mark_of(side, page, mask)
+    return (mark != 0) & (mark == side.kind << KIND_SHIFT | index)
 
 
 @triton.jit
@@ -130,7 +132,7 @@ def push(side: Side, position: tl.tensor, page: tl.tensor, mask: tl.tensor) -> N
 @triton.jit
 def peer_of(pool: Pool, page: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """A page's first slot speaks for it: where that maps to nothing, so does the rest."""
-    slot = tl.load(pool.mapping + page * pool.page_size, mask & pool.has_mapping, other=0)
+    slot = tl.load(pool.mapping + page * pool.page_size, tl.where(pool.has_mapping, mask, False), other=0)
     return tl.maximum(slot // pool.page_size, 0)
 
 

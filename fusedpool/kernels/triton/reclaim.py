@@ -34,7 +34,7 @@ from fusedpool.kernels.triton.runs import Index, Table, cell, covers, find_run, 
 
 CLAIM, COUNT, SCATTER = tl.constexpr(1), tl.constexpr(2), tl.constexpr(3)
 # A rule is a set of these. Without FREES_PAGE only the window peer is freed; with STRICT a repeat is a fault.
-FREES_PAGE, STRICT = tl.constexpr(1), tl.constexpr(2)
+PEER_ONLY, FREES_PAGE, STRICT = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 _BLOCK_COUNTS = tl.constexpr(layout.BLOCK_COUNTS)
 _MAX_BLOCKS = tl.constexpr(layout.MAX_BLOCKS)
 
@@ -87,13 +87,13 @@ def _visit(
         won = has_won(pool.main, page, index, page > 0)
         peer = peer_of(pool, page, won)
         peer_won = has_won(pool.peer, peer, index, won)
-        bad_peer = pool.has_peer & (peer > 0) & ~peer_won
+        bad_peer = tl.where(pool.has_peer, (peer > 0) & ~peer_won, False)
         faulty = bad_peer
         if RULE & STRICT:
             faulty |= (page > 0) & (page <= pool.main.capacity) & ~won
         if RULE == STRICT:
             faulty |= won & (peer == 0)
-        report(pool, index, tl.where(bad_peer, BAD_PEER, DOUBLE_FREE), page, faulty & reports)
+        report(pool, index, tl.where(bad_peer, BAD_PEER, DOUBLE_FREE), page, tl.where(reports, faulty, False))
         counts = won.to(tl.int64) * (RULE & FREES_PAGE) | peer_won.to(tl.int64) << 32
         if STEP == SCATTER:
             # The compiler may load a mark again in another layout, on another thread: no store may overtake that.
@@ -181,7 +181,9 @@ def reclaim(
         tl.store(pool.control + _BLOCK_COUNTS + tl.program_id(0), count)
     if whole | (phase == SCATTER):
         programs = tl.arange(0, _MAX_BLOCKS)
-        counts = tl.load(pool.control + _BLOCK_COUNTS + programs, ~whole & (programs < tl.num_programs(0)), other=0)
+        counts = tl.load(
+            pool.control + _BLOCK_COUNTS + programs, programs < tl.where(whole, 0, tl.num_programs(0)), other=0
+        )
         earlier = tl.sum(tl.where(programs < tl.program_id(0), counts, 0))
         ranks = _sweep(pool, source, RUNS_OF, num_runs, num_items, earlier, whole, SCATTER, RULE, BLOCK)
         freed = tl.where(whole, ranks, tl.sum(counts))

@@ -28,8 +28,8 @@ def load_index(vector: Index, position: tl.tensor, mask: tl.tensor) -> tl.tensor
     """`vector[position]` as int64, or 0 where masked."""
     wide = vector.step & 1
     element = vector.address + position * (vector.step - wide)
-    as_wide = tl.load(element.to(tl.pointer_type(tl.int64)), mask & (wide == 1), other=0)
-    return as_wide + tl.load(element.to(tl.pointer_type(tl.int32)), mask & (wide == 0), other=0)
+    as_wide = tl.load(element.to(tl.pointer_type(tl.int64)), tl.where(wide == 1, mask, False), other=0)
+    return as_wide + tl.load(element.to(tl.pointer_type(tl.int32)), tl.where(wide == 0, mask, False), other=0)
 
 
 @triton.jit

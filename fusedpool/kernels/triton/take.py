@@ -153,7 +153,7 @@ def _write_tokens(
     size = pool.page_size.to(tl.int32)
     nth_page = position // size
     offset = position - nth_page * size
-    given = live & grant.granted
+    given = tl.where(grant.granted, live, False)
     fresh = position - offset >= old_len
     page = tl.load(ring_at(pool.main, grant.start + page_rank + nth_page), given & fresh, other=0)
     peer = tl.load(
@@ -165,12 +165,16 @@ def _write_tokens(
     held = holds(pool.main, partial, given & ~fresh)
     report(pool, index, NOT_HELD, partial, given & ~fresh & ~held)
     page = tl.where(held, partial, page)
-    peer = tl.where(held, peer_of(pool, partial, held & pool.has_peer), peer)
+    peer = tl.where(held, peer_of(pool, partial, tl.where(pool.has_peer, held, False)), peer)
 
     # Padding goes into the table too, so that a later release cannot free a stale slot.
     slot = tl.where(page > 0, page * size + offset, 0)
     tl.store(out + index, slot, live)
-    tl.store(cell(table, row, position).to(tl.pointer_type(tl.int32)), slot.to(tl.int32), live & (table.address != 0))
+    tl.store(
+        cell(table, row, position).to(tl.pointer_type(tl.int32)),
+        slot.to(tl.int32),
+        tl.where(table.address != 0, live, False),
+    )
     tl.store(pool.mapping + slot, peer * size + offset, live & (peer > 0))
 
 

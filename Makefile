@@ -1,0 +1,72 @@
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+SGLANG_VENV := .venv-sglang
+JOBS ?= 2
+
+# With no GPU, pin the torch that CI tests. With one, pip picks the build, and Triton comes with it.
+GPU := $(shell (nvidia-smi -L || test -e /dev/kfd) >/dev/null 2>&1 && echo yes)
+TORCH := $(if $(GPU),torch,torch==2.13.0)
+KERNEL_TOOLS := $(if $(GPU),,$(if $(filter Linux,$(shell uname)),triton==3.9.0 cupy-cuda13x==14.2.0 nvidia-cuda-nvrtc))
+CPP := $(wildcard fusedpool/kernels/csrc/* fusedpool/kernels/host/*) setup.py
+BURST := --burst 256x4096x3072 --model swa --window 128 --page-size 256 --full-tokens 2000128 --window-tokens 230400
+
+.PHONY: help run test test-triton-3.6 test-sglang tools lint format bench bench-sglang
+
+help: ## List these targets
+	@awk -F':.*## ' '/^[a-z0-9.-]+:.*## /{printf "  %-16s %s\n", $$1, $$2}' Makefile
+
+run: $(VENV)/built ## Build, then replay a burst with and without the decode reserve
+	$(BIN)/fusedpool replay $(BURST)
+	$(BIN)/fusedpool replay $(BURST) --no-decode-reserve
+
+test: $(VENV)/dev ## Run the tests; those whose compiler is missing skip
+	$(BIN)/pytest -q -n $(JOBS) -m "not sglang" $(ARGS)
+
+test-triton-3.6: $(VENV)/dev .cache/triton-3.6.0 ## Run the Triton tests again on the oldest supported version
+	PYTHONPATH=$(CURDIR)/.cache/triton-3.6.0 $(BIN)/pytest -q -n $(JOBS) -m triton $(ARGS)
+
+test-sglang: $(SGLANG_VENV)/built ## Run the tests that need SGLang, on a CPU build of it (2.6 GB)
+	SGLANG_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo $(SGLANG_VENV)/bin/pytest -q -m sglang tests/bench tests/sglang $(ARGS)
+
+tools: .cache/hip ## Install the AMD compilers that some tests need (Debian, with micromamba)
+	command -v clang-22 >/dev/null || (apt-get update -qq && apt-get install -y -qq clang-22)
+
+lint: $(VENV)/dev ## Run ruff and mypy
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: $(VENV)/dev ## Format the Python code
+	$(BIN)/ruff check --fix --quiet --exit-zero .
+	$(BIN)/ruff format .
+
+bench: $(VENV)/built ## Time each operation beside a plain-PyTorch baseline
+	$(BIN)/fusedpool bench $(ARGS)
+
+bench-sglang: $(SGLANG_VENV)/built ## Time each operation beside stock SGLang
+	SGLANG_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo $(SGLANG_VENV)/bin/fusedpool bench $(ARGS)
+
+$(VENV)/built: pyproject.toml $(CPP)
+	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -q $(TORCH) -e .
+	touch $@
+
+$(VENV)/dev: $(VENV)/built
+	$(BIN)/pip install -q $(TORCH) $(KERNEL_TOOLS) -e ".[dev]"
+	touch $@
+
+$(SGLANG_VENV)/installed: $(wildcard tests/sglang/rig/*.*)
+	bash tests/sglang/rig/install.sh $(SGLANG_VENV)
+	touch $@
+
+$(SGLANG_VENV)/built: $(SGLANG_VENV)/installed pyproject.toml $(CPP)
+	$(SGLANG_VENV)/bin/pip install -q --no-deps --no-build-isolation -e .
+	$(SGLANG_VENV)/bin/pip install -q hypothesis
+	touch $@
+
+.cache/triton-3.6.0: | $(VENV)/built
+	$(BIN)/pip install -q --no-deps --target $@ triton==3.6.0
+
+.cache/hip:
+	micromamba create -q -y -p $(CURDIR)/$@ -c conda-forge hip-runtime-amd=6.3.3

@@ -1,0 +1,105 @@
+// The host's shortcut through a free: a tight loop over ordinary items, which leaves every other to reclaim.h.
+#pragma once
+#include "pool.h"
+#include "runs.h"
+
+namespace fusedpool {
+
+constexpr int kStretch = 32;
+
+// At page size 1, prefills leave long stretches of consecutive ids, whose loops vectorise. Is this one, all held?
+template <class Id>
+FP_FN bool is_held_stretch(const Side& side, const Id* ids) {
+  if (!side.contains(ids[0]) || !side.contains(i64(ids[0]) + kStretch - 1)) return false;
+  const i32 first = i32(ids[0]), held = side.claim_by(kUnclaimed);
+  if (ids[kStretch - 1] != first + kStretch - 1) return false;
+  const i32* marks = side.marks + first;
+  Id strays = 0;
+  i32 unheld = 0;
+  for (int k = 0; k < kStretch; ++k) strays |= ids[k] ^ (ids[0] + k);
+  for (int k = 0; k < kStretch; ++k) unheld |= marks[k] ^ held;
+  return !strays && !unheld;
+}
+
+FP_FN void push_stretch(const Side& side, i32* ring, i32 first, i32 mark) {
+  i32* marks = side.marks + first;
+  for (int k = 0; k < kStretch; ++k) ring[k] = first + k;
+  for (int k = 0; k < kStretch; ++k) marks[k] = mark;
+}
+
+// Free leading items of `slots[first:first + most]`, up to the first fault or the end of a ring, and return how many.
+template <class R, class Slot, bool kMapped>
+FP_FN i64 skim_as(const Pool& pool, Index slots, i64 first, i64 most, i64 start, i64 peer_start, i64& ranks) {
+  const Side main = pool.main, peers = pool.peer;
+  const PageSize paging = pool.paging;
+  const i32 held = main.claim_by(kUnclaimed), claimed = main.claim_by(0), peer_held = peers.claim_by(kUnclaimed);
+  const i32 after = R::kStrict ? i32(main.kind) : claimed;
+  i32* const ring = &main.at(start + low_half(ranks));
+  i32* const peer_ring = pool.has_peer() ? &peers.at(peer_start + high_half(ranks)) : nullptr;
+  most = lesser(most, main.ring + main.capacity - ring);
+  if (peer_ring) most = lesser(most, peers.ring + peers.capacity - peer_ring);
+  const i64 step = slots.step & ~1LL;
+  i64 done = 0, freed = 0, peers_freed = 0;
+  const bool stretches = paging.size == 1 && step == sizeof(Slot);
+  for (; done < most; ++done) {
+    const Slot* slot = pointer_to<const Slot>(slots.address + (first + done) * step);
+    if (stretches && done % kStretch == 0 && done + kStretch <= most && is_held_stretch(main, slot) &&
+        (!kMapped || is_held_stretch(peers, pool.mapping + *slot))) {
+      const i32 page = i32(*slot);
+      if constexpr (kMapped) {
+        push_stretch(peers, peer_ring + peers_freed, i32(pool.mapping[page]), i32(peers.kind));
+        for (int k = 0; k < kStretch; ++k) pool.mapping[page + k] = 0;
+        peers_freed += kStretch;
+      }
+      if constexpr (R::kFreesPage) {
+        push_stretch(main, ring + freed, page, after);
+        freed += kStretch;
+      }
+      done += kStretch - 1;
+      continue;
+    }
+    const i64 page = paging.floor(*slot);
+    if (FP_UNLIKELY(!main.contains(page))) break;
+    if (main.marks[page] != held) {
+      if (!R::kStrict && main.marks[page] == claimed) continue;
+      break;
+    }
+    if constexpr (kMapped) {
+      if (const i64 peer = pool.peer_of(page)) {
+        if (FP_UNLIKELY(!peers.contains(peer) || peers.marks[peer] != peer_held)) break;
+        peer_ring[peers_freed++] = i32(peer);
+        peers.marks[peer] = i32(peers.kind);
+        pool.map_slots(page, 0, 0, 1);
+      } else if (R::kStrict && !R::kFreesPage) {
+        break;
+      }
+    }
+    if constexpr (R::kFreesPage) {
+      ring[freed++] = i32(page);
+      main.marks[page] = after;
+    }
+  }
+  ranks += pack(freed, peers_freed);
+  return done;
+}
+
+template <class R>
+FP_FN i64 skim(const Pool& pool, Index slots, i64 first, i64 most, i64 start, i64 peer_start, i64& ranks) {
+  if (pool.shares_ring()) return 0;
+  const auto run = [&](auto slot) FP_INLINE {
+    using Slot = decltype(slot);
+    return pool.mapping ? skim_as<R, Slot, true>(pool, slots, first, most, start, peer_start, ranks)
+                        : skim_as<R, Slot, false>(pool, slots, first, most, start, peer_start, ranks);
+  };
+  return slots.step & 1 ? run(i64()) : run(i32());
+}
+
+// Mark free those of the `count` ids from ring position `start` that are still claimed.
+FP_FN void free_claimed(const Side& side, i64 start, i64 count) {
+  for (i64 rank = 0; rank < count; ++rank) {
+    const i64 page = side.at(start + rank);
+    if (side.marks[page] >> kKindShift) side.mark_free(page);
+  }
+}
+
+}  // namespace fusedpool

@@ -1,0 +1,121 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+from fusedpool import BackendError, PagePool, WindowPool
+from tests.rig.twins import snapshot
+
+TABLE = torch.zeros(4, 16, dtype=torch.int32)
+ONE = torch.tensor([1])
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        tuple,
+        np.array,
+        torch.tensor,
+        lambda values: np.array(values, np.uint8),
+        lambda values: np.array(values[::-1], np.int16)[::-1],
+        lambda values: torch.tensor(values, dtype=torch.int32).repeat_interleave(2)[::2],
+        lambda values: [np.int32(value) for value in values],
+        lambda values: list(torch.tensor(values)),
+        lambda values: range(values[0], values[1] + 1, values[1] - values[0]),
+    ],
+)
+def test_host_sequences_come_in_many_forms(form):
+    pool, table = PagePool(8, 4), TABLE.clone()
+    assert pool.extend(table, form([1, 3]), form([0, 4]), form([2, 5])).tolist() == [4, 5, 8]
+    assert table[3, 4] == 8
+
+
+@pytest.mark.parametrize(
+    ("verb", "args", "error", "message"),
+    [
+        ("extend", (TABLE, [4], [0], [1]), ValueError, r"rows\[0\] is 4, but there are 4 rows"),
+        ("release", (TABLE, [0, -1], [0, 0], [1, 1]), ValueError, r"rows\[1\] is -1"),
+        ("extend", (TABLE, [1, 2, 1], [0] * 3, [1] * 3), ValueError, "row 1 is named twice"),
+        ("decode", (TABLE, [1, 1], [1, 2]), ValueError, "row 1 is named twice"),
+        ("decode", (TABLE, [1], [0]), ValueError, r"new_lens\[0\] is 0, but must be at least 1"),
+        ("decode", (TABLE, [1], [17]), ValueError, "past the table's width of 16"),
+        ("extend", (TABLE, [0], [3], [2]), ValueError, r"old_lens\[0\] is 3, past new_lens\[0\], which is 2"),
+        ("evict", (TABLE, [0], [-4], [4]), ValueError, r"starts\[0\] is -4"),
+        ("evict", (TABLE, [0], [0], [2**70]), ValueError, "does not fit in 64 bits"),
+        ("evict", (TABLE, [0, 1], [0], [4, 4]), ValueError, "starts has 1 entries, but rows has 2"),
+        ("decode", (TABLE, [0], [1.0]), TypeError, r"new_lens\[0\] must be an integer, not float"),
+        ("decode", (TABLE, [True], [1]), TypeError, "not bool"),
+        ("decode", (TABLE, [0], np.ones(1)), TypeError, "new_lens must hold native integers"),
+        ("decode", (TABLE, [0], np.ones(1, ">i4")), TypeError, "new_lens must hold native integers"),
+        ("decode", (TABLE, [0], ONE[None]), ValueError, "one dimension, not 2"),
+        ("decode", (TABLE, [0], ONE.to("meta")), TypeError, "new_lens must be an integer tensor on the host"),
+        ("decode", (TABLE, 0, [1]), TypeError, "rows must be a list, numpy array or CPU tensor, not int"),
+        ("decode", (TABLE, range(2**40), [1]), ValueError, "the limit is 16777216"),
+        ("decode", (TABLE.long(), [0], [1]), TypeError, "table must be int32, not torch.int64"),
+        ("decode", (TABLE[0], [0], [1]), ValueError, r"table must be \[max_requests, max_len\]"),
+        ("decode", (TABLE.to("meta"), [0], [1]), ValueError, "table must be on cpu, not on meta"),
+        ("decode", (TABLE.numpy(), [0], [1]), TypeError, "table must be a tensor, not ndarray"),
+        ("free", (ONE.float(),), TypeError, "slots must be int32 or int64"),
+        ("free", ([4],), TypeError, "slots must be a tensor, not list"),
+        ("free", (ONE.to_sparse(),), TypeError, "dense"),
+        ("free", (ONE.expand(2**28),), ValueError, "the limit is"),
+        ("free_segments", ([ONE * 4, ONE.short()],), TypeError, "each segment must be int32 or int64"),
+        ("free_segments", (ONE * 4,), TypeError, "a list of tensors"),
+        ("remap", (ONE, ONE.repeat(2)), ValueError, "window_slots has 2 entries, but slots has 1"),
+        ("alloc", (-1,), ValueError, "num_tokens must be at least 0"),
+        ("fits", (1.5,), TypeError, "num_tokens must be an integer"),
+    ],
+)
+def test_a_wrong_argument_is_named_before_anything_changes(verb, args, error, message):
+    pool = WindowPool(8, 8, 4)
+    pool.alloc(8)
+    before = snapshot(pool)
+    with pytest.raises(error, match=message):
+        getattr(pool, verb)(*args)
+    assert snapshot(pool) == before
+    assert not TABLE.any()
+
+
+def test_a_device_copy_must_match_its_host_copy_in_shape():
+    with pytest.raises(ValueError, match=r"ends_device must have shape \[2\]"):
+        PagePool(8, 4).release(TABLE, [0, 1], [0, 0], [4, 4], ends_device=ONE)
+
+
+def test_a_list_that_shrinks_while_it_is_read_is_refused():
+    class Shrinker:
+        def __index__(self):
+            rows.clear()
+            return 0
+
+    rows = [Shrinker(), 1, 2]
+    with pytest.raises(ValueError, match="rows changed while it was read"):
+        PagePool(8, 4).decode(TABLE, rows, [1, 1, 1])
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"num_pages": 0}, ValueError, "num_pages must be at least 1"),
+        ({"page_size": 0}, ValueError, "page_size must be at least 1"),
+        ({"num_pages": 2**27}, ValueError, "an int32 table cannot hold"),
+        ({"device": "gpu"}, ValueError, "'gpu' is not a device"),
+        ({"device": "mps"}, ValueError, "not on 'mps'"),
+        ({"device": "cuda:99"}, ValueError, "cuda:99"),
+        ({"backend": "fast"}, BackendError, "there is no back end 'fast'; choose from auto"),
+        ({"backend": "cuda"}, BackendError, "cannot run on cpu: it needs an NVIDIA GPU"),
+        ({"backend": "hip"}, BackendError, "it needs an AMD GPU"),
+        ({"backend": "triton"}, BackendError, "TRITON_INTERPRET=1|not installed"),
+    ],
+)
+def test_a_pool_that_cannot_be_built_says_why(options, error, message, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    with pytest.raises(error, match=message):
+        PagePool(**{"num_pages": 4} | options)
+
+
+def test_a_cpu_pool_imports_nothing_heavy():
+    heavy = "{'triton', 'cupy', 'sglang', 'matplotlib', 'typer', 'rich'}"
+    code = f"import sys, fusedpool; fusedpool.PagePool(4).alloc(1); print({heavy} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -1,0 +1,194 @@
+"""Any sequence of calls, faulty ones too, leaves every back end equal to the reference, id for id."""
+
+import pytest
+import torch
+
+from fusedpool import PagePool, WindowPool
+from tests.rig.targets import CPU, DEVICE, Rig, Target, params
+from tests.rig.twins import TABLE, Twins
+
+pytest.importorskip("hypothesis")
+from hypothesis import HealthCheck, Phase, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
+
+ROWS, WIDTH = 5, 20
+some_rows = st.lists(st.integers(0, ROWS - 1), unique=True, min_size=1)
+wild_slots = st.lists(st.integers(-3, 70) | st.sampled_from([2**31 - 1, 2**40 + 3, 2**63 - 1, -(2**63)]), max_size=20)
+has_window = precondition(lambda self: self.windowed)
+is_reckless = precondition(lambda self: self.reckless)
+
+
+class Machine(RuleBasedStateMachine):
+    """A careful run is also held to a model of who owns what. A reckless one misuses the pool."""
+
+    target = CPU
+
+    @initialize(
+        windowed=st.booleans(),
+        reckless=st.booleans(),
+        size=st.sampled_from([1, 2, 3, 4, 8]),
+        capacities=st.tuples(st.integers(3, 40), st.integers(3, 40)),
+    )
+    def build(self, windowed, reckless, size, capacities):
+        self.rig, self.windowed, self.reckless, self.size = Rig(self.target), windowed, reckless, size
+        self.capacities = capacities[: 1 + windowed]
+        pool_class = WindowPool if windowed else PagePool
+        self.twins = Twins(self.rig, pool_class, *self.capacities, size, table_shape=(ROWS, WIDTH))
+        self.lens, self.evicted, self.loose = [0] * ROWS, [0] * ROWS, []
+
+    def call(self, verb, *args, **kwargs):
+        result = self.twins.call(verb, *args, **kwargs)
+        assert self.reckless or not isinstance(result, tuple)
+        return None if isinstance(result, tuple) else result
+
+    def ranged(self, verb, data, names, *columns, **kwargs):
+        for name, column in zip(names.split(), columns, strict=True):
+            dtype = data.draw(st.sampled_from([None, torch.int32, torch.int64]))
+            if dtype:
+                kwargs[f"{name}_device"] = torch.tensor(column, dtype=dtype)
+        return self.call(verb, TABLE, *columns, **kwargs)
+
+    def pages_of(self, slots):
+        return [slot // self.size for slot in slots[:: self.size]]
+
+    def check_ownership(self):
+        rows = [self.twins.table[row, :length].tolist() for row, length in enumerate(self.lens)]
+        pages = [page for run in rows + self.loose for page in self.pages_of(run)]
+        assert len(set(pages)) == len(pages) and all(pages)
+        assert all(slot % self.size == k % self.size for run in rows for k, slot in enumerate(run))
+        assert self.twins.pool.stats().rings[0].available <= self.capacities[0] - len(pages)
+        if self.windowed:
+            peers = [self.twins.pool.mapping[page * self.size].item() for page in pages]
+            live = [peer for peer in peers if peer]
+            assert len(set(live)) == len(live)
+            assert self.twins.pool.stats().rings[1].available <= self.capacities[1] - len(live)
+        return len(pages)
+
+    @rule(count=st.integers(0, 24))
+    def alloc(self, count):
+        if slots := self.call("alloc", count):
+            self.loose.append(slots)
+
+    @rule(rows=some_rows, data=st.data())
+    def extend(self, rows, data):
+        old = [self.lens[row] for row in rows]
+        new = [data.draw(st.integers(length, WIDTH)) for length in old]
+        tail = {}
+        if self.windowed and self.reckless and data.draw(st.booleans()):
+            tail["window_starts"] = [data.draw(st.integers(0, WIDTH)) for _ in rows]
+        if self.ranged("extend", data, "rows old_lens new_lens", rows, old, new, **tail) is not None:
+            for row, length in zip(rows, new, strict=True):
+                self.lens[row] = length
+
+    @rule(rows=some_rows, data=st.data())
+    def decode(self, rows, data):
+        rows = [row for row in rows if self.lens[row] < WIDTH]
+        if self.ranged("decode", data, "rows new_lens", rows, [self.lens[row] + 1 for row in rows]) is not None:
+            for row in rows:
+                self.lens[row] += 1
+
+    @rule(rows=some_rows, data=st.data())
+    def release(self, rows, data):
+        ends = [self.lens[row] for row in rows]
+        starts = [data.draw(st.just(0) | st.integers(0, end)) for end in ends]
+        known = self.windowed and None not in self.evicted and data.draw(st.booleans())
+        counted = {"evicted": [self.evicted[row] for row in rows]} if known else {}
+        self.ranged("release", data, "rows starts ends", rows, starts, ends, **counted)
+        for row, start in zip(rows, starts, strict=True):
+            self.lens[row] = start
+            if self.evicted[row] is not None:
+                self.evicted[row] = min(self.evicted[row], -(-start // self.size) * self.size) if start else 0
+
+    @has_window
+    @rule(rows=some_rows, data=st.data())
+    def evict(self, rows, data):
+        rows = [row for row in rows if self.evicted[row] is not None and self.evicted[row] <= self.lens[row]]
+        starts = [self.evicted[row] for row in rows]
+        ends = [data.draw(st.integers(self.evicted[row], self.lens[row])) for row in rows]
+        self.ranged("evict", data, "rows starts ends", rows, starts, ends)
+        for row, end in zip(rows, ends, strict=True):
+            self.evicted[row] = end
+
+    @has_window
+    @rule(row=st.integers(0, ROWS - 1), data=st.data())
+    def free_window(self, row, data):
+        slots = st.sampled_from([-1, 0, *self.twins.table[row, : self.lens[row]].tolist()])
+        self.call("free_window", torch.tensor(data.draw(st.lists(slots)), dtype=torch.int32))
+        self.evicted[row] = None
+
+    @rule(count=st.integers(1, 3), as_segments=st.booleans(), order=st.randoms(use_true_random=False))
+    def free_loose(self, count, as_segments, order):
+        runs, self.loose = self.loose[:count], self.loose[count:]
+        if as_segments:
+            self.call(
+                "free_segments", [torch.tensor(run, dtype=order.choice([torch.int32, torch.int64])) for run in runs]
+            )
+        else:
+            slots = [slot for run in runs for slot in run + run[:2]] + [-1, 0]
+            order.shuffle(slots)
+            self.call("free", torch.tensor(slots))
+
+    @has_window
+    @rule(slots=wild_slots)
+    def translate(self, slots):
+        self.call("translate", torch.tensor(slots, dtype=torch.int64))
+
+    @is_reckless
+    @rule(slots=wild_slots, data=st.data())
+    def free_anything(self, slots, data):
+        verbs = ["free", "free_segments"] + ["free_window", "full.free", "window.free", "remap"] * self.windowed
+        verb, slots = data.draw(st.sampled_from(verbs)), torch.tensor(slots, dtype=torch.int64)
+        args = {"free_segments": [[slots, slots[:3]]], "remap": [slots, slots.flip(0)]}.get(verb, [slots])
+        self.call(verb, *args)
+
+    @is_reckless
+    @rule(entries=st.lists(st.tuples(st.integers(0, ROWS - 1), st.integers(0, WIDTH)), max_size=4), data=st.data())
+    def free_any_ranges(self, entries, data):
+        verb = data.draw(st.sampled_from(["release"] + ["evict"] * self.windowed))
+        self.call(verb, TABLE, [row for row, _ in entries], [0] * len(entries), [end for _, end in entries])
+
+    @is_reckless
+    @rule(rows=some_rows, data=st.data())
+    def pass_a_wrong_copy(self, rows, data):
+        wrong = torch.tensor([data.draw(st.integers(-2, WIDTH + 2) | st.just(2**40)) for _ in rows])
+        lens, zeros = [self.lens[row] for row in rows], [0] * len(rows)
+        if data.draw(st.booleans()):
+            self.call("release", TABLE, rows, zeros, lens, ends_device=wrong)
+        else:
+            self.call("extend", TABLE, rows, zeros, lens, new_lens_device=wrong)
+
+    @rule()
+    def tick(self):
+        self.call("tick")
+        if not self.reckless:
+            self.check_ownership()
+
+    @rule()
+    def settle(self):
+        self.call("settle")
+        if not self.reckless:
+            assert self.twins.pool.stats().rings[0].available == self.capacities[0] - self.check_ownership()
+
+    def teardown(self):
+        if hasattr(self, "twins"):
+            self.settle()
+            outcome = self.twins.call("audit")
+            # Freeing one side alone can leave a mapping that dangles; the rings must be whole regardless.
+            assert outcome is None or self.twins.pool._core.sides_apart
+            self.rig.check_guards()
+
+
+@pytest.mark.parametrize("target", params([CPU, *DEVICE, Target("tsan", 3, 32), Target("asan", 1, 64)]))
+def test_back_ends_equal_the_reference(target):
+    Rig(target)  # Skips if a tool is missing.
+    options = settings(
+        max_examples=300 if not target.slow else 20 if target.variant == "triton" else 6,
+        stateful_step_count=25 if target.slow else 40,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+        phases=[Phase.generate] if target.slow else [Phase.generate, Phase.shrink],
+    )
+    run_state_machine_as_test(type("Machine", (Machine,), {"target": target}), settings=options)

@@ -1,0 +1,104 @@
+"""Batches wider than a block, on every compiled back end. Under the sanitizers this is the race and bounds check."""
+
+import random
+import shutil
+
+import pytest
+import torch
+
+from fusedpool import PagePool, WindowPool
+from fusedpool.kernels.cupy_build import CSRC
+from tests.rig import emulator
+from tests.rig.targets import COMPILED, Rig, Target, params
+from tests.rig.twins import TABLE, Twins
+
+
+def exercise(rig, page_size, num_rows):
+    """Every window verb over `num_rows` ragged rows, with faults, on rings that wrap round."""
+    rng = random.Random(page_size)
+    capacity = 5 * num_rows
+    twins = Twins(rig, WindowPool, capacity, capacity - 3, page_size, table_shape=(num_rows, 5 * page_size))
+    twins.call("free", torch.tensor(twins.call("alloc", 3 * num_rows * page_size)[::page_size]))
+    rows, zeros = rng.sample(range(num_rows), num_rows), [0] * num_rows
+    first = [rng.randrange(2 * page_size + 1) for _ in rows]
+    lens = [length + rng.randrange(2 * page_size + 1) for length in first]
+    assert twins.call("extend", TABLE, rows, zeros, first)
+    assert twins.call("extend", TABLE, rows, first, lens, new_lens_device=torch.tensor(lens))
+    lens = [length + 1 for length in lens]
+    assert twins.call("decode", TABLE, rows, lens)
+    twins.call("evict", TABLE, rows, zeros, [length // 2 for length in lens])
+    assert twins.call("audit") is None
+
+    def held(chosen):
+        return [twins.table[row, :length] for row, length in zip(rows[chosen], lens[chosen], strict=True)]
+
+    def shuffled(chosen):
+        slots = [slot for run in held(chosen) for slot in run.tolist()[:: max(page_size // 2, 1)]] * 2 + [-1, 0]
+        return torch.tensor(rng.sample(slots, len(slots)))
+
+    twins.call("translate", shuffled(slice(None, None, 2)))
+    twins.call("free_window", shuffled(slice(None, None, 4)))
+    fresh = torch.tensor(twins.call("window.alloc", 40 * page_size))
+    twins.call("remap", shuffled(slice(None, None, 4))[:40], fresh[::page_size])
+    twins.call("free", shuffled(slice(None, None, 3)))
+    twins.call("free_segments", held(slice(1, None, 3)))
+    assert twins.call("audit") is None
+    twins.call("release", TABLE, rows, zeros, lens)  # Two thirds of these are free already.
+    assert twins.call("audit")[0] == "double_free"
+    assert twins.call("audit") is None
+    assert twins.pool.full.available() == capacity * page_size
+
+
+@pytest.mark.parametrize("page_size", [1, 8, 3])
+@pytest.mark.parametrize("rig", params(COMPILED), indirect=True)
+def test_wide_batches_match_the_reference(rig, page_size):
+    interpreted = rig.target.variant == "triton" and rig.target.slow
+    exercise(rig, page_size, num_rows=36 if interpreted else 300)
+
+
+@pytest.mark.parametrize("rig", params(COMPILED), indirect=True)
+def test_frees_either_side_of_a_wave_count_exactly(rig):
+    twins = Twins(rig, PagePool, 300, 2)
+    slots = torch.tensor(twins.call("alloc", 600))
+    freed = 0
+    for count in (31, 32, 33, 63, 64, 65):
+        twins.call("free", slots[2 * freed : 2 * (freed + count) : 2])
+        freed += count
+        twins.call("audit")
+        assert twins.pools[0].available() == 2 * freed
+
+
+@pytest.mark.parametrize(
+    ("sanitizer", "header", "sound", "broken", "report"),
+    [
+        ("tsan", "runs.h", "scan.before;\n    barrier();", "scan.before;", "data race"),
+        ("asan", "pool.h", "position >= capacity ? position - capacity : position", "position", "heap-buffer-overflow"),
+    ],
+)
+def test_sanitizers_catch_a_planted_fault(sanitizer, header, sound, broken, report, tmp_path, monkeypatch):
+    csrc = shutil.copytree(CSRC, tmp_path / "csrc")
+    text = (csrc / header).read_text()
+    assert sound in text
+    (csrc / header).write_text(text.replace(sound, broken))
+    monkeypatch.setattr(emulator, "runner_for", lambda *spec: emulator.Runner(emulator.build(*spec, csrc)))
+    with pytest.raises(AssertionError, match=report):
+        exercise(Rig(Target(sanitizer, 1, 32)), 1, 300)
+
+
+@pytest.mark.parametrize("verb", ["free", "free_window", "release", "evict"])
+@pytest.mark.parametrize("flaw", [None, "swap", "freed", "evicted", "remapped"])
+def test_long_stretches_of_ids_match_the_reference_whatever_breaks_them(verb, flaw):
+    twins = Twins(Rig(Target("cpu")), WindowPool, 300, 290, 1, table_shape=(1, 200))
+    twins.call("free", torch.tensor(twins.call("alloc", 150)))
+    twins.call("extend", TABLE, [0], [0], [200])
+    inner = twins.table[0, 40:42].clone()
+    if flaw == "swap":
+        for table in twins.tables:
+            table[0, 40:42] = inner.flip(0)
+    elif flaw == "remapped":
+        twins.call("remap", inner, twins.pool.translate(inner).flip(0))
+    elif flaw:
+        twins.call("free" if flaw == "freed" else "free_window", inner)
+    twins.call(verb, *([twins.table[0].long()] if "free" in verb else [TABLE, [0], [0], [200]]))
+    twins.call("audit")
+    assert twins.pools[0].window.available() == 290

@@ -1,0 +1,159 @@
+"""Stand-ins for the CUDA runtime, CuPy and a compiled Triton kernel, so that the real GPU launch code runs here."""
+
+import sys
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fusedpool.kernels import _host, backends, cupy_build, device, layout, markers
+
+POISON = -(1 << 40)
+
+
+class Stream:
+    def __init__(self, gpu, handle):
+        self._gpu, self.cuda_stream = gpu, handle
+
+    def wait_stream(self, other):
+        self._gpu.log.append(("wait", self.cuda_stream, other.cuda_stream))
+
+    def record_event(self):
+        return Event(self._gpu)
+
+
+class Event:
+    """Follows a read. On a late GPU the copy lands only when the host waits for it. It cannot be polled."""
+
+    def __init__(self, gpu):
+        self._gpu, self._landing = gpu, gpu.last_pinned
+        self._values = self._landing.numpy().copy()
+        gpu.log.append(("read", gpu.stream.cuda_stream))
+        if gpu.late:
+            self._landing.numpy()[:] = POISON
+
+    def synchronize(self):
+        self._gpu.log.append(("synchronize",))
+        self._landing.numpy()[:] = self._values
+
+
+class FakeGpu:
+    """Its memory is `meta`, where any read of a value raises, or `cpu`, where kernels take effect."""
+
+    def __init__(self, monkeypatch, variant, memory, warp_size=32):
+        self.variant, self.memory = variant, torch.device(memory)
+        self.log, self.compiled = [], []
+        self.late = self.capturing = False
+        self.stream = Stream(self, 7)
+        self.last_pinned = None
+        patch = monkeypatch.setattr
+        patch(torch._C, "_cuda_getCurrentRawStream", lambda index: self.stream.cuda_stream, raising=False)
+        patch(torch.cuda, "current_stream", lambda index=None: self.stream)
+        patch(torch.cuda, "current_device", lambda: None)
+        patch(torch.cuda, "is_current_stream_capturing", lambda: self.capturing)
+        patch(torch.cuda, "get_device_properties", lambda index: SimpleNamespace(warp_size=warp_size))
+        patch(torch.Tensor, "record_stream", lambda tensor, stream: None)
+        patch(device, "_pinned", self._pinned)
+        patch(device, "_capture_staging", device._CaptureStaging())
+        patch(markers, "open_device", lambda name: self.open())
+        patch(markers, "_backend", markers.cache(markers._backend.__wrapped__))
+        patch(backends, "why_unusable", lambda name, where: None)
+        if variant == "triton":
+            patch("fusedpool.kernels.triton.build._load_on", self._load_triton)
+        else:
+            monkeypatch.setitem(sys.modules, "cupy", self._cupy())
+            patch(cupy_build, "_compile", cupy_build._compile.__wrapped__)
+            patch(cupy_build, "_stream", cupy_build._stream.__wrapped__)
+
+    def open(self):
+        return device.GpuDevice(self.memory)
+
+    def build(self, pool_class, *args, **kwargs):
+        return pool_class(*args, device=self.open(), backend=self.variant, **kwargs)
+
+    def switch_stream(self, handle):
+        self.stream = Stream(self, handle)
+
+    def logged(self, kind):
+        return [entry[1:] for entry in self.log if entry[0] == kind]
+
+    def _pinned(self, count, dtype=torch.uint8):
+        self.last_pinned = torch.empty(count, dtype=dtype)
+        return self.last_pinned
+
+    def _launched(self, operation, blocks, words, stream):
+        self.log.append(("launch", operation, blocks, stream))
+        phases = layout.PHASES[operation]
+        if self.memory.type == "cpu" and phases == 1:
+            getattr(_host, operation)(1, words)
+        elif self.memory.type == "cpu" and words[0] in (layout.WHOLE, phases):
+            getattr(_host, operation)(1, (layout.WHOLE, *words[1:]))
+
+    def _load_triton(self, index, operation, setting):
+        from fusedpool.kernels.triton.build import kernel_of
+
+        gpu = self
+        self.compiled.append((operation, setting))
+
+        class Compiled:
+            def __getitem__(self, grid):
+                def run(*args, stream):
+                    assert len(grid) == 3 and len(args) == len(kernel_of(operation).arg_names)
+                    assert all(type(arg) is int for arg in args) and args[-1] == setting.block
+                    gpu._launched(operation, grid[0], args[:-1], stream)
+
+                return run
+
+        return Compiled()
+
+    def _cupy(self):
+        gpu, current = self, []
+
+        class CupyStream:
+            def __init__(self, external):
+                _, self.handle = external.__cuda_stream__()
+
+            def __enter__(self):
+                current.append(self.handle)
+
+            def __exit__(self, *error):
+                current.pop()
+
+        class RawKernel:
+            def __init__(self, code, name, options):
+                self.operation, self.options = name.removeprefix("fusedpool_"), options
+                assert f"FP_KERNEL({self.operation}," in code
+
+            def compile(self):
+                gpu.compiled.append((self.operation, self.options))
+
+            def __call__(self, grid, block, args):
+                (struct,) = args
+                assert isinstance(struct, np.ndarray) and struct.size == 1
+                assert f"-DFP_THREADS={block[0]}" in self.options
+                gpu._launched(self.operation, grid[0], tuple(struct["words"][0].tolist()), current[-1])
+
+        cuda = SimpleNamespace(Stream=SimpleNamespace(from_external=CupyStream), Device=lambda index: nullcontext())
+        return SimpleNamespace(RawKernel=RawKernel, cuda=cuda)
+
+
+class TorchCalls(TorchDispatchMode):
+    """Records what torch is asked to do, apart from making empty tensors and views."""
+
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        name = func.overloadpacket.__name__
+        if name == "_to_copy" and args[0].device.type == "cpu" and kwargs.get("non_blocking"):
+            self.calls.append("upload")
+        elif name == "copy_" and args[0].device.type == "cpu" and args[1].is_meta and args[2:] == (True,):
+            self.calls.append("download")
+            return args[0].zero_()
+        elif name not in ("empty", "new_empty") and (name == "lift_fresh" or not func.is_view):
+            self.calls.append(name)
+        return func(*args, **kwargs)
