@@ -9,18 +9,19 @@ import numpy.typing as npt
 import torch
 
 from fusedpool.kernels import _host
-from fusedpool.kernels.layout import MAX_ITEMS
+from fusedpool.kernels.layout import MAX_ITEMS, MAX_SLOTS
 
 HostInts: TypeAlias = Sequence[int] | npt.NDArray[np.integer[Any]] | torch.Tensor
 Copies: TypeAlias = tuple[torch.Tensor | None, ...]
 
 _INDEX_TYPES = (torch.int64, torch.int32)
-EXTEND, DECODE, RELEASE, EVICT = range(4)
+EXTEND, DECODE, RELEASE, EVICT, APPEND = range(5)
 _COPY_NAMES = (
     ("rows_device", "old_lens_device", "new_lens_device", "window_starts_device"),
     ("rows_device", "new_lens_device"),
     ("rows_device", "starts_device", "ends_device"),
     ("rows_device", "starts_device", "ends_device"),
+    ("last_slots", "old_lens_device", "new_lens_device", "window_starts_device"),
 )
 
 
@@ -59,6 +60,39 @@ def plan_batch(
     return batch
 
 
+def plan_append(
+    page_size: int,
+    device: torch.device,
+    old_lens: HostInts,
+    new_lens: HostInts,
+    window: HostInts | None,
+    copies: Copies,
+) -> Batch:
+    """An extend with no table. The rows' last slots lead `copies`, in place of the rows."""
+    batch = Batch(*_host.plan(APPEND, page_size, MAX_SLOTS, MAX_SLOTS, old_lens, old_lens, new_lens, window))
+    check_index("last_slots", copies[0], device)  # type: ignore[arg-type]
+    _check_copies(_COPY_NAMES[APPEND], copies, device, batch.num_rows)
+    return batch
+
+
+class StateRows(NamedTuple):
+    """Checked rows of a state pool, each named once."""
+
+    packed: bytes  # int32
+    num_rows: int
+    copy: torch.Tensor | None
+
+
+def plan_rows(
+    max_rows: int, device: torch.device, rows: HostInts, copy: torch.Tensor | None, *, distinct: bool
+) -> StateRows:
+    packed, num_named = _host.plan_rows(max_rows, distinct, rows)
+    if copy is not None:
+        _check_copies(("rows_device",), (copy,), device, num_named)
+    num_rows = len(packed) // 4
+    return StateRows(packed, num_rows, copy if num_rows == num_named else None)
+
+
 def check_tensor(name: str, tensor: torch.Tensor, device: torch.device) -> None:
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
@@ -82,7 +116,7 @@ def check_index(name: str, tensor: torch.Tensor, device: torch.device) -> torch.
 def _check_copies(names: Sequence[str], copies: Copies, device: torch.device, num_rows: int) -> None:
     for name, copy in zip(names, copies, strict=False):
         if copy is not None and (check_index(name, copy, device) is not copy or copy.numel() != num_rows):
-            raise ValueError(f"{name} must have shape [{num_rows}], like its host copy, not {list(copy.shape)}")
+            raise ValueError(f"{name} must have shape [{num_rows}], like the host sequences, not {list(copy.shape)}")
 
 
 def check_count(name: str, value: int, least: int = 0, most: int | None = None) -> int:

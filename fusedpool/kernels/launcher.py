@@ -9,12 +9,13 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from fusedpool.kernels.arguments import Batch, Copies
+from fusedpool.kernels.arguments import Batch, Copies, StateRows
 from fusedpool.kernels.buffers import Marked, pack_records
 from fusedpool.kernels.device import Device, Launch
-from fusedpool.kernels.layout import MAX_BLOCKS, PHASES, WHOLE
+from fusedpool.kernels.interrupts import uninterrupted
+from fusedpool.kernels.layout import MAX_BLOCKS, ONE_BLOCK, PHASES, WHOLE
 from fusedpool.kernels.settings import Setting, Tuning
-from fusedpool.kernels.state import View
+from fusedpool.kernels.state import Entries, View
 
 Words = tuple[int, ...]
 _NO_INDEX = (0, 0)
@@ -32,11 +33,17 @@ def _table_words(table: torch.Tensor) -> Words:
     return table.data_ptr(), row_stride * 4, column_stride * 4, num_rows, width
 
 
+def _scrubbing(view: View, num_blocks: int) -> int:
+    """The work of zeroing blocks of a unified pool, were all of them to change kind."""
+    return num_blocks * view.state.block_bytes // (8 * _WORDS_PER_ITEM)
+
+
 class Launcher:
     def __init__(
         self, name: str, device: Device, tuning: Tuning, load: Callable[[Device, str, Setting], Launch]
     ) -> None:
         self.name = name
+        self.tuning = "default"
         self.launches = 0
         self._device = device
         self._buckets = {
@@ -55,13 +62,14 @@ class Launcher:
 
     def _run(self, operation: str, work: int, words: Words) -> None:
         launch, blocks = self._choose(operation, work)
-        if blocks == 1:
+        if blocks == 1 or PHASES[operation] == ONE_BLOCK:
             launch(1, (WHOLE, *words))
             self.launches += 1
             return
-        for phase in range(1, PHASES[operation] + 1):
-            launch(blocks, (phase, *words))
-            self.launches += 1
+        with uninterrupted():
+            for phase in range(1, PHASES[operation] + 1):
+                launch(blocks, (phase, *words))
+                self.launches += 1
 
     def _run_stateless(self, operation: str, work: int, words: Words) -> None:
         launch, blocks = self._choose(operation, work)
@@ -83,8 +91,7 @@ class Launcher:
     def _take(
         self, operation: str, view: View, words: Words, tokens: int, pages: int, out: torch.Tensor, peers: int
     ) -> None:
-        scrubbing = (pages + peers) * view.state.block_bytes // (8 * _WORDS_PER_ITEM)
-        self._run(operation, tokens + scrubbing, (*words, tokens, pages, peers, out.data_ptr()))
+        self._run(operation, tokens + _scrubbing(view, pages + peers), (*words, tokens, pages, peers, out.data_ptr()))
 
     def _reclaim(self, operation: str, view: View, num_pages: int, words: Words) -> None:
         unmapping = 0 if view.mapping is None else num_pages * view.page_size // _WORDS_PER_ITEM
@@ -106,6 +113,23 @@ class Launcher:
         columns, _kept = self._columns(batch, copies)
         words = (view.address, stamp, *_table_words(table), *columns)
         self._take("decode", view, words, batch.num_tokens, batch.num_pages, out, batch.num_peers if view.peer else 0)
+
+    def append(self, view: View, stamp: int, batch: Batch, copies: Copies, out: torch.Tensor) -> None:
+        columns, _kept = self._columns(batch, copies)
+        words = (view.address, stamp, *columns, *_NO_INDEX * (4 - len(copies)), batch.num_rows)
+        self._take("append", view, words, batch.num_tokens, batch.num_pages, out, batch.num_peers if view.peer else 0)
+
+    def step(
+        self, view: View, stamps: Words, table: torch.Tensor, batches: Sequence[Batch], outs: Sequence[torch.Tensor]
+    ) -> None:
+        released, evicted, decoded = batches
+        address, _kept = self._device.upload(released.packed + evicted.packed + decoded.packed)
+        words = (
+            *(view.address, *stamps, *_table_words(table), address),
+            *(released.num_rows, released.num_pages, evicted.num_rows, evicted.num_pages),
+            *(decoded.num_rows, decoded.num_pages, outs[0].data_ptr(), outs[-1].data_ptr()),
+        )
+        self._run("step", released.num_pages + evicted.num_pages + decoded.num_rows, words)
 
     def _free_ranges(
         self, operation: str, view: View, stamp: int, table: torch.Tensor, batch: Batch, copies: Copies
@@ -142,6 +166,43 @@ class Launcher:
     def remap(self, view: View, stamp: int, slots: torch.Tensor, window_slots: torch.Tensor) -> None:
         count = slots.numel()
         self._run("remap", count, (view.address, stamp, *index_words(slots), count, *index_words(window_slots)))
+
+    def _on_rows(
+        self,
+        operation: str,
+        view: View,
+        stamp: int,
+        entries: Entries,
+        rows: StateRows,
+        count: int,
+        out: torch.Tensor | None,
+    ) -> None:
+        address, _kept = self._device.upload(rows.packed) if rows.copy is None else (0, None)
+        words = (
+            *(view.address, stamp, entries.slots.data_ptr(), entries.newest.data_ptr(), entries.newest.numel()),
+            *((address, 4) if rows.copy is None else index_words(rows.copy)),
+            *(rows.num_rows, int(entries.eager), count, 0 if out is None else out.data_ptr()),
+        )
+        # One block does the rows, however many. Only zeroing is worth spreading.
+        self._run(operation, 1 + _scrubbing(view, count), words)
+
+    def acquire(self, view: View, stamp: int, entries: Entries, rows: StateRows, count: int) -> None:
+        self._on_rows("acquire", view, stamp, entries, rows, count, None)
+
+    def track(self, view: View, stamp: int, entries: Entries, rows: StateRows, count: int, out: torch.Tensor) -> None:
+        self._on_rows("track", view, stamp, entries, rows, count, out)
+
+    def commit(self, view: View, stamp: int, entries: Entries, rows: StateRows) -> None:
+        self._on_rows("commit", view, stamp, entries, rows, 0, None)
+
+    def donate(self, view: View, stamp: int, entries: Entries, rows: StateRows, out: torch.Tensor) -> None:
+        self._on_rows("donate", view, stamp, entries, rows, 0, out)
+
+    def release_states(self, view: View, stamp: int, entries: Entries, rows: StateRows) -> None:
+        self._on_rows("release_states", view, stamp, entries, rows, 0, None)
+
+    def held(self, view: View, stamp: int, entries: Entries, rows: StateRows, out: torch.Tensor) -> None:
+        self._on_rows("held", view, stamp, entries, rows, 0, out)
 
     def translate(self, mapping: torch.Tensor, slots: torch.Tensor, out: torch.Tensor) -> None:
         count = slots.numel()

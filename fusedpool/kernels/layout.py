@@ -6,7 +6,7 @@ UNCLAIMED for a held page, the kind that held it last for a free one, and an ite
 
 from enum import IntEnum
 
-KIND_SHIFT = 29
+KIND_SHIFT = 28
 UNCLAIMED = (1 << KIND_SHIFT) - 1
 MAX_ITEMS = (1 << 28) - 1  # per call, and pages per pool: an index must fit in a claim and in a fault key
 MAX_SLOTS = (1 << 31) - 1  # tables are int32
@@ -32,6 +32,7 @@ class Kind(IntEnum):
     FULL = 1
     WINDOW = 2
     STATE = 3
+    DONATED = 4  # a state slot that has left its row, for a prefix cache
 
 
 class Fault(IntEnum):
@@ -43,17 +44,27 @@ class Fault(IntEnum):
     BAD_COPY = 6
 
 
+ONE_BLOCK = 0  # in place of a count of phases: this kernel never spreads
+
 # Each kernel, with the launches that it takes when spread over many blocks. Its place here is its number in a stamp.
 PHASES = {
     "alloc": 2,
     "extend": 2,
+    "append": 2,
     "decode": 2,
+    "step": ONE_BLOCK,
     "release": 3,
     "evict": 3,
     "free": 3,
     "free_window": 3,
     "free_segments": 3,
     "remap": 2,
+    "acquire": 2,
+    "track": 2,
+    "commit": ONE_BLOCK,
+    "donate": ONE_BLOCK,
+    "release_states": ONE_BLOCK,
+    "held": ONE_BLOCK,
     "translate": 1,
     "fill_slots": 1,
     "count_mismatches": 1,

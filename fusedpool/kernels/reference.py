@@ -7,144 +7,67 @@ import numpy as np
 import torch
 
 from fusedpool.kernels import layout
-from fusedpool.kernels.arguments import Batch, Copies
+from fusedpool.kernels.arguments import Batch, Copies, StateRows
 from fusedpool.kernels.buffers import Marked, as_bits
-from fusedpool.kernels.layout import Fault
-from fusedpool.kernels.state import Side, View
+from fusedpool.kernels.layout import Fault, Kind
+from fusedpool.kernels.reference_call import Call
+from fusedpool.kernels.state import Entries, View
 
 
-class _Side:
-    def __init__(self, view: View, side: Side) -> None:
-        ring = side.ring
-        self.capacity, self.kind, self.memory = ring.capacity, side.kind, view.state.memory
-        self.ids, self.marks = ring.ids.numpy(), ring.marks.numpy()
-        self.counters = view.state.control.numpy()[2 * ring.number : 2 * ring.number + 2]  # head, tail
-
-    def holds(self, page: int) -> bool:
-        return 1 <= page <= self.capacity and bool(self.marks[page] == layout.held_mark(self.kind))
-
-    def num_free(self) -> int:
-        return int(self.counters[1] - self.counters[0])
-
-    def pop(self) -> int:
-        page = int(self.ids[self.counters[0] % self.capacity])
-        self.counters[0] += 1
-        if self.memory is not None and self.marks[page] not in (0, self.kind):
-            self.memory.numpy().reshape(self.capacity + 1, -1)[page] = 0
-        self.marks[page] = layout.held_mark(self.kind)
-        return page
-
-    def push(self, page: int) -> None:
-        self.ids[self.counters[1] % self.capacity] = page
-        self.counters[1] += 1
-        self.marks[page] = self.kind
-
-
-class _Pool:
-    """One call's hold on a pool, with the faults that it has met as (item, kind, page)."""
-
-    def __init__(self, view: View) -> None:
-        self.size = view.page_size
-        self.main = _Side(view, view.main)
-        self.peer = view.peer and _Side(view, view.peer)
-        self.shared = view.peer is not None and view.peer.ring is view.main.ring
-        self.mapping = None if view.mapping is None else view.mapping.numpy()
-        self.faults: list[tuple[int, Fault, int]] = []
-
-    def ceil(self, tokens: int) -> int:
-        return -(-tokens // self.size)
-
-    def peer_of(self, page: int) -> int:
-        return 0 if self.mapping is None else max(int(self.mapping[page * self.size]) // self.size, 0)
-
-    def map_page(self, page: int, peer: int) -> None:
-        if self.mapping is not None:
-            self.mapping[page * self.size : (page + 1) * self.size] = peer and peer * self.size + np.arange(self.size)
-
-    def grow(
-        self, table: torch.Tensor | None, rows: Sequence[Sequence[int]], wanted: Sequence[int], out: torch.Tensor
-    ) -> None:
-        """Grow each (row, old length, new length, window start). `wanted` is the host's (pages, peers)."""
-        fresh = [(row, n) for row, old, new, _ in rows for n in range(self.ceil(old), self.ceil(new))]
-        window_starts = {row: start // self.size for row, _, _, start in rows}
-        peered = [(row, n) for row, n in fresh if self.peer and n >= window_starts[row]]
-        tokens = [(row, position) for row, old, new, _ in rows for position in range(old, new)]
-        out.numpy()[:] = 0
-        if [len(tokens), len(fresh), len(peered)] != [len(out), wanted[0], wanted[1] if self.peer else 0]:
-            self.faults.append((0, Fault.BAD_COPY, 0))
-            return
-        pages: dict[tuple[int, int], int] = {}
-        peers: dict[tuple[int, int], int] = {}
-        if len(fresh) + self.shared * len(peered) > self.main.num_free() or (
-            self.peer and len(peered) > self.peer.num_free()
-        ):
-            self.faults.append((0, Fault.EXHAUSTED, 0))
-        else:
-            for row, old, new, _ in rows:
-                if table is not None and old % self.size and new > old:
-                    page = max(int(table[row, old - 1]) // self.size, 0)
-                    if self.main.holds(page):
-                        pages[row, old // self.size] = page
-                        peers[row, old // self.size] = self.peer_of(page) if self.peer else 0
-                    else:
-                        self.faults.append((tokens.index((row, old)), Fault.NOT_HELD, page))
-            pages |= {key: self.main.pop() for key in fresh}
-            peers |= {key: self.peer.pop() for key in peered if self.peer}
-        slots, cells = out.numpy(), None if table is None else table.numpy()
-        for index, (row, position) in enumerate(tokens):
-            key, offset = (row, position // self.size), position % self.size
-            if key in pages:
-                slots[index] = pages[key] * self.size + offset
-            if peers.get(key) and self.mapping is not None:
-                self.mapping[slots[index]] = peers[key] * self.size + offset
-            if cells is not None:
-                cells[row, position] = slots[index]
-
-    def reclaim(self, slots: Sequence[int], *, frees_page: bool, strict: bool) -> None:
-        """Free each slot's window peer, and its page too if `frees_page`. If `strict`, a repeat is a fault."""
-        seen = set()
-        for index, page in enumerate(slot // self.size for slot in slots):
-            if page <= 0 or (page in seen and not strict):
-                continue
-            seen.add(page)
-            if page > self.main.capacity:
-                self.faults.append((index, Fault.OUT_OF_RANGE, page))
-                continue
-            peer = self.peer_of(page) if self.main.holds(page) else 0
-            if not (self.main.holds(page) if frees_page else peer):
-                if frees_page or strict:
-                    self.faults.append((index, Fault.DOUBLE_FREE, page))
-                continue
-            if frees_page:
-                self.main.push(page)
-            if peer:
-                self.map_page(page, 0)
-            if peer and self.peer and self.peer.holds(peer):
-                self.peer.push(peer)
-            elif peer and self.peer:
-                self.faults.append((index, Fault.BAD_PEER, page))
-
-
-def _ranges(table: torch.Tensor, batch: Batch, copies: Copies, *, one_token: bool = False) -> list[list[int]]:
+def _ranges(shape: Sequence[int], batch: Batch, copies: Copies, *, one_token: bool = False) -> list[list[int]]:
     """Each [row, start, end, window start] that lies in the table, from the device copies where there are any."""
     packed = np.frombuffer(batch.packed, np.int32).reshape(-1, batch.num_rows)
     columns = [(packed[k] if copy is None else copy).tolist() for k, copy in enumerate(copies)]
     if one_token:
         columns.insert(1, [end - 1 for end in columns[1]])
     entries = [[*entry, 0][:4] for entry in zip(*columns, strict=True)]
-    return [e for e in entries if 0 <= e[0] < table.shape[0] and 0 <= e[1] <= e[2] <= table.shape[1]]
+    return [e for e in entries if 0 <= e[0] < shape[0] and 0 <= e[1] <= e[2] <= shape[1]]
+
+
+def _grow_in(table: torch.Tensor, pool: Call, rows: list[list[int]], batch: Batch, out: torch.Tensor) -> None:
+    cells = table.numpy()
+    last_slots = {row: int(cells[row, old - 1]) for row, old, _, _ in rows if old}
+    pool.grow(rows, last_slots, (batch.num_pages, batch.num_peers), out, table)
+
+
+def _state_rows(entries: Entries, rows: StateRows) -> list[tuple[int, int]]:
+    """Each row that exists, with its place in the call."""
+    named = (np.frombuffer(rows.packed, np.int32) if rows.copy is None else rows.copy).tolist()
+    return [(r, row) for r, row in enumerate(named) if 0 <= row < len(entries.slots)]
+
+
+def _take_entries(pool: Call, entries: Entries, wanted: list[tuple[int, int]], expected: int) -> None:
+    slots = entries.slots.numpy()
+    missing = [cell for cell in wanted if slots[cell] < 0]
+    if len(missing) != expected:
+        pool.faults.append((0, Fault.BAD_COPY, 0))
+    if len(missing) > pool.main.num_free():
+        pool.faults.append((0, Fault.EXHAUSTED, 0))
+        return
+    for cell in missing:
+        slots[cell] = pool.main.pop()
+
+
+def _free_entries(pool: Call, entries: Entries, cells: list[tuple[int, int]], expected: int) -> None:
+    slots = entries.slots.numpy()
+    if len(cells) != expected:
+        pool.faults.append((0, Fault.BAD_COPY, 0))
+    pool.reclaim([int(slots[cell]) for cell in cells], frees_page=True, strict=True)
+    for cell in cells:
+        slots[cell] = -1
 
 
 class Reference:
     name = "reference"
+    tuning = "default"
 
     def __init__(self) -> None:
         self.launches = 0
 
     @contextmanager
-    def _call(self, view: View, stamp: int) -> Iterator[_Pool]:
+    def _call(self, view: View, stamp: int) -> Iterator[Call]:
         self.launches += 1
-        pool = _Pool(view)
+        pool = Call(view)
         yield pool
         control = view.state.control.numpy()
         unread = control[layout.FAULT_STAMP] >> layout.OPERATION_BITS == stamp >> layout.OPERATION_BITS
@@ -154,26 +77,52 @@ class Reference:
 
     def alloc(self, view: View, stamp: int, num_pages: int, out: torch.Tensor) -> None:
         with self._call(view, stamp) as pool:
-            pool.grow(None, [(0, 0, len(out), 0)], (num_pages, num_pages), out)
+            pool.grow([(0, 0, len(out), 0)], {}, (num_pages, num_pages), out)
 
     def extend(
         self, view: View, stamp: int, table: torch.Tensor, batch: Batch, copies: Copies, out: torch.Tensor
     ) -> None:
         with self._call(view, stamp) as pool:
-            pool.grow(table, _ranges(table, batch, copies), (batch.num_pages, batch.num_peers), out)
+            _grow_in(table, pool, _ranges(table.shape, batch, copies), batch, out)
 
     def decode(
         self, view: View, stamp: int, table: torch.Tensor, batch: Batch, copies: Copies, out: torch.Tensor
     ) -> None:
         with self._call(view, stamp) as pool:
-            pool.grow(table, _ranges(table, batch, copies, one_token=True), (batch.num_pages, batch.num_peers), out)
+            _grow_in(table, pool, _ranges(table.shape, batch, copies, one_token=True), batch, out)
 
-    def _free_ranges(self, pool: _Pool, table: torch.Tensor, batch: Batch, copies: Copies, *, frees_page: bool) -> None:
+    def append(self, view: View, stamp: int, batch: Batch, copies: Copies, out: torch.Tensor) -> None:
+        last_slots, *bounds = copies
+        assert last_slots is not None
+        with self._call(view, stamp) as pool:
+            rows = _ranges((batch.num_rows, layout.MAX_SLOTS), batch, (None, *bounds))
+            pool.grow(rows, dict(enumerate(last_slots.tolist())), (batch.num_pages, batch.num_peers), out)
+
+    def step(
+        self,
+        view: View,
+        stamps: Sequence[int],
+        table: torch.Tensor,
+        batches: Sequence[Batch],
+        outs: Sequence[torch.Tensor],
+    ) -> None:
+        launches = self.launches
+        if batches[0].num_pages:
+            self.release(view, stamps[0], table, batches[0], (None,) * 3)
+        if batches[1].num_pages:
+            self.evict(view, stamps[1], table, batches[1], (None,) * 3)
+        if batches[2].num_rows:
+            self.decode(view, stamps[2], table, batches[2], (None,) * 2, outs[0])
+        if view.peer and view.mapping is not None:
+            self.translate(view.mapping, outs[0], outs[1])
+        self.launches = launches + 1
+
+    def _free_ranges(self, pool: Call, table: torch.Tensor, batch: Batch, copies: Copies, *, frees_page: bool) -> None:
         rounding = pool.size - 1 if frees_page else 0
         cells = table.numpy()
         slots = [
             int(cells[row, n * pool.size])
-            for row, start, end, _ in _ranges(table, batch, copies)
+            for row, start, end, _ in _ranges(table.shape, batch, copies)
             for n in range((start + rounding) // pool.size, (end + rounding) // pool.size)
         ]
         if len(slots) != batch.num_pages:
@@ -218,6 +167,49 @@ class Reference:
                     targets.setdefault(page, peer)
             for page, peer in targets.items():
                 pool.map_page(page, peer)
+
+    def acquire(self, view: View, stamp: int, entries: Entries, rows: StateRows, count: int) -> None:
+        slots, newest = entries.slots.numpy(), entries.newest.numpy()
+        wanted = []
+        for _, row in _state_rows(entries, rows):
+            checkpoints = [1, 2] if entries.eager else [1 + newest[row]] if max(slots[row, 1:]) < 0 else []
+            wanted += [(row, entry) for entry in [0, *checkpoints]]
+        with self._call(view, stamp) as pool:
+            _take_entries(pool, entries, wanted, count)
+
+    def track(self, view: View, stamp: int, entries: Entries, rows: StateRows, count: int, out: torch.Tensor) -> None:
+        others = {r: (row, 2 - int(entries.newest[row])) for r, row in _state_rows(entries, rows)}
+        with self._call(view, stamp) as pool:
+            _take_entries(pool, entries, list(others.values()), count)
+        out.numpy()[:] = [entries.slots.numpy()[others[r]] if r in others else -1 for r in range(rows.num_rows)]
+
+    def commit(self, view: View, stamp: int, entries: Entries, rows: StateRows) -> None:
+        newest, named = entries.newest.numpy(), [row for _, row in _state_rows(entries, rows)]
+        with self._call(view, stamp) as pool:
+            if not entries.eager:
+                _free_entries(pool, entries, [(row, 1 + newest[row]) for row in named], rows.num_rows)
+        newest[named] ^= 1
+
+    def donate(self, view: View, stamp: int, entries: Entries, rows: StateRows, out: torch.Tensor) -> None:
+        slots, newest, donated = entries.slots.numpy(), entries.newest.numpy(), out.numpy()
+        donated[:] = -1
+        with self._call(view, stamp) as pool:
+            for r, row in _state_rows(entries, rows):
+                slot, slots[row, 1 + newest[row]] = int(slots[row, 1 + newest[row]]), -1
+                if pool.main.holds(slot):
+                    pool.main.marks[slot], donated[r] = layout.held_mark(Kind.DONATED), slot
+                elif slot > 0:
+                    pool.faults.append((r, Fault.NOT_HELD, slot))
+
+    def release_states(self, view: View, stamp: int, entries: Entries, rows: StateRows) -> None:
+        named = [row for _, row in _state_rows(entries, rows)]
+        with self._call(view, stamp) as pool:
+            _free_entries(pool, entries, [(row, entry) for row in named for entry in range(3)], 3 * rows.num_rows)
+        entries.newest.numpy()[named] = 0
+
+    def held(self, view: View, stamp: int, entries: Entries, rows: StateRows, out: torch.Tensor) -> None:
+        self.launches += 1
+        out.numpy()[:] = sum((entries.slots.numpy()[row] >= 0).sum() for _, row in _state_rows(entries, rows))
 
     def translate(self, mapping: torch.Tensor, slots: torch.Tensor, out: torch.Tensor) -> None:
         self.launches += 1

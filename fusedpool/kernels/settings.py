@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
+from fusedpool.kernels.layout import ONE_BLOCK
+
 
 @dataclass(frozen=True)
 class Setting:
@@ -33,7 +35,7 @@ DEFAULT_SPREAD_ABOVE = 4096
 
 def default_buckets(variant: str, phases: int) -> tuple[Bucket, ...]:
     single = Setting(variant)
-    if variant == "cpu":
+    if variant == "cpu" or phases == ONE_BLOCK:
         return (Bucket(ANY_WORK, single),)
     spread = Bucket(ANY_WORK, replace(single, spread=True))
     return (spread,) if phases == 1 else (Bucket(DEFAULT_SPREAD_ABOVE, single), spread)

@@ -42,6 +42,15 @@ class View:
     address: int  # of the descriptor
 
 
+@dataclass(frozen=True)
+class Entries:
+    """Which state slots each row holds."""
+
+    slots: torch.Tensor  # [max_requests, 3] int64: working slot, ping, pong; -1 where nothing is held
+    newest: torch.Tensor  # [max_requests] int32: 0 if ping is the newest checkpoint, 1 if pong is
+    eager: bool
+
+
 class PoolState:
     """The buffers keep their addresses for the life of the pool."""
 

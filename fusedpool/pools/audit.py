@@ -72,3 +72,13 @@ def audit_mapping(view: View, *, allow_unmapped: bool) -> None:
     expect_none(repeats(peers), "window page {} is the peer of two pages")
     if not allow_unmapped:
         expect_none(np.setdiff1d(held_peers, peers), "window page {} is held, but no page maps to it")
+
+
+def audit_entries(slots: Array, ring: Ring, differing_rows: Array) -> None:
+    """The rows hold exactly the slots that are marked as theirs, once each, as the host's mirror has it."""
+    named, held = slots[slots != -1], held_ids(ring, Kind.STATE)
+    expect_none(np.setdiff1d(named, held), "a row names state slot {}, which is not held by a row")
+    expect_none(repeats(named), "state slot {} is held twice")
+    expect_none(np.setdiff1d(held, named), "state slot {} is held, but by no row")
+    if len(differing_rows):
+        raise refuse(f"the host and the device disagree on which entries row {differing_rows[0]} holds; release it")

@@ -1,11 +1,15 @@
 """What every pool has: device state, a back end and a ledger, and the verbs that keep them in step."""
 
+import functools
+import threading
 from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar, cast
 
 import torch
 
 from fusedpool.kernels.backends import BackendChoice, open_backend
 from fusedpool.kernels.device import Device, Read, open_device
+from fusedpool.kernels.interrupts import uninterrupted
 from fusedpool.kernels.layout import OPERATION_CODES
 from fusedpool.kernels.state import PoolState
 from fusedpool.pools.audit import audit_rings
@@ -13,6 +17,7 @@ from fusedpool.pools.ledger import Ledger
 from fusedpool.pools.stats import PoolStats, RingStats
 
 DeviceChoice = str | int | torch.device | Device
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class Core:
@@ -35,6 +40,8 @@ class Core:
         self.state = state = PoolState(opened, sizes, mapped_slots=mapped_slots, block_bytes=block_bytes)
         self.audits: list[Callable[[Core], None]] = []  # each face's own invariants
         self.resets: list[Callable[[], None]] = []  # and what it keeps besides the shared state
+        self.recoveries: list[Callable[[], None]] = []  # and how it relearns that after a Ctrl-C
+        self.lock = threading.RLock()
         self.sides_apart = False  # whether callers may hold window pages that no full page maps to
 
         def begin_read() -> Read:
@@ -42,6 +49,33 @@ class Core:
             return opened.begin_read(state.readable)
 
         self.ledger = Ledger(sizes, begin_read)
+
+    def fetch(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A host copy of what the pool's stream leaves in `tensor`. This waits for the device."""
+        self.ledger.host_syncs += 1
+        return tensor.cpu()
+
+    def recover(self) -> None:
+        """An interrupt may have come between a launch and the host's note of it, so ask the device."""
+        with uninterrupted():
+            self.ledger.settle()
+            for recovery in self.recoveries:
+                recovery()
+
+
+def verb(method: Method) -> Method:
+    """A public call on a pool: one thread at a time, and safe to interrupt."""
+
+    @functools.wraps(method)
+    def call(self: "Pool", /, *args: Any, **kwargs: Any) -> Any:
+        with self._core.lock:
+            try:
+                return method(self, *args, **kwargs)
+            except KeyboardInterrupt:
+                self._core.recover()
+                raise
+
+    return cast(Method, call)
 
 
 class Pool:
@@ -55,6 +89,7 @@ class Pool:
     def device(self) -> torch.device:
         return self._device
 
+    @verb
     def tick(self) -> None:
         """Call once a step: start a read of the device's counts, and credit the one begun two ticks ago.
 
@@ -63,21 +98,25 @@ class Pool:
         self._ledger.tick()
         self._ledger.raise_fault()
 
+    @verb
     def settle(self) -> None:
         """Wait for the device, so that `available()` is exact. Raises `PoolFault` for a fault not yet raised."""
         self._ledger.settle()
         self._ledger.raise_fault()
 
+    @verb
     def clear(self) -> None:
         """Free everything and forget any faults. Buffers keep their addresses."""
         core = self._core
-        core.device.order()
-        core.state.reset()
-        core.ledger.reset()
-        core.sides_apart = False
-        for reset in core.resets:
-            reset()
+        with uninterrupted():
+            core.device.order()
+            core.state.reset()
+            core.ledger.reset()
+            core.sides_apart = False
+            for reset in core.resets:
+                reset()
 
+    @verb
     def audit(self) -> None:
         """Settle, then check every invariant. Raises `PoolFault` if one fails."""
         self.settle()
@@ -90,6 +129,7 @@ class Pool:
         core, ledger = self._core, self._ledger
         return PoolStats(
             backend=core.backend.name,
+            tuning=core.backend.tuning,
             device=str(self._device),
             rings=tuple(
                 RingStats(name=name, capacity=ring.capacity, available=ledger.available(ring.number))

@@ -12,14 +12,15 @@ _MESSAGES = {
         "the call took nothing and gave padding"
     ),
     Fault.BAD_PEER: "the window peer of page {page} is not held ({where}); it was skipped and the pool is intact",
-    Fault.BAD_COPY: "the device copies of the rows or bounds differ from the host's ({where}); pass equal values",
+    Fault.BAD_COPY: "the device's rows, bounds or entries differ from the host's ({where}); pass equal device copies",
 }
 
 
 class PoolFault(RuntimeError):
     """A misuse that the pool contained, or an invariant that `audit()` found broken.
 
-    `kind` is one of `double_free`, `out_of_range`, `not_held`, `exhausted`, `bad_peer`, `bad_copy` and `corrupt`.
+    `kind` is one of `double_free`, `out_of_range`, `not_held`, `exhausted`, `bad_peer`, `bad_copy`, `corrupt`
+    and `leak`.
     `page` is the id at fault, or 0 where there is none, and `operation` is the call that met it.
     """
 

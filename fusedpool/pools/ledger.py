@@ -46,6 +46,10 @@ class Ledger:
         # A faulty free that was counted can take the sum outside the ring, until a read corrects it.
         return max(0, min(self._base[ring] + self._net[ring], self._capacities[ring]))
 
+    def covers(self, ring: int, count: int, freed: int) -> bool:
+        """Whether `count` ids are sure to be free after a counted free of `freed`."""
+        return count == 0 or count <= min(self._base[ring] + self._net[ring] + freed, self._capacities[ring])
+
     def fits(self, ring: int, count: int) -> bool:
         """Whether `count` ids are free. Waits for the device only where that could turn a no into a yes."""
         if count > self._capacities[ring]:

@@ -1,5 +1,6 @@
 """KV pages of one kind."""
 
+from collections.abc import Sequence
 from typing import Self
 
 import torch
@@ -8,7 +9,7 @@ from fusedpool.kernels.arguments import HostInts, check_count
 from fusedpool.kernels.backends import BackendChoice
 from fusedpool.kernels.layout import Kind
 from fusedpool.kernels.state import Side, View
-from fusedpool.pools.base import Core, DeviceChoice
+from fusedpool.pools.base import Core, DeviceChoice, verb
 from fusedpool.pools.paged import PAGE_OPERATIONS, PagedPool, check_pages
 
 
@@ -36,6 +37,7 @@ class PagePool(PagedPool):
     def num_pages(self) -> int:
         return self._view.main.ring.capacity
 
+    @verb
     def extend(
         self,
         table: torch.Tensor,
@@ -50,6 +52,36 @@ class PagePool(PagedPool):
         """Grow each row, filling its partial page first, and write the table. The new slots row by row, or None."""
         return self._extend(table, rows, old_lens, new_lens, None, (rows_device, old_lens_device, new_lens_device))
 
+    @verb
+    def append(
+        self,
+        last_slots: torch.Tensor,
+        old_lens: HostInts,
+        new_lens: HostInts,
+        *,
+        old_lens_device: torch.Tensor | None = None,
+        new_lens_device: torch.Tensor | None = None,
+    ) -> torch.Tensor | None:
+        """`extend` with no table. A row's last slot is read only where its old length ends inside a page."""
+        return self._append(old_lens, new_lens, None, (last_slots, old_lens_device, new_lens_device))
+
+    @verb
+    def step(
+        self, table: torch.Tensor, rows: HostInts, new_lens: HostInts, *, release: Sequence[HostInts] | None = None
+    ) -> torch.Tensor | None:
+        """`release(table, *release)` and then `decode`, in one upload and launch. It releases even on None."""
+        outs = self._step(table, rows, new_lens, release, None)
+        return None if outs is None else outs[0]
+
+    @verb
+    def free_pages(self) -> torch.Tensor:
+        """The free page ids, in the order that they will be handed out. Waits for the device, and credits nothing."""
+        core, ring = self._core, self._view.main.ring
+        core.device.order()
+        head, tail = core.fetch(core.state.control[2 * ring.number : 2 * ring.number + 2]).tolist()
+        return ring.ids.roll(-(head % ring.capacity))[: tail - head].long()
+
+    @verb
     def release(
         self,
         table: torch.Tensor,

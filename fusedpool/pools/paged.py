@@ -1,12 +1,13 @@
 """The verbs that page pools and window pools share."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
 from fusedpool.kernels import layout
 from fusedpool.kernels.arguments import (
     DECODE,
+    EVICT,
     EXTEND,
     RELEASE,
     Batch,
@@ -14,12 +15,16 @@ from fusedpool.kernels.arguments import (
     HostInts,
     check_count,
     check_index,
+    plan_append,
     plan_batch,
 )
 from fusedpool.kernels.state import View
-from fusedpool.pools.base import Core, Pool
+from fusedpool.pools.base import Core, Pool, verb
 
-PAGE_OPERATIONS = ("alloc", "extend", "decode", "release", "free", "free_segments")
+PAGE_OPERATIONS = ("alloc", "extend", "append", "decode", "step", "release", "free", "free_segments")
+
+_NOTHING = Batch(b"", 0, 0, 0, 0)
+_EVICT_CODE, _DECODE_CODE = layout.OPERATION_CODES["evict"], layout.OPERATION_CODES["decode"]
 
 
 def check_pages(name: str, num_pages: int, page_size: int) -> int:
@@ -50,11 +55,13 @@ class PagedPool(Pool):
             pages = min(pages, self._ledger.available(self._peer_ring))
         return pages * self._page_size
 
+    @verb
     def fits(self, num_tokens: int) -> bool:
         """Whether `alloc(num_tokens)` would succeed. Waits for the device only before a no that might be wrong."""
         num_pages = -(-check_count("num_tokens", num_tokens) // self._page_size)
         return self._fit(num_pages, num_pages)
 
+    @verb
     def alloc(self, num_tokens: int) -> torch.Tensor | None:
         """`num_tokens` slots on fresh pages, or None if they do not fit."""
         num_tokens = check_count("num_tokens", num_tokens)
@@ -67,6 +74,7 @@ class PagedPool(Pool):
             self._debit(num_pages, num_pages)
         return out
 
+    @verb
     def decode(
         self,
         table: torch.Tensor,
@@ -81,6 +89,7 @@ class PagedPool(Pool):
         batch = plan_batch(DECODE, self._page_size, self._device, table, rows, new_lens, None, None, copies)
         return self._grow("decode", self._backend.decode, table, batch, copies)
 
+    @verb
     def free(self, slots: torch.Tensor) -> None:
         """Free each page that `slots` touch. Any order, repeats, -1 and page 0 are fine."""
         slots = check_index("slots", slots, self._device)
@@ -89,6 +98,7 @@ class PagedPool(Pool):
             self._doubt_peers()
             self._backend.free(self._view, self._begin("free"), slots)
 
+    @verb
     def free_segments(self, tensors: Iterable[torch.Tensor]) -> None:
         """Free runs of slots that each begin a page, as a prefix cache holds them."""
         self._free_segments(tensors, peers_live=False)
@@ -115,6 +125,68 @@ class PagedPool(Pool):
             EXTEND, self._page_size, self._device, table, rows, old_lens, new_lens, window_starts, copies
         )
         return self._grow("extend", self._backend.extend, table, batch, copies)
+
+    def _append(
+        self, old_lens: HostInts, new_lens: HostInts, window_starts: HostInts | None, copies: Copies
+    ) -> torch.Tensor | None:
+        batch = plan_append(self._page_size, self._device, old_lens, new_lens, window_starts, copies)
+        if not self._fit(batch.num_pages, batch.num_peers):
+            return None
+        out = self._core.device.empty(batch.num_tokens)
+        if batch.num_tokens:
+            self._backend.append(self._view, self._begin("append"), batch, copies, out)
+            self._debit(batch.num_pages, batch.num_peers)
+        return out
+
+    def _step(
+        self,
+        table: torch.Tensor,
+        rows: HostInts,
+        new_lens: HostInts,
+        release: Sequence[HostInts] | None,
+        evict: Sequence[HostInts] | None,
+    ) -> list[torch.Tensor] | None:
+        size, device, ledger, windowed = self._page_size, self._device, self._ledger, self._peer_ring is not None
+        decoded = plan_batch(DECODE, size, device, table, rows, new_lens, None, None, ())
+        released = evicted = _NOTHING
+        counts_peers = True
+        if release is not None:
+            if not isinstance(release, tuple | list) or not 3 <= len(release) <= 3 + windowed:
+                raise TypeError(f"release must be (rows, starts, ends{', and perhaps evicted' * windowed})")
+            points = release[3] if len(release) == 4 else None
+            released = plan_batch(RELEASE, size, device, table, release[0], release[1], release[2], points, ())
+            counts_peers = points is not None or not released.num_pages
+        if evict is not None:
+            if not isinstance(evict, tuple | list) or len(evict) != 3:
+                raise TypeError("evict must be (rows, starts, ends)")
+            evicted = plan_batch(EVICT, size, device, table, evict[0], evict[1], evict[2], None, ())
+
+        def launch(decoding: Batch) -> list[torch.Tensor]:
+            outs = [self._core.device.empty(decoding.num_rows) for _ in range(1 + windowed)]
+            if released.num_pages or evicted.num_pages or decoding.num_rows:
+                stamps = self._begin("release"), ledger.stamp | _EVICT_CODE, ledger.stamp | _DECODE_CODE
+                self._backend.step(self._view, stamps, table, (released, evicted, decoding), outs)
+            if released.num_pages:
+                self._credit(released.num_pages, released.num_peers if counts_peers else None)
+            if evicted.num_pages:
+                self._credit(0, evicted.num_pages)
+            self._debit(decoding.num_pages, decoding.num_pages)
+            return outs
+
+        freed_peers = evicted.num_pages + (released.num_peers if counts_peers else 0)
+        if self._surely_fit(decoded.num_pages, released.num_pages, freed_peers):
+            return launch(decoded)
+        # Whether the decode fits may rest on what only the device knows, so the frees must go first.
+        launch(_NOTHING)
+        released = evicted = _NOTHING
+        return launch(decoded) if self._fit(decoded.num_pages, decoded.num_pages) else None
+
+    def _surely_fit(self, num_pages: int, freed_pages: int, freed_peers: int) -> bool:
+        """Whether that many pages and peers fit by the ledger alone, once the freed ones are counted."""
+        covers, ring, peer_ring = self._ledger.covers, self._ring, self._peer_ring
+        if peer_ring == ring:
+            return covers(ring, 2 * num_pages, freed_pages + freed_peers)
+        return covers(ring, num_pages, freed_pages) and (peer_ring is None or covers(peer_ring, num_pages, freed_peers))
 
     def _release(
         self,

@@ -17,6 +17,7 @@ class PoolStats:
     """The host's view of a pool. Counts run from its construction."""
 
     backend: str
+    tuning: str  # "default", or the tuned table in use
     device: str
     rings: tuple[RingStats, ...]
     steps: int  # calls of tick()

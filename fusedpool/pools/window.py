@@ -1,6 +1,6 @@
 """Full-attention pages, each with a sliding-window peer that can be given up early."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Self
 
 import torch
@@ -10,11 +10,17 @@ from fusedpool.kernels.backends import BackendChoice
 from fusedpool.kernels.layout import Kind
 from fusedpool.kernels.state import Side
 from fusedpool.pools.audit import audit_mapping
-from fusedpool.pools.base import Core, DeviceChoice
+from fusedpool.pools.base import Core, DeviceChoice, verb
 from fusedpool.pools.page import PagePool
 from fusedpool.pools.paged import PAGE_OPERATIONS, PagedPool, check_pages
 
 WINDOW_OPERATIONS = (*PAGE_OPERATIONS, "evict", "free_window", "remap", "translate")
+
+
+def _tail_copy(window_starts: HostInts | None, copy: torch.Tensor | None) -> Copies:
+    if window_starts is None and copy is not None:
+        raise ValueError("window_starts_device needs window_starts, its host copy")
+    return () if window_starts is None else (copy,)
 
 
 class _OneSide(PagePool):
@@ -80,6 +86,7 @@ class WindowPool(PagedPool):
         """What `translate` reads: int64, one entry per full slot, then a -1. Read it, but never write it."""
         return self._mapping
 
+    @verb
     def extend(
         self,
         table: torch.Tensor,
@@ -97,13 +104,44 @@ class WindowPool(PagedPool):
 
         With `window_starts`, only a row's tail gets window pages: its fresh pages from `floor(window_start / P)` on.
         """
-        copies: Copies = (rows_device, old_lens_device, new_lens_device)
-        if window_starts is not None:
-            copies += (window_starts_device,)
-        elif window_starts_device is not None:
-            raise ValueError("window_starts_device needs window_starts, its host copy")
+        copies = (rows_device, old_lens_device, new_lens_device, *_tail_copy(window_starts, window_starts_device))
         return self._extend(table, rows, old_lens, new_lens, window_starts, copies)
 
+    @verb
+    def append(
+        self,
+        last_slots: torch.Tensor,
+        old_lens: HostInts,
+        new_lens: HostInts,
+        *,
+        window_starts: HostInts | None = None,
+        old_lens_device: torch.Tensor | None = None,
+        new_lens_device: torch.Tensor | None = None,
+        window_starts_device: torch.Tensor | None = None,
+    ) -> torch.Tensor | None:
+        """`extend` with no table. A row's last slot is read only where its old length ends inside a page."""
+        copies = (last_slots, old_lens_device, new_lens_device, *_tail_copy(window_starts, window_starts_device))
+        return self._append(old_lens, new_lens, window_starts, copies)
+
+    @verb
+    def step(
+        self,
+        table: torch.Tensor,
+        rows: HostInts,
+        new_lens: HostInts,
+        *,
+        release: Sequence[HostInts] | None = None,
+        evict: Sequence[HostInts] | None = None,
+    ) -> tuple[torch.Tensor, torch.Tensor] | None:
+        """`release`, `evict`, `decode` and `translate` in one upload and one launch: the new full and window slots.
+
+        `release` is (rows, starts, ends), and perhaps `evicted`; `evict` is (rows, starts, ends). If the decode does
+        not fit, the result is None and the frees are done all the same.
+        """
+        outs = self._step(table, rows, new_lens, release, evict)
+        return None if outs is None else (outs[0], outs[1])
+
+    @verb
     def release(
         self,
         table: torch.Tensor,
@@ -122,6 +160,7 @@ class WindowPool(PagedPool):
         """
         self._release(table, rows, starts, ends, evicted, (rows_device, starts_device, ends_device))
 
+    @verb
     def free_segments(self, tensors: Iterable[torch.Tensor], *, peers_live: bool = False) -> None:
         """Free runs of slots that each begin a page, and the window peers that they still have.
 
@@ -129,6 +168,7 @@ class WindowPool(PagedPool):
         """
         self._free_segments(tensors, peers_live=peers_live)
 
+    @verb
     def evict(
         self,
         table: torch.Tensor,
@@ -147,6 +187,7 @@ class WindowPool(PagedPool):
             self._backend.evict(self._view, self._begin("evict"), table, batch, copies)
             self._ledger.credit(self._window_ring, batch.num_pages)
 
+    @verb
     def free_window(self, slots: torch.Tensor) -> None:
         """Free the window peer of each page that `slots` touch, where it still has one."""
         slots = check_index("slots", slots, self._device)
@@ -154,6 +195,7 @@ class WindowPool(PagedPool):
             self._doubt_peers()
             self._backend.free_window(self._view, self._begin("free_window"), slots)
 
+    @verb
     def remap(self, slots: torch.Tensor, window_slots: torch.Tensor) -> None:
         """Point each page that `slots` touch at the page of the matching window slot, or at nothing for a 0.
 

@@ -2,7 +2,7 @@
 #define __device__ __attribute__((device))
 #define __global__ __attribute__((global))
 #define __shared__ __attribute__((shared))
-#define __launch_bounds__(threads) __attribute__((amdgpu_flat_work_group_size(1, threads)))
+#define __launch_bounds__(threads, waves) __attribute__((amdgpu_flat_work_group_size(1, threads)))
 struct StandInDim { unsigned x; };
 #define threadIdx (StandInDim{__builtin_amdgcn_workitem_id_x()})
 #define blockIdx (StandInDim{__builtin_amdgcn_workgroup_id_x()})

@@ -19,9 +19,10 @@ using u64 = unsigned long long;
 #elif defined(__CUDACC__) || defined(__HIP__) || defined(__HIPCC__)
 #define FP_FN __device__ inline __attribute__((always_inline))
 #define FP_SHARED(Type, name) __shared__ Type name
-#define FP_KERNEL(name, Args)                                                                     \
-  extern "C" __global__ void __launch_bounds__(FP_THREADS) fusedpool_##name(const Args arguments) { \
-    name(arguments);                                                                              \
+// The 1 says that one resident block is enough. Without it, ptxas spills to gain occupancy that these grids cannot use.
+#define FP_KERNEL(name, Args)                                                                          \
+  extern "C" __global__ void __launch_bounds__(FP_THREADS, 1) fusedpool_##name(const Args arguments) { \
+    name(arguments);                                                                                   \
   }
 
 namespace fusedpool {

@@ -4,7 +4,7 @@
 
 namespace fusedpool {
 
-constexpr int kKindShift = 29;
+constexpr int kKindShift = 28;
 constexpr i32 kUnclaimed = (1 << kKindShift) - 1;
 constexpr int kOperationBits = 5;
 constexpr int kMaxBlocks = 512;
@@ -12,6 +12,8 @@ constexpr i64 kNoFault = 0x7fffffffffffffff;
 constexpr i64 kWhole = 0;  // The phase in which one block does all of an operation.
 
 enum Fault : i64 { kDoubleFree = 1, kOutOfRange, kNotHeld, kExhausted, kBadPeer, kBadCopy };
+
+enum Kind : i64 { kFull = 1, kWindow, kState, kDonated };
 
 struct Counters {
   i64 head, tail;  // ids ever taken, and ever put in
@@ -32,7 +34,7 @@ struct Side {
   i64 capacity;
   i64 kind;
 
-  FP_FN bool contains(i64 page) const { return u64(page - 1) < u64(capacity); }
+  FP_FN bool contains(i64 page) const { return u64(page) - 1 < u64(capacity); }
   FP_FN bool holds(i64 page) const { return contains(page) && load_relaxed(marks + page) >> kKindShift == kind; }
   FP_FN i32 claim_by(i64 index) const { return i32(kind << kKindShift | index); }
   // The lowest index wins, so every rank builds the same ring.

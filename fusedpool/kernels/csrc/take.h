@@ -16,7 +16,9 @@ struct Demand {
 
 struct Grant {
   i64 start, peer_start;  // ring positions of the first page and the first peer
-  bool granted;
+  i64 num_pages;          // -1 if refused
+
+  FP_FN bool granted() const { return num_pages >= 0; }
 };
 
 // One row's growth, as the operation states it.
@@ -33,13 +35,13 @@ struct GrowthRun {
 FP_FN Grant decide(const Pool& pool, Demand demand, bool agrees) {
   const bool shared = pool.shares_ring();
   bool fits = demand.num_pages + (shared ? demand.num_peers : 0) <= pool.main.num_free();
-  Grant grant{pool.main.wrapped(pool.main.counters->head), 0, false};
+  Grant grant{pool.main.wrapped(pool.main.counters->head), 0, -1};
   if (pool.has_peer()) {
     fits = fits && demand.num_peers <= pool.peer.num_free();
     grant.peer_start = pool.peer.wrapped(pool.peer.counters->head + (shared ? demand.num_pages : 0));
   }
-  grant.granted = fits && agrees;
-  if (is_leader() && !grant.granted) pool.report(0, agrees ? kExhausted : kBadCopy, 0);
+  if (fits && agrees) grant.num_pages = demand.num_pages;
+  if (is_leader() && !grant.granted()) pool.report(0, agrees ? kExhausted : kBadCopy, 0);
   return grant;
 }
 
@@ -49,7 +51,7 @@ FP_FN void scrub(const Pool& pool, const Side& side, i64 start, i64 count) {
   const i64 pieces = (pool.block_words + kPieceWords - 1) / kPieceWords;
   for (i64 task = block_index(); task < count * pieces; task += num_blocks()) {
     const i64 page = side.at(start + task / pieces), last_kind = load_relaxed(side.marks + page);
-    if (last_kind == 0 || last_kind == side.kind) continue;
+    if (last_kind == 0 || lesser(last_kind, kState) == lesser(side.kind, kState)) continue;
     i64* words = pool.memory + page * pool.block_words;
     const i64 first = task % pieces * kPieceWords, end = lesser(first + kPieceWords, pool.block_words);
     for (i64 word = first + thread_index(); word < end; word += kThreads) words[word] = 0;
@@ -67,47 +69,49 @@ FP_FN void mark_taken(const Side& side, i64 start, i64 count) {
 
 // Run an allocation. `fill()` decides, hands out the ids that `decide` points at, and returns the grant.
 template <class Fill>
-FP_FN void take(const Call& call, const Pool& pool, Demand demand, Fill fill) {
+FP_FN Grant take(const Call& call, const Pool& pool, Demand demand, Fill fill) {
   Control& control = *pool.control;
   Grant grant;
   if (call.runs(kFill)) {
     grant = fill();
-    if (pool.memory && grant.granted) {
-      scrub(pool, pool.main, grant.start, demand.num_pages);
+    if (pool.memory && grant.granted()) {
+      scrub(pool, pool.main, grant.start, grant.num_pages);
       scrub(pool, pool.peer, grant.peer_start, demand.num_peers);
     }
     if (call.phase == kFill) {
       if (is_leader()) {
         control.start = grant.start;
         control.peer_start = grant.peer_start;
-        control.granted = grant.granted;
+        control.granted = grant.num_pages;
       }
-      return;
+      return grant;
     }
     barrier();
   } else {
-    grant = {control.start, control.peer_start, control.granted != 0};
+    grant = {control.start, control.peer_start, control.granted};
   }
-  if (grant.granted) {
-    mark_taken(pool.main, grant.start, demand.num_pages);
+  if (grant.granted()) {
+    mark_taken(pool.main, grant.start, grant.num_pages);
     mark_taken(pool.peer, grant.peer_start, demand.num_peers);
   }
   if (is_leader()) pool.publish_fault(call.stamp);
+  return grant;
 }
 
 // For a serial block: write `count` slots of one row in loops that vectorise.
-template <bool kHasTable, class SlotAt>
+template <bool kWrites, class SlotAt>
 FP_FN void write_slots(i64* out, i64 cell, i64 column_step, i64 count, SlotAt slot_at) {
   for (i64 k = 0; k < count; ++k) out[k] = slot_at(k);
-  if (kHasTable && column_step == sizeof(i32)) {
+  if (kWrites && column_step == sizeof(i32)) {
     for (i64 k = 0; k < count; ++k) pointer_to<i32>(cell)[k] = i32(slot_at(k));
-  } else if (kHasTable) {
+  } else if (kWrites) {
     for (i64 k = 0; k < count; ++k) *pointer_to<i32>(cell + k * column_step) = i32(slot_at(k));
   }
 }
 
-// Collective: write the new slots of `num_rows` rows, each given by `growth_of(r)`, to `out` and to the table.
-template <bool kHasTable, class GrowthOf>
+// Collective: write the new slots of `num_rows` rows, each given by `growth_of(r)`, to `out`, and if `kWrites`
+// to the table. A table that is only read may be an Index of last slots in disguise, with no step between columns.
+template <bool kWrites, class GrowthOf>
 FP_FN Grant grow_rows(const Pool& pool, const Table& table, i64 num_rows, GrowthOf growth_of, Demand demand, i64* out) {
   const PageSize paging = pool.paging;
   // Row r in pages; `fresh` becomes its counts of new pages and new peers, packed.
@@ -115,7 +119,7 @@ FP_FN Grant grow_rows(const Pool& pool, const Table& table, i64 num_rows, Growth
     fresh = 0;
     if (r >= num_rows) return GrowthRun{};
     const Growth growth = growth_of(r);
-    if (kHasTable && !table.covers(growth.row, growth.old_len, growth.new_len)) return GrowthRun{};
+    if (!table.covers(growth.row, growth.old_len, growth.new_len)) return GrowthRun{};
     const i64 first_page = paging.ceil(growth.old_len), end_page = paging.ceil(growth.new_len);
     const i64 first_peer =
         pool.has_peer() ? lesser(greater(first_page, paging.floor(growth.window_start)), end_page) : end_page;
@@ -155,13 +159,13 @@ FP_FN Grant grow_rows(const Pool& pool, const Table& table, i64 num_rows, Growth
     const i64 position = run.old_len + nth, nth_page = paging.floor(position);
     const i64 offset = position - nth_page * paging.size;
     i64 page = 0, peer = 0;
-    if (FP_UNLIKELY(!grant.granted)) {
+    if (FP_UNLIKELY(!grant.granted())) {
       // Padding goes into the table too, so that a later release cannot free a stale slot.
-    } else if (!kHasTable || nth_page >= run.first_page) {
+    } else if (nth_page >= run.first_page) {
       page = pool.main.at(grant.start + run.page_rank + nth_page - run.first_page);
       if (nth_page >= run.first_peer) peer = pool.peer.at(grant.peer_start + run.peer_rank + nth_page - run.first_peer);
     } else {
-      page = greater(paging.floor(*pointer_to<const i32>(table.cell(run.row, run.old_len - 1))), 0);
+      page = greater(paging.floor(Index{table.cell(0, run.old_len - 1), table.row_step}[run.row]), 0);
       if (FP_UNLIKELY(!pool.main.holds(page))) {
         pool.report(index, kNotHeld, page);
         page = 0;
@@ -174,7 +178,7 @@ FP_FN Grant grow_rows(const Pool& pool, const Table& table, i64 num_rows, Growth
     if constexpr (kSerial) {
       if (most > 1 && paging.size > 1) {  // The rest of the page in one go.
         const i64 count = lesser(most, paging.size - offset), step = page != 0;
-        write_slots<kHasTable>(out + index, cell, column_step, count, [=](i64 k) FP_INLINE { return slot + k * step; });
+        write_slots<kWrites>(out + index, cell, column_step, count, [=](i64 k) FP_INLINE { return slot + k * step; });
         for (i64 k = 0; peer && k < count; ++k) pool.mapping[slot + k] = peer_slot + k;
         return count;
       }
@@ -188,12 +192,12 @@ FP_FN Grant grow_rows(const Pool& pool, const Table& table, i64 num_rows, Growth
         } else {
           count = lesser(count, run.first_peer - nth_page);
         }
-        write_slots<kHasTable>(out + index, cell, column_step, count, [=](i64 k) FP_INLINE { return pages[k]; });
+        write_slots<kWrites>(out + index, cell, column_step, count, [=](i64 k) FP_INLINE { return pages[k]; });
         return count;
       }
     }
     out[index] = slot;
-    if (kHasTable) *pointer_to<i32>(cell) = i32(slot);
+    if (kWrites) *pointer_to<i32>(cell) = i32(slot);
     if (peer) pool.mapping[slot] = peer_slot;
     return 1;
   });

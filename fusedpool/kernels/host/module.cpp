@@ -42,7 +42,7 @@ PyObject* plan(PyObject*, PyObject* const* args, Py_ssize_t count) {
   if (count != 8) return PyErr_Format(PyExc_TypeError, "expected 8 arguments, not %zd", count);
   if (!read_words(args, 4, words)) return nullptr;
   const auto [verb, page_size, max_rows, width] = words;
-  if (u64(verb) > kEvict || page_size < 1 || page_size > INT_MAX) {
+  if (u64(verb) > kAppend || page_size < 1 || page_size > INT_MAX) {
     return PyErr_Format(PyExc_ValueError, "no verb %lld at page size %lld", verb, page_size);
   }
   if (u64(max_rows) > INT_MAX || u64(width) > INT_MAX) {
@@ -51,6 +51,19 @@ PyObject* plan(PyObject*, PyObject* const* args, Py_ssize_t count) {
   const PageSize paging{page_size, page_size & (page_size - 1) ? -1 : __builtin_ctzll(page_size)};
   try {
     return plan_batch(Verb(verb), paging, max_rows, width, args + 4);
+  } catch (const std::bad_alloc&) {
+    return PyErr_NoMemory();
+  }
+}
+
+// plan_rows(max_rows, distinct, rows)
+PyObject* plan_state_rows(PyObject*, PyObject* const* args, Py_ssize_t count) {
+  i64 words[2];
+  if (count != 3) return PyErr_Format(PyExc_TypeError, "expected 3 arguments, not %zd", count);
+  if (!read_words(args, 2, words)) return nullptr;
+  if (u64(words[0]) > INT_MAX) return PyErr_Format(PyExc_ValueError, "%lld rows are too many", words[0]);
+  try {
+    return plan_rows(args[2], words[0], words[1]);
   } catch (const std::bad_alloc&) {
     return PyErr_NoMemory();
   }
@@ -68,6 +81,7 @@ PyCFunction method(Function function) { return reinterpret_cast<PyCFunction>(rei
 PyMethodDef methods[] = {
     FP_EACH_KERNEL(FP_METHOD)
     {"plan", method(plan), METH_FASTCALL, nullptr},
+    {"plan_rows", method(plan_state_rows), METH_FASTCALL, nullptr},
     {"address_of", address_of, METH_O, nullptr},
     {nullptr, nullptr, 0, nullptr},
 };

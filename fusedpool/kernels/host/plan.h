@@ -1,13 +1,16 @@
 // Checks a batch's host arguments, counts what it takes or frees, and packs it for one upload.
 #pragma once
+#include "sequence.h"  // first, for Python.h
+
+#include <numeric>
+
 #include "../csrc/pool.h"
-#include "sequence.h"
 
 namespace fusedpool {
 
 constexpr i64 kMaxItems = (1 << 28) - 1;  // An item's index must fit in a claim and in a fault key.
 
-enum Verb : i64 { kExtend, kDecode, kRelease, kEvict };
+enum Verb : i64 { kExtend, kDecode, kRelease, kEvict, kAppend };
 using Column = std::vector<i64>;
 
 inline bool check_rows(const Column& rows, i64 max_rows) {
@@ -19,19 +22,28 @@ inline bool check_rows(const Column& rows, i64 max_rows) {
   return true;
 }
 
-// A hash set, so that the cost follows the batch and not the table.
-inline bool check_distinct(const Column& rows) {
-  size_t size = 16;
+// Keep each row's first occurrence, and return the first row that had another, or -1.
+inline i64 drop_repeats(Column& rows) {
+  size_t size = 16, kept = 0;
   while (size < 4 * rows.size()) size *= 2;
-  std::vector<i32> seen(size, -1);
+  std::vector<i32> seen(size, -1);  // A hash set, so that the cost follows the batch and not the table.
+  i64 repeated = -1;
   for (const i64 row : rows) {
-    size_t place = (u64(row) * 0x9e3779b1u) & (size - 1);
-    for (; seen[place] >= 0; place = (place + 1) & (size - 1)) {
-      if (seen[place] == row) return fail(PyExc_ValueError, "row %lld is named twice", row);
+    size_t place = (u64(row) * 0x9e3779b97f4a7c15u) >> 32 & (size - 1);
+    while (seen[place] >= 0 && seen[place] != row) place = (place + 1) & (size - 1);
+    if (seen[place] < 0) {
+      rows[kept++] = seen[place] = i32(row);
+    } else if (repeated < 0) {
+      repeated = row;
     }
-    seen[place] = i32(row);
   }
-  return true;
+  rows.resize(kept);
+  return repeated;
+}
+
+inline bool check_distinct(Column& rows) {
+  const i64 repeated = drop_repeats(rows);
+  return repeated < 0 || fail(PyExc_ValueError, "row %lld is named twice", repeated);
 }
 
 // The columns end to end, as int32.
@@ -46,12 +58,14 @@ inline PyObject* pack_columns(const Column* columns, int num_columns) {
 }
 
 // `sequences` are the rows, the bounds (one for decode, else two), and then a window bound or None.
+// An append has no rows, and passes its old lengths in their place.
 // Returns (packed, num_rows, num_tokens, num_pages, num_peers).
 inline PyObject* plan_batch(Verb verb, PageSize paging, i64 max_rows, i64 width, PyObject* const* sequences) {
   static const char* const kNames[][4] = {{"rows", "old_lens", "new_lens", "window_starts"},
                                           {"rows", "new_lens"},
                                           {"rows", "starts", "ends", "evicted"},
-                                          {"rows", "starts", "ends", ""}};
+                                          {"rows", "starts", "ends", ""},
+                                          {"old_lens", "old_lens", "new_lens", "window_starts"}};
   const char* const* names = kNames[verb];
   const int last = verb == kDecode ? 1 : 2;
   const bool has_window = verb != kDecode && sequences[3] != Py_None;
@@ -60,11 +74,12 @@ inline PyObject* plan_batch(Verb verb, PageSize paging, i64 max_rows, i64 width,
   for (int c = 0; c < num_columns; ++c) {
     if (!read_sequence(sequences[c], names[c], columns[c])) return nullptr;
     if (columns[c].size() != columns[0].size()) {
-      return PyErr_Format(PyExc_ValueError, "%s has %zu entries, but rows has %zu", names[c], columns[c].size(),
-                          columns[0].size());
+      return PyErr_Format(PyExc_ValueError, "%s has %zu entries, but %s has %zu", names[c], columns[c].size(),
+                          names[0], columns[0].size());
     }
   }
-  const bool allocates = verb == kExtend || verb == kDecode;
+  if (verb == kAppend) std::iota(columns[0].begin(), columns[0].end(), 0);
+  const bool allocates = verb != kRelease && verb != kEvict;
   if (!check_rows(columns[0], max_rows) || (allocates && !check_distinct(columns[0]))) return nullptr;
 
   i64 tokens = 0, pages = 0, peers = 0;
@@ -96,6 +111,17 @@ inline PyObject* plan_batch(Verb verb, PageSize paging, i64 max_rows, i64 width,
   // Only the host needs `evicted`.
   PyObject* packed = pack_columns(columns, verb == kRelease ? 3 : num_columns);
   return packed ? Py_BuildValue("NnLLL", packed, Py_ssize_t(columns[0].size()), tokens, pages, peers) : nullptr;
+}
+
+// State rows, packed. Unless `distinct`, a row may be named twice, and is packed once.
+inline PyObject* plan_rows(PyObject* sequence, i64 max_rows, bool distinct) {
+  Column rows;
+  if (!read_sequence(sequence, "rows", rows) || !check_rows(rows, max_rows)) return nullptr;
+  const size_t named = rows.size();
+  if (distinct && !check_distinct(rows)) return nullptr;
+  if (!distinct) drop_repeats(rows);
+  PyObject* packed = pack_columns(&rows, 1);
+  return packed ? Py_BuildValue("Nn", packed, Py_ssize_t(named)) : nullptr;
 }
 
 }  // namespace fusedpool

@@ -3,7 +3,7 @@ import triton.language as tl
 
 from fusedpool.kernels.triton.pool import open_pool
 from fusedpool.kernels.triton.runs import Table
-from fusedpool.kernels.triton.take import Demand, grow_rows
+from fusedpool.kernels.triton.take import READ_ONLY, Demand, grow_rows
 
 
 @triton.jit
@@ -27,5 +27,15 @@ def fusedpool_alloc(
     no_table = Table(zero, zero, zero, zero + 1, num_tokens)
     demand = Demand(num_tokens, num_pages, num_peers)
     grow_rows(
-        phase, open_pool(pool_ptr), stamp, no_table, (num_tokens,), _growth_of, zero + 1, demand, out_ptr, False, BLOCK
+        phase,
+        open_pool(pool_ptr),
+        stamp,
+        no_table,
+        (num_tokens,),
+        _growth_of,
+        zero + 1,
+        demand,
+        out_ptr,
+        READ_ONLY,
+        BLOCK,
     )

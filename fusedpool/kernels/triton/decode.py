@@ -3,11 +3,11 @@ import triton.language as tl
 
 from fusedpool.kernels.triton.pool import open_pool
 from fusedpool.kernels.triton.runs import Index, Table, load_index
-from fusedpool.kernels.triton.take import Demand, grow_rows
+from fusedpool.kernels.triton.take import ONE_EACH, Demand, grow_rows
 
 
 @triton.jit
-def _growth_of(rows: tl.tuple, r: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, ...]:
+def one_more(rows: tl.tuple, r: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, ...]:
     new_len = tl.maximum(load_index(rows[1], r, mask), 0)
     return load_index(rows[0], r, mask), new_len - 1, new_len, r * 0
 
@@ -36,4 +36,4 @@ def fusedpool_decode(
     table = Table(table_ptr, row_step, column_step, max_rows, width)
     rows = (Index(rows_ptr, rows_step), Index(new_lens_ptr, new_lens_step))
     demand = Demand(num_tokens, num_pages, num_peers)
-    grow_rows(phase, open_pool(pool_ptr), stamp, table, rows, _growth_of, num_tokens, demand, out_ptr, True, BLOCK)
+    grow_rows(phase, open_pool(pool_ptr), stamp, table, rows, one_more, num_tokens, demand, out_ptr, ONE_EACH, BLOCK)

@@ -3,7 +3,7 @@ import triton.language as tl
 
 from fusedpool.kernels.triton.pool import open_pool
 from fusedpool.kernels.triton.runs import Index, Table, load_index
-from fusedpool.kernels.triton.take import Demand, grow_rows
+from fusedpool.kernels.triton.take import RAGGED, Demand, grow_rows
 
 
 @triton.jit
@@ -46,4 +46,4 @@ def fusedpool_extend(
         Index(window_starts_ptr, window_starts_step),
     )
     demand = Demand(num_tokens, num_pages, num_peers)
-    grow_rows(phase, open_pool(pool_ptr), stamp, table, rows, _growth_of, num_rows, demand, out_ptr, False, BLOCK)
+    grow_rows(phase, open_pool(pool_ptr), stamp, table, rows, _growth_of, num_rows, demand, out_ptr, RAGGED, BLOCK)

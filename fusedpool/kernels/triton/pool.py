@@ -12,6 +12,7 @@ from fusedpool.kernels.layout import Fault
 WHOLE = tl.constexpr(layout.WHOLE)
 KIND_SHIFT = tl.constexpr(layout.KIND_SHIFT)
 UNCLAIMED = tl.constexpr(layout.UNCLAIMED)
+DONATED_MARK = tl.constexpr(layout.held_mark(layout.Kind.DONATED))
 START = tl.constexpr(layout.START)
 PEER_START = tl.constexpr(layout.PEER_START)
 DOUBLE_FREE = tl.constexpr(Fault.DOUBLE_FREE.value)
@@ -86,6 +87,13 @@ def open_pool(pool_ptr: tl.tensor) -> Pool:
         _open_side(words + _MAIN_SIDE),
         peer,
     )
+
+
+@triton.jit
+def counters_of(side: Side) -> tuple[tl.tensor, tl.tensor]:
+    """The head and the tail, or zeros for a side that is absent. Volatile, since atomics move them."""
+    head = tl.load(side.counters, side.capacity != 0, other=0, volatile=True)
+    return head, tl.load(side.counters + 1, side.capacity != 0, other=0, volatile=True)
 
 
 @triton.jit

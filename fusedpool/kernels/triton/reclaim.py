@@ -20,6 +20,7 @@ from fusedpool.kernels.triton.pool import (
     WHOLE,
     Pool,
     claim,
+    counters_of,
     has_won,
     holds,
     map_pages,
@@ -171,8 +172,8 @@ def reclaim(
     """Free the pages that the source names."""
     zero, whole, leader = num_items * 0, phase == WHOLE, tl.program_id(0) == 0
     if phase <= CLAIM:
-        peer_tail = tl.load(pool.peer.counters + 1, pool.has_peer, other=0)
-        tl.store(pool.control + START, tl.load(pool.main.counters + 1) % pool.main.capacity, leader)
+        tail, peer_tail = counters_of(pool.main)[1], counters_of(pool.peer)[1]
+        tl.store(pool.control + START, tail % pool.main.capacity, leader)
         tl.store(pool.control + PEER_START, peer_tail % tl.maximum(pool.peer.capacity, 1), leader)
         _sweep(pool, source, RUNS_OF, num_runs, num_items, zero, whole, CLAIM, RULE, BLOCK)
         tl.debug_barrier()

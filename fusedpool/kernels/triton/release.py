@@ -7,7 +7,7 @@ from fusedpool.kernels.triton.runs import Index, Table
 
 
 @triton.jit
-def _runs_of(ranges: Ranges, r: tl.tensor, mask: tl.tensor, page_size: tl.tensor) -> tuple[tl.tensor, ...]:
+def released_runs(ranges: Ranges, r: tl.tensor, mask: tl.tensor, page_size: tl.tensor) -> tuple[tl.tensor, ...]:
     return range_runs(ranges, r, mask, page_size, rounding=page_size - 1)
 
 
@@ -34,4 +34,4 @@ def fusedpool_release(
     """Free pages ceil(start / P) up to ceil(end / P) of each row, and those of their window peers that are left."""
     table = Table(table_ptr, row_step, column_step, max_rows, width)
     ranges = Ranges(table, Index(rows_ptr, rows_step), Index(starts_ptr, starts_step), Index(ends_ptr, ends_step))
-    reclaim(phase, open_pool(pool_ptr), stamp, ranges, _runs_of, num_rows, num_pages, FREES_PAGE | STRICT, BLOCK)
+    reclaim(phase, open_pool(pool_ptr), stamp, ranges, released_runs, num_rows, num_pages, FREES_PAGE | STRICT, BLOCK)

@@ -17,6 +17,7 @@ from fusedpool.kernels.triton.pool import (
     START,
     Pool,
     Side,
+    counters_of,
     holds,
     mark_held,
     peer_of,
@@ -25,10 +26,14 @@ from fusedpool.kernels.triton.pool import (
     report_call,
     ring_at,
 )
-from fusedpool.kernels.triton.runs import Table, cell, covers, find_run, program_share
+from fusedpool.kernels.triton.runs import Index, Table, cell, covers, find_run, load_index, program_share
 
 FILL, COMMIT = tl.constexpr(1), tl.constexpr(2)
-_GRANTED = tl.constexpr(layout.GRANTED)
+# READ_ONLY leaves the table alone, which may then be an Index of last slots in disguise, with no step between columns.
+# With ONE_EACH every row grows by one token, so there is nothing to search for.
+READ_ONLY, RAGGED, ONE_EACH = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
+_STATE = tl.constexpr(layout.Kind.STATE.value)
+GRANTED = tl.constexpr(layout.GRANTED)
 _PIECE_WORDS = tl.constexpr(4096)
 
 
@@ -60,10 +65,10 @@ class Growth(NamedTuple):
 @triton.jit
 def decide(pool: Pool, demand: Demand, agrees: tl.tensor) -> Grant:
     """Is there room, and does the device's sum agree with the host's?"""
-    head = tl.load(pool.main.counters)
-    peer_head = tl.load(pool.peer.counters, pool.has_peer, other=0)
-    fits = demand.num_pages + tl.where(pool.shares_ring, demand.num_peers, 0) <= tl.load(pool.main.counters + 1) - head
-    fits &= demand.num_peers <= tl.load(pool.peer.counters + 1, pool.has_peer, other=0) - peer_head
+    head, tail = counters_of(pool.main)
+    peer_head, peer_tail = counters_of(pool.peer)
+    fits = demand.num_pages + tl.where(pool.shares_ring, demand.num_peers, 0) <= tail - head
+    fits &= demand.num_peers <= peer_tail - peer_head
     report_call(pool, tl.where(agrees, EXHAUSTED, BAD_COPY), ~(fits & agrees))
     peer_head += tl.where(pool.shares_ring, demand.num_pages, 0)
     return Grant(head % pool.main.capacity, peer_head % tl.maximum(pool.peer.capacity, 1), fits & agrees)
@@ -79,7 +84,9 @@ def _scrub(pool: Pool, side: Side, start: tl.tensor, count: tl.tensor, BLOCK: tl
         last_kind = tl.load(side.marks + page)
         first = task % pieces * _PIECE_WORDS
         end = tl.where(
-            (last_kind == 0) | (last_kind == side.kind), 0, tl.minimum(first + _PIECE_WORDS, pool.block_words)
+            (last_kind == 0) | (tl.minimum(last_kind, _STATE) == tl.minimum(side.kind, _STATE)),
+            0,
+            tl.minimum(first + _PIECE_WORDS, pool.block_words),
         )
         while first < end:
             word = first + tl.arange(0, BLOCK)
@@ -96,7 +103,7 @@ def end_fill(pool: Pool, demand: Demand, grant: Grant, BLOCK: tl.constexpr) -> N
     leader = tl.program_id(0) == 0
     tl.store(pool.control + START, grant.start, leader)
     tl.store(pool.control + PEER_START, grant.peer_start, leader)
-    tl.store(pool.control + _GRANTED, grant.granted.to(tl.int64), leader)
+    tl.store(pool.control + GRANTED, tl.where(grant.granted, demand.num_pages, -1), leader)
     tl.debug_barrier()
 
 
@@ -111,10 +118,12 @@ def _mark_taken(side: Side, start: tl.tensor, count: tl.tensor, BLOCK: tl.conste
 
 
 @triton.jit
-def commit(pool: Pool, stamp: tl.tensor, demand: Demand, BLOCK: tl.constexpr) -> None:
-    granted = tl.load(pool.control + _GRANTED, volatile=True)
-    _mark_taken(pool.main, tl.load(pool.control + START, volatile=True), granted * demand.num_pages, BLOCK)
-    _mark_taken(pool.peer, tl.load(pool.control + PEER_START, volatile=True), granted * demand.num_peers, BLOCK)
+def commit_take(pool: Pool, stamp: tl.tensor, num_peers: tl.tensor, BLOCK: tl.constexpr) -> None:
+    granted = tl.load(pool.control + GRANTED, volatile=True)
+    _mark_taken(pool.main, tl.load(pool.control + START, volatile=True), tl.maximum(granted, 0), BLOCK)
+    _mark_taken(
+        pool.peer, tl.load(pool.control + PEER_START, volatile=True), tl.where(granted < 0, 0, num_peers), BLOCK
+    )
     if tl.program_id(0) == 0:
         publish_fault(pool, stamp)
 
@@ -149,6 +158,7 @@ def _write_tokens(
     first_peer: tl.tensor,
     page_rank: tl.tensor,  # of the row's page 0, were all its pages fresh
     peer_rank: tl.tensor,
+    STYLE: tl.constexpr,
 ) -> None:
     size = pool.page_size.to(tl.int32)
     nth_page = position // size
@@ -160,8 +170,8 @@ def _write_tokens(
         ring_at(pool.peer, grant.peer_start + peer_rank + nth_page), given & (nth_page >= first_peer), other=0
     )
 
-    last = tl.load(cell(table, row, old_len - 1).to(tl.pointer_type(tl.int32)), given & ~fresh, other=0)
-    partial = tl.maximum(last // size, 0).to(tl.int64)
+    last = load_index(Index(cell(table, 0, old_len - 1), table.row_step), row, given & ~fresh)
+    partial = tl.maximum(last // pool.page_size, 0)
     held = holds(pool.main, partial, given & ~fresh)
     report(pool, index, NOT_HELD, partial, given & ~fresh & ~held)
     page = tl.where(held, partial, page)
@@ -170,11 +180,8 @@ def _write_tokens(
     # Padding goes into the table too, so that a later release cannot free a stale slot.
     slot = tl.where(page > 0, page * size + offset, 0)
     tl.store(out + index, slot, live)
-    tl.store(
-        cell(table, row, position).to(tl.pointer_type(tl.int32)),
-        slot.to(tl.int32),
-        tl.where(table.address != 0, live, False),
-    )
+    if STYLE != READ_ONLY:
+        tl.store(cell(table, row, position).to(tl.pointer_type(tl.int32)), slot.to(tl.int32), live)
     tl.store(pool.mapping + slot, peer * size + offset, live & (peer > 0))
 
 
@@ -187,7 +194,7 @@ def _fill(
     num_rows: tl.tensor,
     demand: Demand,
     out: tl.tensor,
-    ONE_EACH: tl.constexpr,
+    STYLE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     lanes = tl.arange(0, BLOCK)
@@ -215,12 +222,12 @@ def _fill(
         page_rank = pages.to(tl.int32) + tl.cumsum(new_pages, 0) - growth.end_page
         peer_rank = peers.to(tl.int32) + tl.cumsum(new_peers, 0) - growth.end_page
         tile_end = tokens + tl.sum(growth.count)
-        if ONE_EACH:
+        if STYLE == ONE_EACH:
             index = tokens + lanes
             live = (index >= begin) & (index < end)
             _write_tokens(
                 pool, table, grant, out, index, live,
-                growth.row, growth.old_len, growth.old_len, growth.first_peer, page_rank, peer_rank,
+                growth.row, growth.old_len, growth.old_len, growth.first_peer, page_rank, peer_rank, STYLE,
             )  # fmt: skip
         else:
             starts = tokens.to(tl.int32) + tl.cumsum(growth.count, 0) - growth.count
@@ -233,7 +240,7 @@ def _fill(
                 _write_tokens(
                     pool, table, grant, out, index, index < stop,
                     tl.gather(growth.row, run, 0), position, old_len, tl.gather(growth.first_peer, run, 0),
-                    tl.gather(page_rank, run, 0), tl.gather(peer_rank, run, 0),
+                    tl.gather(page_rank, run, 0), tl.gather(peer_rank, run, 0), STYLE,
                 )  # fmt: skip
                 first += BLOCK
         tokens = tile_end
@@ -248,17 +255,17 @@ def grow_rows(
     phase: tl.tensor,
     pool: Pool,
     stamp: tl.tensor,
-    table: Table,  # at address 0, it only bounds the rows
+    table: Table,
     rows: tl.tuple,  # whatever GROWTH_OF needs
     GROWTH_OF: tl.constexpr,  # (rows, r, mask) -> row, old length, new length, window start
     num_rows: tl.tensor,
     demand: Demand,
     out_ptr: tl.tensor,
-    ONE_EACH: tl.constexpr,  # each row grows by one token, so there is nothing to search for
+    STYLE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Write the rows' new slots to `out` and to the table, and take their fresh pages."""
     if phase != COMMIT:
-        _fill(pool, table, rows, GROWTH_OF, num_rows, demand, out_ptr.to(tl.pointer_type(tl.int64)), ONE_EACH, BLOCK)
+        _fill(pool, table, rows, GROWTH_OF, num_rows, demand, out_ptr.to(tl.pointer_type(tl.int64)), STYLE, BLOCK)
     if phase != FILL:
-        commit(pool, stamp, demand, BLOCK)
+        commit_take(pool, stamp, demand.num_peers, BLOCK)

@@ -1,0 +1,49 @@
+"""The host's mirror of a state pool: which entries each row occupies, never their ids.
+
+A row is five bits, so each verb is a pair of 32-entry tables: the row's next bits, and the slots taken or freed.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+
+WORKING, PING, PONG, PONG_IS_NEWEST, TRACKED = 1, 2, 4, 8, 16
+OCCUPIED = WORKING | PING | PONG
+
+Bits = npt.NDArray[np.uint8]
+
+
+class Transition(NamedTuple):
+    after: Bits
+    moved: npt.NDArray[np.int64]
+
+
+def _tabulate(rule: Callable[[int], int]) -> Transition:
+    after = [rule(row) for row in range(32)]
+    moved = [((row ^ new) & OCCUPIED).bit_count() for row, new in enumerate(after)]
+    return Transition(np.array(after, np.uint8), np.array(moved))
+
+
+def _newest(row: int) -> int:
+    return PONG if row & PONG_IS_NEWEST else PING
+
+
+ACQUIRE = {
+    "eager": _tabulate(lambda row: row | OCCUPIED),
+    "lazy": _tabulate(lambda row: row | WORKING | (0 if row & (PING | PONG) else _newest(row))),
+}
+TRACK = _tabulate(lambda row: row | TRACKED | _newest(row) ^ (PING | PONG))
+COMMIT = {
+    "eager": _tabulate(lambda row: (row ^ PONG_IS_NEWEST) & ~TRACKED),
+    "lazy": _tabulate(lambda row: (row ^ PONG_IS_NEWEST) & ~TRACKED & ~_newest(row)),
+}
+DONATE = _tabulate(lambda row: row & ~_newest(row))
+RELEASE = _tabulate(lambda row: 0)
+
+
+def bits_of(slots: npt.NDArray[np.int64], newest: npt.NDArray[np.int32]) -> Bits:
+    """What the mirror should say of the device's entries, but for TRACKED, which only the host keeps."""
+    bits: Bits = ((slots >= 0) @ np.array([WORKING, PING, PONG]) + newest * PONG_IS_NEWEST).astype(np.uint8)
+    return bits

@@ -1,0 +1,121 @@
+"""Runs every kernel of a back end on scratch pools beside the reference, and reports the first difference."""
+
+import random
+from collections.abc import Iterator
+
+import torch
+
+from fusedpool.kernels import layout
+from fusedpool.kernels.backends import BackendChoice
+from fusedpool.kernels.markers import count_mismatches, fill_slots
+from fusedpool.pools.base import DeviceChoice, Pool
+from fusedpool.pools.blocks import KVLayout, StateLayout
+from fusedpool.pools.faults import PoolFault
+from fusedpool.pools.state import StatePool
+from fusedpool.pools.unified import UnifiedPool
+from fusedpool.pools.window import WindowPool
+
+Observation = tuple[str, object]
+_PAGE = 8
+_GPU_ROWS, _CPU_ROWS = 700, 12  # The first is enough to take the spread path; the second suits Triton's interpreter.
+
+
+def check_backend(device: DeviceChoice = "cpu", backend: BackendChoice = "auto") -> str | None:
+    """None if `backend` on `device` equals the reference in every result and all state; else where it first differs."""
+    place = WindowPool(1, 1, device=device, backend=backend).device
+    num_rows = _CPU_ROWS if place.type == "cpu" else _GPU_ROWS
+    runs = _exercise(device, backend, num_rows), _exercise("cpu", "reference", num_rows)
+    for (operation, found), (_, expected) in zip(*runs, strict=True):
+        if found != expected:
+            return f"{operation} differs from the reference"
+    return None
+
+
+def device_state(pool: Pool) -> list[bytes]:
+    """All that lasts on the device between calls."""
+    state = pool._core.state
+    tensors = [state.control[: layout.START], *(tensor for ring in state.rings for tensor in (ring.ids, ring.marks))]
+    tensors += [tensor for tensor in (state.mapping, state.memory) if tensor is not None]
+    states = pool.states if isinstance(pool, UnifiedPool) else pool
+    if isinstance(states, StatePool):
+        tensors += [states.slots, states._entries.newest]
+    return [tensor.cpu().numpy().tobytes() for tensor in tensors]
+
+
+def _exercise(device: DeviceChoice, backend: BackendChoice, num_rows: int) -> Iterator[Observation]:
+    static = WindowPool(8 * num_rows, 8 * num_rows - 1, _PAGE, device=device, backend=backend)
+    yield from _pages(static, static, num_rows)
+    kv = KVLayout(layers=1, heads=1, head_dim=4, dtype=torch.float32)
+    state = StateLayout(layers=1, parts={"ssm": ((8 * _PAGE,), torch.float32)})
+    unified = UnifiedPool(
+        15 * num_rows * 32 * _PAGE, full=kv, window=kv, state=state, max_requests=num_rows, policy="lazy",
+        device=device, backend=backend,
+    )  # fmt: skip
+    assert isinstance(unified.pages, WindowPool)
+    unified.buffer.fill_(1)
+    yield from _states(unified, num_rows, backend)
+    yield from _pages(unified, unified.pages, num_rows)
+
+
+def _seen(operation: str, pool: Pool, *results: torch.Tensor | None) -> Observation:
+    return operation, (device_state(pool), [None if result is None else result.tolist() for result in results])
+
+
+def _pages(whole: Pool, pool: WindowPool, num_rows: int) -> Iterator[Observation]:
+    rng = random.Random(0)
+    table = torch.zeros(num_rows, 5 * _PAGE, dtype=torch.int32, device=pool.device)
+    rows, zeros = rng.sample(range(num_rows), num_rows), [0] * num_rows
+    lens = [rng.randrange(_PAGE, 4 * _PAGE) for _ in rows]
+    loose = pool.alloc(num_rows * _PAGE)
+    assert loose is not None
+    yield _seen("alloc", whole, loose)
+    yield _seen("extend", whole, pool.extend(table, rows, zeros, lens), table)
+    yield _seen("decode", whole, pool.decode(table, rows, [n + 1 for n in lens]), table)
+    pool.evict(table, rows[::2], zeros[::2], [_PAGE] * len(rows[::2]))
+    yield _seen("evict", whole)
+    yield _seen("translate", whole, pool.translate(table))
+    finished, leaving = (rows[:2], [0, 0], [n + 1 for n in lens[:2]]), (rows[3:4], [0], [_PAGE])
+    yield _seen(
+        "step", whole, *pool.step(table, rows[2:], [n + 2 for n in lens[2:]], release=finished, evict=leaving) or ()
+    )
+    pool.release(table, rows[2:], zeros[2:], [n + 2 for n in lens[2:]])
+    yield _seen("release", whole)
+    yield _seen("append", whole, pool.append(loose[2::_PAGE], [3] * num_rows, [_PAGE + 1] * num_rows))
+    pool.free_window(loose[: 2 * _PAGE].flip(0))
+    yield _seen("free_window", whole)
+    peers = pool.window.alloc(_PAGE)
+    pool.remap(loose[:_PAGE], loose[:_PAGE] * 0 if peers is None else peers)
+    yield _seen("remap", whole)
+    pool.free_segments([loose[: _PAGE + 1], loose[2 * _PAGE : 3 * _PAGE].int()])
+    yield _seen("free_segments", whole)
+    pool.free(loose.flip(0))  # Its last pages are free already.
+    yield _seen("free", whole)
+    try:
+        pool.settle()
+    except PoolFault as fault:
+        yield "the fault record", fault.args
+    else:
+        yield "the fault record", None
+
+
+def _states(pool: UnifiedPool, num_rows: int, backend: BackendChoice) -> Iterator[Observation]:
+    states, rows = pool.states, list(reversed(range(num_rows)))
+    states.acquire(rows)
+    yield _seen("acquire", pool)
+    yield _seen("track", pool, states.track(rows[::2]))
+    states.commit(rows[::4])
+    yield _seen("commit", pool)
+    donated = states.donate(rows[::3])
+    yield _seen("donate", pool, donated)
+    yield _seen("held", pool, states.held(rows[1:]))
+    fill_slots(pool.state("ssm"), donated, 2.5, dim=1, backend=backend)
+    yield _seen("fill_slots", pool)
+    yield _seen(
+        "count_mismatches", pool, count_mismatches(pool.state("ssm"), states.slots, 2.5, dim=1, backend=backend)
+    )
+    states.release(rows)
+    states.free(donated)
+    yield _seen("release_states", pool)
+    # Send the ring round, so that pages come to lie on blocks that states have used.
+    spare = states.alloc(pool.num_blocks - 2 * num_rows)
+    states.free(donated[:0] if spare is None else spare)

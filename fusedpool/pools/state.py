@@ -1,0 +1,238 @@
+"""Recurrent state slots: a working slot and a ping-pong pair of checkpoints per request."""
+
+from functools import partial
+from typing import Literal, Self
+
+import numpy as np
+import numpy.typing as npt
+import torch
+
+from fusedpool.kernels import layout
+from fusedpool.kernels.arguments import HostInts, StateRows, check_count, check_index, plan_rows
+from fusedpool.kernels.backends import BackendChoice
+from fusedpool.kernels.layout import Kind
+from fusedpool.kernels.state import Entries, Ring, Side
+from fusedpool.pools import mirror
+from fusedpool.pools.audit import audit_entries
+from fusedpool.pools.base import Core, DeviceChoice, Pool, verb
+
+Policy = Literal["lazy", "eager"]
+STATE_OPERATIONS = ("acquire", "track", "commit", "donate", "release_states", "held", "alloc", "free", "free_segments")
+MAX_REQUESTS = 1 << 24
+
+
+def check_requests(max_requests: int, policy: Policy) -> int:
+    if not isinstance(policy, str) or policy not in mirror.ACQUIRE:
+        raise ValueError(f"policy must be 'lazy' or 'eager', not {policy!r}")
+    return check_count("max_requests", max_requests, 1, MAX_REQUESTS)
+
+
+class StatePool(Pool):
+    """`num_slots` state slots, with ids from 1, for up to `max_requests` rows.
+
+    An `eager` row takes both checkpoint slots up front. A `lazy` one takes one, takes the other only at a track
+    boundary, and frees the old one once the new checkpoint is written.
+    """
+
+    def __init__(
+        self,
+        num_slots: int,
+        max_requests: int,
+        *,
+        policy: Policy,
+        device: DeviceChoice = "cpu",
+        backend: BackendChoice = "auto",
+    ) -> None:
+        max_requests = check_requests(max_requests, policy)
+        core = Core(
+            {"state": check_count("num_slots", num_slots, 1, layout.MAX_ITEMS)}, STATE_OPERATIONS, device, backend
+        )
+        self._attach(core, max_requests, policy)
+
+    @classmethod
+    def _over(cls, core: Core, max_requests: int, policy: Policy) -> Self:
+        """The state slots of a larger pool."""
+        pool = cls.__new__(cls)
+        pool._attach(core, max_requests, policy)
+        return pool
+
+    def _attach(self, core: Core, max_requests: int, policy: Policy) -> None:
+        super().__init__(core)
+        state, ring = core.state, core.state.rings[0]
+        self._policy: Policy = policy
+        self._view = state.view(1, Side(ring, Kind.STATE))
+        self._donated = state.view(1, Side(ring, Kind.DONATED))
+        with torch.inference_mode(False):
+            slots = state.allocate(3 * max_requests, torch.int64).view(max_requests, 3)
+        self._entries = Entries(slots, state.allocate(max_requests, torch.int32), policy == "eager")
+        self._mirror = np.zeros(max_requests, np.uint8)
+        core.resets.append(partial(_reset, self._entries, self._mirror))
+        core.audits.append(partial(_audit, self._entries, self._mirror, ring))
+        core.recoveries.append(partial(_relearn, self._entries, self._mirror))
+        core.resets[-1]()
+
+    @property
+    def num_slots(self) -> int:
+        return self._view.main.ring.capacity
+
+    @property
+    def max_requests(self) -> int:
+        return len(self._mirror)
+
+    @property
+    def policy(self) -> Policy:
+        return self._policy
+
+    @property
+    def slots_per_request(self) -> int:
+        """What `acquire` takes for a row that holds nothing."""
+        return int(mirror.ACQUIRE[self._policy].moved[0])
+
+    @property
+    def slots(self) -> torch.Tensor:
+        """[max_requests, 3] int64: working slot, ping, pong; -1 where nothing is held. Read it, but never write it."""
+        return self._entries.slots
+
+    def available(self) -> int:
+        """A lower bound on the free slots; exact after `settle()`."""
+        return self._ledger.available(0)
+
+    @verb
+    def fits(self, num_slots: int) -> bool:
+        """Whether that many slots are free. Waits for the device only before a no that might be wrong."""
+        return self._ledger.fits(0, check_count("num_slots", num_slots))
+
+    @verb
+    def needs(self, rows: HostInts) -> int:
+        """How many slots `acquire(rows)` would take."""
+        _, _, bits = self._plan(rows, None, distinct=True)
+        return _moved(mirror.ACQUIRE[self._policy], bits)
+
+    @verb
+    def acquire(self, rows: HostInts, *, rows_device: torch.Tensor | None = None) -> bool:
+        """Give each row a working slot and its checkpoints, less what it holds already. False if those do not fit."""
+        planned, index, bits = self._plan(rows, rows_device, distinct=True)
+        transition = mirror.ACQUIRE[self._policy]
+        count = _moved(transition, bits)
+        if not self._ledger.fits(0, count):
+            return False
+        if count:
+            self._backend.acquire(self._view, self._begin("acquire"), self._entries, planned, count)
+            self._ledger.debit(0, count)
+            self._mirror.put(index, transition.after.take(bits))
+        return True
+
+    @verb
+    def track(self, rows: HostInts, *, rows_device: torch.Tensor | None = None) -> torch.Tensor | None:
+        """At a track boundary: the slot for each row's next checkpoint, taken now where it has none. Or None."""
+        planned, index, bits = self._plan(rows, rows_device, distinct=True)
+        count = _moved(mirror.TRACK, bits)
+        if not self._ledger.fits(0, count):
+            return None
+        out = self._core.device.empty(planned.num_rows)
+        if planned.num_rows:
+            self._backend.track(self._view, self._begin("track"), self._entries, planned, count, out)
+            self._ledger.debit(0, count)
+            self._mirror.put(index, mirror.TRACK.after.take(bits))
+        return out
+
+    @verb
+    def commit(self, rows: HostInts, *, rows_device: torch.Tensor | None = None) -> None:
+        """Each row's tracked entry is now its newest checkpoint. A lazy pool frees the old one."""
+        planned, index, bits = self._plan(rows, rows_device, distinct=True)
+        if not planned.num_rows:
+            return
+        if bits.min() < mirror.TRACKED:
+            raise ValueError(
+                f"row {index[np.argmax(bits < mirror.TRACKED)]} has no tracked checkpoint; call track first"
+            )
+        self._backend.commit(self._view, self._begin("commit"), self._entries, planned)
+        self._note_free(mirror.COMMIT[self._policy], index, bits)
+
+    @verb
+    def donate(self, rows: HostInts, *, rows_device: torch.Tensor | None = None) -> torch.Tensor:
+        """Take each row's newest checkpoint out of it, for a prefix cache; -1 where it has none."""
+        planned, index, bits = self._plan(rows, rows_device, distinct=True)
+        out = self._core.device.empty(planned.num_rows)
+        if planned.num_rows:
+            self._backend.donate(self._view, self._begin("donate"), self._entries, planned, out)
+            self._mirror.put(index, mirror.DONATE.after.take(bits))
+        return out
+
+    @verb
+    def release(self, rows: HostInts, *, rows_device: torch.Tensor | None = None) -> None:
+        """Free all that the rows hold. Where nothing is held, nothing is done."""
+        planned, index, bits = self._plan(rows, rows_device, distinct=False)
+        if np.count_nonzero(bits):
+            self._backend.release_states(self._view, self._begin("release_states"), self._entries, planned)
+            self._note_free(mirror.RELEASE, index, bits)
+
+    @verb
+    def held(self, rows: HostInts, *, rows_device: torch.Tensor | None = None) -> torch.Tensor:
+        """How many slots the rows hold, counted on the device: a scalar tensor."""
+        planned = plan_rows(len(self._mirror), self._device, rows, rows_device, distinct=False)
+        out = self._core.device.empty(1)
+        if not planned.num_rows:
+            return out.zero_()[0]
+        self._backend.held(self._view, self._begin("held"), self._entries, planned, out)
+        return out[0]
+
+    @verb
+    def alloc(self, num_slots: int) -> torch.Tensor | None:
+        """Slots that belong to no row, like donated ones. Or None."""
+        num_slots = check_count("num_slots", num_slots)
+        if not self._ledger.fits(0, num_slots):
+            return None
+        out = self._core.device.empty(num_slots)
+        if num_slots:
+            self._backend.alloc(self._donated, self._begin("alloc"), num_slots, out)
+            self._ledger.debit(0, num_slots)
+        return out
+
+    @verb
+    def free(self, slots: torch.Tensor, *, counted: bool = False) -> None:
+        """Take donated slots back; -1 is skipped. A slot that a row still holds is a fault, and stays with its row.
+
+        `counted` promises that every entry is a different donated slot, so that they count at once.
+        """
+        slots = check_index("slots", slots, self._device)
+        count = slots.numel()
+        if count and counted:
+            self._backend.free_segments(self._donated, self._begin("free_segments"), [slots], count)
+            self._ledger.credit(0, count)
+        elif count:
+            self._ledger.doubt(0)
+            self._backend.free(self._donated, self._begin("free"), slots)
+
+    def _plan(
+        self, rows: HostInts, copy: torch.Tensor | None, *, distinct: bool
+    ) -> tuple[StateRows, npt.NDArray[np.int32], mirror.Bits]:
+        planned = plan_rows(len(self._mirror), self._device, rows, copy, distinct=distinct)
+        index = np.frombuffer(planned.packed, np.int32)
+        return planned, index, self._mirror.take(index)
+
+    def _note_free(self, transition: mirror.Transition, index: npt.NDArray[np.int32], bits: mirror.Bits) -> None:
+        if count := _moved(transition, bits):
+            self._ledger.credit(0, count)
+        self._mirror.put(index, transition.after.take(bits))
+
+
+def _moved(transition: mirror.Transition, bits: mirror.Bits) -> int:
+    return int(transition.moved.take(bits).sum())
+
+
+def _reset(entries: Entries, bits: mirror.Bits) -> None:
+    entries.slots.fill_(-1)
+    entries.newest.zero_()
+    bits[:] = 0
+
+
+def _audit(entries: Entries, bits: mirror.Bits, ring: Ring, _: Core) -> None:
+    slots = entries.slots.cpu().numpy()
+    differing = np.flatnonzero(mirror.bits_of(slots, entries.newest.cpu().numpy()) != bits & (mirror.TRACKED - 1))
+    audit_entries(slots, ring, differing)
+
+
+def _relearn(entries: Entries, bits: mirror.Bits) -> None:
+    actual = mirror.bits_of(entries.slots.cpu().numpy(), entries.newest.cpu().numpy())
+    np.copyto(bits, actual, where=actual != bits & (mirror.TRACKED - 1))
