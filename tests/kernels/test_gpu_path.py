@@ -1,12 +1,14 @@
 """The GPU launch code, against stand-ins for the runtime: its syncs, uploads, launches, streams and compiles."""
 
 import random
+from functools import partial
 
 import pytest
 import torch
 
-from fusedpool import PagePool, WindowPool, count_mismatches, fill_slots
+from fusedpool import PagePool, StatePool, WindowPool, count_mismatches, fill_slots
 from fusedpool.kernels.layout import PHASES
+from fusedpool.pools.state import STATE_OPERATIONS
 from tests.rig import tools
 from tests.rig.fake_gpu import FakeGpu, TorchCalls
 from tests.rig.targets import DEVICE
@@ -33,7 +35,7 @@ def batch_calls(pool, count, device, backend, copies=False):
         extra = {f"{name}_device": torch.tensor(values, device=device) for name, values in columns.items() if copies}
         return verb, lambda: getattr(pool, verb)(table, **columns, **extra), int(not copies)
 
-    segments = list(slots.view(count, PAGE))
+    segments, rows = list(slots.view(count, PAGE)), list(range(count))
     return [
         ("alloc", lambda: pool.alloc(count * PAGE), 0),
         ("translate", lambda: pool.translate(slots), 0),
@@ -42,12 +44,21 @@ def batch_calls(pool, count, device, backend, copies=False):
         ("free_segments", lambda: pool.free_segments(segments), int(count > 1)),
         ranged("extend", old_lens=0, new_lens=8),
         ranged("decode", new_lens=9),
+        ("step", lambda: pool.step(table, rows, [9] * count, release=(rows, [8] * count, [9] * count)), 1),
+        ("append", lambda: pool.append(table[:, 8], [9] * count, [10] * count), 1),
         ranged("evict", starts=0, ends=4),
         ranged("release", starts=4, ends=9),
         ("free", lambda: pool.free(table[:, 0]), 0),
         ("fill_slots", lambda: fill_slots(buffers, slots, 1, backend=backend), 1),
         ("count_mismatches", lambda: count_mismatches(buffers, slots, 1, backend=backend), 1),
     ]
+
+
+def state_calls(pool, count, device, copies=False):
+    rows = list(range(count))
+    extra = {"rows_device": torch.tensor(rows, device=device)} if copies else {}
+    verbs = {name: name for name in ("acquire", "track", "commit", "held", "donate")} | {"release_states": "release"}
+    return [(name, partial(getattr(pool, verb), rows, **extra), int(not copies)) for name, verb in verbs.items()]
 
 
 def warm_markers(gpu):
@@ -59,9 +70,11 @@ def warm_markers(gpu):
 @pytest.mark.parametrize("count", [1, 2048])
 def test_a_batch_is_at_most_one_upload_and_one_launch_and_never_waits(make_gpu, count, copies):
     gpu = make_gpu("meta")
-    pool = gpu.build(WindowPool, 10_000, 10_000, PAGE)
+    pool = gpu.build(WindowPool, 20_000, 20_000, PAGE)
     warm_markers(gpu)
-    for operation, call, uploads in batch_calls(pool, count, "meta", gpu.variant, copies):
+    states = gpu.build(StatePool, 10_000, count, policy="lazy")
+    calls = batch_calls(pool, count, "meta", gpu.variant, copies) + state_calls(states, count, "meta", copies)
+    for operation, call, uploads in calls:
         gpu.log.clear()
         with TorchCalls() as torch_calls:
             call()
@@ -72,8 +85,8 @@ def test_a_batch_is_at_most_one_upload_and_one_launch_and_never_waits(make_gpu, 
         spread = launches[0][1] > 1
         assert len(launches) == (PHASES[operation] if spread else 1) <= 3
         assert not (spread and count == 1)
-        assert not (spread and operation == "decode")
-    assert pool.stats().host_syncs == 0
+        assert not (spread and operation in ("decode", "step", *STATE_OPERATIONS[:6]))
+    assert pool.stats().host_syncs == states.stats().host_syncs == 0
 
 
 def test_large_inputs_spread_over_the_gpu(make_gpu):
@@ -185,6 +198,7 @@ def test_a_real_gpu_never_syncs_or_compiles_while_serving(variant, monkeypatch):
     pool = WindowPool(1 << 22, 1 << 22, PAGE, device="cuda", backend=variant)
     calls = batch_calls(pool, 2048, "cuda", variant)
     calls[-1][1]()
+    calls += state_calls(StatePool(10_000, 2048, policy="lazy", device="cuda", backend=variant), 2048, "cuda")
     monkeypatch.setattr("triton.compile" if variant == "triton" else "cupy.RawKernel", None)
     torch.cuda.set_sync_debug_mode("error")
     try:

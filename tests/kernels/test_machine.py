@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from fusedpool import PagePool, WindowPool
-from tests.rig.targets import CPU, DEVICE, Rig, Target, params
+from fusedpool import PagePool, StatePool, WindowPool
+from tests.rig.targets import CPU, DEVICE, Rig, Target, params, small_unified
 from tests.rig.twins import TABLE, Twins
 
 pytest.importorskip("hypothesis")
@@ -29,16 +29,32 @@ class Machine(RuleBasedStateMachine):
         reckless=st.booleans(),
         size=st.sampled_from([1, 2, 3, 4, 8]),
         capacities=st.tuples(st.integers(3, 40), st.integers(3, 40)),
+        unified=st.booleans(),
+        policy=st.sampled_from(["lazy", "eager"]),
     )
-    def build(self, windowed, reckless, size, capacities):
+    def build(self, windowed, reckless, size, capacities, unified, policy):
         self.rig, self.windowed, self.reckless, self.size = Rig(self.target), windowed, reckless, size
-        self.capacities = capacities[: 1 + windowed]
-        pool_class = WindowPool if windowed else PagePool
-        self.twins = Twins(self.rig, pool_class, *self.capacities, size, table_shape=(ROWS, WIDTH))
+        self.unified, shape = unified, {"table_shape": (ROWS, WIDTH)}
+        if unified:
+            options = {"windowed": windowed, "max_requests": ROWS, "policy": policy}
+            self.twins = self.state_twins = Twins(self.rig, small_unified, sum(capacities), size, **shape, **options)
+            self.pages, self.states = self.twins.pool.pages, self.twins.pool.states
+        else:
+            self.twins = Twins(
+                self.rig, WindowPool if windowed else PagePool, *capacities[: 1 + windowed], size, **shape
+            )
+            self.state_twins = Twins(self.rig, StatePool, capacities[1] // 2, ROWS, policy=policy)
+            self.pages, self.states = self.twins.pool, self.state_twins.pool
+        self.tracked, self.donated = set(), []
         self.lens, self.evicted, self.loose = [0] * ROWS, [0] * ROWS, []
 
     def call(self, verb, *args, **kwargs):
-        result = self.twins.call(verb, *args, **kwargs)
+        return self.checked(self.twins.call("pages." * self.unified + verb, *args, **kwargs))
+
+    def call_states(self, verb, *args, **kwargs):
+        return self.checked(self.state_twins.call("states." * self.unified + verb, *args, **kwargs))
+
+    def checked(self, result):
         assert self.reckless or not isinstance(result, tuple)
         return None if isinstance(result, tuple) else result
 
@@ -53,17 +69,20 @@ class Machine(RuleBasedStateMachine):
         return [slot // self.size for slot in slots[:: self.size]]
 
     def check_ownership(self):
+        """Nothing is held twice. Returns what the ledger says of each ring, and what is really free."""
         rows = [self.twins.table[row, :length].tolist() for row, length in enumerate(self.lens)]
         pages = [page for run in rows + self.loose for page in self.pages_of(run)]
         assert len(set(pages)) == len(pages) and all(pages)
         assert all(slot % self.size == k % self.size for run in rows for k, slot in enumerate(run))
-        assert self.twins.pool.stats().rings[0].available <= self.capacities[0] - len(pages)
+        held = [pages]
         if self.windowed:
-            peers = [self.twins.pool.mapping[page * self.size].item() for page in pages]
-            live = [peer for peer in peers if peer]
-            assert len(set(live)) == len(live)
-            assert self.twins.pool.stats().rings[1].available <= self.capacities[1] - len(live)
-        return len(pages)
+            held.append([peer for page in pages if (peer := self.pages.mapping[page * self.size].item() // self.size)])
+        held.append([slot for slot in self.states.slots.flatten().tolist() + self.donated if slot != -1])
+        rings = self.pages.stats().rings + self.states.stats().rings
+        if self.unified:
+            rings, held = rings[:1], [[block for ids in held for block in ids]]
+        assert all(len(set(ids)) == len(ids) for ids in held)
+        return [(ring.available, ring.capacity - len(ids)) for ring, ids in zip(rings, held, strict=True)]
 
     @rule(count=st.integers(0, 24))
     def alloc(self, count):
@@ -134,6 +153,64 @@ class Machine(RuleBasedStateMachine):
     def translate(self, slots):
         self.call("translate", torch.tensor(slots, dtype=torch.int64))
 
+    @rule(data=st.data())
+    def append(self, data):
+        runs = self.loose[:3]
+        old = [len(run) for run in runs]
+        new = [length + data.draw(st.integers(0, 9)) for length in old]
+        last = torch.tensor([run[-1] for run in runs], dtype=data.draw(st.sampled_from([torch.int32, torch.int64])))
+        slots = self.call("append", last, old, new)
+        for run, length in zip(runs, new, strict=True) if slots else ():
+            while len(run) < length:
+                run.append(slots.pop(0))
+
+    @rule(finished=st.lists(st.integers(0, ROWS - 1), unique=True, max_size=2))
+    def step(self, finished):
+        rows = [row for row in range(ROWS) if row not in finished and self.lens[row] < WIDTH]
+        frees = {"release": [finished, [0] * len(finished), [self.lens[row] for row in finished]]}
+        if self.windowed:
+            leaving = [row for row in rows if self.evicted[row] is not None and self.evicted[row] < self.lens[row] - 2]
+            frees["evict"] = [leaving, [self.evicted[row] for row in leaving], [self.lens[row] - 2 for row in leaving]]
+            for row in leaving:
+                self.evicted[row] = self.lens[row] - 2
+        for row in finished:
+            self.lens[row] = self.evicted[row] = 0
+        if self.call("step", TABLE, rows, [self.lens[row] + 1 for row in rows], **frees) is not None:
+            for row in rows:
+                self.lens[row] += 1
+
+    @rule(
+        verb=st.sampled_from(["acquire", "track", "commit", "donate", "release", "held"]),
+        rows=some_rows,
+        copy=st.booleans(),
+    )
+    def state_verb(self, verb, rows, copy):
+        rows = [row for row in rows if row in self.tracked or verb != "commit"]
+        result = self.call_states(verb, rows, **{"rows_device": torch.tensor(rows, dtype=torch.int32)} if copy else {})
+        if verb == "track" and result is not None:
+            self.tracked.update(rows)
+        elif verb in ("commit", "release"):
+            self.tracked.difference_update(rows)
+        elif verb == "donate":
+            self.donated += result
+
+    @rule(count=st.integers(0, 3), counted=st.booleans())
+    def free_donated(self, count, counted):
+        self.donated += self.call_states("alloc", count) or []
+        slots, self.donated = self.donated[:4], self.donated[4:]
+        self.call_states("free", torch.tensor(slots, dtype=torch.int64), counted=counted and -1 not in slots)
+
+    @is_reckless
+    @rule(slots=wild_slots)
+    def free_any_states(self, slots):
+        self.call_states("free", torch.tensor(slots, dtype=torch.int64))
+
+    @precondition(lambda self: self.unified)
+    @rule()
+    def write_everywhere(self):
+        for pool in self.twins.pools:
+            pool.buffer.fill_(7)
+
     @is_reckless
     @rule(slots=wild_slots, data=st.data())
     def free_anything(self, slots, data):
@@ -161,14 +238,16 @@ class Machine(RuleBasedStateMachine):
     @rule()
     def tick(self):
         self.call("tick")
+        self.call_states("tick")
         if not self.reckless:
-            self.check_ownership()
+            assert all(available <= free for available, free in self.check_ownership())
 
     @rule()
     def settle(self):
         self.call("settle")
+        self.call_states("settle")
         if not self.reckless:
-            assert self.twins.pool.stats().rings[0].available == self.capacities[0] - self.check_ownership()
+            assert all(available == free for available, free in self.check_ownership())
 
     def teardown(self):
         if hasattr(self, "twins"):
@@ -176,6 +255,7 @@ class Machine(RuleBasedStateMachine):
             outcome = self.twins.call("audit")
             # Freeing one side alone can leave a mapping that dangles; the rings must be whole regardless.
             assert outcome is None or self.twins.pool._core.sides_apart
+            assert self.unified or self.state_twins.call("audit") is None
             self.rig.check_guards()
 
 

@@ -9,14 +9,14 @@ import torch
 from fusedpool import PagePool, WindowPool
 from fusedpool.kernels.cupy_build import CSRC
 from tests.rig import emulator
-from tests.rig.targets import COMPILED, Rig, Target, params
+from tests.rig.targets import COMPILED, Rig, Target, params, small_unified
 from tests.rig.twins import TABLE, Twins
 
 
 def exercise(rig, page_size, num_rows):
     """Every window verb over `num_rows` ragged rows, with faults, on rings that wrap round."""
     rng = random.Random(page_size)
-    capacity = 5 * num_rows
+    capacity = 6 * num_rows
     twins = Twins(rig, WindowPool, capacity, capacity - 3, page_size, table_shape=(num_rows, 5 * page_size))
     twins.call("free", torch.tensor(twins.call("alloc", 3 * num_rows * page_size)[::page_size]))
     rows, zeros = rng.sample(range(num_rows), num_rows), [0] * num_rows
@@ -26,7 +26,14 @@ def exercise(rig, page_size, num_rows):
     assert twins.call("extend", TABLE, rows, first, lens, new_lens_device=torch.tensor(lens))
     lens = [length + 1 for length in lens]
     assert twins.call("decode", TABLE, rows, lens)
-    twins.call("evict", TABLE, rows, zeros, [length // 2 for length in lens])
+    twins.call("evict", TABLE, rows[1::2], zeros[1::2], [length // 2 for length in lens[1::2]])
+    rolled_back = [length - 1 for length in lens]
+    leaving = [rows[::2], zeros[::2], [length // 2 for length in rolled_back[::2]]]
+    assert twins.call("step", TABLE, rows, lens, release=[rows, rolled_back, lens], evict=leaving)
+    appended = twins.call(
+        "append", torch.full((num_rows,), -1), zeros, [1] * num_rows, window_starts=[page_size] * num_rows
+    )
+    twins.call("free", torch.tensor(appended))
     assert twins.call("audit") is None
 
     def held(chosen):
@@ -54,6 +61,33 @@ def exercise(rig, page_size, num_rows):
 def test_wide_batches_match_the_reference(rig, page_size):
     interpreted = rig.target.variant == "triton" and rig.target.slow
     exercise(rig, page_size, num_rows=36 if interpreted else 300)
+
+
+@pytest.mark.parametrize("policy", ["lazy", "eager"])
+@pytest.mark.parametrize("rig", params(COMPILED), indirect=True)
+def test_wide_state_batches_on_one_buffer_match_the_reference(rig, policy):
+    num_rows = 20 if rig.target.variant == "triton" and rig.target.slow else 200
+    twins = Twins(rig, small_unified, 4 * num_rows, max_requests=num_rows, policy=policy)
+    rows = random.Random(0).sample(range(num_rows), num_rows)
+
+    def fill_with_pages():
+        slots = torch.tensor(twins.call("pages.alloc", 3 * num_rows))
+        for pool in twins.pools:
+            pool.buffer.fill_(255)
+        twins.call("pages.free_window", slots[::5])
+        twins.call("pages.free", slots)
+
+    fill_with_pages()
+    assert twins.call("states.acquire", rows[::3]) and twins.call("states.acquire", rows)
+    assert twins.call("states.track", rows[::2], rows_device=torch.tensor(rows[::2]))
+    twins.call("states.commit", rows[::4])
+    twins.call("states.free", torch.tensor(twins.call("states.donate", rows[::3])))
+    assert twins.call("states.held", rows) > num_rows
+    assert twins.call("audit") is None
+    twins.call("states.release", rows)
+    fill_with_pages()
+    assert twins.call("audit") is None
+    assert twins.pools[0].states.available() == 4 * num_rows
 
 
 @pytest.mark.parametrize("rig", params(COMPILED), indirect=True)

@@ -14,7 +14,7 @@ import torch
 
 from fusedpool.kernels.cupy_build import CSRC
 from fusedpool.kernels.device import Device, GpuDevice
-from fusedpool.kernels.state import View
+from fusedpool.kernels.state import Entries, View
 from tests.rig import tools
 
 LANES = Path(__file__).parent / "lanes"
@@ -95,6 +95,8 @@ class Emulated(Device):
             self._note(value.descriptor, holds_addresses=True)
             state = value.state
             self._note([state.control, state.mapping, state.memory, [(r.ids, r.marks) for r in state.rings]])
+        elif isinstance(value, Entries):
+            self._note([value.slots, value.newest])
         elif isinstance(value, dict | list | tuple):
             for item in value.values() if isinstance(value, dict) else value:
                 self._note(item)

@@ -44,6 +44,15 @@ def params(targets=EVERYDAY):
     return [pytest.param(t, id=str(t), marks=[pytest.mark.triton] * (t.variant == "triton")) for t in targets]
 
 
+def small_unified(num_blocks, page_size=2, *, windowed=True, max_requests=4, policy="lazy", **where):
+    """A unified pool in which a token is 32 bytes, and a state exactly fills a block."""
+    kv = fusedpool.KVLayout(layers=1, heads=1, head_dim=4, dtype=torch.float32)
+    state = fusedpool.StateLayout(layers=2, parts={"ssm": ((4 * page_size,), torch.float32)})
+    layouts = {"full": kv, "window": kv if windowed else None, "state": state}
+    num_bytes = (num_blocks + 1) * 32 * page_size
+    return fusedpool.UnifiedPool(num_bytes, **layouts, max_requests=max_requests, policy=policy, **where)
+
+
 class _FixedGrid(Launcher):
     """Launches a set number of blocks whatever the size, so that small cases cover the spread path."""
 
@@ -83,6 +92,9 @@ class Rig:
 
     def windows(self, *args, **kwargs):
         return self.build(fusedpool.WindowPool, *args, **kwargs)
+
+    def states(self, *args, **kwargs):
+        return self.build(fusedpool.StatePool, *args, **kwargs)
 
     def place(self, tensor):
         """A contiguous copy on the device, between guards. AddressSanitizer has its own."""

@@ -5,7 +5,7 @@ from operator import attrgetter
 import torch
 
 from fusedpool import PoolFault
-from fusedpool.kernels import layout
+from fusedpool.pools.selfcheck import device_state
 from tests.rig.targets import REFERENCE, Rig
 
 TABLE = object()  # stands for each twin's own table among the arguments
@@ -13,14 +13,7 @@ TABLE = object()  # stands for each twin's own table among the arguments
 
 def snapshot(pool):
     """All of a pool's lasting state, on the device and in the ledger."""
-    state = pool._core.state
-    return {
-        "control": state.control[: layout.START].tolist(),
-        "rings": [(ring.ids.tolist(), ring.marks.tolist()) for ring in state.rings],
-        "mapping": None if state.mapping is None else state.mapping.tolist(),
-        "memory": None if state.memory is None else state.memory.cpu().numpy().tobytes(),
-        "ledger": (pool.stats().rings, pool.stats().host_syncs),
-    }
+    return device_state(pool), pool.stats().rings, pool.stats().host_syncs
 
 
 def settle_fault(pool):
@@ -51,7 +44,9 @@ class Twins:
                 result = attrgetter(verb)(pool)(*own_args, **own_kwargs)
             except PoolFault as fault:
                 result = fault.kind, fault.page, fault.operation
-            outcomes.append(result.tolist() if isinstance(result, torch.Tensor) else result)
+            else:
+                result = _copy(result, torch.Tensor.tolist, None)
+            outcomes.append(result)
         assert outcomes[0] == outcomes[1], verb
         assert self.tables[0].tolist() == self.tables[1].tolist(), verb
         assert snapshot(self.pools[0]) == snapshot(self.pools[1]), verb
