@@ -10,7 +10,8 @@ import typer
 from typer import Option
 
 from fusedpool.cli._terminal import InputError, JsonFlag, console, print_error, print_json, print_table, progress, warn
-from fusedpool.replay.config import Config
+from fusedpool.replay.config import MAX_POOL_TOKENS, MAX_STATE_SLOTS, Config
+from fusedpool.replay.fit import Fit, fit_sizes, sglang_flags
 from fusedpool.replay.reader import read_trace
 from fusedpool.replay.report import Report, run_replay
 from fusedpool.replay.trace import MAX_TOKENS, ReplayError, Trace, burst
@@ -19,6 +20,13 @@ from fusedpool.replay.trace import MAX_TOKENS, ReplayError, Trace, burst
 class Model(StrEnum):
     dense = "dense"
     swa = "swa"
+    mamba = "mamba"
+    mamba_swa = "mamba-swa"
+
+
+class Policy(StrEnum):
+    lazy = "lazy"
+    eager = "eager"
 
 
 class Backend(StrEnum):
@@ -37,8 +45,8 @@ class TimeUnit(StrEnum):
     ns = "ns"
 
 
-def _number(value: float) -> float:
-    if math.isnan(value):  # which passes any min and max
+def _number(value: float | None) -> float | None:
+    if value is not None and math.isnan(value):  # which passes any min and max
         raise typer.BadParameter("nan is not a number.")
     return value
 
@@ -58,7 +66,9 @@ def replay(
     ] = None,
     limit: Annotated[int | None, Option(min=1, metavar="N", help="Replay only the first N requests to arrive.")] = None,
     time_unit: Annotated[TimeUnit | None, Option(help="Unit of numeric timestamps.  [default: detected]")] = None,
-    model: Annotated[Model, Option(case_sensitive=False, help="swa adds a sliding-window pool.")] = Model.dense,
+    model: Annotated[
+        Model, Option(case_sensitive=False, help="swa adds window pages, and mamba state slots.")
+    ] = Model.dense,
     page_size: Annotated[int, Option(min=1, max=65536, metavar="N", help="Tokens per page.")] = Config.page_size,
     full_tokens: Annotated[int | None, Option(metavar="N", help="Full pool size.  [default: from the trace]")] = None,
     window_tokens: Annotated[
@@ -67,6 +77,32 @@ def replay(
     window: Annotated[
         int | None, Option(min=1, max=MAX_TOKENS, metavar="N", help=f"Sliding window.  [default: {Config.window}]")
     ] = None,
+    state_slots: Annotated[
+        int | None, Option(min=1, max=MAX_STATE_SLOTS, metavar="N", help="State pool size.  [default: up to 516]")
+    ] = None,
+    state_tokens: Annotated[
+        int | None,
+        Option(
+            min=1, max=65536, metavar="N", help=f"A state slot's size, in tokens.  [default: {Config.state_tokens}]"
+        ),
+    ] = None,
+    policy: Annotated[
+        Policy | None, Option(case_sensitive=False, help="When the second checkpoint slot is taken.  [default: lazy]")
+    ] = None,
+    unified: Annotated[bool, Option("--unified", help="Put the memory of all the pools in one.")] = False,
+    prefix_cache: Annotated[
+        bool | None,
+        Option("--prefix-cache/--no-prefix-cache", help="Share prefixes by hash_ids.  [default: on for mamba models]"),
+    ] = None,
+    host_tokens: Annotated[
+        int, Option(min=0, max=MAX_POOL_TOKENS, metavar="N", help="Host memory that the prefix cache spills to.")
+    ] = Config.host_tokens,
+    turns: Annotated[
+        int, Option(min=1, max=1024, metavar="N", help="Split each request into a session of N turns.")
+    ] = Config.turns,
+    think_ms: Annotated[
+        float, Option(min=0, max=1e9, callback=_number, metavar="X", help="Pause between a session's turns.")
+    ] = Config.think_ms,
     no_decode_reserve: Annotated[
         bool, Option("--no-decode-reserve", help="Let admission take the window pages that the next decode needs.")
     ] = False,
@@ -94,6 +130,17 @@ def replay(
     device: Annotated[str, Option(metavar="NAME", help="Where the pools live: cpu, cuda or cuda:N.")] = Config.device,
     backend: Annotated[Backend, Option(case_sensitive=False, help="Which kernels run.")] = Backend.auto,
     verify: Annotated[bool, Option("--verify", help="Mark every slot, and check it before it goes back.")] = False,
+    fit: Annotated[bool, Option("--fit", help="Find the smallest pools that carry the trace.")] = False,
+    max_wait: Annotated[
+        float | None,
+        Option(
+            min=0,
+            max=1e9,
+            callback=_number,
+            metavar="SECONDS",
+            help="Longest queueing delay for --fit.  [default: 1 more than with memory to spare]",
+        ),
+    ] = None,
     plot: Annotated[Path | None, Option(metavar="FILE", help="Draw usage, requests and retractions.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -104,6 +151,8 @@ def replay(
     \b
     Examples:
       fusedpool replay trace.csv --model swa --verify --plot usage.png
+      fusedpool replay trace.jsonl --model mamba-swa --policy lazy --unified
+      fusedpool replay trace.csv --model swa --fit --max-wait 5
       fusedpool replay --burst 256x4096x3072 --model swa --window 128 \\
           --page-size 256 --full-tokens 2000128 --window-tokens 230400
     """
@@ -113,6 +162,14 @@ def replay(
         full_tokens=full_tokens,
         window_tokens=window_tokens,
         window=window or Config.window,
+        state_slots=state_slots,
+        state_tokens=state_tokens or Config.state_tokens,
+        policy="eager" if policy is Policy.eager else "lazy",
+        unified=unified,
+        prefix_cache=prefix_cache,
+        host_tokens=host_tokens,
+        turns=turns,
+        think_ms=think_ms,
         max_running=max_running,
         chunk_tokens=chunk_tokens,
         decode_reserve=not no_decode_reserve,
@@ -126,19 +183,34 @@ def replay(
         verify=verify,
     )
     if not config.windowed and (window or window_tokens is not None or no_decode_reserve):
-        warn(f"--window, --window-tokens and --no-decode-reserve do nothing for --model {model}; use --model swa")
+        warn(f"--window, --window-tokens and --no-decode-reserve do nothing for --model {model}; use swa or mamba-swa")
+    if not config.stateful and (state_slots or state_tokens or policy):
+        warn(f"--state-slots, --state-tokens and --policy do nothing for --model {model}; use mamba or mamba-swa")
+    if max_wait is not None and not fit:
+        raise InputError("--max-wait is the delay that --fit allows; add --fit")
     try:
         if plot:
             from fusedpool.replay.plot import check_plot_path, save_plot  # matplotlib is slow to import
 
             check_plot_path(plot)
         requests = _load(trace, burst_shape, limit, time_unit)
+        if requests.prefixes is None and (prefix_cache or host_tokens):
+            warn(f"{requests.name} has no hash_ids for a whole block of 512 tokens, so nothing is cached")
+        elif host_tokens and not config.caches(requests):
+            warn("--host-tokens does nothing without --prefix-cache")
+        found = None
+        if fit:
+            with progress("fitting, one replay at a time", len(requests)) as on_progress:
+                found = fit_sizes(requests, config, max_wait, on_progress)
         with progress("replaying", len(requests)) as on_progress:
-            report, timeline = run_replay(requests, config, keep_timeline=bool(plot), on_progress=on_progress)
-        if as_json:
-            print_json(asdict(report))
-        else:
-            _print_summary(report, config)
+            report, timeline = run_replay(
+                requests,
+                config,
+                sizes=found.sizes if found else None,
+                keep_timeline=bool(plot),
+                on_progress=on_progress,
+            )
+        _print_report(report, config, None if report.failed else found, as_json)
         _print_problems(report)
         if plot:
             save_plot(report, timeline, plot)
@@ -156,19 +228,34 @@ def _load(path: str | None, burst_shape: str | None, limit: int | None, time_uni
     raise InputError("give either a trace file or --burst, such as --burst 256x4096x3072" + ", not both" * bool(path))
 
 
-def _print_summary(report: Report, config: Config) -> None:
+def _print_report(report: Report, config: Config, fit: Fit | None, as_json: bool) -> None:
+    flags = sglang_flags(report, config)
+    if as_json:
+        fitted = {"max_wait": fit.max_wait, "replays": fit.replays, "sglang_flags": flags} if fit else None
+        print_json(asdict(report) | {"fit": fitted})
+        return
+    _print_summary(report, config, "fitted" if fit else "from the trace")
+    if fit:
+        found = f"smallest pools with no retraction and no wait over {fit.max_wait:g} s, from {fit.replays} replays"
+        console().print(f"\n{found}\nSGLang: {flags}", soft_wrap=True)
+
+
+def _print_summary(report: Report, config: Config, chosen: str) -> None:
     out = console()
     settings = [report.model, f"page {report.page_size:,}"]
     if config.windowed:
         settings += [f"window {report.window:,}", f"decode reserve {'on' if report.decode_reserve else 'off'}"]
+    if config.stateful:
+        settings.append(config.policy)
     name = "".join(char if char.isprintable() else "?" for char in report.trace)
     out.print(f"{name}: {', '.join(settings)}", style="bold", soft_wrap=True)
     out.print(f"clock: {report.step_ms:g} ms a step + {report.token_us:g} us a token\n", soft_wrap=True)
 
-    given = {"full": config.full_tokens, "window": config.window_tokens}
+    given = {"full": config.full_tokens, "window": config.window_tokens, "state": config.state_slots}
+    given["unified"] = any(given.values())
     pools = [
-        (name, f"{tokens:,}", "given" if given[name] else "from the trace", f"{report.peak_usage[name]:.1%}")
-        for name, tokens in report.pool_tokens.items()
+        (name, report.size_of(name).removesuffix(" tokens"), "given" if given[name] else chosen, f"{peak:.1%}")
+        for name, peak in report.peak_usage.items()
     ]
     print_table(("pool", "tokens", "size", "peak usage"), pools)
     out.print()
@@ -179,9 +266,18 @@ def _print_summary(report: Report, config: Config) -> None:
         ("tokens in / out", f"{report.input_tokens:,} / {report.output_tokens:,}"),
         ("peak running / limit", f"{report.peak_running:,} / {report.max_running:,}"),
         ("wait p50 / p99 / max", " / ".join(f"{wait:,.2f}" for wait in report.wait_seconds.values()) + " s"),
+    ]
+    if report.prefix_cache:
+        rows.append(("cache hit rate", f"{report.cache_hit_rate:.1%}"))
+        rows.append(("spills / load-backs", f"{report.spills:,} / {report.load_backs:,}"))
+    if config.stateful:
+        rows.append(("checkpoints skipped", f"{report.skipped_checkpoints:,}"))
+    if report.turns > 1:
+        rows.append(("sessions closed early", f"{report.closed_sessions:,}"))
+    rows += [
         ("steps", f"{report.steps:,} in {report.modelled_seconds:,.1f} modelled s"),
         ("launches / host syncs", f"{report.launches:,} / {report.host_syncs:,}"),
-        ("leaked pages", f"{report.leaked:,}"),
+        ("leaked pages and slots" if config.stateful else "leaked pages", f"{report.leaked:,}"),
         ("marker mismatches", f"{report.marker_mismatches:,}" if report.verified else "not checked"),
         ("ran in", f"{report.wall_seconds:,.1f} s on {report.device} ({report.backend} back end)"),
     ]
@@ -194,5 +290,5 @@ def _print_problems(report: Report) -> None:
     if report.failed:
         faults = f"; first fault: {report.faults[0]}" if report.faults else ""
         print_error(
-            f"the pools failed: {report.leaked:,} pages leaked, {report.marker_mismatches:,} mismatches{faults}"
+            f"the pools failed: {report.leaked:,} pages or slots lost, {report.marker_mismatches:,} mismatches{faults}"
         )

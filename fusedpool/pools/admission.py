@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from fusedpool.kernels.arguments import HostInts, check_count
 from fusedpool.pools.page import PagePool
+from fusedpool.pools.state import StatePool
+from fusedpool.pools.unified import UnifiedPool
 from fusedpool.pools.window import WindowPool
 
 
@@ -17,9 +19,9 @@ class Quote:
     """What one request costs, priced once. Token counts are whole pages' worth."""
 
     total_tokens: int
-    """Full-side room to set aside: the rest of the prompt and the expected output."""
+    """Full-side room to set aside: the rest of the prompt, the expected output and `shared_tokens`."""
     current_tokens: int
-    """The part of `total_tokens` that this chunk allocates."""
+    """The part of `total_tokens` that this chunk allocates, `shared_tokens` included."""
     window_tokens: int
     """Window room to set aside: the rest of the prompt and, under the decode reserve, the first decode."""
     window_rings: int
@@ -28,6 +30,12 @@ class Quote:
     """The most that it ever holds on the full side, if it writes all its output."""
     peak_window_tokens: int
     """The most that it ever holds on the window side."""
+    state_slots: int = 0
+    """The state slots that it has yet to take."""
+    shared_tokens: int = 0
+    """The KV room that those slots use up: 0 unless pages and states share a unified pool."""
+    row: int | None = None
+    """Its row in the state pool, if it was quoted with one."""
 
 
 class AdmissionBudget:
@@ -37,6 +45,7 @@ class AdmissionBudget:
     pool and leave nothing for the next decode. The budget sets those pages aside first.
 
     Args:
+        states: the state pool beside static pages. A `UnifiedPool` brings its own.
         running_lens: the tokens that each running request holds.
         remaining_tokens: the tokens that each may still write.
         decode_tokens: the tokens that one decode takes per request: 1, plus any draft tokens.
@@ -48,8 +57,9 @@ class AdmissionBudget:
 
     def __init__(
         self,
-        pool: PagePool | WindowPool,
+        pool: PagePool | WindowPool | UnifiedPool,
         *,
+        states: StatePool | None = None,
         running_lens: HostInts = (),
         remaining_tokens: HostInts = (),
         decode_tokens: int = 1,
@@ -58,8 +68,15 @@ class AdmissionBudget:
         sliding_window: int | None = None,
         window_rings: int | None = None,
     ) -> None:
+        if isinstance(pool, UnifiedPool):
+            if states is not None and states is not pool.states:
+                raise ValueError("a UnifiedPool has its own state slots; leave `states` out")
+            states = pool.states
+            pool = pool.pages
         if not isinstance(pool, PagePool | WindowPool):
-            raise TypeError(f"pool must be a PagePool or a WindowPool, not {type(pool).__name__}")
+            raise TypeError(f"pool must be a PagePool, a WindowPool or a UnifiedPool, not {type(pool).__name__}")
+        if not isinstance(states, StatePool | None):
+            raise TypeError(f"states must be a StatePool, not {type(states).__name__}")
         lens, remaining = _counts("running_lens", running_lens), _counts("remaining_tokens", remaining_tokens)
         if len(lens) != len(remaining):
             raise ValueError(f"running_lens has {len(lens)} entries but remaining_tokens has {len(remaining)}")
@@ -68,6 +85,12 @@ class AdmissionBudget:
         self._page_size = pool.page_size
         self._full = pool.full if isinstance(pool, WindowPool) else pool
         self._window = pool.window if isinstance(pool, WindowPool) and window_rings is None else None
+        self._states = states
+        # Asked of the parts, so that a unified pool that is passed piecemeal is still judged jointly.
+        self._states_share = states is not None and states._core is pool._core
+        self._window_shares = self._window is not None and pool._peer_ring == pool._ring
+        self._slots_claimed = 0
+        self._slots_by_row: dict[int, int] = {}
         self._decode_tokens = check_count("decode_tokens", decode_tokens, least=1)
         self._decode_reserve = decode_reserve
         self._output_ratio = output_ratio
@@ -85,12 +108,21 @@ class AdmissionBudget:
         self._window_claimed = self._whole_pages_sum(lens + self._decode_tokens) - held if decode_reserve else 0
 
     def quote(
-        self, *, prompt_tokens: int, max_new_tokens: int, held_tokens: int = 0, chunk_tokens: int | None = None
+        self,
+        *,
+        prompt_tokens: int,
+        max_new_tokens: int,
+        held_tokens: int = 0,
+        chunk_tokens: int | None = None,
+        row: int | None = None,
     ) -> Quote:
         """Price a request that already holds `held_tokens` of its prompt and now prefills up to `chunk_tokens` more.
 
         The price covers the whole rest of the prompt, so a request whose first chunk is admitted can always finish
         its prefill, as long as its next chunk is the first thing that the next pass admits.
+
+        With `row`, it pays only for the state slots that the row lacks now, and pays for them once, whether they are
+        bound before `admit`, after it or after the pass. Without, it pays for a whole set.
         """
         prompt, output = check_count("prompt_tokens", prompt_tokens), check_count("max_new_tokens", max_new_tokens)
         held = check_count("held_tokens", held_tokens)
@@ -106,34 +138,76 @@ class AdmissionBudget:
         if self._window is not None:
             window_tokens = self._whole_pages(prompt + (first_decode if self._decode_reserve else 0)) - paid
             peak_window_tokens = max(self._whole_pages(prompt + first_decode), self._sliding_peak(prompt, output))
+        row = None if row is None else check_count("row", row)
+        state_slots = 0
+        if self._states is not None:
+            state_slots = self._states.slots_per_request if row is None else self._states.needs([row])
+        shared = state_slots * self._page_size if self._states_share else 0
         return Quote(
-            total_tokens=self._whole_pages(prompt + math.ceil(output * self._output_ratio) + drafts) - paid,
-            current_tokens=self._whole_pages(chunk_end) - paid,
+            total_tokens=self._whole_pages(prompt + math.ceil(output * self._output_ratio) + drafts) - paid + shared,
+            current_tokens=self._whole_pages(chunk_end) - paid + shared,
             window_tokens=window_tokens,
             window_rings=int(self._free_rings is not None and held == 0),
             peak_tokens=self._whole_pages(prompt + output + drafts),
             peak_window_tokens=peak_window_tokens,
+            state_slots=state_slots,
+            shared_tokens=shared,
+            row=row,
         )
 
     def admit(self, quote: Quote) -> bool:
         """Debit `quote` if it fits beside all that is set aside already. A refusal debits nothing."""
-        full, window = self._full_claimed + quote.total_tokens, self._window_claimed + quote.window_tokens
-        if self._free_rings is not None and quote.window_rings > self._free_rings:
+        if self.short_of(quote):
             return False
-        if not self._full.fits(full) or (self._window is not None and not self._window.fits(window)):
-            return False
-        self._full_claimed, self._window_claimed = full, window
+        self._full_claimed += quote.total_tokens - quote.shared_tokens
+        self._window_claimed += quote.window_tokens
+        self._slots_claimed += quote.state_slots
+        if quote.row is not None and quote.state_slots:
+            self._slots_by_row[quote.row] = quote.state_slots
         if self._free_rings is not None:
             self._free_rings -= quote.window_rings
         return True
 
+    def short_of(self, quote: Quote) -> str | None:
+        """What `admit` would lack, so that a cache knows what to evict: full, window, state, unified or rings."""
+        if self._free_rings is not None and quote.window_rings > self._free_rings:
+            return "rings"
+        full = self._full_claimed + quote.total_tokens - quote.shared_tokens
+        slots = self._slots_claimed + quote.state_slots - self._slots_bound(quote)
+        demands = self._demands(full, self._window_claimed + quote.window_tokens, slots)
+        return next((name for name, pool, amount in demands if not pool.fits(amount)), None)
+
     def never_fits(self, quote: Quote) -> str | None:
         """Why even the empty pool cannot carry this request to its end, or None if it can."""
-        sides = ("full", self._full, quote.peak_tokens), ("window", self._window, quote.peak_window_tokens)
-        for name, side, needed in sides:
-            if side is not None and needed > (capacity := side.num_pages * self._page_size):
-                return f"needs {needed:,} tokens of the {name} pool, which holds {capacity:,}"
+        slots = 0 if self._states is None else self._states.slots_per_request
+        for name, pool, needed in self._demands(quote.peak_tokens, quote.peak_window_tokens, slots):
+            if isinstance(pool, StatePool):
+                unit, capacity = "slots", pool.num_slots
+            else:
+                unit, capacity = "tokens", pool.num_pages * self._page_size
+            if needed > capacity:
+                return f"needs {needed:,} {unit} of the {name} pool, which holds {capacity:,}"
         return None
+
+    def _demands(self, full: int, window: int, slots: int) -> list[tuple[str, PagePool | StatePool, int]]:
+        """What each ring must have free. Kinds that share one are added up: a slot takes a page's block."""
+        apart: list[tuple[str, PagePool | StatePool, int]] = []
+        if self._window_shares:
+            full += window
+        elif self._window is not None:
+            apart.append(("window", self._window, window))
+        if self._states_share:
+            full += slots * self._page_size
+        elif self._states is not None:
+            apart.append(("state", self._states, slots))
+        return [("unified" if self._window_shares or self._states_share else "full", self._full, full), *apart]
+
+    def _slots_bound(self, quote: Quote) -> int:
+        """Quoted slots that their rows have taken since, which the pool has therefore debited itself."""
+        if self._states is None:
+            return 0
+        quoted = self._slots_by_row if quote.row is None else self._slots_by_row | {quote.row: quote.state_slots}
+        return sum(quoted.values()) - self._states.needs(list(quoted)) if quoted else 0
 
     def _sliding_peak(self, prompt: int, output: int) -> int:
         """The most window tokens held in any decode after the first, each of which follows an eviction."""

@@ -2,6 +2,8 @@
 
 reader, cells   trace files           -> Trace
 config          settings and a Trace  -> Sizes
-scheduler       who runs when, on `memory`, which owns the pools and the `markers`
+scheduler       who runs when: from `waiting`, with the prefix `cache`, on `memory`
+memory          makes every call on the `pools`, and keeps the `markers`
 report, plot    what came of it
+fit             the smallest Sizes that carry a Trace
 """

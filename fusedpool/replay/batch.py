@@ -1,10 +1,12 @@
 """The running requests, one array per field, so that a step is a few array operations at any batch size."""
 
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from fusedpool import Holding
 from fusedpool.replay.trace import Ints
 
 
@@ -15,15 +17,24 @@ class Batch:
     ids: Ints
     rows: Ints  # in the table
     lens: Ints  # held now
+    starts: Ints  # pages before this token belong to the prefix cache; a multiple of the page size
     prefill_lens: Ints  # held once prefill ends: the prompt, and any output from before a retraction
-    final_lens: Ints  # held when the request is complete
+    final_lens: Ints  # held when the turn is complete
     evicted: Ints  # window pages before this token are gone; a multiple of the page size
 
     @classmethod
-    def start(cls, ids: list[int], rows: list[int], prefill_lens: list[int], final_lens: list[int]) -> "Batch":
-        """Requests that hold nothing yet."""
-        nothing = [0] * len(ids)
-        return cls(*np.array([ids, rows, nothing, prefill_lens, final_lens, nothing], np.int64))
+    def of(cls, requests: Sequence[tuple[int, Holding, int, int]]) -> "Batch":
+        """From each one's id, what it holds, and its lengths at the end of prefill and of the turn."""
+        fields = [(id_, at.row, at.length, at.start, mid, end, at.evicted) for id_, at, mid, end in requests]
+        return cls(*np.array(fields, np.int64).reshape(-1, 7).T.copy())
+
+    def holdings(self) -> dict[Hashable, Holding]:
+        """By request."""
+        fields = (field.tolist() for field in (self.ids, self.rows, self.lens, self.starts, self.evicted))
+        return {
+            id_: Holding(row=row, length=length, start=start, evicted=evicted)
+            for id_, row, length, start, evicted in zip(*fields, strict=True)
+        }
 
     def __len__(self) -> int:
         return len(self.ids)

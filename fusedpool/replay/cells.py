@@ -1,18 +1,22 @@
-"""Token counts and timestamps, as programs and spreadsheets spell them.
+"""Token counts, timestamps and hash ids, as programs and spreadsheets spell them.
 
 Each parser raises `ValueError` with the end of a sentence that begins with the column and its value.
 """
 
+import hashlib
 import math
 import re
 from datetime import UTC, datetime
 
-from fusedpool.replay.trace import MAX_TOKENS
+import numpy as np
+
+from fusedpool.replay.trace import BLOCK_TOKENS, MAX_TOKENS, Ints
 
 _SPACERS = " '_\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
 _GROUPED = re.compile(rf"[1-9]\d{{0,2}}([.,{_SPACERS}])\d{{3}}(?:\1\d{{3}})*(?:(?!\1)[.,](\d+))?")
 _NUMBER = re.compile(r"[+-]?(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:[eE][+-]?\d+)?")
 _YEAR_FIRST = re.compile(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:[ T]+(\d\d?)(:.*?))?\s*(?:UTC|GMT)?")
+_NO_PREFIXES = np.zeros(0, np.int64)
 _AMBIGUOUS = "could have a decimal mark or a thousands separator; write numbers like 4000 or 12.345"
 
 
@@ -51,6 +55,20 @@ def parse_time(cell: str, decimal: str | None) -> tuple[float, bool]:
     except ValueError:
         moment = _parse_loose_date(cell)
     return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp(), True
+
+
+def parse_prefixes(hash_ids: object, prompt: int) -> Ints:
+    """An id for each prefix of whole blocks. It covers all earlier blocks too, which a file's own ids need not."""
+    if hash_ids is None:
+        return _NO_PREFIXES
+    # Numbers arrive as their text.
+    if not isinstance(hash_ids, list) or not all(isinstance(block, str) for block in hash_ids):
+        raise ValueError("is not a list of numbers or strings")
+    digest, ids = hashlib.blake2b(digest_size=8), []
+    for block in hash_ids[: prompt // BLOCK_TOKENS]:
+        digest.update(repr(block).encode())
+        ids.append(digest.digest())
+    return np.frombuffer(b"".join(ids), np.int64)
 
 
 def _parse_loose_date(cell: str) -> datetime:

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fusedpool.pools.state import Policy
 from fusedpool.replay.trace import Ints, ReplayError, Trace
 
 MAX_POOL_TOKENS = 1 << 27
+MAX_STATE_SLOTS = 1 << 20
 MAX_TABLE_ENTRIES = 1 << 30
 DEFAULT_MAX_RUNNING = 1024
 # A pool of unstated size holds the largest request beside this many average ones.
@@ -23,6 +25,14 @@ class Config:
     full_tokens: int | None = None
     window_tokens: int | None = None
     window: int = 1024
+    state_slots: int | None = None
+    state_tokens: int = 1024
+    policy: Policy = "lazy"
+    unified: bool = False
+    prefix_cache: bool | None = None
+    host_tokens: int = 0
+    turns: int = 1
+    think_ms: float = 5000.0
     max_running: int | None = None
     chunk_tokens: int = 8192
     decode_reserve: bool = True
@@ -37,7 +47,14 @@ class Config:
 
     @property
     def windowed(self) -> bool:
-        return self.model == "swa"
+        return self.model in ("swa", "mamba-swa")
+
+    @property
+    def stateful(self) -> bool:
+        return self.model in ("mamba", "mamba-swa")
+
+    def caches(self, trace: Trace) -> bool:
+        return trace.prefixes is not None and (self.stateful if self.prefix_cache is None else self.prefix_cache)
 
     def step_seconds(self, num_tokens: int) -> float:
         """The clock: how long a prefill or decode step over `num_tokens` takes."""
@@ -46,23 +63,38 @@ class Config:
 
 @dataclass(frozen=True, kw_only=True)
 class Sizes:
-    pool_tokens: dict[str, int]  # by pool name, whole pages' worth
+    page_size: int
+    capacities: dict[str, int]  # by pool name: slots for "state", and otherwise whole pages' worth of tokens
     max_running: int  # the table's rows
     max_len: int  # and its width
 
 
 def choose_sizes(trace: Trace, config: Config) -> Sizes:
     """Fill in the sizes that were not given, so that every request fits, and check all against the limits."""
-    page, decode_tokens = config.page_size, config.draft_tokens + 1
+    page = config.page_size
+    if config.unified:
+        if not config.stateful:
+            raise ReplayError(
+                f"--unified needs state slots, which --model {config.model} lacks; use mamba or mamba-swa"
+            )
+        page *= -(-config.state_tokens // page)  # A block is one page or one state slot.
     longest = trace.prompts + trace.outputs + config.draft_tokens
-    pool_tokens = {"full": _pool_tokens("full", config.full_tokens, longest, page)}
+    capacities = {"full": _pool_tokens("full", config.full_tokens, longest, page, config)}
     if config.windowed:
-        # The whole prompt at first; later a window, which may start anywhere in a page.
+        # All that the last turn prefills at first; later a window, which may start anywhere in a page.
+        decode_tokens = config.draft_tokens + 1
+        prefill = trace.prompts + trace.outputs * (config.turns - 1) // config.turns
         sliding = np.minimum(longest, config.window + decode_tokens + page - 1)
-        peaks = np.maximum(trace.prompts + decode_tokens, sliding)
-        pool_tokens["window"] = _pool_tokens("window", config.window_tokens, peaks, page)
+        peaks = np.maximum(prefill + decode_tokens, sliding)
+        capacities["window"] = _pool_tokens("window", config.window_tokens, peaks, page, config)
+    if config.stateful:
+        # Under either policy, three for the request and one for the checkpoint that it donates.
+        capacities["state"] = config.state_slots or 4 * min(len(trace), AVERAGE_REQUESTS + 1)
+    if config.unified:
+        capacities = {"unified": _unified_tokens(capacities, page, config)}
 
-    max_len = int(longest.max(where=longest - config.draft_tokens <= pool_tokens["full"], initial=1))
+    most_tokens = next(iter(capacities.values()))
+    max_len = int(longest.max(where=longest - config.draft_tokens <= most_tokens, initial=1))
     most_rows = MAX_TABLE_ENTRIES // max_len
     max_running = min(config.max_running or min(DEFAULT_MAX_RUNNING, most_rows), len(trace))
     if max_running > most_rows:
@@ -70,16 +102,30 @@ def choose_sizes(trace: Trace, config: Config) -> Sizes:
             f"{max_running:,} running requests of up to {max_len:,} tokens are over the table's limit of "
             f"{MAX_TABLE_ENTRIES:,} entries; pass --max-running {most_rows} or less"
         )
-    return Sizes(pool_tokens=pool_tokens, max_running=max_running, max_len=max_len)
+    return Sizes(page_size=page, capacities=capacities, max_running=max_running, max_len=max_len)
 
 
-def _pool_tokens(name: str, given: int | None, peaks: Ints, page: int) -> int:
+def _unified_tokens(static: dict[str, int], page: int, config: Config) -> int:
+    """The memory of the static pools, in one."""
+    per_slot = config.state_tokens if config.state_slots else page
+    tokens = static["full"] + static.get("window", 0) + static["state"] * per_slot
+    if not page <= tokens <= MAX_POOL_TOKENS:
+        raise ReplayError(
+            f"--unified: the pools add up to {tokens:,} tokens, which must be from one block of {page:,} to "
+            f"{MAX_POOL_TOKENS:,}; change their sizes or --state-tokens"
+        )
+    return tokens // page * page
+
+
+def _pool_tokens(name: str, given: int | None, peaks: Ints, page: int, config: Config) -> int:
     if given is None:
         pages = -(-peaks // page)
         wanted = min(int(pages.sum()), int(pages.max() + AVERAGE_REQUESTS * pages.mean()), MAX_POOL_TOKENS // page)
         return max(wanted, 1) * page
     if given > MAX_POOL_TOKENS:
         raise ReplayError(f"--{name}-tokens {given} is over the limit of {MAX_POOL_TOKENS:,}")
+    if config.unified and given >= 0:
+        return given  # Only the sum must be whole blocks.
     if given < page:
         raise ReplayError(f"--{name}-tokens {given} is less than one page of {page} tokens")
     whole = given // page * page

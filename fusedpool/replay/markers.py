@@ -1,28 +1,29 @@
-"""Stand-in KV buffers for `--verify`: a slot that two owners share ends up with the wrong marker."""
+"""Markers for `--verify`: a slot that two owners share, or that is loaded back wrong, ends up with the wrong one."""
 
 import numpy as np
 import torch
 
-from fusedpool import PagePool, WindowPool, count_mismatches, fill_slots
+from fusedpool import WindowPool, count_mismatches, fill_slots
 from fusedpool.replay.batch import Batch
+from fusedpool.replay.pools import Pools
 from fusedpool.replay.trace import Ints
 
 
 class Markers:
-    """One int64 per slot on each side. A marker names the request and the token's position in it."""
+    """A token's marker names the request that wrote it and its position.
 
-    def __init__(self, pool: PagePool | WindowPool, table: torch.Tensor, backend: str) -> None:
-        self._pool, self._backend = pool, backend
+    A request's state slots hold its marker for position 0, and a donated checkpoint that for where it was taken.
+    """
+
+    def __init__(self, pools: Pools, table: torch.Tensor, backend: str) -> None:
+        self._pool, self._backend = pools.pages, backend
         self._flat_table, self._width = table.view(-1), table.shape[1]
-        sides = (pool.full, pool.window) if isinstance(pool, WindowPool) else (pool,)
-        self._buffers = [
-            torch.zeros((side.num_pages + 1) * pool.page_size, dtype=torch.int64, device=table.device) for side in sides
-        ]
+        self._buffers, self._states = pools.token_buffers(), pools.state_buffer()
         self._mismatches = torch.zeros((), dtype=torch.int64, device=table.device)
 
     def write(self, batch: Batch, ends: Ints, slots: torch.Tensor) -> None:
         """Mark `slots`, which the pool has just given for tokens `batch.lens` up to `ends`."""
-        firsts, counts = self._first_markers(batch) + batch.lens, ends - batch.lens
+        firsts, counts = self._first_markers(batch.ids) + batch.lens, ends - batch.lens
         one_each = slots.numel() == len(counts) == np.count_nonzero(counts)  # as in nearly every step
         markers = self._on_device(firsts) if one_each else self._runs(firsts, counts)
         fill_slots(self._buffers[0], slots, markers, backend=self._backend)
@@ -39,18 +40,61 @@ class Markers:
             slots = self._pool.translate(slots)
             self._mismatches += count_mismatches(self._buffers[1], slots, markers, backend=self._backend)
 
+    def save_tokens(self, run: Batch) -> list[torch.Tensor]:
+        """Move a cached run's contents to the host, per side."""
+        return [self._save(buffer, slots) for buffer, slots in self._places(run)]
+
+    def load_tokens(self, run: Batch, saved: list[torch.Tensor]) -> None:
+        for (buffer, slots), contents in zip(self._places(run), saved, strict=True):
+            self._load(buffer, slots, contents)
+
+    def write_states(self, slots: torch.Tensor, ids: Ints, positions: Ints | int = 0) -> None:
+        """Mark `slots`, which has one slot or one row of slots for each of `ids`."""
+        fill_slots(self._states, slots.flatten(), self._state_markers(slots, ids, positions), backend=self._backend)
+
+    def check_states(self, slots: torch.Tensor, ids: Ints, positions: Ints | int = 0) -> None:
+        markers = self._state_markers(slots, ids, positions)
+        wrong = count_mismatches(self._states, slots.flatten(), markers, backend=self._backend)
+        self._mismatches += -(-wrong // self._states.shape[1])  # in slots, like the rest
+
+    def save_state(self, slot: torch.Tensor) -> list[torch.Tensor]:
+        return [self._save(self._states, slot)]
+
+    def load_state(self, slot: torch.Tensor, saved: list[torch.Tensor]) -> None:
+        self._load(self._states, slot, saved[0])
+
+    def copy_state(self, slot: torch.Tensor, source: torch.Tensor) -> None:
+        self._load(self._states, slot, self._states.index_select(0, source))
+
     def mismatches(self) -> int:
-        """The count so far. This is the only call here that reads from the device."""
         return int(self._mismatches.item())
+
+    def _save(self, buffer: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
+        contents = buffer.index_select(0, slots).cpu()
+        # Wiped, or a load-back that copies nothing would pass whenever it is given the same slots again.
+        fill_slots(buffer, slots, 0, backend=self._backend)
+        return contents
+
+    def _load(self, buffer: torch.Tensor, slots: torch.Tensor, contents: torch.Tensor) -> None:
+        buffer.index_copy_(0, slots, contents.to(buffer.device))
+
+    def _places(self, run: Batch) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        places = [(self._buffers[0], self._expected(run, run.starts, run.lens)[0].long())]
+        if isinstance(self._pool, WindowPool):
+            places.append((self._buffers[1], self._pool.translate(self._expected(run, run.evicted, run.lens)[0])))
+        return places
+
+    def _state_markers(self, slots: torch.Tensor, ids: Ints, positions: Ints | int) -> torch.Tensor:
+        return self._on_device((self._first_markers(ids) + positions).repeat(slots.numel() // len(ids)))
 
     def _expected(self, batch: Batch, starts: Ints, ends: Ints) -> tuple[torch.Tensor, torch.Tensor]:
         # Slots come from the table, as attention reads them, while `write` used those that the pool returned.
         counts = ends - starts
         slots = self._flat_table.index_select(0, self._runs(batch.rows * self._width + starts, counts))
-        return slots, self._runs(self._first_markers(batch) + starts, counts)
+        return slots, self._runs(self._first_markers(batch.ids) + starts, counts)
 
-    def _first_markers(self, batch: Batch) -> Ints:
-        return (batch.ids + 1) << 32  # never 0, which is what an unwritten slot holds
+    def _first_markers(self, ids: Ints) -> Ints:
+        return (ids + 1) << 32  # never 0, which is what an unwritten slot holds
 
     def _runs(self, firsts: Ints, counts: Ints) -> torch.Tensor:
         """`counts[i]` consecutive numbers from `firsts[i]`, for each i in turn."""

@@ -1,36 +1,39 @@
-"""The pools, the table and the markers: everything that a running request holds."""
+"""The pools, the table and the markers: everything that requests, sessions and the prefix cache hold."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import cast
 
 import numpy as np
 import torch
 
-from fusedpool import PagePool, PoolFault, WindowPool
-from fusedpool.kernels.device import resolve_device
+from fusedpool import Holding, PoolFault, PoolStats, Sessions, WindowPool
 from fusedpool.replay.batch import Batch
 from fusedpool.replay.config import Config, Sizes
 from fusedpool.replay.markers import Markers
-from fusedpool.replay.trace import Ints, ReplayError
+from fusedpool.replay.pools import build_pools
+from fusedpool.replay.prefix import Piece, Prefix
+from fusedpool.replay.trace import Ints
 
 
 class Memory:
-    """Carries out the scheduler's decisions on the real pools, and keeps each `Batch` in step with them."""
+    """Carries out the scheduler's decisions on the real pools, and keeps each `Batch` in step with them.
+
+    No other part of the replay changes a pool.
+    """
 
     def __init__(self, config: Config, sizes: Sizes) -> None:
-        device = _usable_device(config.device)
-        pages = [tokens // config.page_size for tokens in sizes.pool_tokens.values()]
-        self.pool: PagePool | WindowPool
-        if config.windowed:
-            pool = WindowPool(pages[0], pages[1], page_size=config.page_size, device=device, backend=config.backend)
-            self.pool, self._sides = pool, [pool.full, pool.window]
-        else:
-            self.pool = PagePool(pages[0], page_size=config.page_size, device=device, backend=config.backend)
-            self._sides = [self.pool]
+        pools = build_pools(config, sizes)
+        self.pool, self.states = pools.pages, pools.states
+        self._wholes, self._rings, self._capacities = pools.wholes, pools.rings, sizes.capacities
         # Left unwritten, so that the host maps only the part of each row that a request reaches.
-        self.table = torch.empty(sizes.max_running, sizes.max_len, dtype=torch.int32, device=device)
+        self.table = torch.empty(sizes.max_running + 1, sizes.max_len, dtype=torch.int32, device=self.pool.device)
+        self._spare_row = sizes.max_running  # for a cached prefix on its way out
         self.free_rows = list(reversed(range(sizes.max_running)))
-        self.markers = Markers(self.pool, self.table, config.backend) if config.verify else None
+        self.sessions = Sessions(self.table, self.pool, self.states)
+        self.markers = Markers(pools, self.table, config.backend) if config.verify else None
         self.faults: list[str] = []
+
+    # A step
 
     def extend(self, batch: Batch, ends: Ints) -> bool:
         """Grow each request to `ends`, or none if they do not all fit."""
@@ -42,6 +45,14 @@ class Memory:
         if num_tokens > 1:
             return self.extend(batch, ends)
         return self._took(batch, ends, self.pool.decode(self.table, batch.rows, ends))
+
+    def short_of(self, batch: Batch, num_tokens: int) -> str:
+        """The pool that made `decode` fail."""
+        page = self.pool.page_size
+        pages = int((-batch.lens // page - -(batch.lens + num_tokens) // page).sum())
+        if "unified" in self._capacities:
+            return "unified"
+        return "window" if self._rings[0].fits(pages * page) else "full"
 
     def evict(self, batch: Batch, ends: Ints) -> None:
         """Give up each request's whole window pages before `ends`."""
@@ -56,32 +67,147 @@ class Memory:
 
     def truncate(self, batch: Batch, lens: Ints) -> None:
         """Give back what each request holds past `lens`."""
-        if self.markers:
-            self.markers.check_full(batch, lens, batch.lens)
-            self.markers.check_window(batch, np.maximum(lens, batch.evicted), batch.lens)
-        if isinstance(self.pool, WindowPool):
-            self.pool.release(self.table, batch.rows, lens, batch.lens, evicted=batch.evicted)
-        else:
-            self.pool.release(self.table, batch.rows, lens, batch.lens)
-        batch.lens[:] = lens
+        self._check_tokens(batch, lens)
+        self._release(batch, lens)
 
     def release(self, batch: Batch) -> None:
         """Give back all that the requests hold, their rows too."""
-        self.truncate(batch, np.zeros_like(batch.lens))
+        self._check_all(batch)
+        in_session = np.array([request in self.sessions for request in batch.ids.tolist()], bool)
+        if in_session.any():
+            self.sessions.abort(batch[in_session].holdings())
+        if plain := batch[~in_session]:
+            self._release(plain, plain.starts)
+            if self.states:
+                self.states.release(plain.rows)
         self.free_rows += batch.rows.tolist()
 
     def tick(self) -> None:
-        self._noting_faults(self.pool.tick)
+        for pool in self._wholes:
+            self._noting_faults(pool.tick)
 
-    def free_tokens(self) -> list[int]:
+    # State slots
+
+    def acquire(self, batch: Batch) -> bool:
+        """Give each request the state slots that it lacks, or none if they do not all fit."""
+        if not self.states or not self.states.needs(batch.rows):
+            return True
+        self._check_states(batch)
+        if not self.states.acquire(batch.rows):
+            return False
+        if self.markers:
+            self.markers.write_states(self._state_slots(batch), batch.ids)
+        return True
+
+    def checkpoint(self, batch: Batch, positions: Ints | int = 0) -> bool:
+        """Write a new checkpoint for each request, or for none. One to be donated is marked with its position."""
+        if not self.states:
+            return True
+        self._check_states(batch)
+        slots = self.states.track(batch.rows)
+        if slots is None:
+            return False
+        if self.markers:
+            self.markers.write_states(slots, batch.ids, positions)
+        self.states.commit(batch.rows)
+        return True
+
+    # Sessions
+
+    def park(self, batch: Batch) -> None:
+        for request, holding in batch.holdings().items():
+            self.sessions.park(request, holding)
+
+    def idle(self) -> Mapping[int, Holding]:
+        """The sessions between two turns, by request, longest idle first."""
+        return cast(Mapping[int, Holding], self.sessions.idle())
+
+    def resume(self, request: int) -> Holding:
+        return self.sessions.resume(request)
+
+    def close(self, requests: list[int]) -> None:
+        """Give back all that these idle sessions hold."""
+        idle = self.idle()
+        batch = Batch.of([(request, idle[request], 0, 0) for request in requests])
+        self._check_all(batch)
+        self.sessions.close(requests)
+        self.free_rows += batch.rows.tolist()
+
+    # The prefix cache
+
+    def donate(self, one: Batch, tail: int, end: int) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """Part a request from its pages up to `end` and its checkpoint. Their slots are the caller's."""
+        self.evict(one, np.array([tail]))
+        slots = self.table[one.rows[0], one.starts[0] : end].clone()
+        one.starts[:] = one.evicted[:] = end
+        return slots, self.states.donate(one.rows) if self.states else None
+
+    def attach(self, row: int, prefix: Prefix) -> bool:
+        """Put a prefix's own tokens in `row`, on fresh pages if they are on the host. False if those do not fit."""
+        pages, run = prefix.pages, prefix.at(row)
+        if pages.slots is not None:
+            self.table[row, prefix.start : prefix.end] = pages.slots
+        else:
+            if isinstance(self.pool, WindowPool):
+                pages.slots = self.pool.extend(self.table, run.rows, run.starts, run.lens, window_starts=run.evicted)
+            else:
+                pages.slots = self.pool.extend(self.table, run.rows, run.starts, run.lens)
+            if pages.slots is None:
+                return False
+            if self.markers and pages.saved:
+                self.markers.load_tokens(run, pages.saved)
+            pages.saved = None
+        self._check_tokens(run, run.starts)
+        return True
+
+    def restore(self, one: Batch, prefix: Prefix) -> None:
+        """Copy a prefix's checkpoint, from the device or the host, into a request's working slot."""
+        if self.markers and (state := prefix.state):
+            working = self._state_slots(one)[:, 0]
+            if state.slots is not None:
+                self.markers.copy_state(working, state.slots)
+            elif state.saved:
+                self.markers.load_state(working, state.saved)
+            self.markers.check_states(working, np.array([prefix.writer]), prefix.end)
+            self.markers.write_states(working, one.ids)
+
+    def unload(self, prefix: Prefix, piece: Piece, *, save: bool) -> None:
+        """Free a prefix's pages or checkpoint on the device, with or without a copy on the host."""
+        assert piece.slots is not None
+        markers, saved = self.markers, []
+        if piece is prefix.pages:
+            # Through the table, because `release` counts a part of the window peers at once and `free_segments` cannot.
+            run = prefix.at(self._spare_row)
+            self.table[self._spare_row, prefix.start : prefix.end] = piece.slots
+            self._check_tokens(run, run.starts)
+            saved = markers.save_tokens(run) if markers and save else []
+            self._release(run, run.starts)
+        elif self.states:
+            if markers:
+                markers.check_states(piece.slots, np.array([prefix.writer]), prefix.end)
+                saved = markers.save_state(piece.slots) if save else []
+            self.states.free(piece.slots, counted=True)
+        piece.slots, piece.saved = None, saved if save else None
+
+    # Accounts
+
+    def free(self) -> list[int]:
         """Per pool. Exact, because every free that is made here is one that the host can count."""
-        return [side.available() for side in self._sides]
+        return [ring.available() for ring in self._rings]
 
-    def leaked_pages(self) -> int:
-        """Settle and audit the pools, which should be empty by now, and count the pages that they lack."""
-        self._noting_faults(self.pool.settle)
-        self._noting_faults(self.pool.audit)
-        return sum(abs(side.num_pages - side.available() // self.pool.page_size) for side in self._sides)
+    def stats(self) -> list[PoolStats]:
+        return [pool.stats() for pool in self._wholes]
+
+    def balance(self, slots: list[torch.Tensor], states: list[torch.Tensor]) -> None:
+        """With nothing running, note a fault unless these cached slots are just what the pools lack."""
+        self._noting_faults(lambda: self.sessions.check_leaks(cached_slots=slots, cached_states=states))
+
+    def leaked(self) -> int:
+        """Settle and audit the pools, which should be empty by now, and count the pages and slots that they lack."""
+        for pool in self._wholes:
+            self._noting_faults(pool.settle)
+            self._noting_faults(pool.audit)
+        return sum(abs(ring.capacity - ring.available) for stats in self.stats() for ring in stats.rings)
 
     def _took(self, batch: Batch, ends: Ints, slots: torch.Tensor | None) -> bool:
         if slots is None:
@@ -91,15 +217,32 @@ class Memory:
         batch.lens[:] = ends
         return True
 
+    def _release(self, batch: Batch, lens: Ints) -> None:
+        if isinstance(self.pool, WindowPool):
+            self.pool.release(self.table, batch.rows, lens, batch.lens, evicted=batch.evicted)
+        else:
+            self.pool.release(self.table, batch.rows, lens, batch.lens)
+        batch.lens[:] = lens
+
+    def _check_all(self, batch: Batch) -> None:
+        self._check_tokens(batch, batch.starts)
+        self._check_states(batch)
+
+    def _check_tokens(self, batch: Batch, starts: Ints) -> None:
+        if self.markers:
+            self.markers.check_full(batch, starts, batch.lens)
+            self.markers.check_window(batch, np.maximum(starts, batch.evicted), batch.lens)
+
+    def _check_states(self, batch: Batch) -> None:
+        if self.markers and self.states and batch:
+            self.markers.check_states(self._state_slots(batch), batch.ids)
+
+    def _state_slots(self, batch: Batch) -> torch.Tensor:
+        assert self.states
+        return self.states.slots.index_select(0, torch.from_numpy(batch.rows).to(self.table.device))
+
     def _noting_faults(self, call: Callable[[], object]) -> None:
         try:
             call()
         except PoolFault as fault:
             self.faults.append(str(fault))
-
-
-def _usable_device(name: str) -> torch.device:
-    try:
-        return resolve_device(name)
-    except ValueError as error:
-        raise ReplayError(f"--device: {error}") from None

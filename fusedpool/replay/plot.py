@@ -14,7 +14,15 @@ from fusedpool.replay.trace import ReplayError
 
 _MAX_POINTS = 1500  # about one per pixel
 # From the Okabe-Ito palette, which stays distinct under colour blindness.
-_COLORS = {"full": "#0072B2", "window": "#E69F00", "running": "#009E73", "waiting": "#777777", "retractions": "#D55E00"}
+_COLORS = {
+    "full": "#0072B2",
+    "unified": "#0072B2",
+    "window": "#E69F00",
+    "state": "#CC79A7",
+    "running": "#009E73",
+    "waiting": "#777777",
+    "retractions": "#D55E00",
+}
 
 
 def check_plot_path(path: Path) -> None:
@@ -40,8 +48,8 @@ def draw(report: Report, timeline: Timeline) -> Figure:
     figure = Figure(figsize=(10, 6.4), layout="constrained")
     usage, requests, retractions = figure.subplots(3, sharex=True, height_ratios=(3, 2, 1.3))
     seconds = timeline["seconds"]
-    for name, tokens in report.pool_tokens.items():
-        label = f"{name}: {tokens:,} tokens, peak {report.peak_usage[name]:.0%}"
+    for name, peak in report.peak_usage.items():
+        label = f"{name}: {report.size_of(name)}, peak {peak:.0%}"
         _line(usage, seconds, timeline[name], name, label)
     for name in ("running", "waiting"):
         _line(requests, seconds, timeline[name], name, f"{name}: peak {timeline[name].max(initial=0):,.0f}")
@@ -67,6 +75,8 @@ def draw(report: Report, timeline: Timeline) -> Figure:
 def _title(report: Report) -> str:
     name = "".join(char if char.isprintable() else "?" for char in Path(report.trace).name)
     parts = [name if len(name) <= 44 else f"...{name[-41:]}", report.model, f"page {report.page_size:,}"]
+    if report.policy:
+        parts.append(report.policy)
     if report.window is not None:
         parts += [f"window {report.window:,}", "decode reserve" if report.decode_reserve else "no decode reserve"]
     return ", ".join(parts)

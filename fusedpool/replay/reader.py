@@ -17,10 +17,9 @@ from itertools import chain, islice
 from typing import IO, Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from fusedpool.replay.cells import parse_time, parse_tokens
-from fusedpool.replay.trace import MAX_REQUESTS, ReplayError, Trace
+from fusedpool.replay.cells import parse_prefixes, parse_time, parse_tokens
+from fusedpool.replay.trace import MAX_REQUESTS, Ints, ReplayError, Trace
 
 MAX_LINE_CHARS = 1 << 20
 MAX_TITLE_LINES = 100
@@ -45,6 +44,7 @@ class _Row(NamedTuple):
     names: Sequence[str]  # of arrival, prompt and output, as the file spells them
     cells: Sequence[str]
     decimal: str | None
+    hash_ids: object = None
 
 
 class _Lines:
@@ -70,6 +70,7 @@ def read_trace(path: str, *, limit: int | None = None, time_unit: str | None = N
     """Read `path`, or standard input for "-", and keep the `limit` requests that arrive first."""
     name = "standard input" if path == "-" else path
     times, prompts, outputs = array("d"), array("q"), array("q")
+    prefixes: list[Ints] = []
     dated, prompt_column = False, ""
     try:
         with _open_text(path) as text:
@@ -78,13 +79,14 @@ def read_trace(path: str, *, limit: int | None = None, time_unit: str | None = N
                 for row in _rows(iter(lines)):
                     if len(times) == MAX_REQUESTS:
                         raise ValueError(f"the trace is over the limit of {MAX_REQUESTS:,} requests")
-                    time, is_date, prompt, output = _parse(row)
+                    time, is_date, prompt, output, blocks = _parse(row)
                     if times and is_date != dated:
                         raise ValueError(f"{row.names[0]} mixes dates and plain numbers")
                     dated, prompt_column = is_date, row.names[1]
                     times.append(time)
                     prompts.append(prompt)
                     outputs.append(output)
+                    prefixes.append(blocks)
             except ReplayError as error:
                 raise ReplayError(f"{name}: {error}") from None
             except (ValueError, csv.Error) as error:
@@ -97,17 +99,18 @@ def read_trace(path: str, *, limit: int | None = None, time_unit: str | None = N
         raise ReplayError(f"{name}: the file holds no requests")
 
     unit = "s" if dated else time_unit or _guess_unit(name, min(times), prompt_column)
-    return _in_order(name, np.asarray(times), SECONDS_PER_UNIT[unit], np.asarray(prompts), np.asarray(outputs), limit)
+    # Whole microseconds, so that spelling does not change the replay.
+    arrivals = np.round((np.asarray(times) - min(times)) * SECONDS_PER_UNIT[unit], 6)
+    return _in_order(Trace(name, arrivals, np.asarray(prompts), np.asarray(outputs)), prefixes, limit)
 
 
-def _in_order(
-    name: str, times: NDArray[Any], seconds: float, prompts: NDArray[Any], outputs: NDArray[Any], limit: int | None
-) -> Trace:
-    # Whole microseconds, and ties by size, so that neither spelling nor row order changes the replay.
-    arrivals = np.round((times - times.min()) * seconds, 6)
-    kept = np.argsort(arrivals, kind="stable")[:limit]
-    order = kept[np.lexsort((outputs[kept], prompts[kept], arrivals[kept]))]
-    return Trace(name, arrivals[order], prompts[order], outputs[order])
+def _in_order(trace: Trace, prefixes: list[Ints], limit: int | None) -> Trace:
+    # Ties go by size, then by content, so that row order does not change the replay.
+    kept = np.argsort(trace.arrivals, kind="stable")[:limit]
+    contents = np.fromiter((blocks[-1] if len(blocks) else 0 for blocks in prefixes), np.int64)
+    order = kept[np.lexsort((contents[kept], trace.outputs[kept], trace.prompts[kept], trace.arrivals[kept]))]
+    ordered = [prefixes[index] for index in order] if contents.any() else None
+    return Trace(trace.name, trace.arrivals[order], trace.prompts[order], trace.outputs[order], ordered)
 
 
 def _guess_unit(name: str, earliest: float, prompt_column: str) -> str:
@@ -200,10 +203,11 @@ def _json_rows(lines: Iterator[str]) -> Iterator[_Row]:
             raise ValueError("expected one JSON object a line")
         keys = tuple(record)
         names = [keys[index] for index in _find_columns(keys)]
-        yield _Row(names, ["" if record[name] is None else str(record[name]).strip() for name in names], ".")
+        cells = ["" if record[name] is None else str(record[name]).strip() for name in names]
+        yield _Row(names, cells, ".", record.get(_hash_column(keys)))
 
 
-def _parse(row: _Row) -> tuple[float, bool, int, int]:
+def _parse(row: _Row) -> tuple[float, bool, int, int, Ints]:
     values: list[Any] = []
     for parser, name, cell in zip((parse_time, parse_tokens, parse_tokens), row.names, row.cells, strict=True):
         try:
@@ -212,7 +216,15 @@ def _parse(row: _Row) -> tuple[float, bool, int, int]:
             shown = f" {cell[:40]!r}{'...' * (len(cell) > 40)}" if cell else ""
             raise ValueError(f"{name}{shown} {error}") from None
     (time, is_date), prompt, output = values
-    return time, is_date, prompt, output
+    try:
+        return time, is_date, prompt, output, parse_prefixes(row.hash_ids, prompt)
+    except ValueError as error:
+        raise ValueError(f"hash_ids {error}") from None
+
+
+@lru_cache(maxsize=16)
+def _hash_column(names: tuple[str, ...]) -> str | None:
+    return next((name for name in names if _key(name) == "hashids"), None)
 
 
 @lru_cache(maxsize=16)

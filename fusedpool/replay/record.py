@@ -9,29 +9,39 @@ from fusedpool.replay.trace import Ints, Trace
 
 
 class Record:
-    def __init__(self, trace: Trace, pool_tokens: dict[str, int], *, keep_timeline: bool = False) -> None:
-        self._trace, self._pool_tokens = trace, pool_tokens
-        self._least_free = list(pool_tokens.values())
+    def __init__(self, trace: Trace, capacities: dict[str, int], *, keep_timeline: bool = False) -> None:
+        self._trace, self._capacities = trace, capacities
+        self._least_free = list(capacities.values())
         self._samples = array("d") if keep_timeline else None
-        self.waits = np.full(len(trace), np.nan)  # seconds from arrival to first admission
+        self.waits = np.full(len(trace), np.nan)  # seconds in the queue, of each request's slowest turn
+        self.longest_wait = 0.0
+        self.ran_short = False  # whether memory ever held a request back
+        self.cached_tokens = self.skipped_checkpoints = self.closed_sessions = 0
+        self._running_seconds = self._now = 0.0
         self.steps = self.retractions = self.peak_running = 0
         self.completed = self.input_tokens = self.output_tokens = self.rejected = 0
         self.first_rejection: str | None = None
 
-    def step(self, now: float, free_tokens: list[int], running: int, waiting: int) -> None:
+    def step(self, now: float, free: list[int], running: int, waiting: int) -> None:
         """Note a step that ends at `now`, before its finished requests leave."""
         self.steps += 1
+        self._running_seconds += running * (now - self._now)
+        self._now = now
         self.peak_running = max(self.peak_running, running)
-        self._least_free = list(map(min, self._least_free, free_tokens))
-        self._sample(now, free_tokens, running, waiting)
+        self._least_free = list(map(min, self._least_free, free))
+        self._sample(now, free, running, waiting)
 
-    def idle(self, start: float, end: float, free_tokens: list[int]) -> None:
-        self._sample(start, free_tokens, 0, 0)
-        self._sample(end, free_tokens, 0, 0)
+    def idle(self, start: float, end: float, free: list[int]) -> None:
+        self._now = end
+        self._sample(start, free, 0, 0)
+        self._sample(end, free, 0, 0)
 
-    def admit(self, request: int, now: float) -> None:
+    def admit(self, request: int, wait: float, cached_tokens: int) -> None:
+        """Note a turn's first admission."""
         if np.isnan(self.waits[request]):
-            self.waits[request] = now - self._trace.arrivals[request]
+            self.cached_tokens += cached_tokens
+        self.waits[request] = np.fmax(self.waits[request], wait)
+        self.longest_wait = max(self.longest_wait, round(wait, 6))  # as the report rounds it
 
     def complete(self, requests: Ints) -> None:
         self.completed += len(requests)
@@ -44,16 +54,19 @@ class Record:
             prompt, output = self._trace.prompts[request], self._trace.outputs[request]
             self.first_rejection = f"a request of {prompt:,} prompt and {output:,} output tokens {reason}"
 
+    def mean_running(self) -> float:
+        return self._running_seconds / self._now if self._now else 0.0
+
     def peak_usage(self) -> dict[str, float]:
-        pools = zip(self._pool_tokens.items(), self._least_free, strict=True)
+        pools = zip(self._capacities.items(), self._least_free, strict=True)
         return {name: (size - free) / size for (name, size), free in pools}
 
     def timeline(self) -> dict[str, NDArray[np.float64]]:
         """Per sample: `seconds`, `running`, `waiting`, `retractions` so far, and each pool's usage under its name."""
-        names = ["seconds", "running", "waiting", "retractions", *self._pool_tokens]
+        names = ["seconds", "running", "waiting", "retractions", *self._capacities]
         columns = dict(zip(names, np.array(self._samples or ()).reshape(-1, len(names)).T, strict=True))
-        return columns | {name: 1 - columns[name] / size for name, size in self._pool_tokens.items()}
+        return columns | {name: 1 - columns[name] / size for name, size in self._capacities.items()}
 
-    def _sample(self, now: float, free_tokens: list[int], running: int, waiting: int) -> None:
+    def _sample(self, now: float, free: list[int], running: int, waiting: int) -> None:
         if self._samples is not None:
-            self._samples.extend((now, running, waiting, self.retractions, *free_tokens))
+            self._samples.extend((now, running, waiting, self.retractions, *free))

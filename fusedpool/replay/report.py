@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from fusedpool.replay.config import Config, choose_sizes
+from fusedpool.replay.config import Config, Sizes, choose_sizes
 from fusedpool.replay.memory import Memory
 from fusedpool.replay.record import Record
 from fusedpool.replay.scheduler import Scheduler, Stalled
@@ -27,6 +27,13 @@ class Report:
     page_size: int
     window: int | None
     pool_tokens: dict[str, int]
+    state_slots: int | None
+    state_tokens: int | None
+    policy: str | None
+    unified: bool
+    prefix_cache: bool
+    host_tokens: int
+    turns: int
     max_running: int
     decode_reserve: bool
     step_ms: float
@@ -40,6 +47,13 @@ class Report:
     steps: int
     retractions: int
     peak_running: int
+    mean_running: float
+    cache_hit_rate: float
+    spills: int
+    load_backs: int
+    skipped_checkpoints: int
+    closed_sessions: int
+    ran_short: bool
     peak_usage: dict[str, float]
     wait_seconds: dict[str, float]
     modelled_seconds: float
@@ -55,38 +69,64 @@ class Report:
     def failed(self) -> bool:
         return bool(self.leaked or self.marker_mismatches or self.faults)
 
+    def size_of(self, pool: str) -> str:
+        return f"{self.state_slots:,} slots" if pool == "state" else f"{self.pool_tokens[pool]:,} tokens"
+
+
+class TooSlow(Exception):
+    """A replay with a `max_wait` was given up."""
+
 
 def run_replay(
-    trace: Trace, config: Config, *, keep_timeline: bool = False, on_progress: Callable[[int], None] | None = None
+    trace: Trace,
+    config: Config,
+    *,
+    sizes: Sizes | None = None,
+    max_wait: float | None = None,
+    keep_timeline: bool = False,
+    on_progress: Callable[[int], None] | None = None,
 ) -> tuple[Report, Timeline]:
-    """Replay `trace`. `on_progress` is told how many requests are completed or rejected, whenever that changes."""
-    sizes = choose_sizes(trace, config)
+    """Replay `trace`. `on_progress` is told how many requests are completed or rejected, whenever that changes.
+
+    With `max_wait`, raises `TooSlow` at the first longer wait, retraction or rejection.
+    """
+    sizes = sizes or choose_sizes(trace, config)
     memory = Memory(config, sizes)
-    record = Record(trace, sizes.pool_tokens, keep_timeline=keep_timeline)
+    record = Record(trace, sizes.capacities, keep_timeline=keep_timeline)
     scheduler = Scheduler(trace, config, memory, record)
-    before, started, ended = memory.pool.stats(), time.perf_counter(), 0
+    before, started, ended = memory.stats(), time.perf_counter(), 0
     try:
         while not scheduler.done:
             scheduler.step()
+            if max_wait is not None and (record.longest_wait > max_wait or record.retractions or record.rejected):
+                raise TooSlow
             if on_progress and ended != (ended := record.completed + record.rejected):
                 on_progress(ended)
     except Stalled as stall:
         memory.faults.append(f"stopped at step {record.steps:,}: {stall}")
-        memory.release(scheduler.running)
     # Before the closing audit, whose sync is no part of serving.
-    after, wall_seconds = memory.pool.stats(), time.perf_counter() - started
-    leaked = memory.leaked_pages()
+    after, wall_seconds = memory.stats(), time.perf_counter() - started
+    scheduler.shut_down()
+    leaked = memory.leaked()
 
-    waits = record.waits[~np.isnan(record.waits)]
+    admitted = ~np.isnan(record.waits)
+    waits = record.waits[admitted]
     quantiles = np.quantile(waits, [0.5, 0.99, 1]).round(6).tolist() if len(waits) else [0.0] * 3
     report = Report(
         trace=trace.name,
         model=config.model,
         device=str(memory.table.device),
-        backend=after.backend,
-        page_size=config.page_size,
+        backend=after[0].backend,
+        page_size=sizes.page_size,
         window=config.window if config.windowed else None,
-        pool_tokens=sizes.pool_tokens,
+        pool_tokens={name: size for name, size in sizes.capacities.items() if name != "state"},
+        state_slots=sizes.capacities.get("state"),
+        state_tokens=config.state_tokens if config.stateful else None,
+        policy=config.policy if config.stateful else None,
+        unified=config.unified,
+        prefix_cache=config.caches(trace),
+        host_tokens=config.host_tokens,
+        turns=config.turns,
         max_running=sizes.max_running,
         decode_reserve=config.decode_reserve,
         step_ms=config.step_ms,
@@ -100,6 +140,13 @@ def run_replay(
         steps=record.steps,
         retractions=record.retractions,
         peak_running=record.peak_running,
+        mean_running=round(record.mean_running(), 3),
+        cache_hit_rate=record.cached_tokens / max(int(trace.prompts[admitted].sum()), 1),
+        spills=scheduler.cache.spills,
+        load_backs=scheduler.cache.load_backs,
+        skipped_checkpoints=record.skipped_checkpoints,
+        closed_sessions=record.closed_sessions,
+        ran_short=record.ran_short,
         peak_usage=record.peak_usage(),
         wait_seconds=dict(zip(("p50", "p99", "max"), quantiles, strict=True)),
         modelled_seconds=round(scheduler.now, 6),
@@ -107,8 +154,8 @@ def run_replay(
         marker_mismatches=memory.markers.mismatches() if memory.markers else 0,
         leaked=leaked,
         faults=memory.faults,
-        launches=after.launches - before.launches,
-        host_syncs=after.host_syncs - before.host_syncs,
+        launches=sum(stats.launches for stats in after) - sum(stats.launches for stats in before),
+        host_syncs=sum(stats.host_syncs for stats in after) - sum(stats.host_syncs for stats in before),
         wall_seconds=round(wall_seconds, 3),
     )
     return report, record.timeline()

@@ -1,20 +1,26 @@
 """A small continuous-batching scheduler: prefill first, in chunks; else evict, retract if need be, and decode.
 
-It ends for any sizes. Only a request that the empty pools can carry to its end is admitted, and the oldest running
-one is never retracted, so each decode step brings that one closer to its end. Between two decode steps there are
-finitely many prefill steps, since each takes memory or completes a request.
+It ends for any sizes. Only a request that the empty pools can carry to its end is admitted. The cache and idle
+sessions give way to it, and the longest-running one is retracted at most once, to go on without the cache, so each
+other decode step brings that one closer to its end. Between two decode steps there are finitely many prefill steps,
+since each takes memory or completes a turn.
 """
 
-from collections import deque
+import math
+from itertools import islice
 
 import numpy as np
 
-from fusedpool import AdmissionBudget, Quote
+from fusedpool import AdmissionBudget, Holding, Quote
 from fusedpool.replay.batch import Batch
+from fusedpool.replay.cache import PrefixCache
 from fusedpool.replay.config import Config
 from fusedpool.replay.memory import Memory
 from fusedpool.replay.record import Record
-from fusedpool.replay.trace import Ints, Trace
+from fusedpool.replay.trace import BLOCK_TOKENS, Ints, Trace
+from fusedpool.replay.waiting import Waiting
+
+TRACK_TOKENS = 256  # between two checkpoints in decode; SGLang's default
 
 
 class Stalled(Exception):
@@ -23,21 +29,29 @@ class Stalled(Exception):
 
 class Scheduler:
     def __init__(self, trace: Trace, config: Config, memory: Memory, record: Record) -> None:
-        self._trace, self._config, self._memory, self._record = trace, config, memory, record
-        self._arrived = 0
-        self._waiting: deque[int] = deque()
-        self._kept_outputs: dict[int, int] = {}  # of retracted requests, which prefill them again
+        self._config, self._memory, self._record = config, memory, record
+        self._waiting = Waiting(trace, config.turns)
         self._random = np.random.default_rng(0)
-        self.running = Batch.start([], [], [], [])  # only the last can be half prefilled
+        self._state_pool = "unified" if config.unified else "state"
+        # Where each prefill takes its checkpoint: the last page boundary within the first turn's whole blocks.
+        page = memory.pool.page_size
+        self._prefix_lens = trace.prompts // config.turns // BLOCK_TOKENS * BLOCK_TOKENS // page * page
+        # Requests that fit only without the window pages and checkpoint that a cached prefix would pin.
+        self._uncached: set[int] = set()
+        self.cache = PrefixCache(trace, config, memory)
+        self.running = Batch.of([])  # only the last can be half prefilled
         self.now = 0.0
 
     @property
     def done(self) -> bool:
-        return self._arrived == len(self._trace) and not self._waiting and not self.running
+        return not self.running and not self._waiting and self._waiting.next_arrival() == math.inf
 
     def step(self) -> None:
         """Run one prefill or decode step, after waiting for a request if there is none."""
-        self._take_arrivals()
+        if not self.running and not self._waiting and self.now < self._waiting.next_arrival():
+            idle_since, self.now = self.now, self._waiting.next_arrival()
+            self._record.idle(idle_since, self.now, self._memory.free())
+        self._waiting.take_arrivals(self.now)
         num_tokens = self._prefill()
         if num_tokens is None and self.running:
             num_tokens = self._decode()
@@ -46,97 +60,159 @@ class Scheduler:
                 raise Stalled("nothing runs, yet a request that fits the empty pools was refused")
             return  # all were rejected
         self.now += self._config.step_seconds(num_tokens)
-        self._record.step(self.now, self._memory.free_tokens(), len(self.running), len(self._waiting))
+        self._record.step(self.now, self._memory.free(), len(self.running), len(self._waiting))
         self._finish()
         self._memory.tick()
 
-    def _take_arrivals(self) -> None:
-        arrivals = self._trace.arrivals
-        if self._arrived == len(arrivals):
-            return
-        if not self.running and not self._waiting and self.now < arrivals[self._arrived]:
-            idle_since, self.now = self.now, float(arrivals[self._arrived])
-            self._record.idle(idle_since, self.now, self._memory.free_tokens())
-        if arrivals[self._arrived] <= self.now:
-            arrived = int(arrivals.searchsorted(self.now, "right"))
-            self._waiting.extend(range(self._arrived, arrived))
-            self._arrived = arrived
+    def shut_down(self) -> None:
+        """Give back what a stall left behind, balance the cache against the pools, and empty it."""
+        self._release(self.running)
+        self._close(list(self._memory.idle()))
+        self._memory.balance(*self.cache.idle_slots())
+        self.cache.clear()
 
     def _prefill(self) -> int | None:
         """Prefill one chunk and return its tokens, or None if nothing can start."""
         running, room = self.running, self._config.chunk_tokens
         resuming = bool(running) and running.lens[-1] < running.prefill_lens[-1]
-        if not resuming and not (self._waiting and self._memory.free_rows):
+        if not resuming and not self._waiting:
             return None
         first = len(running) - int(resuming)
         budget = self._budget(running.lens[:first], running.final_lens[:first])
-        ends = []
         if resuming:
-            held, prefill_len, final_len = (
-                int(a[-1]) for a in (running.lens, running.prefill_lens, running.final_lens)
+            row, held, prefill_len, final_len = (
+                int(a[-1]) for a in (running.rows, running.lens, running.prefill_lens, running.final_lens)
             )
-            if not budget.admit(self._quote(budget, prefill_len, final_len, room, held)):
+            if not self._debit(budget, _quote(budget, prefill_len, final_len, held, row)):
                 raise Stalled("a half-prefilled request was refused the pages set aside for it")
-            ends.append(min(prefill_len, held + room))
-            room -= ends[0] - held
-        ends += self._admit(budget, room)
-        if not ends:
+            room -= min(prefill_len - held, room)
+        self._admit(budget, room)
+        if len(self.running) == first:
             return None
         chunk = self.running[first:]
-        num_tokens = sum(ends) - int(chunk.lens.sum())
-        if not self._memory.extend(chunk, np.array(ends)):
+        starts = chunk.lens.copy()
+        counts = np.diff((chunk.prefill_lens - starts).cumsum().clip(max=self._config.chunk_tokens), prepend=0)
+        if not (
+            self._memory.acquire(chunk)
+            and all(self.cache.restore(chunk[index : index + 1]) for index in np.flatnonzero(chunk.starts))
+            and self._memory.extend(chunk, starts + counts)
+        ):
             raise Stalled("the pools refused a prefill that the budget admitted")
-        return num_tokens
+        prefix_lens = self._prefix_lens[chunk.ids]
+        for index in np.flatnonzero((starts < prefix_lens) & (prefix_lens <= chunk.lens)):
+            self._share(chunk[index : index + 1], int(prefix_lens[index]))
+        return int(counts.sum())
 
-    def _admit(self, budget: AdmissionBudget, room: int) -> list[int]:
-        """Start waiting requests, in order, for up to `room` tokens. Return where each one's first chunk ends."""
-        ids, rows, prefill_lens, final_lens, ends = [], [], [], [], []
-        while self._waiting and room and self._memory.free_rows:
-            request = self._waiting[0]
-            prompt = int(self._trace.prompts[request])
-            final_len = prompt + int(self._trace.outputs[request])
-            prefill_len = prompt + self._kept_outputs.get(request, 0)
-            quote = self._quote(budget, prefill_len, final_len, room)
-            if reason := budget.never_fits(quote):
+    def _admit(self, budget: AdmissionBudget, room: int) -> None:
+        """Start waiting requests, in order, for up to `room` tokens."""
+        waiting = self._waiting
+        admitted: list[tuple[int, Holding, int, int]] = []
+        while waiting and room:
+            request = waiting.head
+            if reason := budget.never_fits(_quote(budget, *waiting.lens(request, last_turn=True))):
                 # A prefill holds all its window pages, so kept output can outgrow the pool: then write it again.
-                if not self._kept_outputs.pop(request, 0):
-                    self._record.reject(self._waiting.popleft(), reason)
+                if not waiting.drop_output(request):
+                    waiting.pop()
+                    self._record.reject(request, reason)
                 continue
-            if not budget.admit(quote):
+            prefill_len, final_len = waiting.lens(request)
+            holding = self._claim(budget, request, prefill_len, final_len)
+            if holding is None:
+                if not self.running and not admitted and self._clear_way(request):
+                    continue
                 break
-            self._kept_outputs.pop(request, None)
-            self._record.admit(request, self.now)
-            ids.append(self._waiting.popleft())
-            rows.append(self._memory.free_rows.pop())
-            prefill_lens.append(prefill_len)
-            final_lens.append(final_len)
-            ends.append(min(prefill_len, room))
-            room -= ends[-1]
-        if ids:
-            self.running += Batch.start(ids, rows, prefill_lens, final_lens)
-        return ends
+            if (since := waiting.pop()) is not None:
+                self._record.admit(request, self.now - since, holding.start)
+            admitted.append((request, holding, prefill_len, final_len))
+            room -= min(prefill_len - holding.length, room)
+        if admitted:
+            self.running += Batch.of(admitted)
+
+    def _claim(self, budget: AdmissionBudget, request: int, prefill_len: int, final_len: int) -> Holding | None:
+        """Debit a request and give it its session's row, or a new one with its cached prefix. None if it must wait."""
+        memory = self._memory
+        if request in memory.sessions:
+            held = memory.idle()[request]
+            fits = self._debit(budget, _quote(budget, prefill_len, final_len, held.length, held.row))
+            return memory.resume(request) if fits else None
+        if not memory.free_rows:
+            return None
+        # At least one token is left to prefill, since the first output comes of it.
+        most = 0 if request in self._uncached else min(prefill_len - 1, int(self._prefix_lens[request]))
+        cached, on_device = self.cache.match(request, most)
+        if not self._debit(budget, _quote(budget, prefill_len, final_len, on_device, memory.free_rows[-1])):
+            self.cache.let_go(request)
+            return None
+        return Holding(row=memory.free_rows.pop(), length=cached, start=cached, evicted=cached)
+
+    def _debit(self, budget: AdmissionBudget, quote: Quote) -> bool:
+        while pool := budget.short_of(quote):
+            if not self.cache.evict(pool):
+                self._record.ran_short = True
+                return False
+        return budget.admit(quote)
+
+    def _clear_way(self, request: int) -> bool:
+        """Nothing runs, yet `request` cannot: close a session, or else bar it from the cache. False if done."""
+        if self._close_oldest(sparing=request):
+            return True
+        if request in self._uncached:
+            return False
+        self._uncached.add(request)
+        if request in self._memory.sessions:
+            self._close([request])
+        return True
+
+    def _share(self, one: Batch, end: int) -> None:
+        """Take the checkpoint at `end` of a prompt, and donate it if the cache lacks that prefix."""
+        request = int(one.ids[0])
+        donating = request not in self._uncached and self.cache.wants(request, end)
+        if self._checkpoint(one, end if donating else 0) and donating:
+            self.cache.insert(one, end)
+            while not self._memory.acquire(one):  # At worst, the slot that it has just donated comes back.
+                if not self.cache.evict(self._state_pool):
+                    raise Stalled("a request was refused a state slot in place of the one that it donated")
+
+    def _checkpoint(self, batch: Batch, position: int = 0) -> bool:
+        """False if there was no slot to write it to, so that the old checkpoint stays."""
+        while not self._memory.checkpoint(batch, position):
+            if len(batch) > 1:  # One free slot serves them all in turn, since each commit frees another.
+                written = [self._checkpoint(batch[index : index + 1], position) for index in range(len(batch))]
+                return all(written)
+            if not self.cache.evict(self._state_pool):
+                self._record.skipped_checkpoints += 1
+                return False
+        return True
 
     def _decode(self) -> int:
-        config, running = self._config, self.running
+        config, memory, running = self._config, self._memory, self.running
         if config.windowed:
             has_decoded = running.lens > running.prefill_lens
-            self._memory.evict(running, (running.lens - config.window) * has_decoded)
-        per_request = 1 + config.draft_tokens
-        while not self._memory.decode(self.running, per_request):
-            self._retract_newest()
+            memory.evict(running, (running.lens - config.window) * has_decoded)
+        per_request, old_lens = 1 + config.draft_tokens, running.lens.copy()
+        while not memory.decode(self.running, per_request):
+            if not self.cache.evict(memory.short_of(self.running, per_request)) and not self._close_oldest():
+                self._retract_newest()
+        running = self.running
         if config.draft_tokens:
             self._drop_refused_drafts()
-        return len(self.running) * per_request
+        if config.stateful:
+            (due,) = (running.lens // TRACK_TOKENS > old_lens[: len(running)] // TRACK_TOKENS).nonzero()
+            if len(due):
+                self._checkpoint(running[due])
+        return len(running) * per_request
 
     def _retract_newest(self) -> None:
+        request = int(self.running.ids[-1])
         if len(self.running) == 1:
-            raise Stalled("a request that fits the empty pools cannot decode alone")
+            if not self.cache.holds(request):
+                raise Stalled("a request that fits the empty pools cannot decode alone")
+            self._uncached.add(request)
         self.running, newest = self.running[:-1], self.running[-1:]
-        request = int(newest.ids[0])
-        self._kept_outputs[request] = int(newest.lens[0] - self._trace.prompts[request])
-        self._waiting.appendleft(request)
-        self._memory.release(newest)
+        self._waiting.put_back(request, int(newest.lens[0]))
+        self._release(newest)
         self._record.retractions += 1
+        self._record.ran_short = True
 
     def _drop_refused_drafts(self) -> None:
         running, drafts = self.running, self._config.draft_tokens
@@ -145,16 +221,40 @@ class Scheduler:
         self._memory.truncate(running, np.minimum(running.lens - drafts + accepted, running.final_lens))
 
     def _finish(self) -> None:
-        complete = self.running.lens == self.running.final_lens
-        if complete.any():
-            self.running, finished = self.running[~complete], self.running[complete]
-            self._memory.release(finished)
-            self._record.complete(finished.ids)
+        ended = self.running.lens == self.running.final_lens
+        if ended.any():
+            self.running, turns = self.running[~ended], self.running[ended]
+            back_at = self.now + self._config.think_ms * 1e-3
+            goes_on = np.array([self._waiting.end_turn(request, back_at) for request in turns.ids.tolist()])
+            self._memory.park(turns[goes_on])
+            self._release(turns[~goes_on])
+            self._record.complete(turns.ids[~goes_on])
+
+    def _release(self, batch: Batch) -> None:
+        if batch:
+            self._memory.release(batch)
+        for request in batch.ids.tolist():
+            self.cache.let_go(request)
+
+    def _close_oldest(self, sparing: int | None = None) -> bool:
+        others = (request for request in self._memory.idle() if request != sparing)
+        oldest = list(islice(others, 1))
+        self._close(oldest)
+        return bool(oldest)
+
+    def _close(self, requests: list[int]) -> None:
+        """Close idle sessions early. The next turn of each prefills all its context again."""
+        if requests:
+            self._memory.close(requests)
+        for request in requests:
+            self.cache.let_go(request)
+        self._record.closed_sessions += len(requests)
 
     def _budget(self, lens: Ints, final_lens: Ints) -> AdmissionBudget:
         config = self._config
         return AdmissionBudget(
             self._memory.pool,
+            states=self._memory.states,
             running_lens=lens,
             remaining_tokens=final_lens - lens,
             decode_tokens=1 + config.draft_tokens,
@@ -163,8 +263,6 @@ class Scheduler:
             sliding_window=config.window,
         )
 
-    @staticmethod
-    def _quote(budget: AdmissionBudget, prefill_len: int, final_len: int, room: int, held: int = 0) -> Quote:
-        return budget.quote(
-            prompt_tokens=prefill_len, max_new_tokens=final_len - prefill_len, held_tokens=held, chunk_tokens=room
-        )
+
+def _quote(budget: AdmissionBudget, prefill_len: int, final_len: int, held: int = 0, row: int | None = None) -> Quote:
+    return budget.quote(prompt_tokens=prefill_len, max_new_tokens=final_len - prefill_len, held_tokens=held, row=row)

@@ -1,6 +1,7 @@
 """A trace: when each request arrives, and how long its prompt and output are."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,6 +11,7 @@ Ints = NDArray[np.int64]
 
 MAX_REQUESTS = 50_000_000
 MAX_TOKENS = 1 << 24  # of one prompt, or one output
+BLOCK_TOKENS = 512  # prompt tokens that one of Mooncake's hash ids stands for
 
 
 class ReplayError(ValueError):
@@ -24,6 +26,7 @@ class Trace:
     arrivals: NDArray[np.float64]  # seconds after the first
     prompts: Ints
     outputs: Ints
+    prefixes: Sequence[Ints] | None = None  # per request, an id for the prompt up to the end of each whole block
 
     def __len__(self) -> int:
         return len(self.arrivals)

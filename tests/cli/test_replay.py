@@ -8,6 +8,7 @@ from fusedpool import PagePool, WindowPool
 
 TRACES = Path(__file__).resolve().parents[3] / "shared" / "traces"
 BURST = "replay --burst 256x4096x3072 --model swa --window 128 --page-size 256 --full-tokens 2000128"
+SLICE = 500
 SMALL = "replay --burst 4x32x12 --page-size 4"
 
 
@@ -49,6 +50,39 @@ def test_a_public_trace_replays_whole_and_clean(report, name, totals):
     result = report("replay --model swa --verify", TRACES / name)
     assert (result["completed"], result["input_tokens"], result["output_tokens"]) == totals
     assert (result["rejected"], result["leaked"], result["marker_mismatches"]) == (0, 0, 0)
+
+
+@pytest.mark.parametrize("policy", ["lazy", "eager"])
+@pytest.mark.parametrize("layout", ["", "--unified"])
+@pytest.mark.parametrize("model", ["mamba", "mamba-swa"])
+def test_a_slice_of_mooncake_replays_clean_through_the_cache_and_the_host(report, tmp_path, model, layout, policy):
+    source = TRACES / "mooncake_conversation.jsonl"
+    if not source.exists():
+        pytest.skip(f"../shared/traces/{source.name} is absent; the public traces are not part of the repository")
+    lines = source.read_text().splitlines()[:SLICE]
+    (tmp_path / "slice.jsonl").write_text("\n".join(lines))
+    options = f"--model {model} {layout} --policy {policy} --full-tokens 1048576 --state-slots 160"
+    result = report(f"replay {options} --host-tokens 20000000 --verify", tmp_path / "slice.jsonl")
+    assert result["input_tokens"] == sum(json.loads(line)["input_length"] for line in lines)
+    assert (result["completed"], result["leaked"], result["marker_mismatches"]) == (SLICE, 0, 0)
+    assert result["cache_hit_rate"] > 0 and result["load_backs"] > 0
+
+
+@pytest.mark.parametrize(("layout", "pools"), [("", {"full", "window", "state"}), ("--unified", {"unified"})])
+def test_a_mamba_replay_shows_each_pool_in_the_json_the_table_and_the_plot(run, report, tmp_path, layout, pools):
+    words = f"{SMALL} --model mamba-swa --policy eager --turns 2 {layout}"
+    result = report(words)
+    assert (set(result["peak_usage"]), result["policy"], result["turns"]) == (pools, "eager", 2)
+    status, out, _ = run(words, "--plot", tmp_path / "plot.svg")
+    assert status == 0 and pools <= {line.split()[0] for line in out.splitlines() if "from the trace" in line}
+    assert all(f"{pool}: " in (tmp_path / "plot.svg").read_text() for pool in pools)
+
+
+def test_fit_reports_the_replay_at_its_sizes_and_the_flags(run, report):
+    result = report(f"{SMALL} --fit --max-wait 0")
+    flags = "--page-size 4 --max-running-requests 4 --max-total-tokens 176"
+    assert (result["pool_tokens"], result["fit"]["sglang_flags"]) == ({"full": 4 * 44}, flags)
+    assert f"SGLang: {flags}\n" in run(f"{SMALL} --fit --max-wait 0").out
 
 
 def test_a_planted_double_booking_fails_verify_though_the_pool_balances(report, monkeypatch):
@@ -126,6 +160,8 @@ def test_the_table_gives_chosen_sizes_and_the_clock(run):
         ("--full-tokens 40", "4 of 4 requests can never fit; the first: a request of 32 prompt and 12 output tokens"),
         ("--full-tokens 50", "--full-tokens 50 is not whole pages of 4 tokens; using 48"),
         ("--window-tokens 64", "--window, --window-tokens and --no-decode-reserve do nothing for --model dense"),
+        ("--policy eager", "--state-slots, --state-tokens and --policy do nothing for --model dense"),
+        ("--model mamba --host-tokens 9", "burst 4x32x12 has no hash_ids"),
     ],
 )
 def test_a_warning_is_one_line_and_stays_out_of_the_json(run, options, warning):
@@ -158,8 +194,17 @@ def test_a_replay_with_no_step_still_plots(run, tmp_path):
         (f"{SMALL} --full-tokens -5", "--full-tokens -5"),
         (f"{SMALL} --step-ms nan", "--step-ms"),
         (f"{SMALL} --output-ratio 0", "--output-ratio"),
-        (f"{SMALL} --device gpu", "--device takes"),
-        (f"{SMALL} --device cuda:99", "cuda:99 is not there"),
+        (f"{SMALL} --device gpu", "--device: "),
+        (f"{SMALL} --device cuda:99", "--device: "),
+        (f"{SMALL} --unified", "--unified needs state slots"),
+        (f"{SMALL} --model mamba --state-slots 0", "--state-slots"),
+        (f"{SMALL} --model mamba --unified --full-tokens -5", "--full-tokens -5"),
+        (f"{SMALL} --model mamba --policy idle", "--policy"),
+        (f"{SMALL} --turns 0", "--turns"),
+        (f"{SMALL} --max-wait 1", "add --fit"),
+        (f"{SMALL} --fit --max-wait nan", "--max-wait"),
+        (f"{SMALL} --fit --full-tokens 64", "--fit chooses the pool sizes"),
+        (f"{SMALL} --fit --max-wait 0 --max-running 1", "--max-wait 0 is out of reach"),
         (f"{SMALL} --backend hip", "hip"),
         (f"{SMALL} --plot plot.txt", "picture type"),
         (f"{SMALL} --plot absent/plot.png", "folder does not exist"),

@@ -8,7 +8,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fusedpool import AdmissionBudget, PagePool, WindowPool
+from fusedpool import AdmissionBudget, KVLayout, PagePool, StateLayout, StatePool, UnifiedPool, WindowPool
+from tests.rig.targets import CPU, Rig
 
 on_host_back_ends = pytest.mark.parametrize("backend", ["cpu", "reference"])
 
@@ -172,6 +173,90 @@ def test_peak_window_tokens_is_the_most_that_any_decode_holds(page, window, prom
     assert budget.quote(prompt_tokens=prompt, max_new_tokens=output).peak_window_tokens == most
 
 
+def unified(rig, blocks, *, window=False, policy="lazy"):
+    """`blocks` blocks, each a page of 4 tokens or a state slot."""
+    kv = KVLayout(layers=1, heads=1, head_dim=4, dtype=torch.float32)
+    state = StateLayout(layers=1, parts={"ssm": ((32,), torch.float32)})
+    layouts = {"full": kv, "window": kv if window else None, "state": state}
+    pool = rig.build(UnifiedPool, (blocks + 1) * 128, **layouts, max_requests=16, policy=policy)
+    assert (pool.num_blocks, pool.page_size) == (blocks, 4)
+    return pool
+
+
+def hybrid(rig, shared, slots):
+    """A budget and its state pool, with room for `slots` slots beside requests of no tokens."""
+    if shared:
+        pool = unified(rig, slots)
+        return lambda: AdmissionBudget(pool), pool.states
+    pages, states = rig.pages(8, page_size=4), rig.build(StatePool, slots, 16, policy="lazy")
+    return lambda: AdmissionBudget(pages, states=states), states
+
+
+@pytest.mark.parametrize("piecemeal", [False, True])
+@pytest.mark.parametrize(("window", "blocks"), [(False, 5), (True, 8)])
+def test_demands_that_each_fit_a_unified_pool_alone_are_refused_together(rig, window, blocks, piecemeal):
+    for spare, short in ((0, None), (-1, "unified")):
+        pool = unified(rig, blocks + spare, window=window)
+        budget = AdmissionBudget(pool.pages, states=pool.states) if piecemeal else AdmissionBudget(pool)
+        quote = budget.quote(prompt_tokens=11, max_new_tokens=1, row=0)  # three pages a side, and two slots
+        assert (budget.short_of(quote), budget.admit(quote)) == (short, not short)
+    assert budget.never_fits(quote) == f"needs {4 * blocks} tokens of the unified pool, which holds {4 * blocks - 4}"
+
+
+@pytest.mark.parametrize("shared", [False, True], ids=["static", "unified"])
+@pytest.mark.parametrize("bound", ["before the debit", "after the debit", "after the pass"])
+@pytest.mark.parametrize("room", [1, 2])
+def test_a_slot_is_debited_once_whenever_a_load_back_binds_it(rig, shared, bound, room):
+    new_budget, states = hybrid(rig, shared, 6)
+    assert states.acquire([0, 1]) and states.track([0, 1]) is not None
+    states.commit([0, 1])
+    states.donate([0, 1])  # so each row lacks one slot
+    assert states.alloc(2 - room) is not None and states.available() == room
+
+    budget = new_budget()
+    first = budget.quote(prompt_tokens=0, max_new_tokens=0, row=0)
+    assert first.state_slots == 1 and budget.short_of(first) is None
+    assert bound != "before the debit" or states.acquire([0])
+    assert budget.admit(first)
+    assert bound != "after the debit" or states.acquire([0])
+    assert admit(budget, 0, 0, row=1) == (room == 2)
+
+
+@pytest.mark.parametrize(("policy", "slots"), [("lazy", 2), ("eager", 3)])
+def test_only_slots_yet_to_be_taken_from_a_unified_pool_cost_tokens(rig, policy, slots):
+    def price(budget, **keywords):
+        quote = budget.quote(prompt_tokens=8, max_new_tokens=4, chunk_tokens=4, **keywords)
+        return quote.total_tokens, quote.current_tokens, quote.shared_tokens, quote.state_slots
+
+    pool = unified(rig, 16, policy=policy)
+    assert pool.states.acquire([1])
+    budget, cost = AdmissionBudget(pool), 4 * slots
+    assert price(budget) == price(budget, row=0) == (12 + cost, 4 + cost, cost, slots)
+    assert price(budget, row=1) == (12, 4, 0, 0)
+    static = AdmissionBudget(rig.pages(16, page_size=4), states=rig.build(StatePool, 8, 2, policy=policy))
+    assert price(static, row=0) == (12, 4, 0, slots)
+
+
+def test_a_static_state_pool_is_named_when_it_is_short():
+    budget = AdmissionBudget(PagePool(9), states=StatePool(2, 1, policy="eager"))
+    quote = budget.quote(prompt_tokens=1, max_new_tokens=1)
+    assert (budget.short_of(quote), budget.admit(quote)) == ("state", False)
+    assert budget.never_fits(quote) == "needs 3 slots of the state pool, which holds 2"
+
+
+@settings(max_examples=150, deadline=None, derandomize=True)
+@given(st.integers(1, 40), st.booleans(), st.sampled_from(["lazy", "eager"]), st.lists(st.integers(1, 20), max_size=8))
+def test_a_unified_pool_admits_all_that_allocates_and_no_more(blocks, window, policy, prompts):
+    pool = unified(Rig(CPU), blocks, window=window, policy=policy)
+    budget, table = AdmissionBudget(pool), torch.zeros(16, 32, dtype=torch.int32)
+    verdicts = [admit(budget, prompt, row=row) for row, prompt in enumerate(prompts)]
+    for row, prompt in enumerate(prompts):
+        took = pool.states.acquire([row]) and pool.pages.extend(table, [row], [0], [prompt + 1]) is not None
+        assert took == verdicts[row]
+        if not took:
+            pool.states.release([row])
+
+
 def test_a_quote_cannot_change_between_the_gate_and_the_debit():
     quote = AdmissionBudget(PagePool(4)).quote(prompt_tokens=1, max_new_tokens=1)
     with pytest.raises(dataclasses.FrozenInstanceError):
@@ -193,6 +278,7 @@ def test_lengths_may_be_any_host_sequence(wrap):
         ({"running_lens": torch.ones(1, device="meta")}, TypeError, "on the host"),
         ({"decode_tokens": 0}, ValueError, "decode_tokens"),
         ({"output_ratio": float("nan")}, ValueError, "output_ratio"),
+        ({"states": 3}, TypeError, "states must be a StatePool"),
         ({"sliding_window": 0}, ValueError, "sliding_window"),
         ({"window_rings": 1.5}, TypeError, "window_rings"),
     ],
@@ -202,7 +288,7 @@ def test_a_wrong_budget_argument_is_named(keywords, error, message):
         AdmissionBudget(PagePool(4), **keywords)
 
 
-@pytest.mark.parametrize("wrong", [{"held_tokens": 5}, {"chunk_tokens": 0}, {"max_new_tokens": -1}])
+@pytest.mark.parametrize("wrong", [{"held_tokens": 5}, {"chunk_tokens": 0}, {"max_new_tokens": -1}, {"row": -1}])
 def test_a_wrong_quote_argument_is_named(wrong):
     with pytest.raises(ValueError, match=next(iter(wrong))):
         AdmissionBudget(PagePool(4)).quote(**{"prompt_tokens": 4, "max_new_tokens": 1} | wrong)

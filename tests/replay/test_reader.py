@@ -1,8 +1,11 @@
 import gzip
 import io
 import json
+import math
+import re
 import sys
 import warnings
+from random import Random
 
 import pytest
 from hypothesis import given, settings
@@ -124,6 +127,8 @@ def test_a_time_unit_that_the_format_does_not_give_is_warned_of_and_can_be_set(r
         (CLEAN.replace("TIMESTAMP", "TIMESTAMP,input_length"), "line 1: both 'input_length' and 'ContextTokens'"),
         (JSONL + '{"timestamp": 1, "input_length": 5}', "line 5: missing the output length"),
         (JSONL + '{"timestamp": 1, "input_length": true, "output_length": 1}', "line 5: input_length 'True'"),
+        (JSONL.replace("[1]", "7"), "line 2: hash_ids is not a list of numbers or strings"),
+        (JSONL.replace("[1]", "[[1]]"), "line 2: hash_ids is not a list"),
         (JSONL + '{"timestamp": 1, "inp', "line 5: expected one JSON object"),
         (JSONL + "[" * 100_000, "line 5: expected one JSON object"),
         (json.dumps([{"timestamp": 1}], indent=1), "line 1: this is a JSON array"),
@@ -167,6 +172,64 @@ def test_a_damaged_file_gives_a_valid_trace_or_a_one_line_error(tmp_path_factory
         assert str(error).startswith(str(path)) and "\n" not in str(error)
     else:
         assert found == sorted(found) and min(map(min, found)) == 0
+
+
+HOSTILE = [
+    *[
+        ",",
+        ";",
+        "\t",
+        '"',
+        "\n",
+        "\r",
+        "{",
+        "}",
+        "[",
+        "]",
+        ":",
+        "-",
+        ".",
+        "e",
+        "#",
+        "\ufeff",
+        "\\ud800",
+        "\u0663",
+        "\xb2",
+    ],
+    *["null", "true", "NaN", "-Infinity", "1e999", "1e-999", "9" * 5000, "0001-01-01T00:00+23:59", "9999-12-31 24:00"],
+]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("seed", range(4))
+def test_a_fuzzed_file_gives_a_valid_trace_or_a_one_line_error(tmp_path, seed):
+    random, path, outcomes = Random(seed), tmp_path / "fuzzed", set()
+    texts = [re.split(r"([,;\t\n{}\[\]]|: )", text) for text in SAVED_AS.values() if isinstance(text, str)]
+    for _ in range(600):
+        words = list(random.choice(texts))
+        for _ in range(random.randint(1, 3)):
+            at = random.randrange(len(words))
+            words[at : at + random.randint(0, 2)] = [random.choice(random.choice([HOSTILE, *texts[:1], words]))]
+        data = "".join(words).encode(random.choice(["utf-8", "utf-8", "utf-16"]))
+        path.write_bytes(random.choice([bytes, bytes, gzip.compress])(data))
+        try:
+            found = requests(read_trace(str(path)))
+        except ReplayError as error:
+            assert str(error).startswith(str(path)) and "\n" not in str(error) and len(str(error)) < 500, data
+            outcomes.add("refused")
+        else:
+            assert found == sorted(found) and min(map(min, found)) == 0 and math.isfinite(found[-1][0]), data
+            outcomes.add("read")
+    assert outcomes == {"read", "refused"}
+
+
+def test_a_prefix_id_covers_whole_blocks_and_all_that_comes_before(tmp_path):
+    rows = [(2, 1024, [9, 2]), (0, 1100, [1, 2, 3]), (1, 2000, ["1", 2]), (3, 2000, None)]
+    lines = [json.dumps({"timestamp": t, "input_length": n, "output_length": 1, "Hash_IDs": h}) for t, n, h in rows]
+    (tmp_path / "trace").write_text("\n".join(lines))
+    first, same, other, unnamed = (ids.tolist() for ids in read_trace(str(tmp_path / "trace")).prefixes)
+    assert (len(first), same, unnamed) == (2, first, [])
+    assert len({*first, *other}) == 4
 
 
 def test_a_burst_is_equal_requests_at_time_zero():

@@ -1,14 +1,12 @@
-import numpy as np
+from random import Random
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fusedpool.replay.config import Config, choose_sizes
-from fusedpool.replay.memory import Memory
-from fusedpool.replay.record import Record
-from fusedpool.replay.report import run_replay
-from fusedpool.replay.scheduler import Scheduler
-from fusedpool.replay.trace import ReplayError, Trace, burst
+from fusedpool.replay.trace import ReplayError, burst
+from tests.replay.replays import build, replay, trace_of
 from tests.rig.targets import CPU, DEVICE, REFERENCE, params
 
 on_each_back_end = pytest.mark.parametrize("rig", params([REFERENCE, CPU, *DEVICE]), indirect=True)
@@ -18,30 +16,15 @@ def where(rig):
     return {"backend": rig.backend, "device": str(rig.device)}
 
 
-def trace_of(*requests):
-    """From (arrival, prompt, output) triples."""
-    arrivals, prompts, outputs = zip(*sorted(requests, key=lambda request: request[0]), strict=True)
-    return Trace("test", np.array(arrivals, float), np.array(prompts), np.array(outputs))
-
-
-def replay(trace, **options):
-    report, _ = run_replay(trace, Config(verify=True, **options))
-    assert not report.failed, report
-    return report
-
-
-def build(trace, config):
-    sizes = choose_sizes(trace, config)
-    memory, record = Memory(config, sizes), Record(trace, sizes.pool_tokens)
-    return Scheduler(trace, config, memory, record), memory, record
-
-
 traces = st.lists(
     st.tuples(st.sampled_from([0, 0, 0.05, 0.3, 9]), st.integers(0, 30), st.integers(0, 30)), min_size=1, max_size=8
 ).map(lambda requests: trace_of(*requests))
 options = st.fixed_dictionaries(
     {
-        "model": st.sampled_from(["swa", "swa", "dense"]),
+        "model": st.sampled_from(["swa", "swa", "dense", "mamba", "mamba-swa"]),
+        "policy": st.sampled_from(["lazy", "eager"]),
+        "turns": st.sampled_from([1, 1, 2, 5]),
+        "think_ms": st.sampled_from([0, 100]),
         "page_size": st.sampled_from([1, 2, 3, 8]),
         "window": st.integers(1, 24),
         "max_running": st.sampled_from([None, None, 1, 3]),
@@ -54,28 +37,71 @@ options = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=300, deadline=None, derandomize=True)
-@given(traces, options, st.integers(1, 5), st.integers(1, 3))
-def test_any_sizes_end_with_each_request_completed_or_rejected_and_nothing_lost(trace, options, full, window):
-    config = Config(verify=True, full_tokens=24 * full, window_tokens=24 * window, **options)
+def assert_ends_clean(trace, config):
     scheduler, memory, record = build(trace, config)
     # Each decode step advances the oldest request, and at worst every other is prefilled again before the next.
-    longest = int((trace.prompts + trace.outputs).max()) + 1
+    longest = int((trace.prompts + trace.outputs).max()) + config.turns
     for _ in range(len(trace) * longest * (len(trace) * longest + 1)):
         if scheduler.done:
             break
         scheduler.step()
-    assert scheduler.done
+    assert scheduler.done and not memory.sessions.idle()
     assert record.completed + record.rejected == len(trace)
-    assert (memory.leaked_pages(), memory.markers.mismatches(), memory.faults) == (0, 0, [])
+    scheduler.shut_down()
+    assert (memory.leaked(), memory.markers.mismatches(), memory.faults) == (0, 0, [])
     if not record.rejected:
         assert (record.input_tokens, record.output_tokens) == (trace.prompts.sum(), trace.outputs.sum())
 
 
+@settings(max_examples=300, deadline=None, derandomize=True)
+@given(traces, options, st.integers(1, 5), st.integers(1, 3), st.integers(1, 9), st.booleans())
+def test_any_sizes_end_with_each_request_completed_or_rejected_and_nothing_lost(
+    trace, options, full, window, slots, unified
+):
+    sizes = {"full_tokens": 24 * full, "window_tokens": 24 * window, "state_slots": slots, "state_tokens": 4}
+    assert_ends_clean(trace, Config(verify=True, unified=unified and "mamba" in options["model"], **sizes, **options))
+
+
+@pytest.mark.parametrize("model", ["dense", "swa", "mamba", "mamba-swa"])
+def test_any_sizes_end_clean_with_a_prefix_cache_that_spills(model):
+    random = Random(model)
+    for _ in range(60):
+        pick, requests = random.choice, []
+        for _ in range(random.randint(2, 12)):
+            blocks = [pick([0, 0, 0, 1]) for _ in range(random.randint(0, 6))]
+            prompt = 512 * len(blocks) + pick([0, 1, 300, 505])
+            requests.append((pick([0, 0, 0.2, 1, 2, 9]), prompt, pick([0, 1, 9, 30, 30, 200]), blocks))
+        config = Config(
+            model=model,
+            verify=True,
+            prefix_cache=True,
+            unified="mamba" in model and pick([False, True]),
+            policy=pick(["lazy", "eager"]),
+            page_size=pick([1, 16, 48, 768]),
+            full_tokens=768 * random.randint(3, 12),
+            window_tokens=768 * random.randint(2, 8),
+            state_slots=random.randint(2, 9),
+            state_tokens=pick([8, 100, 600]),
+            host_tokens=pick([0, 1000, 4000, 100_000]),
+            window=pick([1, 100, 700]),
+            turns=pick([1, 1, 2, 3]),
+            think_ms=pick([0, 500]),
+            max_running=pick([None, None, 2]),
+            chunk_tokens=pick([300, 8192]),
+            decode_reserve=pick([False, True]),
+            output_ratio=pick([0.01, 1.0]),
+            draft_tokens=pick([0, 15, 15]),
+            draft_accept=0.95,
+        )
+        assert_ends_clean(trace_of(*requests), config)
+
+
 @settings(max_examples=100, deadline=None, derandomize=True)
-@given(traces, options)
-def test_sizes_chosen_from_the_trace_fit_every_request(trace, options):
-    assert replay(trace, **options).completed == len(trace)
+@given(traces, options, st.booleans())
+def test_sizes_chosen_from_the_trace_fit_every_request(trace, options, unified):
+    assert replay(trace, unified=unified and "mamba" in options["model"], state_tokens=5, **options).completed == len(
+        trace
+    )
 
 
 def test_a_prefill_of_as_many_tokens_as_requests_is_not_marked_as_a_decode():
@@ -162,6 +188,8 @@ def test_a_step_costs_no_host_sync_and_launches_do_not_grow_with_the_batch():
     [
         ({"full_tokens": 1 << 40}, "--full-tokens .* over the limit"),
         ({"model": "swa", "window_tokens": 3}, "--window-tokens 3 is less than one page"),
+        ({"model": "swa", "unified": True}, "--unified needs state slots"),
+        ({"model": "mamba", "unified": True, "state_slots": 1 << 20}, "--unified: the pools add up to"),
         ({"max_running": 1000}, "--max-running 107 or less"),
     ],
 )

@@ -1,0 +1,83 @@
+"""State slots, unified pools and sessions, as a replay uses them."""
+
+import pytest
+
+from fusedpool import Sessions, StatePool, UnifiedPool
+from fusedpool.replay.config import Config
+from fusedpool.replay.trace import burst
+from tests.replay.replays import build, replay, trace_of, verified
+
+
+@pytest.mark.parametrize(("policy", "running"), [("lazy", 6), ("eager", 4)])
+def test_a_request_takes_two_state_slots_if_lazy_and_three_if_eager(policy, running):
+    report = replay(burst("9x8x8"), model="mamba", policy=policy, state_slots=12)
+    assert (report.peak_running, report.peak_usage["state"]) == (running, 1)
+
+
+@pytest.mark.parametrize(("policy", "slots", "skipped"), [("lazy", 6, 3), ("lazy", 7, 0), ("eager", 9, 0)])
+def test_a_checkpoint_is_skipped_only_when_no_slot_is_free(policy, slots, skipped):
+    report = replay(burst("3x250x10"), model="mamba", policy=policy, state_slots=slots)
+    assert (report.peak_running, report.skipped_checkpoints) == (3, skipped)
+
+
+def test_a_unified_pool_has_the_memory_of_the_static_ones_and_lends_it_across_kinds():
+    sizes = {"model": "mamba", "full_tokens": 320, "state_slots": 4, "state_tokens": 16}
+    static, unified = (replay(burst("20x8x8"), unified=unified, **sizes) for unified in (False, True))
+    assert unified.pool_tokens == {"unified": 320 + 4 * 16}
+    assert (static.peak_running, unified.peak_running, unified.peak_usage) == (2, 8, {"unified": 1})
+
+
+def test_a_state_slot_with_two_owners_fails_verify(monkeypatch):
+    acquire = StatePool.acquire
+
+    def double_book(states, rows):
+        took = acquire(states, rows)
+        states.slots[rows[1], 0] = states.slots[rows[0], 0]
+        return took
+
+    monkeypatch.setattr(StatePool, "acquire", double_book)
+    assert verified(burst("2x8x8"), model="mamba").marker_mismatches == 1
+
+
+def test_state_that_overlaps_keys_in_a_unified_pool_fails_verify(monkeypatch):
+    state = UnifiedPool.state
+    monkeypatch.setattr(UnifiedPool, "state", lambda pool, name: state(pool, name)[:, 1:])  # one block too far
+    report = verified(burst("2x8x8"), model="mamba", unified=True, state_tokens=16)
+    assert report.marker_mismatches > 0 and report.leaked == 0
+
+
+def test_leaked_state_slots_are_counted_and_named(monkeypatch):
+    monkeypatch.setattr(StatePool, "release", lambda *arguments: None)
+    report = verified(burst("3x8x8"), model="mamba")
+    assert report.leaked == 6 and "state" in report.faults[0]
+
+
+def test_a_session_keeps_its_pages_and_slots_between_turns():
+    config = Config(model="mamba", page_size=1, full_tokens=99, state_slots=9, turns=2)
+    scheduler, memory, _ = build(burst("1x20x4"), config)
+    for _ in range(3):
+        scheduler.step()
+    assert (len(scheduler.running), memory.free()) == (0, [99 - 12, 9 - 2])
+
+
+def test_a_turn_prefills_only_its_own_share_after_the_pause():
+    report = replay(burst("1x90x6"), model="mamba-swa", turns=3, think_ms=7000, step_ms=0, token_us=1000)
+    assert report.modelled_seconds == pytest.approx(2 * 7 + 0.096)
+    assert (report.completed, report.input_tokens, report.output_tokens, report.closed_sessions) == (1, 90, 6, 0)
+
+
+def test_an_idle_session_is_closed_before_anyone_is_retracted_and_prefills_again():
+    # The first session holds 13 of the 26 tokens when the second's first turn needs 13, in pages of 2.
+    options = {"page_size": 2, "full_tokens": 26, "output_ratio": 0.01, "step_ms": 0, "token_us": 1000}
+    report = replay(trace_of((0, 26, 0), (1, 0, 26)), model="mamba", turns=2, **options)
+    assert (report.completed, report.retractions) == (2, 0) and report.closed_sessions > 0
+
+
+def test_a_session_that_is_not_freed_is_a_leak(monkeypatch):
+    monkeypatch.setattr(Sessions, "abort", lambda *arguments: None)
+    assert verified(burst("1x20x4"), model="mamba", page_size=4, turns=2).leaked == 6 + 2
+
+
+def test_a_request_whose_last_turn_never_fits_is_rejected_before_its_first():
+    report = replay(burst("1x40x40"), page_size=1, full_tokens=79, turns=2)
+    assert (report.rejected, report.steps) == (1, 0)
