@@ -10,9 +10,9 @@ import torch
 from fusedpool.kernels import _host
 from fusedpool.kernels.device import Device, GpuDevice, Launch
 from fusedpool.kernels.launcher import Launcher
-from fusedpool.kernels.layout import PHASES
+from fusedpool.kernels.lookup import choose, first_line, name_tables, usable_sources, warn_once
 from fusedpool.kernels.reference import Reference
-from fusedpool.kernels.settings import Setting, default_buckets
+from fusedpool.kernels.settings import Setting
 
 BACKENDS = ("auto", "cpu", "triton", "cuda", "hip", "reference")
 
@@ -49,24 +49,22 @@ def cupy_variant() -> str:
     return "hip" if torch.version.hip else "cuda"
 
 
-def _pick(name: str, device: torch.device) -> str:
+def variants_for(name: str, device: Device) -> list[str]:
+    """The variants that back end `name` may use on `device`. With no table, it uses the first."""
     if name not in BACKENDS:
         raise BackendError(f"there is no back end {name!r}; choose from {', '.join(BACKENDS)}")
-    candidates = [name] if name != "auto" else ["cpu"] if device.type == "cpu" else ["triton", cupy_variant()]
-    reasons = []
-    for candidate in candidates:
-        reason = why_unusable(candidate, device)
-        if reason is None:
-            return candidate
-        reasons.append(f"back end {candidate!r} cannot run on {device}: {reason}")
-    raise BackendError("; ".join(reasons))
+    place = device.torch_device
+    candidates = [name] if name != "auto" else ["triton", cupy_variant()] if isinstance(device, GpuDevice) else ["cpu"]
+    reasons = {candidate: why_unusable(candidate, place) for candidate in candidates}
+    if usable := [candidate for candidate, reason in reasons.items() if reason is None]:
+        return usable
+    raise BackendError("; ".join(f"back end {key!r} cannot run on {place}: {why}" for key, why in reasons.items()))
 
 
 def load_kernel(device: Device, operation: str, setting: Setting) -> Launch:
     """Compile and load one kernel, so that launching it later never does."""
     if setting.variant == "cpu":
-        kernel: Launch = getattr(_host, operation)
-        return kernel
+        return _host.kernel(operation, setting.avx2, setting.stretch)
     if setting.variant == "triton":
         from fusedpool.kernels.triton.build import load
 
@@ -80,8 +78,25 @@ def load_kernel(device: Device, operation: str, setting: Setting) -> Launch:
 def open_backend(choice: BackendChoice, device: Device, operations: Iterable[str]) -> Backend:
     if callable(choice):
         return choice(device, operations)
-    name = _pick(choice, device.torch_device)
-    if name == "reference":
+    variants = variants_for(choice, device)
+    if variants == ["reference"]:
         return Reference()
-    tuning = {operation: default_buckets(name, PHASES[operation]) for operation in operations}
-    return Launcher(name, device, tuning, load_kernel)
+    sources = usable_sources(device)
+    launcher = Launcher(variants[0], device, {}, load_kernel)
+    used = []
+    for operation in operations:
+        chosen = choose(sources, operation, variants)
+        try:
+            launcher.use(operation, chosen.buckets)
+        except Exception as error:  # Each compiler has error types of its own.
+            if chosen.source is None:
+                raise
+            cause = f"names kernels that do not load ({first_line(error)}); the defaults stand in for them"
+            warn_once(chosen.source.path, cause)
+            chosen = choose((), operation, variants)
+            launcher.use(operation, chosen.buckets)
+        used.append(chosen)
+    in_use = {bucket.setting.variant for chosen in used for bucket in chosen.buckets}
+    launcher.name = "+".join(variant for variant in variants if variant in in_use) or variants[0]
+    launcher.tuning = name_tables(used)
+    return launcher

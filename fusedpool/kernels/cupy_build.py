@@ -68,7 +68,7 @@ def _struct_of(num_words: int) -> tuple[struct.Struct, np.dtype[Any]]:
 
 def load(device: GpuDevice, operation: str, setting: Setting) -> Launch:
     index = device.torch_device.index
-    kernel = _compile(index, operation, setting, device.properties().warp_size)
+    kernel = _compile(index, operation, setting.build, device.properties().warp_size)
     threads = (setting.block,)
 
     def launch(blocks: int, words: tuple[int, ...], stream: int) -> None:

@@ -14,12 +14,12 @@ from fusedpool.kernels.buffers import Marked, pack_records
 from fusedpool.kernels.device import Device, Launch
 from fusedpool.kernels.interrupts import uninterrupted
 from fusedpool.kernels.layout import MAX_BLOCKS, ONE_BLOCK, PHASES, WHOLE
-from fusedpool.kernels.settings import Setting, Tuning
+from fusedpool.kernels.settings import Bucket, Setting, Tuning
 from fusedpool.kernels.state import Entries, View
 
 Words = tuple[int, ...]
 _NO_INDEX = (0, 0)
-_WORDS_PER_ITEM = 8  # Clearing this many mapping entries or buffer words counts as one item of work.
+WORDS_PER_ITEM = 8  # Clearing this many mapping entries or buffer words counts as one item of work.
 
 
 def index_words(vector: torch.Tensor, every: int = 1) -> tuple[int, int]:
@@ -35,7 +35,7 @@ def _table_words(table: torch.Tensor) -> Words:
 
 def _scrubbing(view: View, num_blocks: int) -> int:
     """The work of zeroing blocks of a unified pool, were all of them to change kind."""
-    return num_blocks * view.state.block_bytes // (8 * _WORDS_PER_ITEM)
+    return num_blocks * view.state.block_bytes // (8 * WORDS_PER_ITEM)
 
 
 class Launcher:
@@ -43,15 +43,20 @@ class Launcher:
         self, name: str, device: Device, tuning: Tuning, load: Callable[[Device, str, Setting], Launch]
     ) -> None:
         self.name = name
-        self.tuning = "default"
+        self.tuning = "default"  # or the tables that the buckets came from
         self.launches = 0
         self._device = device
-        self._buckets = {
-            operation: [
-                (b.max_work, b.setting.spread * b.setting.block, load(device, operation, b.setting)) for b in buckets
-            ]
-            for operation, buckets in tuning.items()
-        }
+        self._load = load
+        self._buckets: dict[str, list[tuple[int, int, Launch]]] = {}
+        for operation, buckets in tuning.items():
+            self.use(operation, buckets)
+
+    def use(self, operation: str, buckets: Sequence[Bucket]) -> None:
+        """Load these buckets' kernels, and launch `operation` by them from now on."""
+        self._buckets[operation] = [
+            (b.max_work, b.setting.spread * b.setting.block, self._load(self._device, operation, b.setting))
+            for b in buckets
+        ]
 
     def _choose(self, operation: str, work: int) -> tuple[Launch, int]:
         """The kernel for this much work, and its blocks."""
@@ -94,7 +99,7 @@ class Launcher:
         self._run(operation, tokens + _scrubbing(view, pages + peers), (*words, tokens, pages, peers, out.data_ptr()))
 
     def _reclaim(self, operation: str, view: View, num_pages: int, words: Words) -> None:
-        unmapping = 0 if view.mapping is None else num_pages * view.page_size // _WORDS_PER_ITEM
+        unmapping = 0 if view.mapping is None else num_pages * view.page_size // WORDS_PER_ITEM
         self._run(operation, num_pages + unmapping, words)
 
     def alloc(self, view: View, stamp: int, num_pages: int, out: torch.Tensor) -> None:

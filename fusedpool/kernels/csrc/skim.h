@@ -3,12 +3,15 @@
 #include "pool.h"
 #include "runs.h"
 
+// How many ids are tried as one stretch: 8, 32 or 128, or 0 for none. The host extension makes it a tuned setting.
+#ifndef FP_STRETCH
+#define FP_STRETCH 32
+#endif
+
 namespace fusedpool {
 
-constexpr int kStretch = 32;
-
 // At page size 1, prefills leave long stretches of consecutive ids, whose loops vectorise. Is this one, all held?
-template <class Id>
+template <int kStretch, class Id>
 FP_FN bool is_held_stretch(const Side& side, const Id* ids) {
   if (!side.contains(ids[0]) || !side.contains(i64(ids[0]) + kStretch - 1)) return false;
   const i32 first = i32(ids[0]), held = side.claim_by(kUnclaimed);
@@ -21,10 +24,26 @@ FP_FN bool is_held_stretch(const Side& side, const Id* ids) {
   return !strays && !unheld;
 }
 
+template <int kStretch>
 FP_FN void push_stretch(const Side& side, i32* ring, i32 first, i32 mark) {
   i32* marks = side.marks + first;
   for (int k = 0; k < kStretch; ++k) ring[k] = first + k;
   for (int k = 0; k < kStretch; ++k) marks[k] = mark;
+}
+
+// Free the `kStretch` pages from `slot` on into these places in the rings, if they and their peers are stretches.
+template <class R, bool kMapped, int kStretch, class Slot>
+FP_FN bool free_stretch(const Pool& pool, const Side& main, const Side& peers, const Slot* slot, i32* ring,
+                        i32* peer_ring, i32 mark) {
+  if (!is_held_stretch<kStretch>(main, slot)) return false;
+  const i32 page = i32(*slot);
+  if constexpr (kMapped) {
+    if (!is_held_stretch<kStretch>(peers, pool.mapping + page)) return false;
+    push_stretch<kStretch>(peers, peer_ring, i32(pool.mapping[page]), i32(peers.kind));
+    for (int k = 0; k < kStretch; ++k) pool.mapping[page + k] = 0;
+  }
+  if constexpr (R::kFreesPage) push_stretch<kStretch>(main, ring, page, mark);
+  return true;
 }
 
 // Free leading items of `slots[first:first + most]`, up to the first fault or the end of a ring, and return how many.
@@ -40,23 +59,19 @@ FP_FN i64 skim_as(const Pool& pool, Index slots, i64 first, i64 most, i64 start,
   if (peer_ring) most = lesser(most, peers.ring + peers.capacity - peer_ring);
   const i64 step = slots.step & ~1LL;
   i64 done = 0, freed = 0, peers_freed = 0;
-  const bool stretches = paging.size == 1 && step == sizeof(Slot);
+  const i64 stretch = paging.size == 1 && step == sizeof(Slot) ? FP_STRETCH : 0;
   for (; done < most; ++done) {
     const Slot* slot = pointer_to<const Slot>(slots.address + (first + done) * step);
-    if (stretches && done % kStretch == 0 && done + kStretch <= most && is_held_stretch(main, slot) &&
-        (!kMapped || is_held_stretch(peers, pool.mapping + *slot))) {
-      const i32 page = i32(*slot);
-      if constexpr (kMapped) {
-        push_stretch(peers, peer_ring + peers_freed, i32(pool.mapping[page]), i32(peers.kind));
-        for (int k = 0; k < kStretch; ++k) pool.mapping[page + k] = 0;
-        peers_freed += kStretch;
+    if (stretch && (done & (stretch - 1)) == 0 && done + stretch <= most) {
+      i32 *const to = ring + freed, *const peers_to = peer_ring + peers_freed;
+      if (stretch == 32  ? free_stretch<R, kMapped, 32>(pool, main, peers, slot, to, peers_to, after)
+          : stretch == 8 ? free_stretch<R, kMapped, 8>(pool, main, peers, slot, to, peers_to, after)
+                         : free_stretch<R, kMapped, 128>(pool, main, peers, slot, to, peers_to, after)) {
+        if constexpr (kMapped) peers_freed += stretch;
+        if constexpr (R::kFreesPage) freed += stretch;
+        done += stretch - 1;
+        continue;
       }
-      if constexpr (R::kFreesPage) {
-        push_stretch(main, ring + freed, page, after);
-        freed += kStretch;
-      }
-      done += kStretch - 1;
-      continue;
     }
     const i64 page = paging.floor(*slot);
     if (FP_UNLIKELY(!main.contains(page))) break;

@@ -29,6 +29,8 @@ def compile_for(target: Any, operation: str, setting: Setting) -> Any:
     if target.backend == "cuda":
         # Left to itself, ptxas spills a few registers to gain occupancy that these small grids cannot use.
         options["maxnreg"] = min(255, _REGISTERS_PER_BLOCK // setting.threads)
+    elif setting.waves_per_eu:
+        options["waves_per_eu"] = setting.waves_per_eu
     return triton.compile(ASTSource(kernel, signature, {"BLOCK": setting.block}), target=target, options=options)
 
 
@@ -43,7 +45,7 @@ def _load_on(index: int, operation: str, setting: Setting) -> Any:
 def load(device: Device, operation: str, setting: Setting) -> Launch:
     if not isinstance(device, GpuDevice):
         return _interpreted(operation, setting)
-    compiled, block = _load_on(device.torch_device.index, operation, setting), setting.block
+    compiled, block = _load_on(device.torch_device.index, operation, setting.build), setting.block
 
     def launch(blocks: int, words: tuple[int, ...], stream: int) -> None:
         compiled[blocks, 1, 1](*words, block, stream=stream)

@@ -1,0 +1,43 @@
+"""Turns winners at a few sizes into settings for every size."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from fusedpool.kernels.settings import ANY_WORK, Bucket, Setting, setting_for
+
+NEIGHBOURS = 16  # Two sizes within this ratio share the range between them.
+_REACH = 2  # Otherwise a measurement speaks for sizes within this ratio, and the defaults hold beyond.
+_SMALL, _LARGE = 64, 16_384  # Below the first, launch cost is all. Above the second, time grows with size.
+
+Winner = tuple[Setting, float | None]  # and its speed-up over the default, if it is not the default
+
+
+def make_buckets(winners: Mapping[int, Winner], defaults: Sequence[Bucket]) -> tuple[Bucket, ...]:
+    sizes = sorted(winners)
+    buckets: list[Bucket] = []
+
+    def add(max_work: int, setting: Setting, speedup: float | None) -> None:
+        if buckets and max_work <= buckets[-1].max_work:
+            return
+        if buckets and buckets[-1].setting == setting:
+            speedup = min(filter(None, (speedup, buckets.pop().speedup)), default=None)
+        buckets.append(Bucket(max_work, setting, speedup))
+
+    def add_defaults(max_work: int) -> None:
+        for bucket in defaults:
+            add(min(bucket.max_work, max_work), bucket.setting, None)
+
+    for before, size, after in zip([0, *sizes], sizes, [*sizes[1:], ANY_WORK], strict=False):
+        setting, speedup = winners[size]
+        if size > max(before * NEIGHBOURS, _SMALL * (before == 0)):
+            add_defaults(size // _REACH)
+        # One block must not be left with any amount of work, where many could share it.
+        scales = setting.spread or not setting_for(defaults, ANY_WORK).spread
+        if after <= size * NEIGHBOURS:
+            add(math.isqrt(size * after), setting, speedup)
+        elif after == ANY_WORK and size >= _LARGE and scales:
+            add(ANY_WORK, setting, speedup)
+        else:
+            add(size * _REACH, setting, speedup)
+    add_defaults(ANY_WORK)
+    return tuple(buckets)

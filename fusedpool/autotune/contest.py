@@ -1,0 +1,118 @@
+"""Checks one operation's candidates against the reference, and times them."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+from fusedpool.autotune.workloads import Workload, forms_of
+from fusedpool.bench.timing import Effort, time_trials
+from fusedpool.bench.trial import Calls, Trial
+from fusedpool.kernels.backends import load_kernel
+from fusedpool.kernels.device import Device, open_device
+from fusedpool.kernels.launcher import Launcher
+from fusedpool.kernels.layout import PHASES
+from fusedpool.kernels.lookup import first_line
+from fusedpool.kernels.settings import ANY_WORK, Bucket, Setting, default_buckets
+from fusedpool.pools.selfcheck import check_backend
+
+
+@dataclass(frozen=True)
+class Score:
+    """Microseconds for one call, as the mean over the operation's forms."""
+
+    host: float
+    device: float  # 0 on the host, where the kernel's time is part of the call's
+    noise: float  # half the interquartile range
+
+    @property
+    def total(self) -> float:
+        return self.host + self.device
+
+
+class Contest:
+    """One operation on one device. A setting that is found wanting goes into `dropped`, and is not tried again."""
+
+    def __init__(self, operation: str, new_device: Callable[[], Device], variant: str) -> None:
+        self.operation = operation
+        self.dropped: dict[Setting, str] = {}
+        self._new_device, self._variant = new_device, variant  # `variant` runs the calls that set each trial up
+        self._place = new_device().torch_device
+        self._launchers: list[Launcher] = []
+        self._workloads: list[Workload] = []
+        self._expected: list[list[bytes]] = []
+        self._size = 0
+        self._vetted: set[Setting] = set()
+
+    def set_size(self, size: int) -> None:
+        """Build this size's scratch pools, which all candidates share, and learn what the reference makes of them."""
+        forms = forms_of(self.operation, size)
+        self._size, self._launchers = size, []
+
+        # A new function each time, since the marker functions remember the back end that a function gave them.
+        def backend(device: Device, operations: Iterable[str]) -> Launcher:
+            self._launchers.append(self._default_backend(device, operations))
+            return self._launchers[-1]
+
+        self._workloads = [form(self._new_device(), backend) for form in forms]
+        self._expected = [form(open_device("cpu"), "reference").observe() for form in forms]
+
+    def admit(self, setting: Setting) -> bool:
+        """Whether `setting` compiles, and gives the reference's results and state at this size."""
+        if setting in self.dropped:
+            return False
+        stage = "does not compile"
+        try:
+            load_kernel(self._new_device(), self.operation, setting)
+            stage = f"fails at size {self._size:,}"
+            self._use(setting)
+            if [workload.observe() for workload in self._workloads] != self._expected:
+                self.dropped[setting] = f"differs from the reference at size {self._size:,}"
+        except Exception as error:  # Each compiler and runtime has error types of its own.
+            self.dropped[setting] = f"{stage}: {first_line(error)}"
+        return setting not in self.dropped
+
+    def vet(self, setting: Setting) -> bool:
+        """Whether it also passes the self-check, which has the faults, repeats and partial pages that trials lack."""
+
+        def backend(device: Device, operations: Iterable[str]) -> Launcher:
+            launcher = self._default_backend(device, operations)
+            launcher.use(self.operation, [Bucket(ANY_WORK, setting)])
+            return launcher
+
+        if setting not in self._vetted:
+            self._vetted.add(setting)
+            try:
+                difference = check_backend(self._new_device(), backend)
+            except Exception as error:
+                difference = first_line(error)
+            if difference is not None:
+                self.dropped[setting] = f"fails the self-check: {difference}"
+        return setting not in self.dropped
+
+    def time(self, settings: Sequence[Setting], effort: Effort) -> dict[Setting, Score]:
+        """Time them in turns, so that a change in the machine's speed falls on all alike."""
+        trials = [Trial(self._calls(w, setting), snapshot=dict) for setting in settings for w in self._workloads]
+        times, count = time_trials(trials, self._place, effort), len(self._workloads)
+        scores = {}
+        for index, setting in enumerate(settings):
+            own = times[index * count : (index + 1) * count]
+            host, device = [time for time, _ in own], [time for _, time in own if time is not None]
+            scores[setting] = Score(
+                host=sum(time.median for time in host) / count,
+                device=sum(time.median for time in device) / count,
+                noise=math.hypot(*((time.p75 - time.p25) / 2 for time in host + device)) / count,
+            )
+        return scores
+
+    def _calls(self, workload: Workload, setting: Setting) -> Calls:
+        while True:
+            self._use(setting)
+            yield workload.prepare()
+
+    def _use(self, setting: Setting) -> None:
+        for launcher in self._launchers:
+            launcher.use(self.operation, [Bucket(ANY_WORK, setting)])
+
+    def _default_backend(self, device: Device, operations: Iterable[str]) -> Launcher:
+        others = {name: default_buckets(self._variant, PHASES[name]) for name in operations if name != self.operation}
+        return Launcher(self._variant, device, others, load_kernel)

@@ -1,0 +1,69 @@
+"""Writes a tuned table, so that a reader sees the old one or the new one, whatever becomes of the writer."""
+
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from fusedpool.kernels.identity import Key
+from fusedpool.kernels.table import Choices, NewerTable, Table, TableError, format_table, read_table
+
+_LOCK_SECONDS = 60  # It is held only while writing.
+
+
+class StoreError(Exception):
+    """The table cannot be written. The message is one line, written for the user."""
+
+
+def check_writable(path: Path, key: Key) -> None:
+    """Fail now, and not after minutes of tuning."""
+    with _locked(path):
+        _kept(path, key)
+        _draft_of(path).touch()
+        _draft_of(path).unlink()
+
+
+def save(path: Path, key: Key, operations: Mapping[str, Choices]) -> None:
+    """Replace these operations in the table at `path`, and keep the others if they are for the same key."""
+    with _locked(path):
+        text = format_table(Table(key, {**_kept(path, key), **operations}))
+        with _draft_of(path).open("wb") as draft:
+            draft.write(text)
+            draft.flush()
+            os.fsync(draft.fileno())
+        os.replace(_draft_of(path), path)
+
+
+def _draft_of(path: Path) -> Path:
+    # One name will do under the lock, and what a killed writer leaves is then written over.
+    return path.with_suffix(".draft")
+
+
+def _kept(path: Path, key: Key) -> Mapping[str, Choices]:
+    if path.is_dir():
+        raise StoreError(f"{path} is a folder, where the table should go; remove it")
+    try:
+        table = read_table(path)
+    except NewerTable as problem:
+        raise StoreError(f"tuned table {path} {problem}; remove it, or set FUSEDPOOL_TUNED_DIR elsewhere") from None
+    except TableError:
+        return {}
+    return table.operations if table is not None and table.key == key else {}
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    lock = path.with_suffix(".lock")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(lock, timeout=_LOCK_SECONDS):
+            yield
+    except Timeout:
+        raise StoreError(f"another process has held {lock} for {_LOCK_SECONDS} s") from None
+    except OSError as error:
+        cause = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
+        raise StoreError(
+            f"cannot write a table in {path.parent}: {cause}; set FUSEDPOOL_TUNED_DIR to a folder that you can write"
+        ) from None

@@ -1,0 +1,134 @@
+"""`fusedpool doctor`."""
+
+import platform
+from dataclasses import asdict, dataclass
+from typing import Annotated
+
+import torch
+import typer
+from typer import Option
+
+import fusedpool
+from fusedpool.cli._terminal import JsonFlag, console, print_error, print_json, progress
+from fusedpool.cli.tune import open_default_device
+from fusedpool.kernels import _host
+from fusedpool.kernels.backends import BACKENDS, BackendError, variants_for, why_unusable
+from fusedpool.kernels.device import Device, GpuDevice
+from fusedpool.kernels.identity import hardware_of, version_of
+from fusedpool.kernels.layout import OPERATIONS
+from fusedpool.kernels.lookup import choose, first_line, name_tables, sources_for
+from fusedpool.pools.selfcheck import check_backend
+from fusedpool.sglang import status
+
+_CHECKED = tuple(name for name in BACKENDS if name != "reference")
+
+
+@dataclass(frozen=True)
+class Check:
+    status: str  # "ok", "failed" or "unusable"
+    detail: str
+
+
+@dataclass(frozen=True)
+class DeviceReport:
+    device: str
+    name: str
+    architecture: str
+    multiprocessors: int
+    warp_size: int | None
+    tuning: str  # what `auto` uses: "default", or the tables
+    ignored_tables: list[str]  # each with its cause
+    backends: dict[str, Check]
+
+
+def doctor(
+    device: Annotated[
+        str | None, Option(metavar="NAME", help="Check only this one: cpu, cuda or cuda:N.  [default: all]")
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Show what is installed, and check every back end that can run here against the reference.
+
+    Exits with 1 if one differs from it or fails.
+
+    \b
+    Example:
+      fusedpool doctor --json > doctor.json
+    """
+    names = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count() * torch.cuda.is_available()))]
+    devices = [open_default_device(name) for name in (names if device is None else [device])]
+    reports = []
+    with progress("checking", len(devices) * len(_CHECKED)) as on_progress:
+        for opened in devices:
+            checks = {}
+            for backend in _CHECKED:
+                checks[backend] = _check(opened, backend)
+                on_progress(len(reports) * len(_CHECKED) + len(checks))
+            reports.append(_describe(opened, checks))
+    failures = [
+        f"{name} on {report.device}: {check.detail}"
+        for report in reports
+        for name, check in report.backends.items()
+        if check.status == "failed"
+    ]
+    if as_json:
+        described = [asdict(report) for report in reports]
+        print_json({"ok": not failures, "versions": _versions(), "sglang": status.describe(), "devices": described})
+    else:
+        _print(reports)
+    if failures:
+        print_error(f"a check failed for {'; '.join(failures)}")
+        raise typer.Exit(1)
+
+
+def _versions() -> dict[str, str | None]:
+    return {
+        "fusedpool": fusedpool.__version__,
+        "python": platform.python_version(),
+        "host compiler": _host.compiler(),
+        "torch": str(torch.__version__),
+        "cuda": torch.version.cuda,
+        "rocm": torch.version.hip,
+        "triton": version_of("triton"),
+        "cupy": version_of("cupy"),
+    }
+
+
+def _check(device: Device, backend: str) -> Check:
+    try:
+        variants_for(backend, device)
+    except BackendError as error:
+        return Check("unusable", str(error) if backend == "auto" else why_unusable(backend, device.torch_device) or "")
+    try:
+        difference = check_backend(device, backend)
+    except Exception as error:  # A broken install can fail in any way, and the other back ends are still worth a look.
+        difference = first_line(error)
+    return Check("ok", "equals the reference") if difference is None else Check("failed", difference)
+
+
+def _describe(device: Device, checks: dict[str, Check]) -> DeviceReport:
+    sources = sources_for(device)
+    variants = [] if checks["auto"].status == "unusable" else variants_for("auto", device)
+    return DeviceReport(
+        str(device.torch_device),
+        *hardware_of(device),
+        warp_size=device.properties().warp_size if isinstance(device, GpuDevice) else None,
+        tuning=name_tables(choose(sources, operation, variants) for operation in OPERATIONS if variants),
+        ignored_tables=[f"{source.path} {source.problem}" for source in sources if source.problem],
+        backends=checks,
+    )
+
+
+def _print(reports: list[DeviceReport]) -> None:
+    lines = [f"{name:14} {version or 'none'}" for name, version in _versions().items()]
+    lines.append(f"{'plugin':14} {status.describe()}")
+    for report in reports:
+        warp = f", warps of {report.warp_size}" if report.warp_size else ""
+        lines += [
+            "",
+            f"{report.device}: {report.name} ({report.architecture}, {report.multiprocessors} processors{warp})",
+            f"  {'tuning':12} {report.tuning}",
+            *(f"  {'ignored':12} {table}" for table in report.ignored_tables),
+            *(f"  {name:12} {check.status}: {check.detail}" for name, check in report.backends.items()),
+        ]
+    console().print("\n".join(lines), soft_wrap=True)
