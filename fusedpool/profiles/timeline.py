@@ -1,0 +1,76 @@
+"""What a profile holds, whichever tool wrote it. Times are in nanoseconds."""
+
+import re
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+PREFIX = "fusedpool."
+_LABEL = re.compile(r"fusedpool\.([\w.]+)(?: size=([0-9]{1,19}))?(?: .*)?")
+
+
+class ProfileError(Exception):
+    """A profile cannot be taken or read. The message is one line that says why."""
+
+
+class NotAProfile(ProfileError):
+    """A file is sound, but of another kind. In a folder, it is passed over."""
+
+
+class Range(NamedTuple):
+    operation: str
+    start: int
+    end: int
+    thread: Hashable
+    size: int | None
+
+
+class Call(NamedTuple):
+    """A call from the host to CUDA or HIP."""
+
+    name: str
+    start: int
+    end: int
+    thread: Hashable
+    link: Hashable  # shared with the work that it started; None if unknown
+
+
+class Kernel(NamedTuple):
+    name: str
+    duration: int
+    link: Hashable
+
+
+class Copy(NamedTuple):
+    duration: int
+    link: Hashable
+    num_bytes: int | None
+    to_pageable: bool  # from the device to unpinned memory, which holds the host even in an `Async` call
+
+
+@dataclass(slots=True)
+class Timeline:
+    """Events whose threads and links can be compared with each other."""
+
+    ranges: list[Range] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    kernels: list[Kernel] = field(default_factory=list)
+    copies: list[Copy] = field(default_factory=list)
+    reads: list[Call] = field(default_factory=list)  # torch operators that bring a tensor's values to the host
+    other_ranges: int = 0
+
+    def add_range(self, text: str, start: int, end: int, thread: Hashable, size: object = None) -> None:
+        """Keep a range if it is fusedpool's, and otherwise count it."""
+        if match := _LABEL.fullmatch(text):
+            self.ranges.append(Range(match[1], start, end, thread, int(match[2]) if match[2] else as_count(size)))
+        else:
+            self.other_ranges += 1
+
+
+def label(name: str, size: int | None) -> str:
+    """A range's text, for the libraries that take nothing but text."""
+    return name if size is None else f"{name} size={size}"
+
+
+def as_count(value: object) -> int | None:
+    return value if type(value) is int and 0 <= value < 1 << 63 else None
