@@ -11,7 +11,7 @@ KERNEL_TOOLS := $(if $(GPU),,$(if $(filter Linux,$(shell uname)),triton==3.9.0 c
 CPP := $(wildcard fusedpool/kernels/csrc/* fusedpool/kernels/host/*) setup.py
 BURST := --burst 256x4096x3072 --model swa --window 128 --page-size 256 --full-tokens 2000128 --window-tokens 230400
 
-.PHONY: help run test test-triton-3.6 test-sglang tools lint format bench bench-sglang
+.PHONY: help run test test-triton-3.6 test-sglang soak tools lint format bench bench-sglang
 
 help: ## List these targets
 	@awk -F':.*## ' '/^[a-z0-9.-]+:.*## /{printf "  %-16s %s\n", $$1, $$2}' Makefile
@@ -28,6 +28,9 @@ test-triton-3.6: $(VENV)/dev .cache/triton-3.6.0 ## Run the Triton tests again o
 
 test-sglang: $(SGLANG_VENV)/built ## Run the tests that need SGLang, on a CPU build of it (2.6 GB)
 	SGLANG_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo $(SGLANG_VENV)/bin/pytest -q -m sglang tests/bench tests/sglang $(ARGS)
+
+soak: $(VENV)/dev ## Run 10 million random operations, with faults, beside the reference
+	$(BIN)/python -m tests.soak $(ARGS)
 
 tools: .cache/hip ## Install the AMD compilers that some tests need (Debian, with micromamba)
 	command -v clang-22 >/dev/null || (apt-get update -qq && apt-get install -y -qq clang-22)

@@ -1,4 +1,4 @@
-"""Builds the host extension. It needs a C++17 compiler and Python's headers, and does not link against torch."""
+"""Builds the two extensions. They need a C++17 compiler and Python's headers, and do not link against torch."""
 
 from glob import glob
 
@@ -7,11 +7,12 @@ from setuptools import Extension, setup
 setup(
     ext_modules=[
         Extension(
-            "fusedpool.kernels._host",
-            sources=["fusedpool/kernels/host/module.cpp"],
+            f"fusedpool.kernels.{name}",
+            sources=[f"fusedpool/kernels/host/{source}"],
             depends=sorted(glob("fusedpool/kernels/*/*.h")),
             extra_compile_args=["-std=c++17", "-O3", "-g0", "-Wall", "-Wextra", "-fvisibility=hidden"],
             language="c++",
         )
+        for name, source in {"_host": "module.cpp", "_planner": "planner.cpp"}.items()
     ]
 )

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from fusedpool.bench import markers, workloads
+from fusedpool.bench import markers, sessions, workloads
 from fusedpool.bench.ours import OurSide
 from fusedpool.bench.side import LIVE_REQUESTS, LIVE_TOKENS, POOL_TOKENS, Shape, Side
 from fusedpool.bench.trial import Trial
@@ -33,7 +33,7 @@ class Case:
     build: Callable[[Rig], tuple[Trial, Trial]]  # ours, then the baseline
     baseline: str | None = None  # where it is not the rig's
     shape: Shape | None = None
-    target: float | None = None  # the least ratio to stock SGLang, on CPU
+    target: float | None = None  # the least ratio to stock SGLang or to a loop, on CPU
 
 
 def _pool_trials(workload: Workload, shape: Shape, rig: Rig) -> tuple[Trial, Trial]:
@@ -55,13 +55,25 @@ def _pool_cases(workload: Workload, work: str, targets: Mapping[Shape, float | N
     ]
 
 
-def _marker_case(build: Callable[[torch.device, str], tuple[Trial, Trial]], loop: str) -> Case:
+def _session_case(shape: Shape) -> Case:
+    def build(rig: Rig) -> tuple[Trial, Trial]:
+        ours = sessions.ours(OurSide(shape, rig.device, rig.backend), rig.backend)
+        return ours, sessions.baseline(rig.open_baseline(shape, rig.device))
+
+    work = f"{LIVE_REQUESTS} lazy sessions, with their pages and state slots"
+    return Case(operation="close_sessions", work=work, setting=shape.label, build=build, shape=shape, target=50)
+
+
+def _marker_case(
+    build: Callable[[torch.device, str], tuple[Trial, Trial]], loop: str, target: float | None = None
+) -> Case:
     return Case(
         operation=build.__name__,
         work=f"{markers.NUM_SLOTS} slots, beside a loop of {loop}",
         setting=f"{markers.NUM_BUFFERS} buffers",
         build=lambda rig: build(rig.device, rig.backend),
         baseline="loop",
+        target=target,
     )
 
 
@@ -85,7 +97,8 @@ CASES = (
     ),
     *_pool_cases(workloads.free_window, f"{NUM_SLOTS:,} shuffled slots", {WINDOW_64: None}),
     *_pool_cases(workloads.translate, f"{NUM_SLOTS:,} slots", {WINDOW_64: None}),
-    _marker_case(markers.fill_slots, "index_put_"),
+    *map(_session_case, _NO_TARGETS),
+    _marker_case(markers.fill_slots, "index_put_", target=5),
     _marker_case(markers.count_mismatches, "indexed compares"),
 )
 

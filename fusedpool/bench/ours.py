@@ -15,7 +15,7 @@ from fusedpool.pools.window import WindowPool
 class OurSide(Side):
     def __init__(self, shape: Shape, device: torch.device, backend: str) -> None:
         super().__init__(shape, device)
-        self._pool = (
+        self.pool = (
             WindowPool(shape.num_pages, shape.num_pages, shape.page_size, device=device, backend=backend)
             if shape.windowed
             else PagePool(shape.num_pages, shape.page_size, device=device, backend=backend)
@@ -23,29 +23,29 @@ class OurSide(Side):
 
     @property
     def _window_pool(self) -> WindowPool:
-        assert isinstance(self._pool, WindowPool)
-        return self._pool
+        assert isinstance(self.pool, WindowPool)
+        return self.pool
 
     @contextmanager
     def watch(self, counts: Counts) -> Iterator[None]:
-        before = self._pool.stats()
+        before = self.pool.stats()
         yield
-        after = self._pool.stats()
+        after = self.pool.stats()
         counts.launches += after.launches - before.launches
         counts.host_syncs += after.host_syncs - before.host_syncs
 
     def audit(self) -> None:
-        self._pool.audit()
+        self.pool.audit()
 
     def bytes_per_page(self) -> float:
-        stats = self._pool.stats()
+        stats = self.pool.stats()
         return stats.bookkeeping_bytes / sum(ring.capacity for ring in stats.rings)
 
     def settle(self) -> None:
-        self._pool.settle()
+        self.pool.settle()
 
     def available(self) -> list[int]:
-        return [ring.available * self.shape.page_size for ring in self._pool.stats().rings]
+        return [ring.available * self.shape.page_size for ring in self.pool.stats().rings]
 
     def restore_window(self, slots: torch.Tensor) -> None:
         peers = self._window_pool.window.alloc(len(slots))
@@ -53,31 +53,31 @@ class OurSide(Side):
         self._window_pool.remap(slots, peers)
 
     def alloc(self, num_tokens: int) -> Call:
-        return partial(self._pool.alloc, num_tokens)
+        return partial(self.pool.alloc, num_tokens)
 
     def extend(self, ranges: Ranges) -> Call:
-        return partial(self._pool.extend, self.table, *ranges)
+        return partial(self.pool.extend, self.table, *ranges)
 
     def decode(self, ranges: Ranges) -> Call:
         rows, lens = self.column(ranges.rows), self.column(ranges.ends)
-        call = partial(self._pool.decode, self.table, rows.host, lens.host)
+        call = partial(self.pool.decode, self.table, rows.host, lens.host)
         # A scheduler has these on its GPU already, and the baseline is given them too.
         return (
             call if self.device.type == "cpu" else partial(call, rows_device=rows.device, new_lens_device=lens.device)
         )
 
     def release(self, ranges: Ranges) -> Call:
-        if isinstance(self._pool, WindowPool):  # The baseline counts peers at once, so we must too.
-            return partial(self._pool.release, self.table, *ranges, evicted=[0] * len(ranges.rows))
-        return partial(self._pool.release, self.table, *ranges)
+        if isinstance(self.pool, WindowPool):  # The baseline counts peers at once, so we must too.
+            return partial(self.pool.release, self.table, *ranges, evicted=[0] * len(ranges.rows))
+        return partial(self.pool.release, self.table, *ranges)
 
     def free_segments(self, segments: list[torch.Tensor]) -> Call:
-        if isinstance(self._pool, WindowPool):
-            return partial(self._pool.free_segments, segments, peers_live=True)
-        return partial(self._pool.free_segments, segments)
+        if isinstance(self.pool, WindowPool):
+            return partial(self.pool.free_segments, segments, peers_live=True)
+        return partial(self.pool.free_segments, segments)
 
     def free(self, slots: torch.Tensor) -> Call:
-        return partial(self._pool.free, slots)
+        return partial(self.pool.free, slots)
 
     def evict(self, ranges: Ranges) -> Call:
         return partial(self._window_pool.evict, self.table, *ranges)

@@ -1,6 +1,7 @@
 """The baseline where SGLang is absent: a free list in a tensor, in plain PyTorch. It is not SGLang's code."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import torch
 
@@ -34,6 +35,10 @@ class PlainSide(Side):
 
     def available(self) -> list[int]:
         return [len(free_list.page_ids) * self._size for free_list in self._lists]
+
+    def state_allocator(self, num_slots: int) -> SimpleNamespace:
+        slots = _FreeList(num_slots, self.device)
+        return SimpleNamespace(alloc=slots.take, free=slots.give, available_size=lambda: len(slots.page_ids))
 
     def restore_window(self, slots: torch.Tensor) -> None:
         self._map(self._heads(slots))

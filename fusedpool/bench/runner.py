@@ -94,7 +94,7 @@ def _run_case(case: Case, rig: Rig, effort: Effort) -> Row:
         for (host, device), counted in zip(times, counts, strict=True)
     )
     ratio = baseline.host_us.median / ours.host_us.median
-    target = case.target if rig.baseline == "sglang" and rig.device.type == "cpu" else None
+    target = case.target if (case.baseline or rig.baseline) != "plain" and rig.device.type == "cpu" else None
     return Row(
         operation=case.operation,
         work=case.work,

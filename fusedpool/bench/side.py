@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -78,6 +78,14 @@ class Side(ABC):
 
     def settle(self) -> None:  # noqa: B027 - only fusedpool has a ledger
         """Let the host learn what a free returned, as a server's ticks would."""
+
+    def release_alone(self, row: int, end: int) -> Call:
+        """Free one whole row, outside any batch."""
+        return self.release(Ranges([row], [0], [end]))
+
+    def state_allocator(self, num_slots: int) -> Any:
+        """A baseline's free list of state slots, with `alloc`, `free` and `available_size`."""
+        raise NotImplementedError(f"{type(self).__name__} is no baseline")
 
     def bytes_per_page(self) -> float | None:
         return None

@@ -36,6 +36,7 @@ def load_sglang() -> SimpleNamespace:
     try:
         with warnings.catch_warnings(action="ignore"), redirect_stdout(sys.stderr):
             from sglang.srt.mem_cache import allocation
+            from sglang.srt.mem_cache.allocator.mamba import MambaSlotAllocator
             from sglang.srt.mem_cache.allocator.paged import PagedTokenToKVPoolAllocator
             from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
             from sglang.srt.mem_cache.allocator.token import TokenToKVPoolAllocator
@@ -50,6 +51,7 @@ def load_sglang() -> SimpleNamespace:
         token_allocator=TokenToKVPoolAllocator,
         paged_allocator=PagedTokenToKVPoolAllocator,
         window_allocator=SWATokenToKVPoolAllocator,
+        state_allocator=MambaSlotAllocator,
         request_pool=ReqToTokenPool,
         window_kv=SWAKVPool,
         triton_kernel=KernelInterface,
@@ -100,6 +102,13 @@ class StockSide(Side):
 
     def available(self) -> list[int]:
         return [member.available_size() for member in self._members]
+
+    def state_allocator(self, num_slots: int) -> Any:
+        return self._sglang.state_allocator(num_slots, str(self.device))
+
+    def release_alone(self, row: int, end: int) -> Call:
+        stock, table = self._stock, self.table
+        return lambda: stock.free_segments([(table[row][0:end], 0)])
 
     def restore_window(self, slots: torch.Tensor) -> None:
         self._stock.set_full_to_swa_mapping(slots, self._stock.swa_attn_allocator.alloc(len(slots)))

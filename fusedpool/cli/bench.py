@@ -7,26 +7,40 @@ import torch
 import typer
 from typer import Option
 
+from fusedpool.bench import floors, gpu_path
 from fusedpool.bench.cases import CASES, OPERATIONS
+from fusedpool.bench.plugin_cases import OPERATION, PLUGIN_CASES
 from fusedpool.bench.runner import WorkDiffers, describe_device, open_rig, run_cases
 from fusedpool.bench.side import LIVE_REQUESTS, LIVE_TOKENS, POOL_TOKENS
 from fusedpool.bench.stock import StockUnavailable, load_sglang
 from fusedpool.bench.table import summary_lines, table_lines
 from fusedpool.bench.timing import FULL, QUICK
-from fusedpool.cli._terminal import InputError, JsonFlag, console, print_error, print_json, progress, warn
+from fusedpool.cli._engine import bench_engine
+from fusedpool.cli._terminal import InputError, JsonFlag, console, print_error, print_json, print_table, progress, warn
 from fusedpool.cli.replay import Backend
 from fusedpool.kernels.device import resolve_device
 from fusedpool.pools.page import PagePool
+
+CHOICES = (*OPERATIONS, OPERATION)
 
 
 def bench(
     operations: Annotated[
         list[str] | None,
-        Option("--op", metavar="NAME", help=f"Run only this operation; repeat for more: {', '.join(OPERATIONS)}."),
+        Option("--op", metavar="NAME", help=f"Run only this operation; repeat for more: {', '.join(CHOICES)}."),
     ] = None,
     device: Annotated[str, Option(metavar="NAME", help="Where both sides run: cpu, cuda or cuda:N.")] = "cpu",
     backend: Annotated[Backend, Option(case_sensitive=False, help="Which kernels run.")] = Backend.auto,
     quick: Annotated[bool, Option("--quick", help="The same work with fewer samples, so with more noise.")] = False,
+    overheads: Annotated[
+        bool, Option("--overheads", help="Instead: CPU kernels beside a plain copy, and the GPU path's Python cost.")
+    ] = False,
+    engine: Annotated[
+        str | None, Option(metavar="MODEL", help="Instead, measure the allocator over a real SGLang engine run.")
+    ] = None,
+    engine_args: Annotated[
+        list[str] | None, Option("--engine-arg", metavar="NAME=VALUE", help="A server argument; repeat for more.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Time each operation beside stock SGLang, or beside plain PyTorch where SGLang 1.0.1 is absent.
@@ -37,19 +51,35 @@ def bench(
     Examples:
       fusedpool bench
       fusedpool bench --op evict --op free --quick --json
+      fusedpool bench --device cuda --engine openai/gpt-oss-20b --engine-arg page_size=64
     """
+    if overheads:
+        if operations or device != "cpu" or backend.value != "auto":
+            raise InputError("--overheads measures every kernel on the CPU, so it takes no --op, --device or --backend")
+        _overheads(quick, as_json)
+        return
     for operation in operations or ():
-        if operation not in OPERATIONS:
-            raise InputError(f"there is no operation {operation!r}; choose from {', '.join(OPERATIONS)}")
+        if operation not in CHOICES:
+            raise InputError(f"there is no operation {operation!r}; choose from {', '.join(CHOICES)}")
     cases = [case for case in CASES if not operations or case.operation in operations]
     try:
         resolved = resolve_device(device)
     except ValueError as error:
         raise InputError(str(error)) from None
     chosen = PagePool(1, device=resolved, backend=backend.value).stats().backend  # refuses before SGLang's slow import
+    if engine is not None:
+        if operations or quick:
+            raise InputError("--engine measures a whole run, so it takes neither --op nor --quick")
+        bench_engine(engine, engine_args or [], resolved, backend.value, as_json=as_json)
+        return
+    if engine_args:
+        raise InputError("--engine-arg needs --engine MODEL")
     try:
         sglang = load_sglang()
+        cases += PLUGIN_CASES if not operations or OPERATION in operations else ()
     except StockUnavailable as reason:
+        if OPERATION in (operations or ()):
+            raise InputError(f"--op {OPERATION} times SGLang's own calls, but {reason}") from None
         sglang = None
         warn(f"{reason}, so the baseline is plain PyTorch and no target applies")
 
@@ -85,3 +115,31 @@ def bench(
     ]
     console().print(f"fusedpool beside {against}{', quick run' * quick}", style="bold", soft_wrap=True)
     console().print("\n".join(lines), soft_wrap=True)
+
+
+def _overheads(quick: bool, as_json: bool) -> None:
+    kernels, costs = floors.measure_floors(3 if quick else 60), gpu_path.measure_python_costs(20 if quick else 5000)
+    hardware = describe_device(torch.device("cpu"))
+    if as_json:
+        print_json({"hardware": hardware, "floors": list(map(asdict, kernels)), "gpu_path": list(map(asdict, costs))})
+        return
+    verdicts = {True: "met", False: "MISSED", None: ""}
+    console().print(f"CPU kernels beside a copy of the bytes that they touch ({hardware})", soft_wrap=True)
+    print_table(
+        ["", "kB", "kernel us", "copy us", "times", f"within {floors.TARGET}x"],
+        [
+            [
+                f"{row.operation}, {row.setting}",
+                *(f"{figure:,.0f}" for figure in (row.num_bytes / 1e3, row.kernel_us, row.copy_us)),
+                f"{row.times_copy:.1f}",
+                verdicts[row.met],
+            ]
+            for row in kernels
+        ],
+    )
+    console().print(
+        f"\nPython cost of the GPU path for {gpu_path.BATCH} requests as arrays. Launch and copy are stubbed: no GPU ran.",
+        soft_wrap=True,
+    )
+    rows = [[cost.operation, f"{cost.host_us:.1f}", verdicts[cost.met]] for cost in costs]
+    print_table(["", "us", f"under {gpu_path.TARGET_US} us"], rows)

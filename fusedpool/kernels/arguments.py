@@ -8,13 +8,14 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from fusedpool.kernels import _host
+from fusedpool.kernels import _planner
 from fusedpool.kernels.layout import MAX_ITEMS, MAX_SLOTS
 
 HostInts: TypeAlias = Sequence[int] | npt.NDArray[np.integer[Any]] | torch.Tensor
 Copies: TypeAlias = tuple[torch.Tensor | None, ...]
 
 _INDEX_TYPES = (torch.int64, torch.int32)
+_ANY_TABLE = (0, 0, 0, MAX_SLOTS, MAX_SLOTS)
 EXTEND, DECODE, RELEASE, EVICT, APPEND = range(5)
 _COPY_NAMES = (
     ("rows_device", "old_lens_device", "new_lens_device", "window_starts_device"),
@@ -23,6 +24,13 @@ _COPY_NAMES = (
     ("rows_device", "starts_device", "ends_device"),
     ("last_slots", "old_lens_device", "new_lens_device", "window_starts_device"),
 )
+
+
+class Table(NamedTuple):
+    """A checked table."""
+
+    tensor: torch.Tensor
+    words: tuple[int, int, int, int, int]  # its address, steps in bytes and shape, as kernels take them
 
 
 class Batch(NamedTuple):
@@ -35,27 +43,43 @@ class Batch(NamedTuple):
     num_peers: int
 
 
+class StateRows(NamedTuple):
+    """Checked rows of a state pool, each named once."""
+
+    packed: bytes  # int32
+    bits: bytes  # what the host's mirror says of each
+    num_rows: int
+    copy: torch.Tensor | None
+
+
+_new = tuple.__new__  # A named tuple's own constructor is a Python function, which every call would pay for.
+
+
+def check_table(table: torch.Tensor, device: torch.device) -> Table:
+    address = check_tensor("table", table, device)
+    if table.dtype is not torch.int32:
+        raise TypeError(f"table must be int32, not {table.dtype}")
+    try:
+        (row_stride, column_stride), (num_rows, width) = table.stride(), table.shape
+    except ValueError:
+        raise ValueError(f"table must be [max_requests, max_len], not {list(table.shape)}") from None
+    return _new(Table, (table, (address, row_stride * 4, column_stride * 4, num_rows, width)))
+
+
 def plan_batch(
     verb: int,
     page_size: int,
-    device: torch.device,
-    table: torch.Tensor,
+    table: Table,
     rows: HostInts,
     first: HostInts,
-    second: HostInts | None,
-    window: HostInts | None,
-    copies: Copies,
+    second: HostInts | None = None,
+    window: HostInts | None = None,
+    copies: Copies = (),
 ) -> Batch:
-    check_tensor("table", table, device)
-    if table.dtype is not torch.int32:
-        raise TypeError(f"table must be int32, not {table.dtype}")
-    shape = table.shape
-    if len(shape) != 2:
-        raise ValueError(f"table must be [max_requests, max_len], not {list(shape)}")
-    batch = tuple.__new__(Batch, _host.plan(verb, page_size, shape[0], shape[1], rows, first, second, window))
+    batch = _new(Batch, _planner.plan(verb, page_size, table.words, rows, first, second, window))
     for copy in copies:
         if copy is not None:
-            _check_copies(_COPY_NAMES[verb], copies, device, batch.num_rows)
+            _check_copies(_COPY_NAMES[verb], copies, table.tensor.device, batch.num_rows)
             break
     return batch
 
@@ -69,37 +93,35 @@ def plan_append(
     copies: Copies,
 ) -> Batch:
     """An extend with no table. The rows' last slots lead `copies`, in place of the rows."""
-    batch = Batch(*_host.plan(APPEND, page_size, MAX_SLOTS, MAX_SLOTS, old_lens, old_lens, new_lens, window))
-    check_index("last_slots", copies[0], device)  # type: ignore[arg-type]
+    batch = _new(Batch, _planner.plan(APPEND, page_size, _ANY_TABLE, old_lens, old_lens, new_lens, window))
+    if copies[0] is None:
+        raise TypeError("last_slots must be a tensor, not None")
     _check_copies(_COPY_NAMES[APPEND], copies, device, batch.num_rows)
     return batch
 
 
-class StateRows(NamedTuple):
-    """Checked rows of a state pool, each named once."""
-
-    packed: bytes  # int32
-    num_rows: int
-    copy: torch.Tensor | None
-
-
 def plan_rows(
-    max_rows: int, device: torch.device, rows: HostInts, copy: torch.Tensor | None, *, distinct: bool
+    mirror: bytearray, device: torch.device, rows: HostInts, copy: torch.Tensor | None, distinct: bool
 ) -> StateRows:
-    packed, num_named = _host.plan_rows(max_rows, distinct, rows)
+    """Unless `distinct`, a row may be named twice."""
+    packed, num_named, bits = _planner.plan_rows(mirror, rows, distinct)
     if copy is not None:
         _check_copies(("rows_device",), (copy,), device, num_named)
-    num_rows = len(packed) // 4
-    return StateRows(packed, num_rows, copy if num_rows == num_named else None)
+    return _new(StateRows, (packed, bits, len(bits), copy if len(bits) == num_named else None))
 
 
-def check_tensor(name: str, tensor: torch.Tensor, device: torch.device) -> None:
+def check_tensor(name: str, tensor: torch.Tensor, device: torch.device) -> int:
+    """The address of a dense tensor on `device`."""
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
     if tensor.device != device:
         raise ValueError(f"{name} must be on {device}, not on {tensor.device}")
     if tensor.layout is not torch.strided:
         raise TypeError(f"{name} must be a dense tensor, not {tensor.layout}")
+    address = tensor.data_ptr()
+    if not address and tensor.numel() and not tensor.is_meta:
+        raise ValueError(f"{name} has no memory behind it")
+    return address
 
 
 def check_index(name: str, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -1,12 +1,11 @@
 """All traffic between the host and a device: memory, uploads, reads and stream order."""
 
-import ctypes
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
-from fusedpool.kernels import _host
+from fusedpool.kernels import _planner
 
 Launch = Callable[[int, tuple[int, ...]], None]  # (blocks, argument words)
 StreamLaunch = Callable[[int, tuple[int, ...], int], None]  # the same, then a raw stream
@@ -31,7 +30,7 @@ class Device:
 
     def upload(self, packed: bytes) -> tuple[int, object]:
         """The device address of `packed`, and what to keep alive until the launch."""
-        return _host.address_of(packed), packed
+        return _planner.address_of(packed), packed
 
     def begin_read(self, words: torch.Tensor) -> Read:
         values: list[int] = words.tolist()
@@ -61,7 +60,7 @@ class GpuDevice(Device):
         staging = (
             _capture_staging.take(len(packed)) if torch.cuda.is_current_stream_capturing() else _pinned(len(packed))
         )
-        ctypes.memmove(staging.data_ptr(), packed, len(packed))
+        _planner.copy_to(staging.data_ptr(), packed)
         self.uploads += 1
         return staging.to(self.torch_device, non_blocking=True)
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from fusedpool.kernels.arguments import Batch, Copies, StateRows
+from fusedpool.kernels.arguments import Batch, Copies, StateRows, Table
 from fusedpool.kernels.buffers import Marked, pack_records
 from fusedpool.kernels.device import Device, Launch
 from fusedpool.kernels.interrupts import uninterrupted
@@ -26,11 +26,6 @@ def index_words(vector: torch.Tensor, every: int = 1) -> tuple[int, int]:
     """The address of `vector[::every]` and its step in bytes, whose bit 0 says int64."""
     step = vector.stride()[0] * every
     return vector.data_ptr(), step * 8 + 1 if vector.dtype is torch.int64 else step * 4
-
-
-def _table_words(table: torch.Tensor) -> Words:
-    (row_stride, column_stride), (num_rows, width) = table.stride(), table.shape
-    return table.data_ptr(), row_stride * 4, column_stride * 4, num_rows, width
 
 
 def _scrubbing(view: View, num_blocks: int) -> int:
@@ -105,18 +100,14 @@ class Launcher:
     def alloc(self, view: View, stamp: int, num_pages: int, out: torch.Tensor) -> None:
         self._take("alloc", view, (view.address, stamp), out.numel(), num_pages, out, num_pages if view.peer else 0)
 
-    def extend(
-        self, view: View, stamp: int, table: torch.Tensor, batch: Batch, copies: Copies, out: torch.Tensor
-    ) -> None:
+    def extend(self, view: View, stamp: int, table: Table, batch: Batch, copies: Copies, out: torch.Tensor) -> None:
         columns, _kept = self._columns(batch, copies)
-        words = (view.address, stamp, *_table_words(table), *columns, *_NO_INDEX * (4 - len(copies)), batch.num_rows)
+        words = (view.address, stamp, *table.words, *columns, *_NO_INDEX * (4 - len(copies)), batch.num_rows)
         self._take("extend", view, words, batch.num_tokens, batch.num_pages, out, batch.num_peers if view.peer else 0)
 
-    def decode(
-        self, view: View, stamp: int, table: torch.Tensor, batch: Batch, copies: Copies, out: torch.Tensor
-    ) -> None:
+    def decode(self, view: View, stamp: int, table: Table, batch: Batch, copies: Copies, out: torch.Tensor) -> None:
         columns, _kept = self._columns(batch, copies)
-        words = (view.address, stamp, *_table_words(table), *columns)
+        words = (view.address, stamp, *table.words, *columns)
         self._take("decode", view, words, batch.num_tokens, batch.num_pages, out, batch.num_peers if view.peer else 0)
 
     def append(self, view: View, stamp: int, batch: Batch, copies: Copies, out: torch.Tensor) -> None:
@@ -125,28 +116,26 @@ class Launcher:
         self._take("append", view, words, batch.num_tokens, batch.num_pages, out, batch.num_peers if view.peer else 0)
 
     def step(
-        self, view: View, stamps: Words, table: torch.Tensor, batches: Sequence[Batch], outs: Sequence[torch.Tensor]
+        self, view: View, stamps: Words, table: Table, batches: Sequence[Batch], outs: Sequence[torch.Tensor]
     ) -> None:
         released, evicted, decoded = batches
         address, _kept = self._device.upload(released.packed + evicted.packed + decoded.packed)
         words = (
-            *(view.address, *stamps, *_table_words(table), address),
+            *(view.address, *stamps, *table.words, address),
             *(released.num_rows, released.num_pages, evicted.num_rows, evicted.num_pages),
             *(decoded.num_rows, decoded.num_pages, outs[0].data_ptr(), outs[-1].data_ptr()),
         )
         self._run("step", released.num_pages + evicted.num_pages + decoded.num_rows, words)
 
-    def _free_ranges(
-        self, operation: str, view: View, stamp: int, table: torch.Tensor, batch: Batch, copies: Copies
-    ) -> None:
+    def _free_ranges(self, operation: str, view: View, stamp: int, table: Table, batch: Batch, copies: Copies) -> None:
         columns, _kept = self._columns(batch, copies)
-        words = (view.address, stamp, *_table_words(table), *columns, batch.num_rows, batch.num_pages)
+        words = (view.address, stamp, *table.words, *columns, batch.num_rows, batch.num_pages)
         self._reclaim(operation, view, batch.num_pages, words)
 
-    def release(self, view: View, stamp: int, table: torch.Tensor, batch: Batch, copies: Copies) -> None:
+    def release(self, view: View, stamp: int, table: Table, batch: Batch, copies: Copies) -> None:
         self._free_ranges("release", view, stamp, table, batch, copies)
 
-    def evict(self, view: View, stamp: int, table: torch.Tensor, batch: Batch, copies: Copies) -> None:
+    def evict(self, view: View, stamp: int, table: Table, batch: Batch, copies: Copies) -> None:
         self._free_ranges("evict", view, stamp, table, batch, copies)
 
     def free(self, view: View, stamp: int, slots: torch.Tensor) -> None:
@@ -183,11 +172,9 @@ class Launcher:
         out: torch.Tensor | None,
     ) -> None:
         address, _kept = self._device.upload(rows.packed) if rows.copy is None else (0, None)
-        words = (
-            *(view.address, stamp, entries.slots.data_ptr(), entries.newest.data_ptr(), entries.newest.numel()),
-            *((address, 4) if rows.copy is None else index_words(rows.copy)),
-            *(rows.num_rows, int(entries.eager), count, 0 if out is None else out.data_ptr()),
-        )
+        named = (address, 4) if rows.copy is None else index_words(rows.copy)
+        result = 0 if out is None else out.data_ptr()
+        words = (view.address, stamp, *entries.words, *named, rows.num_rows, int(entries.eager), count, result)
         # One block does the rows, however many. Only zeroing is worth spreading.
         self._run(operation, 1 + _scrubbing(view, count), words)
 

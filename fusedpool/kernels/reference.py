@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from fusedpool.kernels import layout
-from fusedpool.kernels.arguments import Batch, Copies, StateRows
+from fusedpool.kernels.arguments import Batch, Copies, StateRows, Table
 from fusedpool.kernels.buffers import Marked, as_bits
 from fusedpool.kernels.layout import Fault, Kind
 from fusedpool.kernels.reference_call import Call
@@ -24,10 +24,10 @@ def _ranges(shape: Sequence[int], batch: Batch, copies: Copies, *, one_token: bo
     return [e for e in entries if 0 <= e[0] < shape[0] and 0 <= e[1] <= e[2] <= shape[1]]
 
 
-def _grow_in(table: torch.Tensor, pool: Call, rows: list[list[int]], batch: Batch, out: torch.Tensor) -> None:
-    cells = table.numpy()
+def _grow_in(table: Table, pool: Call, rows: list[list[int]], batch: Batch, out: torch.Tensor) -> None:
+    cells = table.tensor.numpy()
     last_slots = {row: int(cells[row, old - 1]) for row, old, _, _ in rows if old}
-    pool.grow(rows, last_slots, (batch.num_pages, batch.num_peers), out, table)
+    pool.grow(rows, last_slots, (batch.num_pages, batch.num_peers), out, table.tensor)
 
 
 def _state_rows(entries: Entries, rows: StateRows) -> list[tuple[int, int]]:
@@ -79,17 +79,13 @@ class Reference:
         with self._call(view, stamp) as pool:
             pool.grow([(0, 0, len(out), 0)], {}, (num_pages, num_pages), out)
 
-    def extend(
-        self, view: View, stamp: int, table: torch.Tensor, batch: Batch, copies: Copies, out: torch.Tensor
-    ) -> None:
+    def extend(self, view: View, stamp: int, table: Table, batch: Batch, copies: Copies, out: torch.Tensor) -> None:
         with self._call(view, stamp) as pool:
-            _grow_in(table, pool, _ranges(table.shape, batch, copies), batch, out)
+            _grow_in(table, pool, _ranges(table.tensor.shape, batch, copies), batch, out)
 
-    def decode(
-        self, view: View, stamp: int, table: torch.Tensor, batch: Batch, copies: Copies, out: torch.Tensor
-    ) -> None:
+    def decode(self, view: View, stamp: int, table: Table, batch: Batch, copies: Copies, out: torch.Tensor) -> None:
         with self._call(view, stamp) as pool:
-            _grow_in(table, pool, _ranges(table.shape, batch, copies, one_token=True), batch, out)
+            _grow_in(table, pool, _ranges(table.tensor.shape, batch, copies, one_token=True), batch, out)
 
     def append(self, view: View, stamp: int, batch: Batch, copies: Copies, out: torch.Tensor) -> None:
         last_slots, *bounds = copies
@@ -102,7 +98,7 @@ class Reference:
         self,
         view: View,
         stamps: Sequence[int],
-        table: torch.Tensor,
+        table: Table,
         batches: Sequence[Batch],
         outs: Sequence[torch.Tensor],
     ) -> None:
@@ -117,23 +113,23 @@ class Reference:
             self.translate(view.mapping, outs[0], outs[1])
         self.launches = launches + 1
 
-    def _free_ranges(self, pool: Call, table: torch.Tensor, batch: Batch, copies: Copies, *, frees_page: bool) -> None:
+    def _free_ranges(self, pool: Call, table: Table, batch: Batch, copies: Copies, *, frees_page: bool) -> None:
         rounding = pool.size - 1 if frees_page else 0
-        cells = table.numpy()
+        cells = table.tensor.numpy()
         slots = [
             int(cells[row, n * pool.size])
-            for row, start, end, _ in _ranges(table.shape, batch, copies)
+            for row, start, end, _ in _ranges(table.tensor.shape, batch, copies)
             for n in range((start + rounding) // pool.size, (end + rounding) // pool.size)
         ]
         if len(slots) != batch.num_pages:
             pool.faults.append((0, Fault.BAD_COPY, 0))
         pool.reclaim(slots[: batch.num_pages], frees_page=frees_page, strict=True)
 
-    def release(self, view: View, stamp: int, table: torch.Tensor, batch: Batch, copies: Copies) -> None:
+    def release(self, view: View, stamp: int, table: Table, batch: Batch, copies: Copies) -> None:
         with self._call(view, stamp) as pool:
             self._free_ranges(pool, table, batch, copies, frees_page=True)
 
-    def evict(self, view: View, stamp: int, table: torch.Tensor, batch: Batch, copies: Copies) -> None:
+    def evict(self, view: View, stamp: int, table: Table, batch: Batch, copies: Copies) -> None:
         with self._call(view, stamp) as pool:
             self._free_ranges(pool, table, batch, copies, frees_page=False)
 

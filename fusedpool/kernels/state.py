@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 
@@ -49,6 +50,10 @@ class Entries:
     slots: torch.Tensor  # [max_requests, 3] int64: working slot, ping, pong; -1 where nothing is held
     newest: torch.Tensor  # [max_requests] int32: 0 if ping is the newest checkpoint, 1 if pong is
     eager: bool
+
+    @cached_property
+    def words(self) -> tuple[int, int, int]:
+        return self.slots.data_ptr(), self.newest.data_ptr(), len(self.newest)
 
 
 class PoolState:

@@ -13,8 +13,10 @@ from fusedpool.kernels.arguments import (
     Batch,
     Copies,
     HostInts,
+    Table,
     check_count,
     check_index,
+    check_table,
     plan_append,
     plan_batch,
 )
@@ -23,6 +25,7 @@ from fusedpool.pools.base import Core, Pool, verb
 
 PAGE_OPERATIONS = ("alloc", "extend", "append", "decode", "step", "release", "free", "free_segments")
 
+_PARTS = (tuple, list)
 _NOTHING = Batch(b"", 0, 0, 0, 0)
 _EVICT_CODE, _DECODE_CODE = layout.OPERATION_CODES["evict"], layout.OPERATION_CODES["decode"]
 
@@ -86,8 +89,9 @@ class PagedPool(Pool):
     ) -> torch.Tensor | None:
         """Grow each row by one token, to `new_lens`, and write the table. The new slots, or None."""
         copies = (rows_device, new_lens_device)
-        batch = plan_batch(DECODE, self._page_size, self._device, table, rows, new_lens, None, None, copies)
-        return self._grow("decode", self._backend.decode, table, batch, copies)
+        checked = check_table(table, self._device)
+        batch = plan_batch(DECODE, self._page_size, checked, rows, new_lens, None, None, copies)
+        return self._grow("decode", self._backend.decode, checked, batch, copies)
 
     @verb
     def free(self, slots: torch.Tensor) -> None:
@@ -121,10 +125,9 @@ class PagedPool(Pool):
         window_starts: HostInts | None,
         copies: Copies,
     ) -> torch.Tensor | None:
-        batch = plan_batch(
-            EXTEND, self._page_size, self._device, table, rows, old_lens, new_lens, window_starts, copies
-        )
-        return self._grow("extend", self._backend.extend, table, batch, copies)
+        checked = check_table(table, self._device)
+        batch = plan_batch(EXTEND, self._page_size, checked, rows, old_lens, new_lens, window_starts, copies)
+        return self._grow("extend", self._backend.extend, checked, batch, copies)
 
     def _append(
         self, old_lens: HostInts, new_lens: HostInts, window_starts: HostInts | None, copies: Copies
@@ -146,40 +149,42 @@ class PagedPool(Pool):
         release: Sequence[HostInts] | None,
         evict: Sequence[HostInts] | None,
     ) -> list[torch.Tensor] | None:
-        size, device, ledger, windowed = self._page_size, self._device, self._ledger, self._peer_ring is not None
-        decoded = plan_batch(DECODE, size, device, table, rows, new_lens, None, None, ())
+        size, windowed, checked = self._page_size, self._peer_ring is not None, check_table(table, self._device)
+        decoded = plan_batch(DECODE, size, checked, rows, new_lens)
         released = evicted = _NOTHING
-        counts_peers = True
         if release is not None:
-            if not isinstance(release, tuple | list) or not 3 <= len(release) <= 3 + windowed:
+            if not isinstance(release, _PARTS) or not 3 <= len(release) <= 3 + windowed:
                 raise TypeError(f"release must be (rows, starts, ends{', and perhaps evicted' * windowed})")
-            points = release[3] if len(release) == 4 else None
-            released = plan_batch(RELEASE, size, device, table, release[0], release[1], release[2], points, ())
-            counts_peers = points is not None or not released.num_pages
+            released = plan_batch(RELEASE, size, checked, *release)
         if evict is not None:
-            if not isinstance(evict, tuple | list) or len(evict) != 3:
+            if not isinstance(evict, _PARTS) or len(evict) != 3:
                 raise TypeError("evict must be (rows, starts, ends)")
-            evicted = plan_batch(EVICT, size, device, table, evict[0], evict[1], evict[2], None, ())
+            evicted = plan_batch(EVICT, size, checked, evict[0], evict[1], evict[2])
+        peers = released.num_peers if release is not None and len(release) == 4 and release[3] is not None else None
 
-        def launch(decoding: Batch) -> list[torch.Tensor]:
-            outs = [self._core.device.empty(decoding.num_rows) for _ in range(1 + windowed)]
-            if released.num_pages or evicted.num_pages or decoding.num_rows:
-                stamps = self._begin("release"), ledger.stamp | _EVICT_CODE, ledger.stamp | _DECODE_CODE
-                self._backend.step(self._view, stamps, table, (released, evicted, decoding), outs)
-            if released.num_pages:
-                self._credit(released.num_pages, released.num_peers if counts_peers else None)
-            if evicted.num_pages:
-                self._credit(0, evicted.num_pages)
-            self._debit(decoding.num_pages, decoding.num_pages)
-            return outs
-
-        freed_peers = evicted.num_pages + (released.num_peers if counts_peers else 0)
-        if self._surely_fit(decoded.num_pages, released.num_pages, freed_peers):
-            return launch(decoded)
+        if self._surely_fit(decoded.num_pages, released.num_pages, evicted.num_pages + (peers or 0)):
+            return self._fuse(checked, released, peers, evicted, decoded)
         # Whether the decode fits may rest on what only the device knows, so the frees must go first.
-        launch(_NOTHING)
-        released = evicted = _NOTHING
-        return launch(decoded) if self._fit(decoded.num_pages, decoded.num_pages) else None
+        self._fuse(checked, released, peers, evicted, _NOTHING)
+        fits = self._fit(decoded.num_pages, decoded.num_pages)
+        return self._fuse(checked, _NOTHING, None, _NOTHING, decoded) if fits else None
+
+    def _fuse(
+        self, table: Table, released: Batch, peers: int | None, evicted: Batch, decoded: Batch
+    ) -> list[torch.Tensor]:
+        """One launch of the step kernel. `peers` is how many the release frees, where the host knows."""
+        outs = [self._core.device.empty(decoded.num_rows)]
+        if self._peer_ring is not None:
+            outs.append(self._core.device.empty(decoded.num_rows))
+        if released.num_pages or evicted.num_pages or decoded.num_rows:
+            stamps = self._begin("release"), self._ledger.stamp | _EVICT_CODE, self._ledger.stamp | _DECODE_CODE
+            self._backend.step(self._view, stamps, table, (released, evicted, decoded), outs)
+        if released.num_pages:
+            self._credit(released.num_pages, peers)
+        if evicted.num_pages:
+            self._credit(0, evicted.num_pages)
+        self._debit(decoded.num_pages, decoded.num_pages)
+        return outs
 
     def _surely_fit(self, num_pages: int, freed_pages: int, freed_peers: int) -> bool:
         """Whether that many pages and peers fit by the ledger alone, once the freed ones are counted."""
@@ -197,16 +202,17 @@ class PagedPool(Pool):
         evicted: HostInts | None,
         copies: Copies,
     ) -> None:
-        batch = plan_batch(RELEASE, self._page_size, self._device, table, rows, starts, ends, evicted, copies)
+        checked = check_table(table, self._device)
+        batch = plan_batch(RELEASE, self._page_size, checked, rows, starts, ends, evicted, copies)
         if batch.num_pages:
-            self._backend.release(self._view, self._begin("release"), table, batch, copies)
+            self._backend.release(self._view, self._begin("release"), checked, batch, copies)
             self._credit(batch.num_pages, None if evicted is None else batch.num_peers)
 
     def _grow(
         self,
         operation: str,
-        kernel: Callable[[View, int, torch.Tensor, Batch, Copies, torch.Tensor], None],
-        table: torch.Tensor,
+        kernel: Callable[[View, int, Table, Batch, Copies, torch.Tensor], None],
+        table: Table,
         batch: Batch,
         copies: Copies,
     ) -> torch.Tensor | None:
@@ -224,8 +230,7 @@ class PagedPool(Pool):
             return fits(ring, num_pages)
         if peer_ring == ring:
             return fits(ring, num_pages + num_peers)
-        # Asking about the peers may settle, and so lower a count that a faulty free had raised.
-        return fits(ring, num_pages) and fits(peer_ring, num_peers) and fits(ring, num_pages)
+        return fits(ring, num_pages) and fits(peer_ring, num_peers)
 
     def _debit(self, num_pages: int, num_peers: int) -> None:
         self._ledger.debit(self._ring, num_pages)

@@ -8,6 +8,7 @@ import numpy.typing as npt
 import torch
 
 from fusedpool.kernels import layout
+from fusedpool.kernels._planner import translate_rows
 from fusedpool.kernels.arguments import HostInts, StateRows, check_count, check_index, plan_rows
 from fusedpool.kernels.backends import BackendChoice
 from fusedpool.kernels.layout import Kind
@@ -65,10 +66,11 @@ class StatePool(Pool):
         with torch.inference_mode(False):
             slots = state.allocate(3 * max_requests, torch.int64).view(max_requests, 3)
         self._entries = Entries(slots, state.allocate(max_requests, torch.int32), policy == "eager")
-        self._mirror = np.zeros(max_requests, np.uint8)
-        core.resets.append(partial(_reset, self._entries, self._mirror))
-        core.audits.append(partial(_audit, self._entries, self._mirror, ring))
-        core.recoveries.append(partial(_relearn, self._entries, self._mirror))
+        self._mirror = bytearray(max_requests)
+        bits = np.frombuffer(self._mirror, np.uint8)
+        core.resets.append(partial(_reset, self._entries, bits))
+        core.audits.append(partial(_audit, self._entries, bits, ring))
+        core.recoveries.append(partial(_relearn, self._entries, bits))
         core.resets[-1]()
 
     @property
@@ -86,7 +88,7 @@ class StatePool(Pool):
     @property
     def slots_per_request(self) -> int:
         """What `acquire` takes for a row that holds nothing."""
-        return int(mirror.ACQUIRE[self._policy].moved[0])
+        return mirror.ACQUIRE[self._policy].moved(bytes(1))
 
     @property
     def slots(self) -> torch.Tensor:
@@ -105,72 +107,70 @@ class StatePool(Pool):
     @verb
     def needs(self, rows: HostInts) -> int:
         """How many slots `acquire(rows)` would take."""
-        _, _, bits = self._plan(rows, None, distinct=True)
-        return _moved(mirror.ACQUIRE[self._policy], bits)
+        return mirror.ACQUIRE[self._policy].moved(plan_rows(self._mirror, self._device, rows, None, distinct=True).bits)
 
     @verb
     def acquire(self, rows: HostInts, *, rows_device: torch.Tensor | None = None) -> bool:
         """Give each row a working slot and its checkpoints, less what it holds already. False if those do not fit."""
-        planned, index, bits = self._plan(rows, rows_device, distinct=True)
+        planned = plan_rows(self._mirror, self._device, rows, rows_device, distinct=True)
         transition = mirror.ACQUIRE[self._policy]
-        count = _moved(transition, bits)
+        count = transition.moved(planned.bits)
         if not self._ledger.fits(0, count):
             return False
         if count:
             self._backend.acquire(self._view, self._begin("acquire"), self._entries, planned, count)
             self._ledger.debit(0, count)
-            self._mirror.put(index, transition.after.take(bits))
+            translate_rows(self._mirror, planned.packed, transition.after)
         return True
 
     @verb
     def track(self, rows: HostInts, *, rows_device: torch.Tensor | None = None) -> torch.Tensor | None:
         """At a track boundary: the slot for each row's next checkpoint, taken now where it has none. Or None."""
-        planned, index, bits = self._plan(rows, rows_device, distinct=True)
-        count = _moved(mirror.TRACK, bits)
+        planned = plan_rows(self._mirror, self._device, rows, rows_device, distinct=True)
+        count = mirror.TRACK.moved(planned.bits)
         if not self._ledger.fits(0, count):
             return None
         out = self._core.device.empty(planned.num_rows)
         if planned.num_rows:
             self._backend.track(self._view, self._begin("track"), self._entries, planned, count, out)
             self._ledger.debit(0, count)
-            self._mirror.put(index, mirror.TRACK.after.take(bits))
+            translate_rows(self._mirror, planned.packed, mirror.TRACK.after)
         return out
 
     @verb
     def commit(self, rows: HostInts, *, rows_device: torch.Tensor | None = None) -> None:
         """Each row's tracked entry is now its newest checkpoint. A lazy pool frees the old one."""
-        planned, index, bits = self._plan(rows, rows_device, distinct=True)
+        planned = plan_rows(self._mirror, self._device, rows, rows_device, distinct=True)
         if not planned.num_rows:
             return
-        if bits.min() < mirror.TRACKED:
-            raise ValueError(
-                f"row {index[np.argmax(bits < mirror.TRACKED)]} has no tracked checkpoint; call track first"
-            )
+        if (untracked := planned.bits.translate(mirror.IS_UNTRACKED).find(1)) >= 0:
+            row = memoryview(planned.packed).cast("i")[untracked]
+            raise ValueError(f"row {row} has no tracked checkpoint; call track first")
         self._backend.commit(self._view, self._begin("commit"), self._entries, planned)
-        self._note_free(mirror.COMMIT[self._policy], index, bits)
+        self._note_free(mirror.COMMIT[self._policy], planned)
 
     @verb
     def donate(self, rows: HostInts, *, rows_device: torch.Tensor | None = None) -> torch.Tensor:
         """Take each row's newest checkpoint out of it, for a prefix cache; -1 where it has none."""
-        planned, index, bits = self._plan(rows, rows_device, distinct=True)
+        planned = plan_rows(self._mirror, self._device, rows, rows_device, distinct=True)
         out = self._core.device.empty(planned.num_rows)
         if planned.num_rows:
             self._backend.donate(self._view, self._begin("donate"), self._entries, planned, out)
-            self._mirror.put(index, mirror.DONATE.after.take(bits))
+            translate_rows(self._mirror, planned.packed, mirror.DONATE.after)
         return out
 
     @verb
     def release(self, rows: HostInts, *, rows_device: torch.Tensor | None = None) -> None:
         """Free all that the rows hold. Where nothing is held, nothing is done."""
-        planned, index, bits = self._plan(rows, rows_device, distinct=False)
-        if np.count_nonzero(bits):
+        planned = plan_rows(self._mirror, self._device, rows, rows_device, distinct=False)
+        if planned.bits.count(0) < planned.num_rows:
             self._backend.release_states(self._view, self._begin("release_states"), self._entries, planned)
-            self._note_free(mirror.RELEASE, index, bits)
+            self._note_free(mirror.RELEASE, planned)
 
     @verb
     def held(self, rows: HostInts, *, rows_device: torch.Tensor | None = None) -> torch.Tensor:
         """How many slots the rows hold, counted on the device: a scalar tensor."""
-        planned = plan_rows(len(self._mirror), self._device, rows, rows_device, distinct=False)
+        planned = plan_rows(self._mirror, self._device, rows, rows_device, distinct=False)
         out = self._core.device.empty(1)
         if not planned.num_rows:
             return out.zero_()[0]
@@ -204,35 +204,24 @@ class StatePool(Pool):
             self._ledger.doubt(0)
             self._backend.free(self._donated, self._begin("free"), slots)
 
-    def _plan(
-        self, rows: HostInts, copy: torch.Tensor | None, *, distinct: bool
-    ) -> tuple[StateRows, npt.NDArray[np.int32], mirror.Bits]:
-        planned = plan_rows(len(self._mirror), self._device, rows, copy, distinct=distinct)
-        index = np.frombuffer(planned.packed, np.int32)
-        return planned, index, self._mirror.take(index)
-
-    def _note_free(self, transition: mirror.Transition, index: npt.NDArray[np.int32], bits: mirror.Bits) -> None:
-        if count := _moved(transition, bits):
+    def _note_free(self, transition: mirror.Transition, planned: StateRows) -> None:
+        if count := transition.moved(planned.bits):
             self._ledger.credit(0, count)
-        self._mirror.put(index, transition.after.take(bits))
+        translate_rows(self._mirror, planned.packed, transition.after)
 
 
-def _moved(transition: mirror.Transition, bits: mirror.Bits) -> int:
-    return int(transition.moved.take(bits).sum())
-
-
-def _reset(entries: Entries, bits: mirror.Bits) -> None:
+def _reset(entries: Entries, bits: npt.NDArray[np.uint8]) -> None:
     entries.slots.fill_(-1)
     entries.newest.zero_()
     bits[:] = 0
 
 
-def _audit(entries: Entries, bits: mirror.Bits, ring: Ring, _: Core) -> None:
+def _audit(entries: Entries, bits: npt.NDArray[np.uint8], ring: Ring, _: Core) -> None:
     slots = entries.slots.cpu().numpy()
     differing = np.flatnonzero(mirror.bits_of(slots, entries.newest.cpu().numpy()) != bits & (mirror.TRACKED - 1))
     audit_entries(slots, ring, differing)
 
 
-def _relearn(entries: Entries, bits: mirror.Bits) -> None:
+def _relearn(entries: Entries, bits: npt.NDArray[np.uint8]) -> None:
     actual = mirror.bits_of(entries.slots.cpu().numpy(), entries.newest.cpu().numpy())
     np.copyto(bits, actual, where=actual != bits & (mirror.TRACKED - 1))

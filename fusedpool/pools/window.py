@@ -5,7 +5,7 @@ from typing import Self
 
 import torch
 
-from fusedpool.kernels.arguments import EVICT, Copies, HostInts, check_count, check_index, plan_batch
+from fusedpool.kernels.arguments import EVICT, Copies, HostInts, check_count, check_index, check_table, plan_batch
 from fusedpool.kernels.backends import BackendChoice
 from fusedpool.kernels.layout import Kind
 from fusedpool.kernels.state import Side
@@ -13,6 +13,7 @@ from fusedpool.pools.audit import audit_mapping
 from fusedpool.pools.base import Core, DeviceChoice, verb
 from fusedpool.pools.page import PagePool
 from fusedpool.pools.paged import PAGE_OPERATIONS, PagedPool, check_pages
+from fusedpool.profiles import ranges
 
 WINDOW_OPERATIONS = (*PAGE_OPERATIONS, "evict", "free_window", "remap", "translate")
 
@@ -182,9 +183,10 @@ class WindowPool(PagedPool):
     ) -> None:
         """Free the window peers of pages `floor(start / P)` up to `floor(end / P)` of each row."""
         copies = (rows_device, starts_device, ends_device)
-        batch = plan_batch(EVICT, self._page_size, self._device, table, rows, starts, ends, None, copies)
+        checked = check_table(table, self._device)
+        batch = plan_batch(EVICT, self._page_size, checked, rows, starts, ends, None, copies)
         if batch.num_pages:
-            self._backend.evict(self._view, self._begin("evict"), table, batch, copies)
+            self._backend.evict(self._view, self._begin("evict"), checked, batch, copies)
             self._ledger.credit(self._window_ring, batch.num_pages)
 
     @verb
@@ -211,6 +213,11 @@ class WindowPool(PagedPool):
 
     def translate(self, slots: torch.Tensor) -> torch.Tensor:
         """The window slots of `slots`, in the same shape: 0 where evicted, -1 for -1. Orders no streams."""
+        if ranges.active:
+            return ranges.within("translate", slots, self._translate, slots)
+        return self._translate(slots)
+
+    def _translate(self, slots: torch.Tensor) -> torch.Tensor:
         flat = check_index("slots", slots, self._device)
         count = flat.numel()
         out = self._core.device.empty(count)

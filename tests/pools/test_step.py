@@ -52,8 +52,9 @@ def test_a_fused_step_equals_the_separate_calls(kind, counted):
 def test_a_step_reuses_what_it_frees_in_one_launch(rig):
     pool, table = rig.windows(4, 3, 2), rig.table()
     pool.extend(table, [0, 1], [0, 0], [2, 4])
+    before = pool.stats().launches
     slots, window_slots = pool.step(table, [1, 2], [5, 1], release=([0], [0], [2], [0]), evict=([1], [0], [2]))
-    assert (slots.tolist(), window_slots.tolist(), pool.stats().launches) == ([8, 2], [2, 4], 2)
+    assert (slots.tolist(), window_slots.tolist(), pool.stats().launches) == ([8, 2], [2, 4], before + 1)
     assert (settle_fault(pool), table[1, 4], table[2, 0]) == (None, 8, 2)
 
 

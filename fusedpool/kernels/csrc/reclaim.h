@@ -187,7 +187,7 @@ FP_FN void reclaim(const Call& call, const Pool& pool, const Input& input, i64 n
     check_total(input.each(share, scatter, [&](Index slots, i64 first, i64 most) FP_INLINE {
       return skim<R>(pool, slots, first, most, start, peer_start, ranks);
     }));
-    if constexpr (kFreesLate) free_claimed(pool.main, start, low_half(ranks) + (shared ? high_half(ranks) : 0));
+    if constexpr (kFreesLate) free_claimed(pool.main, start, low_half(ranks) + shared * high_half(ranks), shared);
   } else {
     input.each(share, scatter);
   }

@@ -1,4 +1,4 @@
-// The host's shortcut through a free: a tight loop over ordinary items, which leaves every other to reclaim.h.
+// The host's shortcuts: tight loops over ordinary items, which leave every other to the code that GPUs run too.
 #pragma once
 #include "pool.h"
 #include "runs.h"
@@ -44,6 +44,22 @@ FP_FN bool free_stretch(const Pool& pool, const Side& main, const Side& peers, c
   }
   if constexpr (R::kFreesPage) push_stretch<kStretch>(main, ring, page, mark);
   return true;
+}
+
+template <class Slot>
+FP_FN i64 count_on_page_as(PageSize paging, const Slot* slots, i64 most) {
+  const i64 count = lesser(most, paging.size), low = paging.floor(slots[0]) * paging.size;
+  u64 signs = 0;
+  for (i64 k = 0; k < count; ++k) signs |= (u64(slots[k]) - low) | (u64(low) + paging.size - 1 - slots[k]);
+  return signs >> 63 ? 1 : count;
+}
+
+// How many slots from `first` on are sure to be on one page: a page's worth where they come in order, or else 1.
+FP_FN i64 count_on_page(PageSize paging, Index slots, i64 first, i64 most) {
+  if (most < 2 || slots[first] <= 0 || slots[first + 1] - 0ULL != slots[first] + 1ULL) return 1;
+  if (slots.step == sizeof(i32)) return count_on_page_as(paging, pointer_to<const i32>(slots.address) + first, most);
+  if (slots.step == (sizeof(i64) | 1)) return count_on_page_as(paging, pointer_to<const i64>(slots.address) + first, most);
+  return 1;
 }
 
 // Free leading items of `slots[first:first + most]`, up to the first fault or the end of a ring, and return how many.
@@ -93,6 +109,7 @@ FP_FN i64 skim_as(const Pool& pool, Index slots, i64 first, i64 most, i64 start,
       ring[freed++] = i32(page);
       main.marks[page] = after;
     }
+    if (!R::kStrict && paging.size > 1) done += count_on_page(paging, slots, first + done, most - done) - 1;
   }
   ranks += pack(freed, peers_freed);
   return done;
@@ -109,8 +126,27 @@ FP_FN i64 skim(const Pool& pool, Index slots, i64 first, i64 most, i64 start, i6
   return slots.step & 1 ? run(i64()) : run(i32());
 }
 
-// Mark free those of the `count` ids from ring position `start` that are still claimed.
-FP_FN void free_claimed(const Side& side, i64 start, i64 count) {
+// Give `mark` to the `count` ids from ring position `start`.
+FP_FN void set_marks(const Side& side, i64 start, i64 count, i32 mark) {
+  constexpr int kRun = 32;
+  for (i64 rank = 0; rank < count;) {
+    const i32* ids = &side.at(start + rank);
+    const i64 run = lesser(lesser(count - rank, kRun), side.ring + side.capacity - ids);
+    const i32 first = ids[0];
+    i32 strays = run != kRun;
+    for (int k = 0; run == kRun && k < kRun; ++k) strays |= ids[k] ^ (first + k);
+    if (strays) {
+      for (i64 k = 0; k < run; ++k) side.marks[ids[k]] = mark;
+    } else {
+      for (int k = 0; k < kRun; ++k) side.marks[first + k] = mark;
+    }
+    rank += run;
+  }
+}
+
+// Mark free those of the `count` ids from ring position `start` that are still claimed: in a shared ring, not all are.
+FP_FN void free_claimed(const Side& side, i64 start, i64 count, bool shared) {
+  if (!shared) return set_marks(side, start, count, i32(side.kind));
   for (i64 rank = 0; rank < count; ++rank) {
     const i64 page = side.at(start + rank);
     if (side.marks[page] >> kKindShift) side.mark_free(page);

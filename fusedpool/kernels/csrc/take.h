@@ -4,6 +4,7 @@
 #pragma once
 #include "pool.h"
 #include "runs.h"
+#include "skim.h"
 
 namespace fusedpool {
 
@@ -60,10 +61,13 @@ FP_FN void scrub(const Pool& pool, const Side& side, i64 start, i64 count) {
 
 FP_FN void mark_taken(const Side& side, i64 start, i64 count) {
   const Span share = block_share(count);
-  const i64 wrap = lesser(share.end, side.capacity - start);
-  i64 rank = share.begin + thread_index();
-  for (; rank < wrap; rank += kThreads) side.mark_held(side.ring[start + rank]);
-  for (; rank < share.end; rank += kThreads) side.mark_held(side.ring[start + rank - side.capacity]);
+  if constexpr (kSerial) {
+    set_marks(side, start, count, side.claim_by(kUnclaimed));
+  } else {
+    for (i64 rank = share.begin + thread_index(); rank < share.end; rank += kThreads) {
+      side.mark_held(side.at(start + rank));
+    }
+  }
   if (is_leader() && count) side.counters->head += count;
 }
 

@@ -1,4 +1,4 @@
-// fusedpool.kernels._host: the kernels compiled for the host, and the batch planner that every back end uses.
+// fusedpool.kernels._host: the kernels compiled for the host.
 //
 // Kernels take addresses as plain integers, which keeps torch out of the build. They trust them, so this module is
 // private: kernels/arguments.py checks every tensor first.
@@ -6,14 +6,12 @@
 #include <Python.h>
 
 #include <cstring>
-#include <new>
 
 // The running kernel's stretch length, for skim.h. Kernels hold the GIL, so only one runs at a time.
 static int stretch_length;
 #define FP_STRETCH stretch_length
 
 #include "../csrc/kernels.h"
-#include "plan.h"
 
 namespace fusedpool {
 namespace {
@@ -54,44 +52,6 @@ PyObject* launch(PyObject* self, PyObject* const* args, Py_ssize_t count) {
   stretch_length = PyLong_CheckExact(self) ? int(PyLong_AsLong(self)) : kDefaultStretch;
   kKernel(arguments);
   Py_RETURN_NONE;
-}
-
-// plan(verb, page_size, max_rows, width, rows, first, second, window)
-PyObject* plan(PyObject*, PyObject* const* args, Py_ssize_t count) {
-  i64 words[4];
-  if (count != 8) return PyErr_Format(PyExc_TypeError, "expected 8 arguments, not %zd", count);
-  if (!read_words(args, 4, words)) return nullptr;
-  const auto [verb, page_size, max_rows, width] = words;
-  if (u64(verb) > kAppend || page_size < 1 || page_size > INT_MAX) {
-    return PyErr_Format(PyExc_ValueError, "no verb %lld at page size %lld", verb, page_size);
-  }
-  if (u64(max_rows) > INT_MAX || u64(width) > INT_MAX) {
-    return PyErr_Format(PyExc_ValueError, "the table is %lld by %lld; the limit is %d each way", max_rows, width, INT_MAX);
-  }
-  const PageSize paging{page_size, page_size & (page_size - 1) ? -1 : __builtin_ctzll(page_size)};
-  try {
-    return plan_batch(Verb(verb), paging, max_rows, width, args + 4);
-  } catch (const std::bad_alloc&) {
-    return PyErr_NoMemory();
-  }
-}
-
-// plan_rows(max_rows, distinct, rows)
-PyObject* plan_state_rows(PyObject*, PyObject* const* args, Py_ssize_t count) {
-  i64 words[2];
-  if (count != 3) return PyErr_Format(PyExc_TypeError, "expected 3 arguments, not %zd", count);
-  if (!read_words(args, 2, words)) return nullptr;
-  if (u64(words[0]) > INT_MAX) return PyErr_Format(PyExc_ValueError, "%lld rows are too many", words[0]);
-  try {
-    return plan_rows(args[2], words[0], words[1]);
-  } catch (const std::bad_alloc&) {
-    return PyErr_NoMemory();
-  }
-}
-
-PyObject* address_of(PyObject*, PyObject* packed) {
-  char* data = PyBytes_AsString(packed);
-  return data ? PyLong_FromVoidPtr(data) : nullptr;
 }
 
 template <class Function>
@@ -138,9 +98,6 @@ PyMethodDef methods[] = {
     {"kernel", kernel, METH_VARARGS, nullptr},
     {"has_avx2", supports_avx2, METH_NOARGS, nullptr},
     {"compiler", compiler, METH_NOARGS, nullptr},
-    {"plan", method(plan), METH_FASTCALL, nullptr},
-    {"plan_rows", method(plan_state_rows), METH_FASTCALL, nullptr},
-    {"address_of", address_of, METH_O, nullptr},
     {nullptr, nullptr, 0, nullptr},
 };
 

@@ -13,24 +13,31 @@ constexpr i64 kMaxItems = (1 << 28) - 1;  // An item's index must fit in a claim
 enum Verb : i64 { kExtend, kDecode, kRelease, kEvict, kAppend };
 using Column = std::vector<i64>;
 
-inline bool check_rows(const Column& rows, i64 max_rows) {
-  for (size_t k = 0; k < rows.size(); ++k) {
-    if (u64(rows[k]) >= u64(max_rows)) {
-      return fail(PyExc_ValueError, "rows[%zu] is %lld, but there are %lld rows", k, rows[k], max_rows);
-    }
+// The place of the first value outside [least, most], or -1.
+inline i64 find_outside(const Column& values, i64 least, i64 most) {
+  u64 signs = 0;  // A first pass with no branch, which vectorises.
+  for (const i64 value : values) signs |= u64(value) | (u64(value) - least) | (most - u64(value));
+  for (size_t k = 0; signs >> 63 && k < values.size(); ++k) {
+    if (values[k] < least || values[k] > most) return k;
   }
-  return true;
+  return -1;
+}
+
+inline bool check_rows(const Column& rows, i64 max_rows) {
+  const i64 k = find_outside(rows, 0, max_rows - 1);
+  return k < 0 || fail(PyExc_ValueError, "rows[%lld] is %lld, but there are %lld rows", k, rows[k], max_rows);
 }
 
 // Keep each row's first occurrence, and return the first row that had another, or -1.
 inline i64 drop_repeats(Column& rows) {
   size_t size = 16, kept = 0;
-  while (size < 4 * rows.size()) size *= 2;
+  while (size < 2 * rows.size()) size *= 2;
   std::vector<i32> seen(size, -1);  // A hash set, so that the cost follows the batch and not the table.
   i64 repeated = -1;
   for (const i64 row : rows) {
-    size_t place = (u64(row) * 0x9e3779b97f4a7c15u) >> 32 & (size - 1);
-    while (seen[place] >= 0 && seen[place] != row) place = (place + 1) & (size - 1);
+    // Nearby rows never collide, and the odd stride scatters those that do.
+    size_t place = row & (size - 1);
+    while (seen[place] >= 0 && seen[place] != row) place = (place + (row * 0x9e3779b1 >> 16 | 1)) & (size - 1);
     if (seen[place] < 0) {
       rows[kept++] = seen[place] = i32(row);
     } else if (repeated < 0) {
@@ -55,6 +62,32 @@ inline PyObject* pack_columns(const Column* columns, int num_columns) {
     for (const i64 value : columns[c]) *word++ = i32(value);
   }
   return packed;
+}
+
+struct Totals {
+  i64 tokens, pages, peers;
+  i64 signs;  // negative if some start is past its end
+};
+
+inline Totals add_up(Verb verb, PageSize paging, const Column& starts, const Column& ends, const i64* window_starts) {
+  const i64 rounding = verb == kEvict ? 0 : paging.size - 1, back = verb == kDecode;
+  const auto add = [&](auto pages_in) {
+    Totals totals{};
+    for (size_t k = 0; k < ends.size(); ++k) {
+      totals.signs |= ends[k] - starts[k];
+      totals.tokens += ends[k] - starts[k] + back;
+      totals.pages += pages_in(ends[k] + rounding) - pages_in(starts[k] - back + rounding);
+    }
+    totals.peers = window_starts ? 0 : totals.pages;
+    for (size_t k = 0; window_starts && k < ends.size(); ++k) {
+      const i64 first = greater(pages_in(starts[k] + rounding), pages_in(window_starts[k]));
+      totals.peers += greater(pages_in(ends[k] + rounding) - first, 0);
+    }
+    return totals;
+  };
+  // Both are unsigned, so that the shift vectorises and the division is the short kind.
+  if (paging.shift >= 0) return add([=](u64 tokens) { return i64(tokens >> paging.shift); });
+  return add([=](u64 tokens) { return i64(unsigned(tokens) / unsigned(paging.size)); });
 }
 
 // `sequences` are the rows, the bounds (one for decode, else two), and then a window bound or None.
@@ -82,46 +115,27 @@ inline PyObject* plan_batch(Verb verb, PageSize paging, i64 max_rows, i64 width,
   const bool allocates = verb != kRelease && verb != kEvict;
   if (!check_rows(columns[0], max_rows) || (allocates && !check_distinct(columns[0]))) return nullptr;
 
-  i64 tokens = 0, pages = 0, peers = 0;
-  for (size_t k = 0; k < columns[0].size(); ++k) {
-    for (int c = 1; c < num_columns; ++c) {
-      const i64 value = columns[c][k], least = verb == kDecode;
-      if (value < least) {
-        return PyErr_Format(PyExc_ValueError, "%s[%zu] is %lld, but must be at least %lld", names[c], k, value, least);
-      }
-      if (value > width) {
-        return PyErr_Format(PyExc_ValueError, "%s[%zu] is %lld, past the table's width of %lld", names[c], k, value, width);
-      }
-    }
-    const i64 end = columns[last][k], start = verb == kDecode ? end - 1 : columns[1][k];
-    if (start > end) {
-      return PyErr_Format(PyExc_ValueError, "%s[%zu] is %lld, past %s[%zu], which is %lld", names[1], k, start, names[2],
-                          k, end);
-    }
-    const i64 first_page = verb == kEvict ? paging.floor(start) : paging.ceil(start);
-    const i64 end_page = verb == kEvict ? paging.floor(end) : paging.ceil(end);
-    tokens += end - start;
-    pages += end_page - first_page;
-    peers += greater(end_page - greater(first_page, has_window ? paging.floor(columns[3][k]) : 0), 0);
+  for (int c = 1; c < num_columns; ++c) {
+    const i64 least = verb == kDecode, k = find_outside(columns[c], least, width);
+    if (k < 0) continue;
+    const char* problem = columns[c][k] < least ? "but must be at least" : "past the table's width of";
+    return PyErr_Format(PyExc_ValueError, "%s[%lld] is %lld, %s %lld", names[c], k, columns[c][k], problem,
+                        columns[c][k] < least ? least : width);
   }
-  if (const i64 items = allocates ? tokens : pages; items > kMaxItems) {
+  const Totals totals = add_up(verb, paging, columns[1], columns[last], has_window ? columns[3].data() : nullptr);
+  for (size_t k = 0; totals.signs < 0; ++k) {
+    if (columns[1][k] <= columns[2][k]) continue;
+    return PyErr_Format(PyExc_ValueError, "%s[%zu] is %lld, past %s[%zu], which is %lld", names[1], k, columns[1][k],
+                        names[2], k, columns[2][k]);
+  }
+  if (const i64 items = allocates ? totals.tokens : totals.pages; items > kMaxItems) {
     return PyErr_Format(PyExc_ValueError, "the batch covers %lld %s; the limit is %lld", items,
                         allocates ? "tokens" : "pages", kMaxItems);
   }
   // Only the host needs `evicted`.
   PyObject* packed = pack_columns(columns, verb == kRelease ? 3 : num_columns);
-  return packed ? Py_BuildValue("NnLLL", packed, Py_ssize_t(columns[0].size()), tokens, pages, peers) : nullptr;
-}
-
-// State rows, packed. Unless `distinct`, a row may be named twice, and is packed once.
-inline PyObject* plan_rows(PyObject* sequence, i64 max_rows, bool distinct) {
-  Column rows;
-  if (!read_sequence(sequence, "rows", rows) || !check_rows(rows, max_rows)) return nullptr;
-  const size_t named = rows.size();
-  if (distinct && !check_distinct(rows)) return nullptr;
-  if (!distinct) drop_repeats(rows);
-  PyObject* packed = pack_columns(&rows, 1);
-  return packed ? Py_BuildValue("Nn", packed, Py_ssize_t(named)) : nullptr;
+  if (!packed) return nullptr;
+  return Py_BuildValue("NnLLL", packed, Py_ssize_t(columns[0].size()), totals.tokens, totals.pages, totals.peers);
 }
 
 }  // namespace fusedpool

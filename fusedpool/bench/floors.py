@@ -1,0 +1,188 @@
+"""How far each CPU kernel is from a plain copy of the bytes that it must touch, on large calls with contiguous ids."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from time import perf_counter_ns
+from typing import Any
+
+import numpy as np
+import torch
+
+from fusedpool.kernels.backends import Backend, open_backend
+from fusedpool.kernels.device import Device
+from fusedpool.kernels.markers import count_mismatches, fill_slots
+from fusedpool.pools.page import PagePool
+from fusedpool.pools.state import StatePool
+from fusedpool.pools.window import WindowPool
+
+TARGET = 4  # times a copy, for the kernels that work on runs of ids
+NUM_ROWS, ROW_TOKENS = 256, 1024
+NUM_TOKENS = NUM_ROWS * ROW_TOKENS
+PER_ROW_ROWS = 4096  # for the kernels that do one item a row
+CACHE_LINE = 64
+
+# What a script yields straight after each call: the kernel that it launched, and the bytes that it had to touch.
+Script = Iterator[tuple[str, int]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Floor:
+    operation: str
+    setting: str
+    num_bytes: int
+    kernel_us: float
+    copy_us: float
+    times_copy: float
+    met: bool | None  # None where the items are rows, not runs of ids
+
+
+class _Stopwatch:
+    """A back end choice that notes how long the last kernel itself took."""
+
+    def __init__(self) -> None:
+        self.last_ns = 0
+
+    def __call__(self, device: Device, operations: Any) -> Backend:
+        backend: Any = open_backend("cpu", device, operations)
+        for name in ("_run", "_run_stateless"):
+            setattr(backend, name, self._timed(getattr(backend, name)))
+        opened: Backend = backend
+        return opened
+
+    def _timed(self, run: Callable[..., None]) -> Callable[..., None]:
+        def timed(*args: Any) -> None:
+            began = perf_counter_ns()
+            run(*args)
+            self.last_ns = perf_counter_ns() - began
+
+        return timed
+
+
+def _pages(pool: PagePool | WindowPool, table: torch.Tensor) -> Script:
+    size, windowed = pool.page_size, isinstance(pool, WindowPool)
+    num_pages = NUM_TOKENS // size
+    side = 8 * num_pages  # a ring entry and a mark for each page
+    own = side + windowed * (side + 8 * NUM_TOKENS)  # and the same for its peer, with the mapping
+    table_heads, slot_heads = (num_pages * min(width * size, CACHE_LINE) for width in (4, 8))
+    rows, zeros, ends = np.arange(NUM_ROWS), np.zeros(NUM_ROWS, int), np.full(NUM_ROWS, ROW_TOKENS)
+
+    slots = pool.alloc(NUM_TOKENS)
+    assert slots is not None
+    yield "alloc", 8 * NUM_TOKENS + own
+    if isinstance(pool, WindowPool):
+        peers = pool.translate(slots)
+        yield "translate", 24 * NUM_TOKENS
+        pool.remap(slots, peers)
+        yield "remap", 24 * NUM_TOKENS + side
+    pool.free(slots)
+    yield "free", 8 * NUM_TOKENS + own
+    slots = pool.append(torch.zeros(NUM_ROWS, dtype=torch.int64), zeros, ends)
+    assert slots is not None
+    yield "append", 8 * NUM_TOKENS + own
+    pool.free_segments([slots])
+    yield "free_segments", slot_heads + own
+    pool.extend(table, rows, zeros, ends)
+    yield "extend", 12 * NUM_TOKENS + own
+    pool.release(table, rows, zeros, ends)
+    yield "release", table_heads + own
+    if isinstance(pool, WindowPool):
+        pool.extend(table, rows, zeros, ends)
+        pool.evict(table, rows, zeros, ends)
+        yield "evict", table_heads + own - side // 2
+        pool.release(table, rows, zeros, ends)
+        slots = pool.alloc(NUM_TOKENS)
+        assert slots is not None
+        pool.free_window(slots)
+        yield "free_window", 8 * NUM_TOKENS + own - side // 2
+        pool.free(slots)
+
+
+def _markers(buffers: list[torch.Tensor], watch: _Stopwatch) -> Script:
+    slots, num_bytes = torch.arange(len(buffers[0])), sum(buffer.nbytes for buffer in buffers)
+    fill_slots(buffers, slots, 1, backend=watch)
+    yield "fill_slots", num_bytes
+    count_mismatches(buffers, slots, 1, backend=watch)
+    yield "count_mismatches", num_bytes
+
+
+def _rows(pool: PagePool, table: torch.Tensor, states: StatePool) -> Script:
+    rows, zeros, ones = np.arange(PER_ROW_ROWS), np.zeros(PER_ROW_ROWS, int), np.ones(PER_ROW_ROWS, int)
+    decoding = PER_ROW_ROWS * (CACHE_LINE + 24)  # a line of the table; the arguments, the result, ring and mark
+    pool.decode(table, rows, ones)
+    yield "decode", decoding
+    pool.step(table, rows, ones, release=(rows, zeros, ones))
+    yield "step", decoding + PER_ROW_ROWS * 20
+    pool.release(table, rows, zeros, ones)
+    # Each row's number, entries and newest bit are 32 bytes; a slot taken or freed is 8, and so is a result.
+    for name, verb, more in [
+        ("acquire", states.acquire, 16),
+        ("track", states.track, 16),
+        ("commit", states.commit, 8),
+        ("held", states.held, 0),
+        ("donate", states.donate, 12),
+        ("release_states", states.release, 8),
+    ]:
+        verb(rows)
+        yield name, PER_ROW_ROWS * (32 + more)
+    states.clear()
+
+
+def _scripts(watch: _Stopwatch) -> Iterator[tuple[str, Callable[[], Script]]]:
+    table = torch.zeros(NUM_ROWS, ROW_TOKENS, dtype=torch.int32)
+    for size in (1, 64):
+        num_pages = NUM_TOKENS // size
+        plain, windowed = (
+            PagePool(num_pages, size, backend=watch),
+            WindowPool(num_pages, num_pages, size, backend=watch),
+        )
+        yield f"page {size}", lambda pool=plain: _pages(pool, table)  # type: ignore[misc]
+        yield f"page {size} window", lambda pool=windowed: _pages(pool, table)  # type: ignore[misc]
+    buffers = [torch.zeros(256, 1024, dtype=torch.float16) for _ in range(8)]
+    yield "2 kB rows", lambda: _markers(buffers, watch)
+    narrow = torch.zeros(PER_ROW_ROWS, 48, dtype=torch.int32)
+    pool = PagePool(PER_ROW_ROWS, 16, backend=watch)
+    states = StatePool(3 * PER_ROW_ROWS, PER_ROW_ROWS, policy="lazy", backend=watch)
+    yield _PER_ROW, lambda: _rows(pool, narrow, states)
+
+
+_PER_ROW = f"{PER_ROW_ROWS:,} rows"
+
+
+def measure_floors(rounds: int) -> list[Floor]:
+    watch, floors = _Stopwatch(), []
+    for setting, script in _scripts(watch):
+        times: dict[tuple[str, int], list[int]] = defaultdict(list)
+        for _ in range(rounds + 1):
+            for call in script():
+                times[call].append(watch.last_ns)
+        for (operation, num_bytes), (_, *samples) in times.items():
+            kernel_us, copy_us = statistics.median(samples) / 1e3, _copy_us(num_bytes, rounds)
+            ratio = kernel_us / copy_us
+            floors.append(
+                Floor(
+                    operation=operation,
+                    setting=setting,
+                    num_bytes=num_bytes,
+                    kernel_us=kernel_us,
+                    copy_us=copy_us,
+                    times_copy=ratio,
+                    met=None if setting == _PER_ROW else ratio <= TARGET,
+                )
+            )
+    return floors
+
+
+def _copy_us(num_bytes: int, rounds: int) -> float:
+    """The best of several placements, since some CPUs copy slowly between addresses that nearly match."""
+    source, room = np.ones(num_bytes, np.uint8), np.ones(num_bytes + 4096, np.uint8)
+    medians = []
+    for offset in (0, 1024, 2048):
+        target, samples = room[offset : offset + num_bytes], []
+        for _ in range(rounds):
+            began = perf_counter_ns()
+            np.copyto(target, source)
+            samples.append(perf_counter_ns() - began)
+        medians.append(statistics.median(samples))
+    return min(medians) / 1e3

@@ -1,0 +1,89 @@
+"""The Python cost of the GPU path, on a CPU, with the launch, the copy and the CUDA runtime stubbed out."""
+
+import statistics
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from time import perf_counter_ns
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import numpy as np
+import torch
+
+from fusedpool.kernels import device as devices
+from fusedpool.kernels.backends import Backend
+from fusedpool.kernels.launcher import Launcher
+from fusedpool.kernels.layout import PHASES
+from fusedpool.kernels.settings import default_buckets
+from fusedpool.pools.state import StatePool
+from fusedpool.pools.window import WindowPool
+
+TARGET_US = 15
+BATCH = 256
+_PAGE = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class PythonCost:
+    operation: str
+    host_us: float
+    met: bool
+
+
+@contextmanager
+def _stubbed_runtime() -> Iterator[None]:
+    stream = SimpleNamespace(cuda_stream=0)
+    with ExitStack() as stack:
+        for owner, name, stub in [
+            (torch._C, "_cuda_getCurrentRawStream", lambda index: 0),
+            (torch.cuda, "current_stream", lambda index: stream),
+            (torch.cuda, "current_device", lambda: None),
+            (torch.cuda, "is_current_stream_capturing", lambda: False),
+            (devices, "_pinned", lambda count, dtype=torch.uint8: torch.empty(count, dtype=dtype)),
+        ]:
+            stack.enter_context(patch.object(owner, name, stub, create=True))
+        yield
+
+
+def _no_launches(device: devices.Device, operations: Iterable[str]) -> Backend:
+    assert isinstance(device, devices.GpuDevice)
+    launch = device.on_current_stream(lambda blocks, words, stream: None)
+    tuning = {operation: default_buckets("triton", PHASES[operation]) for operation in operations}
+    return Launcher("stub", device, tuning, lambda *_: launch)
+
+
+def _round(pool: WindowPool, states: StatePool) -> list[tuple[str, Callable[[], object]]]:
+    """Calls that leave the ledgers as they found them."""
+    table, slots = torch.zeros(BATCH, 4 * _PAGE, dtype=torch.int32), torch.arange(BATCH)
+    rows, zeros = np.arange(BATCH), np.zeros(BATCH, np.int64)
+    old, new, newer = zeros + _PAGE - 1, zeros + _PAGE, zeros + _PAGE + 1
+    finished, leaving = (rows[:8], new[:8], new[:8], zeros[:8]), (rows[:16], zeros[:16], zeros[:16])  # of no pages
+    return [
+        ("extend", lambda: pool.extend(table, rows, zeros, old)),
+        ("decode", lambda: pool.decode(table, rows, new)),
+        ("step", lambda: pool.step(table, rows, newer, release=finished, evict=leaving)),
+        ("translate", lambda: pool.translate(slots)),
+        ("evict", lambda: pool.evict(table, rows, zeros, new)),
+        ("release", lambda: pool.release(table, rows, zeros, newer, evicted=new)),
+        ("free", lambda: pool.free(slots)),
+        ("acquire", lambda: states.acquire(rows)),
+        ("track", lambda: states.track(rows)),
+        ("commit", lambda: states.commit(rows)),
+        ("release_states", lambda: states.release(rows)),
+    ]
+
+
+def measure_python_costs(rounds: int) -> list[PythonCost]:
+    with _stubbed_runtime():
+        on = [devices.GpuDevice(torch.device("cpu")) for _ in range(2)]
+        pool = WindowPool(4 * BATCH, 4 * BATCH, _PAGE, device=on[0], backend=_no_launches)
+        calls = _round(pool, StatePool(3 * BATCH, BATCH, policy="lazy", device=on[1], backend=_no_launches))
+        samples: dict[str, list[int]] = {operation: [] for operation, _ in calls}
+        for _ in range(rounds):
+            for operation, call in calls:
+                began = perf_counter_ns()
+                call()
+                samples[operation].append(perf_counter_ns() - began)
+    medians = {operation: statistics.median(times) / 1e3 for operation, times in samples.items()}
+    return [PythonCost(operation=name, host_us=us, met=us < TARGET_US) for name, us in medians.items()]
