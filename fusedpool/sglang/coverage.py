@@ -1,0 +1,73 @@
+"""The set-ups that the adapters do not cover."""
+
+from typing import Any
+
+import torch
+from sglang.srt.environ import envs
+from sglang.srt.layers.cp.base import is_cp_sharded_padded
+from sglang.srt.mem_cache.allocator.mamba import MambaSlotAllocator
+from sglang.srt.mem_cache.allocator.paged import PagedTokenToKVPoolAllocator
+from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
+from sglang.srt.mem_cache.allocator.token import TokenToKVPoolAllocator
+from sglang.srt.mem_cache.memory_pool import HybridReqToTokenPool, ReqToTokenPool
+from sglang.srt.runtime_context import get_server_args
+
+# Server arguments that, when set, bring code which frees, or writes the request table, where no hook sees it.
+UNCOVERED_OPTIONS = {
+    "enable_unified_memory": "SGLang's unified memory has an allocator of its own",
+    "enable_pd_role_switch": "disaggregation needs sorted and guarded page reuse",
+    "enable_hisparse": "HiSparse has an allocator of its own",
+    "enable_lmcache": "LMCache is not covered",
+    "enable_flexkv": "FlexKV is not covered",
+    "enable_unified_cache_external_linker": "the external cache linker is not covered",
+    "radix_cache_backend": "a custom prefix cache is not covered",
+    "dllm_algorithm": "diffusion models are not covered",
+    "elastic_ep_backend": "elastic expert parallelism adds ranks that had no say at start-up",
+}
+_ONE_SIDE = (TokenToKVPoolAllocator, PagedTokenToKVPoolAllocator)
+_PLAIN_MAPPINGS = ("SWAKVPool", "DeepSeekV4TokenToKVPool")
+
+
+def uncovered_options() -> str | None:
+    args = get_server_args()
+    if args.disaggregation_mode != "null":
+        return UNCOVERED_OPTIONS["enable_pd_role_switch"]
+    if args.dcp_size > 1 or is_cp_sharded_padded():
+        return "context-parallel KV sharding is not covered"
+    if envs.SGLANG_DEBUG_MEMORY_POOL.get():
+        return "SGLANG_DEBUG_MEMORY_POOL asks for the stock allocators' own assertions"
+    return next((reason for option, reason in UNCOVERED_OPTIONS.items() if getattr(args, option)), None)
+
+
+def uncovered_model(config: Any, page_size: int) -> str | None:
+    if config.is_encoder_decoder and page_size > 1:
+        return "an encoder-decoder model's positions do not line up with its pages"
+    if any("UnlimitedOCR" in name for name in config.hf_config.architectures or ()):
+        return "Unlimited-OCR writes the request table directly"
+    return None
+
+
+def uncovered_pools(allocator: Any, requests: Any) -> str | None:
+    """Classes are compared exactly, since a subclass may keep state that an adapter would not."""
+    if (kind := torch.device(allocator.device).type) not in ("cpu", "cuda"):
+        return f"there are no kernels for {kind} devices"
+    sides = [allocator]
+    if type(allocator) is SWATokenToKVPoolAllocator:
+        if allocator.swa_req_ring:
+            return "the window pool is a ring per request, with no pages"
+        translate = type(allocator.get_kvcache()).translate_loc_from_full_to_swa
+        if translate.__qualname__.partition(".")[0] not in _PLAIN_MAPPINGS:
+            return f"there is no adapter for {translate.__qualname__}"
+        sides = [allocator.full_attn_allocator, allocator.swa_attn_allocator]
+    slots = allocator.state_slots
+    parts = [(side, _ONE_SIDE) for side in sides] + [(requests, (ReqToTokenPool, HybridReqToTokenPool))]
+    for part, covered in parts if slots is None else [*parts, (slots, (MambaSlotAllocator,))]:
+        if type(part) not in covered:
+            return f"there is no adapter for {type(part).__name__}"
+    if any(side.need_sort for side in sides):
+        return UNCOVERED_OPTIONS["enable_pd_role_switch"]
+    if any(side.available_size() != side.size - side.size % side.page_size for side in sides) or (
+        slots is not None and slots.available_size() != slots.size
+    ):
+        return "something was allocated while the pools were built"
+    return None

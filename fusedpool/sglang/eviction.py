@@ -1,0 +1,49 @@
+"""Window eviction for a whole decode batch: SGLang's rule, with all that is the same for every request asked once."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from sglang.srt.mem_cache.kv.alloc.demand import retained_window_tokens, window_retire_to
+from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
+
+from fusedpool.sglang.frees import FreeQueue
+
+
+def evict_decoding(frees: FreeQueue, cache: Any, reqs: Sequence[Any], interval: int) -> bool:
+    """Queue the pages behind the window of each request that is `interval` tokens past it. True if there were any."""
+    ((name, window),) = cache.window_lengths()
+    page_size, shares = frees.page_size, cache.supports_prefix_sharing()
+    kept = retained_window_tokens(window, page_size, supports_prefix_sharing=shares)
+    # State checkpoints and replayed tails hold back more than the window, by an amount that depends on the request.
+    only_window = (
+        type(cache) is UnifiedRadixCache and not cache.is_mamba_enabled and not cache.window_reprefill_tail_tokens(None)
+    )
+    due_after = window + interval
+    ranges = []
+    for req in reqs:
+        kv = req.kv
+        cursors = kv.window_evicted_seqlens
+        start, frontier = cursors.get(name, 0), req.seqlen - 1
+        # Until its first decode, a request's prefill may still be running.
+        if frontier - start < due_after or req.decode_batch_idx < 1 or kv.req_pool_idx is None:
+            continue
+        start = max(start, kv.window_dead_lo(page_size))
+        if only_window:
+            end = (frontier - kept) // page_size * page_size
+        else:
+            ((_, _, floor),) = cache.window_retention(req)
+            end = window_retire_to(
+                start,
+                frontier,
+                window=window,
+                page_size=page_size,
+                shares_prefixes=shares,
+                reprefill_tail_tokens=cache.window_reprefill_tail_tokens(req),
+                retain_floor=floor,
+            )
+        if end > start:
+            ranges.append((kv.req_pool_idx, start, end))
+            start = end
+        cursors[name] = start
+    frees.evict(ranges)
+    return bool(ranges)

@@ -1,0 +1,97 @@
+"""The entry point. SGLang calls `register` in each of its processes, and `activate` runs on each rank.
+
+Nothing else is hooked or even imported until a rank has built its pools and found them covered.
+"""
+
+import logging
+import os
+import pkgutil
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+
+from fusedpool.sglang.status import sglang_version, switched_on, untested
+from fusedpool.sglang.vote import agree
+
+if TYPE_CHECKING:
+    from fusedpool.sglang.takeover import Takeover
+
+logger = logging.getLogger("fusedpool")
+
+POOLS_BUILT = "sglang.srt.mem_cache.kv_cache_configurator.KVCacheConfigurator.configure"
+DISABLED = "FUSEDPOOL_DISABLE is set"
+
+
+class SteppedAside(RuntimeError):
+    """Why fusedpool cannot serve. It reaches SGLang only under FUSEDPOOL_STRICT."""
+
+
+def register() -> None:
+    try:
+        from sglang.srt.plugins.hook_registry import HookRegistry, HookType
+
+        pkgutil.resolve_name(POOLS_BUILT)
+        HookRegistry.register(POOLS_BUILT, activate, HookType.AFTER)
+    except Exception as error:
+        try:
+            _step_aside(_ruled_out() or f"the start-up hook did not take: {_one_line(error)}")
+        except SteppedAside as strict:
+            raise SystemExit(str(strict)) from error  # SGLang would log any Exception, and serve on.
+
+
+def activate(built: Any, configurator: Any, *_: Any, **__: Any) -> None:
+    if getattr(configurator, "is_draft_worker", False):
+        return  # It shares the target's allocator.
+    takeover, reason = None, _ruled_out()
+    if reason is None:
+        try:
+            takeover = _prepare(built, configurator)
+        except SteppedAside as uncovered:
+            reason = str(uncovered)
+        except Exception as error:  # a compiler, a driver, memory: stock needs none of what has failed
+            logger.debug("fusedpool could not start", exc_info=True)
+            reason = f"start-up failed: {_one_line(error)}"
+    if dist.is_initialized() and dist.get_world_size() > 1:
+        reason = agree(dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size(), reason)
+    if reason is not None:
+        _step_aside(reason)
+        return
+    assert takeover is not None
+    takeover.commit()
+    logger.info("fusedpool active: %s", takeover.describe())
+
+
+def _prepare(built: Any, configurator: Any) -> "Takeover":
+    from fusedpool.pools.selfcheck import check_backend
+    from fusedpool.sglang import coverage, hooks
+    from fusedpool.sglang.takeover import Takeover
+
+    allocator, requests = built.token_to_kv_pool_allocator, built.req_to_token_pool
+    backend = os.environ.get("FUSEDPOOL_BACKEND") or "auto"
+    if reason := (
+        coverage.uncovered_options()
+        or coverage.uncovered_pools(allocator, requests)
+        or coverage.uncovered_model(configurator.model_config, allocator.page_size)
+    ):
+        raise SteppedAside(reason)
+    if difference := check_backend(requests.req_to_token.device, backend):
+        raise SteppedAside(f"a kernel failed its check: {difference}")
+    takeover = Takeover(allocator, requests, backend)
+    if reason := hooks.install():
+        raise SteppedAside(reason)
+    return takeover
+
+
+def _ruled_out() -> str | None:
+    return DISABLED if switched_on("FUSEDPOOL_DISABLE") else untested(sglang_version())
+
+
+def _step_aside(reason: str) -> None:
+    disabled = switched_on("FUSEDPOOL_DISABLE")
+    logger.log(logging.INFO if disabled else logging.WARNING, "fusedpool inactive: %s", reason)
+    if switched_on("FUSEDPOOL_STRICT") and not disabled:
+        raise SteppedAside(f"FUSEDPOOL_STRICT is set, and fusedpool cannot serve: {reason}")
+
+
+def _one_line(error: Exception) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())[:300]

@@ -1,0 +1,92 @@
+"""Frees as the prefix cache and the scheduler make them, one level above the allocator, where no copy is needed.
+
+A tree node's slots are its own, and it drops them as it frees them. A request's slots are named by row and range.
+"""
+
+from typing import Any
+
+import torch
+from sglang.srt.mem_cache.base_swa_memory_pool import BaseSWAKVPool
+from sglang.srt.mem_cache.kv.advance import advance_tracking, coalesce_ranges, retire_window_rows
+from sglang.srt.mem_cache.static_kv_storage import StaticKVStorage
+
+from fusedpool.sglang.frees import FreeQueue, Target
+
+WINDOW: str = BaseSWAKVPool.WINDOW_SUB_POOL
+
+
+class BatchingStorage(StaticKVStorage):  # type: ignore[misc]
+    def acquire(self, reqs: list[Any]) -> Any:
+        self._allocator.frees.flush()  # A row's next owner may write it behind the table's back, as beam search does.
+        return super().acquire(reqs)
+
+    def take_rows(self, num_rows: int) -> Any:
+        self._allocator.frees.flush()
+        return super().take_rows(num_rows)
+
+    def free_units(self, sub_pool: str, ids: torch.Tensor, *, rotation_base: int | None = None) -> None:
+        self._free_node(Target.PEERS if sub_pool == WINDOW else Target.FULL, ids)
+
+    def free_token_rows(self, ids: torch.Tensor, *, rotation_base: int | None = None) -> None:
+        self._free_node(Target.BOTH if self._allocator.has_window_pool else Target.FULL, ids)
+
+    def free_owner_rows(self, ids: torch.Tensor) -> None:
+        self._free_node(Target.FULL, ids)
+
+    def free_state_slots(self, sub_pool: str, slots: torch.Tensor) -> None:
+        self._allocator.state_slots.free(slots, owned=True)
+
+    def window_ids(self, sub_pool: str, owner_ids: torch.Tensor) -> Any:
+        # The tree asks at every insert, and only about live peers, which no queued free can change.
+        return self._allocator.get_kvcache().translate_loc_from_full_to_swa(owner_ids)
+
+    def advance(
+        self,
+        req: Any,
+        frontier: int | None = None,
+        *,
+        window: int | None = None,
+        tracking: Any = None,
+        shares_prefixes: bool = False,
+        window_sub_pool: str | None = None,
+        **limits: Any,
+    ) -> None:
+        if tracking is not None:
+            advance_tracking(self, req, tracking)
+        if window is None:
+            return
+        frees, row = self._allocator.frees, req.kv.req_pool_idx
+        retire_window_rows(
+            req,
+            frontier,
+            window_sub_pool=window_sub_pool or WINDOW,
+            sliding_window_size=window,
+            page_size=frees.page_size,
+            req_to_token_pool=self.requests,
+            token_to_kv_pool_allocator=self._allocator,
+            supports_prefix_sharing=shares_prefixes,
+            free_segment=lambda slots, start_pos: frees.evict([(row, start_pos, start_pos + slots.numel())]),
+            **limits,
+        )
+
+    def _free_node(self, target: Target, slots: torch.Tensor) -> None:
+        # Tree values are int64. Anything else may be a view of the int32 table.
+        self._allocator.frees.add_run(target, slots, owned=slots.dtype is torch.int64)
+
+
+def release_row(frees: FreeQueue, kv: Any, ranges: list[tuple[int, int]]) -> bool:
+    """Queue these ranges of a request's row. False, with nothing queued, if a bound is not one that stock accepts."""
+    page_size, width = frees.page_size, frees.requests.req_to_token.shape[1]
+    ranges = [(start, end) for start, end in coalesce_ranges(ranges) if start < end]
+    # The request itself has evicted the peers from `gone_from` up to `gone_to`.
+    gone_from = gone_to = 0
+    if len(frees.sides) > 1 and (evicted := kv.get_evicted_seqlen(WINDOW)) > (floor := kv.window_dead_lo(page_size)):
+        gone_from, gone_to = floor, evicted
+    if gone_from % page_size or gone_to % page_size or any(start % page_size or end > width for start, end in ranges):
+        return False
+    for start, end in ranges:
+        if start < gone_from:
+            frees.release(kv.req_pool_idx, start, min(end, gone_from))
+        if end > gone_from:
+            frees.release(kv.req_pool_idx, max(start, gone_from), end, gone_to)
+    return True

@@ -1,0 +1,48 @@
+"""Replaces SGLang's allocators in two steps: all that can fail, and then a switch that cannot."""
+
+from typing import Any
+
+from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
+
+from fusedpool.pools.page import PagePool
+from fusedpool.pools.window import WindowPool
+from fusedpool.sglang.allocators import PagedAdapter, TokenAdapter
+from fusedpool.sglang.frees import FreeQueue
+from fusedpool.sglang.slots import SlotAdapter
+from fusedpool.sglang.storage import BatchingStorage
+from fusedpool.sglang.window import WindowAdapter
+
+
+class Takeover:
+    """Building one makes the pools and compiles their kernels. Nothing of SGLang's changes until `commit`."""
+
+    def __init__(self, allocator: Any, requests: Any, backend: str = "auto") -> None:
+        self._allocator, self._requests = allocator, requests
+        page_size, where = allocator.page_size, {"device": requests.req_to_token.device, "backend": backend}
+        self._kv: PagePool | WindowPool
+        if allocator.has_window_pool:
+            self._kv = WindowPool(allocator.size_full // page_size, allocator.size_swa // page_size, page_size, **where)
+        else:
+            self._kv = PagePool(allocator.size // page_size, page_size, **where)
+        slots = allocator.state_slots
+        self._states = None if slots is None else PagePool(slots.size, 1, **where)
+
+    def commit(self) -> None:
+        allocator, requests = self._allocator, self._requests
+        requests.fusedpool_frees = frees = FreeQueue(self._kv, requests)
+        if allocator.has_window_pool:
+            WindowAdapter.adopt(allocator, frees)
+        else:
+            (PagedAdapter if hasattr(allocator, "num_pages") else TokenAdapter).adopt(allocator, frees)
+        if self._states is not None:
+            SlotAdapter.adopt(allocator.state_slots, FreeQueue(self._states))
+        kv_storage_of(requests, allocator).__class__ = BatchingStorage
+
+    def describe(self) -> str:
+        stats = self._kv.stats()
+        pools = " and ".join(f"{ring.capacity} {ring.name}" for ring in stats.rings)
+        states = "" if self._states is None else f", {self._states.num_pages} state slots"
+        return (
+            f"{pools} pages of {self._kv.page_size}{states}; "
+            f"{stats.backend} back end on {stats.device}; tuning {stats.tuning}"
+        )
