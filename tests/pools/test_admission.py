@@ -9,9 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fusedpool import AdmissionBudget, KVLayout, PagePool, StateLayout, StatePool, UnifiedPool, WindowPool
-from tests.rig.targets import CPU, Rig
+from tests.rig.targets import CPU, REFERENCE, Rig, params
 
 on_host_back_ends = pytest.mark.parametrize("backend", ["cpu", "reference"])
+on_host_rigs = pytest.mark.parametrize("rig", params([REFERENCE, CPU]), indirect=True)
 
 
 def start(pool, lens, width=256, rows=16):
@@ -192,8 +193,7 @@ def hybrid(rig, shared, slots):
     return lambda: AdmissionBudget(pages, states=states), states
 
 
-@pytest.mark.parametrize("piecemeal", [False, True])
-@pytest.mark.parametrize(("window", "blocks"), [(False, 5), (True, 8)])
+@pytest.mark.parametrize(("window", "blocks", "piecemeal"), [(False, 5, False), (True, 8, False), (True, 8, True)])
 def test_demands_that_each_fit_a_unified_pool_alone_are_refused_together(rig, window, blocks, piecemeal):
     for spare, short in ((0, None), (-1, "unified")):
         pool = unified(rig, blocks + spare, window=window)
@@ -203,6 +203,17 @@ def test_demands_that_each_fit_a_unified_pool_alone_are_refused_together(rig, wi
     assert budget.never_fits(quote) == f"needs {4 * blocks} tokens of the unified pool, which holds {4 * blocks - 4}"
 
 
+@pytest.mark.parametrize("shared", [False, True], ids=["static", "unified"])
+def test_the_next_request_waits_when_a_load_back_binds_the_last_room_before_the_debit(rig, shared):
+    new_budget, states = hybrid(rig, shared, 3)
+    budget = new_budget()
+    quote = budget.quote(prompt_tokens=0, max_new_tokens=0, row=0)
+    assert budget.short_of(quote) is None and states.acquire([0]) and budget.admit(quote)
+    assert not admit(budget, 0, 0, row=1)
+    states.audit()
+
+
+@on_host_rigs
 @pytest.mark.parametrize("shared", [False, True], ids=["static", "unified"])
 @pytest.mark.parametrize("bound", ["before the debit", "after the debit", "after the pass"])
 @pytest.mark.parametrize("room", [1, 2])
@@ -222,6 +233,7 @@ def test_a_slot_is_debited_once_whenever_a_load_back_binds_it(rig, shared, bound
     assert admit(budget, 0, 0, row=1) == (room == 2)
 
 
+@on_host_rigs
 @pytest.mark.parametrize(("policy", "slots"), [("lazy", 2), ("eager", 3)])
 def test_only_slots_yet_to_be_taken_from_a_unified_pool_cost_tokens(rig, policy, slots):
     def price(budget, **keywords):

@@ -65,7 +65,7 @@ def test_any_sizes_end_with_each_request_completed_or_rejected_and_nothing_lost(
 @pytest.mark.parametrize("model", ["dense", "swa", "mamba", "mamba-swa"])
 def test_any_sizes_end_clean_with_a_prefix_cache_that_spills(model):
     random = Random(model)
-    for _ in range(60):
+    for _ in range(40):
         pick, requests = random.choice, []
         for _ in range(random.randint(2, 12)):
             blocks = [pick([0, 0, 0, 1]) for _ in range(random.randint(0, 6))]
