@@ -12,6 +12,7 @@ from fusedpool.pools.state import StatePool
 from fusedpool.pools.stats import PoolStats, RingStats
 from fusedpool.pools.unified import UnifiedPool
 from fusedpool.pools.window import WindowPool
+from fusedpool.profiles.ranges import profile_ranges
 
 __version__ = "0.1.0"
 
@@ -33,5 +34,6 @@ __all__ = [
     "WindowPool",
     "count_mismatches",
     "fill_slots",
+    "profile_ranges",
     "warm_up",
 ]

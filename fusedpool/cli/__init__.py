@@ -10,11 +10,17 @@ import typer
 from fusedpool import BackendError
 from fusedpool.cli._terminal import InputError, print_error, warn
 from fusedpool.cli.bench import bench
+from fusedpool.cli.doctor import doctor
+from fusedpool.cli.profile import profile
 from fusedpool.cli.replay import replay
+from fusedpool.cli.tune import tune
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
 app.command()(replay)
 app.command()(bench)
+app.command()(tune)
+app.command()(doctor)
+app.add_typer(profile, name="profile")
 
 # typer exports no name for its usage errors, and they moved when it stopped depending on click.
 _UsageError: Any = typer.BadParameter.__base__

@@ -10,6 +10,7 @@ from fusedpool.kernels.arguments import check_index, check_tensor
 from fusedpool.kernels.backends import Backend, BackendChoice, open_backend
 from fusedpool.kernels.buffers import Marked, as_bits, layout_of
 from fusedpool.kernels.device import open_device, reserve_capture_staging, resolve_device
+from fusedpool.profiles import ranges
 
 Buffers = torch.Tensor | Sequence[torch.Tensor]
 
@@ -27,8 +28,9 @@ def fill_slots(
     `marker` is a number, or a tensor with one value per entry of `slots`. Negative slots and slots past a buffer are
     skipped.
     """
-    marked = _check(buffers, slots, marker, dim)
-    _backend(backend, slots.device).fill_slots(marked)
+    if ranges.active:
+        return ranges.within("fill_slots", slots, _fill, buffers, slots, marker, dim, backend)
+    return _fill(buffers, slots, marker, dim, backend)
 
 
 def count_mismatches(
@@ -43,8 +45,9 @@ def count_mismatches(
 
     Negative slots are skipped. Every element of a slot past a buffer counts.
     """
-    marked = _check(buffers, slots, marker, dim)
-    return _backend(backend, slots.device).count_mismatches(marked)
+    if ranges.active:
+        return ranges.within("count_mismatches", slots, _count, buffers, slots, marker, dim, backend)
+    return _count(buffers, slots, marker, dim, backend)
 
 
 def warm_up(device: str | torch.device = "cpu", *, backend: BackendChoice = "auto") -> None:
@@ -53,6 +56,18 @@ def warm_up(device: str | torch.device = "cpu", *, backend: BackendChoice = "aut
     _backend(backend, resolved)
     if resolved.type == "cuda":
         reserve_capture_staging()
+
+
+def _fill(buffers: Buffers, slots: torch.Tensor, marker: float | torch.Tensor, dim: int, choice: BackendChoice) -> None:
+    marked = _check(buffers, slots, marker, dim)
+    _backend(choice, slots.device).fill_slots(marked)
+
+
+def _count(
+    buffers: Buffers, slots: torch.Tensor, marker: float | torch.Tensor, dim: int, choice: BackendChoice
+) -> torch.Tensor:
+    marked = _check(buffers, slots, marker, dim)
+    return _backend(choice, slots.device).count_mismatches(marked)
 
 
 @cache

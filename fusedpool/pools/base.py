@@ -15,6 +15,7 @@ from fusedpool.kernels.state import PoolState
 from fusedpool.pools.audit import audit_rings
 from fusedpool.pools.ledger import Ledger
 from fusedpool.pools.stats import PoolStats, RingStats
+from fusedpool.profiles import ranges
 
 DeviceChoice = str | int | torch.device | Device
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -64,13 +65,15 @@ class Core:
 
 
 def verb(method: Method) -> Method:
-    """A public call on a pool: one thread at a time, and safe to interrupt."""
+    """A public call on a pool: one thread at a time, safe to interrupt, and a named range when profiling."""
+    operation = "release_states" if method.__qualname__ == "StatePool.release" else method.__name__  # as its kernel
+    ranged = ranges.ranged(operation, method)
 
     @functools.wraps(method)
     def call(self: "Pool", /, *args: Any, **kwargs: Any) -> Any:
         with self._core.lock:
             try:
-                return method(self, *args, **kwargs)
+                return (ranged if ranges.active else method)(self, *args, **kwargs)
             except KeyboardInterrupt:
                 self._core.recover()
                 raise

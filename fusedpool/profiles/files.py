@@ -1,6 +1,7 @@
 """Finds the profiles among files and folders, and hands each to its reader by what it holds, not by its name."""
 
 import json
+import re
 from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
@@ -12,6 +13,7 @@ from fusedpool.profiles.summary import Summary, Tally
 from fusedpool.profiles.timeline import NotAProfile, ProfileError, Timeline
 
 _SUFFIXES = (".sqlite", ".csv", ".json", ".json.gz")
+_JSON = re.compile(r"\s*(\{|\[\s*[][{])")  # not a title in brackets
 _REPORTS = {
     ".nsys-rep": "is an Nsight Systems report; summarize the export that `nsys export --type sqlite` makes of it",
     ".ncu-rep": "is an Nsight Compute report, which has no timeline; read it with `ncu --import` or ncu-ui",
@@ -64,9 +66,7 @@ def _read(path: Path, tally: Tally, shared: Timeline) -> str:
     if head.startswith(b"SQLite format 3\0"):
         tally.add(read_nsys(path))
         return "nsys"
-    if head.startswith(GZIP_MAGIC) or head.decode(json.detect_encoding(head), "replace").lstrip().startswith(
-        ("{", "[")
-    ):
+    if head.startswith(GZIP_MAGIC) or _JSON.match(head.decode(json.detect_encoding(head), "replace")):
         tally.add(read_kineto(path))
         return "torch"
     read_rocprof(path, shared)

@@ -4,7 +4,7 @@ import ctypes
 import os
 import warnings
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -18,14 +18,17 @@ Sink = Callable[[str, int | None], Close]
 
 NVTX_DOMAIN = "fusedpool"
 ROCTX_LIBRARY = "librocprofiler-sdk-roctx.so"
+_found: dict[str, tuple[Sink, ...]] = {}
 
 
-@cache
 def open_sinks() -> tuple[Sink, ...]:
     """Outermost first. They are looked for at the first range, so a process that opens none loads nothing."""
-    folder = os.environ.get(FOLDER_VARIABLE)
-    sinks = [Recorder(Path(folder)).hold if folder else None, _torch_profiler, _roctx(), _nvtx()]
-    return tuple(sink for sink in sinks if sink is not None)
+    if not _found:
+        folder = os.environ.get(FOLDER_VARIABLE)
+        sinks = [Recorder(Path(folder)).hold if folder else None, _torch_profiler, _roctx(), _nvtx()]
+        # Of threads that race to here, all use the first one's recorder; `functools.cache` would give each its own.
+        _found.setdefault("sinks", tuple(sink for sink in sinks if sink is not None))
+    return _found["sinks"]
 
 
 def rocm_root() -> Path:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 PREFIX = "fusedpool."
-_LABEL = re.compile(r"fusedpool\.([\w.]+)(?: size=([0-9]{1,19}))?(?: .*)?")
+_LABEL = re.compile(r"fusedpool\.([\w.]+)(?:\s+size=([0-9]{1,19})\b)?(?:\s.*)?", re.DOTALL)
 
 
 class ProfileError(Exception):
