@@ -4,8 +4,10 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
+import torch
+
 from fusedpool.autotune.workloads import Workload, forms_of
-from fusedpool.bench.timing import Effort, time_trials
+from fusedpool.bench.timing import Effort, Time, time_trials
 from fusedpool.bench.trial import Calls, Trial
 from fusedpool.kernels.backends import load_kernel
 from fusedpool.kernels.device import Device, open_device
@@ -22,11 +24,16 @@ class Score:
 
     host: float
     device: float  # 0 on the host, where the kernel's time is part of the call's
-    noise: float  # half the interquartile range
+    noise: float  # how far the total may be off, at about 95% confidence
 
     @property
     def total(self) -> float:
         return self.host + self.device
+
+
+def _uncertainty(time: Time) -> float:
+    """Of a median: the notch of a box plot."""
+    return 1.57 * (time.p75 - time.p25) / math.sqrt(time.samples)
 
 
 class Contest:
@@ -69,6 +76,7 @@ class Contest:
                 self.dropped[setting] = f"differs from the reference at size {self._size:,}"
         except Exception as error:  # Each compiler and runtime has error types of its own.
             self.dropped[setting] = f"{stage}: {first_line(error)}"
+            self._check_device(setting)
         return setting not in self.dropped
 
     def vet(self, setting: Setting) -> bool:
@@ -87,6 +95,7 @@ class Contest:
                 difference = first_line(error)
             if difference is not None:
                 self.dropped[setting] = f"fails the self-check: {difference}"
+                self._check_device(setting)
         return setting not in self.dropped
 
     def time(self, settings: Sequence[Setting], effort: Effort) -> dict[Setting, Score]:
@@ -100,9 +109,16 @@ class Contest:
             scores[setting] = Score(
                 host=sum(time.median for time in host) / count,
                 device=sum(time.median for time in device) / count,
-                noise=math.hypot(*((time.p75 - time.p25) / 2 for time in host + device)) / count,
+                noise=math.hypot(*map(_uncertainty, host + device)) / count,
             )
         return scores
+
+    def _check_device(self, suspect: Setting) -> None:
+        """After a bad address a GPU fails every call, and each later candidate would take the blame."""
+        try:
+            torch.zeros(1, device=self._place).cpu()
+        except RuntimeError as error:
+            raise RuntimeError(f"{suspect} {self.dropped[suspect]}, and left the device unusable") from error
 
     def _calls(self, workload: Workload, setting: Setting) -> Calls:
         while True:

@@ -67,12 +67,17 @@ def tune_operation(
     space = [setting for name in variants for setting in candidates(name, operation, amd=bool(torch.version.hip))]
     backends = {name: [name] for name in variants} | ({"auto": list(variants)} if len(variants) > 1 else {})
     found: dict[int, list[Outcome]] = {}
-    for size in sizes:
-        found[size] = _measure(contest, size, space, backends, effort)
-        on_size()
-    while crossing := _next_crossing(found):
-        size, finalists = crossing
-        found[size] = _measure(contest, size, finalists, backends, effort)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # After setting a trial up, torch's other threads would spin through the timed call.
+    try:
+        for size in sizes:
+            found[size] = _measure(contest, size, space, backends, effort)
+            on_size()
+        while crossing := _next_crossing(found):
+            size, finalists = crossing
+            found[size] = _measure(contest, size, finalists, backends, effort)
+    finally:
+        torch.set_num_threads(threads)
 
     outcomes = [outcome for size in sorted(found) for outcome in found[size]]
     choices = {}

@@ -126,7 +126,7 @@ def _pages(operation: str, size: int, page: int, scattered: bool, device: Device
             slots = slots[order]
         if operation == "remap":
             peers = pool.translate(slots)
-            pool.remap(slots, torch.zeros_like(slots))
+            pool.mapping[:-1].zero_()
             return partial(pool.remap, slots, peers)
         return partial(getattr(pool, operation), slots)
 

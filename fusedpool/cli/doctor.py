@@ -57,7 +57,7 @@ def doctor(
     """
     names = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count() * torch.cuda.is_available()))]
     devices = [open_default_device(name) for name in (names if device is None else [device])]
-    reports = []
+    reports: list[DeviceReport] = []
     with progress("checking", len(devices) * len(_CHECKED)) as on_progress:
         for opened in devices:
             checks = {}

@@ -16,14 +16,14 @@ from fusedpool.autotune.resources import Job, Target, compile_all, why_no_compil
 from fusedpool.autotune.space import builds
 from fusedpool.autotune.traffic import Traffic
 from fusedpool.autotune.workloads import sizes_for
-from fusedpool.cli._terminal import InputError, JsonFlag, console, print_error, print_json, progress, warn
+from fusedpool.cli._terminal import InputError, JsonFlag, print_error, print_json, progress, warn
+from fusedpool.cli._tuning import describe_tuned, print_columns, print_in_use, print_line, print_tuned
 from fusedpool.kernels.backends import variants_for
 from fusedpool.kernels.device import Device, GpuDevice, open_device
-from fusedpool.kernels.identity import Key, file_name, key_of
+from fusedpool.kernels.identity import file_name, key_of
 from fusedpool.kernels.layout import OPERATIONS
-from fusedpool.kernels.lookup import choose, name_tables, sources_for, user_folder
-from fusedpool.kernels.settings import ANY_WORK
-from fusedpool.kernels.table import describe_bucket, describe_setting
+from fusedpool.kernels.lookup import first_line, user_folder
+from fusedpool.kernels.table import describe_setting
 from fusedpool.replay.config import Config
 from fusedpool.replay.reader import read_trace
 from fusedpool.replay.report import run_replay
@@ -78,7 +78,7 @@ def tune(
     chosen = [operation for operation in OPERATIONS if not operations or operation in operations]
     opened = open_default_device(device)
     if show:
-        _show(opened, chosen, as_json)
+        print_in_use(opened, chosen, as_json)
     elif compile_only:
         _compile_only(_target(target, opened), chosen, as_json)
     else:
@@ -105,11 +105,13 @@ def _tune(device: Device, operations: Sequence[str], quick: bool, trace: str | N
             _get_gpu_ready(device, list(sizes), variants)
         effort, new_device = search.QUICK if quick else search.FULL, partial(open_device, device.torch_device)
         with progress("tuning", sum(map(len, sizes.values()))) as on_progress:
-            done = itertools.count(1)
+            advance = partial(next, map(on_progress, itertools.count(1)))
             for operation, own in sizes.items():
-                tuned = search.tune_operation(
-                    operation, own, new_device, variants, effort, lambda: on_progress(next(done))
-                )
+                try:
+                    tuned = search.tune_operation(operation, own, new_device, variants, effort, advance)
+                except Exception as error:  # The kernels that set trials up, or the device itself, have failed.
+                    print_error(f"tuning stopped at {operation}: {first_line(error)}; run `fusedpool doctor`")
+                    raise typer.Exit(1) from None
                 store.save(path, key, {operation: tuned.choices})  # So an interrupted run keeps what it has found.
                 results.append(tuned)
     except store.StoreError as error:
@@ -120,11 +122,11 @@ def _tune(device: Device, operations: Sequence[str], quick: bool, trace: str | N
             warn(f"dropped {tuned.operation} with {setting}: it {reason}")
     seconds = round(time.monotonic() - started, 1)
     if as_json:
-        described = {tuned.operation: _describe_tuned(tuned) for tuned in results}
+        described = {tuned.operation: describe_tuned(tuned) for tuned in results}
         print_json({"key": asdict(key), "table": str(path), "seconds": seconds, "operations": described})
     else:
-        _print_tuned(key, results, "auto" if len(variants) > 1 else variants[0])
-        _print(f"\nwrote {path} in {seconds:,.1f} s")
+        print_tuned(key, results, "auto" if len(variants) > 1 else variants[0])
+        print_line(f"\nwrote {path} in {seconds:,.1f} s")
     if broken := [tuned.operation for tuned in results if tuned.broken_defaults]:
         print_error(f"the default kernels of {', '.join(broken)} fail on this device; run `fusedpool doctor`")
         raise typer.Exit(1)
@@ -156,64 +158,6 @@ def _get_gpu_ready(device: GpuDevice, operations: Sequence[str], variants: Seque
     if "triton" in variants:  # Fill its disk cache on many cores. What fails here fails again later, and is reported.
         target = _target(None, device)
         _compile(target, [(name, build) for name in operations for build in builds("triton", name, amd=target.amd)])
-
-
-def _describe_tuned(tuned: search.Tuned) -> dict[str, Any]:
-    sizes = [
-        {
-            "backend": outcome.backend,
-            "size": outcome.size,
-            "default": describe_setting(outcome.default),
-            "winner": describe_setting(outcome.winner),
-            "speedup": outcome.speedup,
-            "candidates": [
-                describe_setting(setting) | {f"{name}_us": round(value, 3) for name, value in asdict(score).items()}
-                for setting, score in outcome.scores.items()
-            ],
-        }
-        for outcome in tuned.outcomes
-    ]
-    dropped = [describe_setting(setting) | {"reason": reason} for setting, reason in tuned.dropped.items()]
-    return {"sizes": sizes, "dropped": dropped}
-
-
-def _print_tuned(key: Key, results: Sequence[search.Tuned], backend: str) -> None:
-    rows = [("operation", "size", "setting", "host us", "device us", "speed-up")]
-    for tuned in results:
-        for outcome in (outcome for outcome in tuned.outcomes if outcome.backend == backend):
-            score = outcome.scores.get(outcome.winner)
-            times = (f"{score.host:,.1f}", f"{score.device:,.1f}" if score.device else "-") if score else ("-", "-")
-            gain = "default" if outcome.winner == outcome.default else _gain(outcome.speedup)
-            rows.append((tuned.operation, f"{outcome.size:,}", str(outcome.winner), *times, gain))
-    _print_key(key)
-    _print_columns(rows, "<><>>>")
-
-
-def _show(device: Device, operations: Sequence[str], as_json: bool) -> None:
-    key, sources, variants = key_of(device), sources_for(device), variants_for("auto", device)
-    chosen = {operation: choose(sources, operation, variants) for operation in operations}
-    origins = {operation: one.source.origin if one.source else "default" for operation, one in chosen.items()}
-    if as_json:
-        print_json(
-            {
-                "key": asdict(key),
-                "tuning": name_tables(chosen.values()),
-                "tables": [{"origin": s.origin, "path": str(s.path), "status": s.status} for s in sources],
-                "operations": {
-                    operation: {"origin": origins[operation], "buckets": list(map(describe_bucket, one.buckets))}
-                    for operation, one in chosen.items()
-                },
-            }
-        )
-        return
-    _print_key(key)
-    _print("".join(f"{source.origin} table {source.path} {source.status}\n" for source in sources))
-    rows = [("operation", "up to", "setting", "from", "speed-up")]
-    for operation, one in chosen.items():
-        for bucket in one.buckets:
-            bound = "any" if bucket.max_work == ANY_WORK else f"{bucket.max_work:,}"
-            rows.append((operation, bound, str(bucket.setting), origins[operation], _gain(bucket.speedup)))
-    _print_columns(rows, "<><<>")
 
 
 def _target(name: str | None, device: Device) -> Target:
@@ -251,34 +195,13 @@ def _compile_only(target: Target, operations: Sequence[str], as_json: bool) -> N
         listed = [{"operation": name, **describe_setting(setting), **result} for (name, setting), result in kernels]
         print_json({"target": target.arch, "warp_size": target.warp_size, "skipped": skipped, "kernels": listed})
     else:
-        _print(f"{target.arch}, {target.warp_size} threads a warp; one kernel serves one block and many\n")
-        rows = [("operation", "setting", "registers", "spilled B", "shared B")]
+        print_line(f"{target.arch}, {target.warp_size} threads a warp; one kernel serves one block and many\n")
+        rows: list[Sequence[str]] = [("operation", "setting", "registers", "spilled B", "shared B")]
         for (name, setting), result in kernels:
             figures = ("failed", "-", "-") if "error" in result else (f"{number:,}" for number in result.values())
             rows.append((name, str(setting), *figures))
-        _print_columns(rows, "<<>>>")
+        print_columns(rows, "<<>>>")
     if failed := [(job, result["error"]) for job, result in kernels if "error" in result]:
         (name, setting), cause = failed[0]
         print_error(f"{len(failed)} of {len(jobs)} kernels do not compile; the first, {name} with {setting}: {cause}")
         raise typer.Exit(1)
-
-
-def _gain(speedup: float | None) -> str:
-    return f"{speedup:.2f}x" if speedup else "-"
-
-
-def _print_key(key: Key) -> None:
-    _print(
-        f"{key.device} ({key.architecture}, {key.multiprocessors} processors); {key.compiler}; source {key.source_hash}"
-    )
-    _print("")
-
-
-def _print_columns(rows: Sequence[Sequence[str]], aligns: str) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        _print("  ".join(f"{cell:{a}{w}}" for cell, a, w in zip(row, aligns, widths, strict=True)).rstrip())
-
-
-def _print(line: str) -> None:
-    console().print(line, soft_wrap=True)

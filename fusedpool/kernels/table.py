@@ -1,4 +1,4 @@
-"""The tuned table's file format. Every release must go on opening version 1, and ignores names that it does not know."""
+"""The tuned table's file format. Every release must go on opening version 1. Unknown names are ignored."""
 
 import json
 from collections.abc import Mapping, Sequence

@@ -1,13 +1,13 @@
 """Every kernel compiles for the GPUs that we name, with no GPU here."""
 
-import json
-import os
 import re
 import subprocess
 import sys
 
 import pytest
 
+from fusedpool.autotune.resources import Target, compile_all
+from fusedpool.autotune.space import builds
 from fusedpool.kernels.cupy_build import options_for, source_of
 from fusedpool.kernels.layout import OPERATIONS
 from fusedpool.kernels.settings import Setting
@@ -24,13 +24,49 @@ def run(command, **options):
     return done.stdout
 
 
+def compiled(target, jobs):
+    kernels = dict(zip(jobs, compile_all(target, jobs), strict=True))
+    assert {job: error for job, error in kernels.items() if isinstance(error, str)} == {}
+    return kernels
+
+
+def hip_prefix():
+    if not (tools.CACHE / "hip" / "lib" / "libhiprtc.so").exists():
+        tools.missing("hipRTC (`make tools`)")
+    return tools.CACHE / "hip"
+
+
 @pytest.mark.triton
 @pytest.mark.parametrize("arch", NVIDIA + AMD)
 def test_triton_kernels_compile_without_spills(arch):
     tools.package("triton")
-    env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-    spills = json.loads(run([sys.executable, "-m", "tests.rig.compile_triton", arch], env=env))
-    assert spills == {f"fusedpool_{operation}": [0, 0] for operation in OPERATIONS}
+    kernels = compiled(Target(arch), [(operation, Setting("triton")) for operation in OPERATIONS])
+    assert {job: found for job, found in kernels.items() if found.spill_bytes} == {}
+
+
+@pytest.mark.parametrize(
+    ("arch", "variant"),
+    [
+        pytest.param("sm_90", "triton", marks=pytest.mark.triton),
+        pytest.param("gfx942", "triton", marks=pytest.mark.triton),
+        ("sm_90", "cuda"),
+        ("gfx942", "hip"),
+    ],
+)
+def test_every_candidate_for_an_h100_and_an_mi300x_compiles_and_fits(arch, variant, monkeypatch):
+    if variant == "hip":
+        monkeypatch.setenv("ROCM_PATH", str(hip_prefix()))
+    else:
+        tools.package("triton" if variant == "triton" else "cupy")
+    target = Target(arch)
+    kernels = compiled(target, [(op, build) for op in OPERATIONS for build in builds(variant, op, amd=target.amd)])
+    # What a block may have on these: an MI300X has 512 registers a lane on each of four units, and 64 kB.
+    most_registers, most_shared = (512 * 64 * 4, 64 << 10) if target.amd else (64 << 10, 48 << 10)
+    for (operation, setting), found in kernels.items():
+        assert 0 < found.registers * setting.threads <= most_registers, (operation, setting)
+        assert found.shared_bytes <= most_shared, (operation, setting)
+    shared = {setting.block: found.shared_bytes for (op, setting), found in kernels.items() if op == "release"}
+    assert shared[64] < shared[256]
 
 
 @pytest.mark.parametrize("arch", NVIDIA)
@@ -52,9 +88,7 @@ def test_cpp_kernels_compile_with_nvrtc_without_spills(arch):
 
 @pytest.mark.parametrize("arch", ["gfx90a", "gfx942"])  # hipRTC 6.3 predates gfx950.
 def test_cpp_kernels_compile_with_hiprtc(arch):
-    prefix = tools.CACHE / "hip"
-    if not (prefix / "lib" / "libhiprtc.so").exists():
-        tools.missing("hipRTC (`make tools`)")
+    prefix = hip_prefix()
     options = [*options_for(Setting("hip"), 64), f"--offload-arch={arch}"]
     command = [sys.executable, RIG / "compile_hiprtc.py", prefix / "lib" / "libhiprtc.so", *options]
     code = run(command, input=source_of("kernels").encode())

@@ -1,0 +1,93 @@
+"""What `fusedpool tune` prints."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from fusedpool.autotune import search
+from fusedpool.cli._terminal import console, print_json
+from fusedpool.kernels.backends import variants_for
+from fusedpool.kernels.device import Device
+from fusedpool.kernels.identity import Key, key_of
+from fusedpool.kernels.lookup import choose, name_tables, sources_for
+from fusedpool.kernels.settings import ANY_WORK
+from fusedpool.kernels.table import describe_bucket, describe_setting
+
+
+def describe_tuned(tuned: search.Tuned) -> dict[str, Any]:
+    sizes = [
+        {
+            "backend": outcome.backend,
+            "size": outcome.size,
+            "default": describe_setting(outcome.default),
+            "winner": describe_setting(outcome.winner),
+            "speedup": outcome.speedup,
+            "candidates": [
+                describe_setting(setting) | {f"{name}_us": round(value, 3) for name, value in asdict(score).items()}
+                for setting, score in outcome.scores.items()
+            ],
+        }
+        for outcome in tuned.outcomes
+    ]
+    dropped = [describe_setting(setting) | {"reason": reason} for setting, reason in tuned.dropped.items()]
+    return {"sizes": sizes, "dropped": dropped}
+
+
+def print_tuned(key: Key, results: Sequence[search.Tuned], backend: str) -> None:
+    rows = [("operation", "size", "setting", "host us", "device us", "speed-up")]
+    for tuned in results:
+        for outcome in (outcome for outcome in tuned.outcomes if outcome.backend == backend):
+            score = outcome.scores.get(outcome.winner)
+            times = (f"{score.host:,.1f}", f"{score.device:,.1f}" if score.device else "-") if score else ("-", "-")
+            gain = "default" if outcome.winner == outcome.default else _gain(outcome.speedup)
+            rows.append((tuned.operation, f"{outcome.size:,}", str(outcome.winner), *times, gain))
+    _print_key(key)
+    print_columns(rows, "<><>>>")
+
+
+def print_in_use(device: Device, operations: Sequence[str], as_json: bool) -> None:
+    key, sources, variants = key_of(device), sources_for(device), variants_for("auto", device)
+    chosen = {operation: choose(sources, operation, variants) for operation in operations}
+    origins = {operation: one.source.origin if one.source else "default" for operation, one in chosen.items()}
+    if as_json:
+        print_json(
+            {
+                "key": asdict(key),
+                "tuning": name_tables(chosen.values()),
+                "tables": [{"origin": s.origin, "path": str(s.path), "status": s.status} for s in sources],
+                "operations": {
+                    operation: {"origin": origins[operation], "buckets": list(map(describe_bucket, one.buckets))}
+                    for operation, one in chosen.items()
+                },
+            }
+        )
+        return
+    _print_key(key)
+    print_line("".join(f"{source.origin} table {source.path} {source.status}\n" for source in sources))
+    rows = [("operation", "up to", "setting", "from", "speed-up")]
+    for operation, one in chosen.items():
+        for bucket in one.buckets:
+            bound = "any" if bucket.max_work == ANY_WORK else f"{bucket.max_work:,}"
+            rows.append((operation, bound, str(bucket.setting), origins[operation], _gain(bucket.speedup)))
+    print_columns(rows, "<><<>")
+
+
+def print_columns(rows: Sequence[Sequence[str]], aligns: str) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print_line("  ".join(f"{cell:{a}{w}}" for cell, a, w in zip(row, aligns, widths, strict=True)).rstrip())
+
+
+def print_line(line: str) -> None:
+    console().print(line, soft_wrap=True)
+
+
+def _print_key(key: Key) -> None:
+    print_line(
+        f"{key.device} ({key.architecture}, {key.multiprocessors} processors); {key.compiler}; source {key.source_hash}"
+    )
+    print_line("")
+
+
+def _gain(speedup: float | None) -> str:
+    return f"{speedup:.2f}x" if speedup else "-"

@@ -1,0 +1,1 @@
+from tests.rig.tables import tables  # noqa: F401

@@ -1,0 +1,52 @@
+import json
+
+import pytest
+
+from fusedpool.kernels.settings import Setting
+from tests.rig.tables import plant, tables  # noqa: F401
+
+SHORT = Setting("cpu", stretch=8)
+
+
+@pytest.fixture
+def doctor(run, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    return lambda words="": run(f"doctor --device cpu {words}")
+
+
+def test_it_lists_versions_the_plugin_and_why_a_back_end_cannot_run(doctor):
+    status, out, err = doctor("--json")
+    result = json.loads(out)
+    (device,) = result["devices"]
+    assert (status, err, result["ok"], device["tuning"]) == (0, "", True, "default")
+    assert result["versions"]["torch"] and "SGLang" in result["sglang"]
+    statuses = {name: check["status"] for name, check in device["backends"].items()}
+    assert statuses == {"auto": "ok", "cpu": "ok", "triton": "unusable", "cuda": "unusable", "hip": "unusable"}
+    assert "needs an AMD GPU" in doctor().out
+
+
+def test_it_checks_the_tuned_kernels_and_a_difference_is_status_1(doctor, tables, monkeypatch):  # noqa: F811
+    plant(monkeypatch, "evict", SHORT, lambda kernel: lambda blocks, words: None)
+    assert doctor().status == 0
+    path = tables.write({"evict": SHORT})
+    status, out, err = doctor()
+    assert (status, err.count("\n")) == (1, 1) and "cpu on cpu: evict differs from the reference" in err
+    assert str(path) in out
+
+
+def test_a_back_end_that_raises_is_a_failure_and_not_a_traceback(doctor, monkeypatch):
+    plant(monkeypatch, "free", Setting("cpu"), lambda kernel: 1 / 0)
+    status, out, _ = doctor("--json")
+    assert status == 1
+    assert json.loads(out)["devices"][0]["backends"]["cpu"] == {"status": "failed", "detail": "division by zero"}
+
+
+def test_a_corrupt_table_is_named_and_is_no_failure(doctor, tables):  # noqa: F811
+    tables.path().write_text("")
+    status, out, _ = doctor()
+    assert status == 0 and f"{tables.path()} is corrupt" in out
+
+
+def test_a_bad_device_is_one_line_and_status_2(run):
+    status, out, err = run("doctor --device tpu")
+    assert (status, out, err.count("\n")) == (2, "", 1)

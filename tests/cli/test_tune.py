@@ -1,0 +1,132 @@
+import json
+
+import pytest
+
+from fusedpool import PagePool
+from fusedpool.kernels.settings import Setting
+from fusedpool.kernels.table import read_table
+from tests.rig import tools
+from tests.rig.tables import plant, rig_clock, tables, watch_launches  # noqa: F401
+
+SHORT = Setting("cpu", stretch=8)
+TUNE = "tune --device cpu"
+
+
+@pytest.fixture
+def table_path(tables):  # noqa: F811
+    return tables.path()
+
+
+@pytest.fixture
+def trace(tmp_path):
+    path = tmp_path / "trace.csv"
+    path.write_text("timestamp,ContextTokens,GeneratedTokens\n" + "2024-01-01 00:00:00,250,3\n" * 8)
+    return path
+
+
+def test_a_quick_run_on_the_real_clock_writes_the_table_of_the_next_pool(run, table_path):
+    status, out, err = run(f"{TUNE} --quick --op evict --op alloc --json")
+    result = json.loads(out)
+    assert (status, err, result["table"]) == (0, "", str(table_path))
+    assert set(result["operations"]) == set(read_table(table_path).operations) == {"evict", "alloc"}
+    assert [size["size"] for size in result["operations"]["evict"]["sizes"]] == [64, 1024, 16_384]
+    assert PagePool(4).stats().tuning == str(table_path)
+
+
+def test_the_next_pool_launches_the_winner_at_the_sizes_where_it_won(run, monkeypatch, table_path):
+    rig_clock(monkeypatch, lambda setting, size: 5 if (setting, size) == (SHORT, 1024) else 10)
+    status, out, _ = run(f"{TUNE} --quick --op free")
+    assert status == 0 and "2.00x" in out and str(table_path) in out
+    launched, pool = watch_launches(monkeypatch), PagePool(8192, 1)
+    for size in (256, 257, 4096, 4097):
+        pool.free(pool.alloc(size))
+    assert [setting.stretch for operation, setting in launched if operation == "free"] == [32, 8, 8, 32]
+    shown = [" ".join(line.split()) for line in run(f"{TUNE} --show").out.splitlines()]
+    assert "free 4,096 cpu baseline, stretch 8 user 2.00x" in shown and "evict any cpu baseline default -" in shown
+
+
+def test_a_wrong_candidate_is_reported_and_a_wrong_default_is_status_1(run, monkeypatch):
+    rig_clock(monkeypatch, lambda setting, size: 10)
+    plant(monkeypatch, "evict", SHORT, lambda kernel: lambda blocks, words: None)
+    status, _, err = run(f"{TUNE} --quick --op evict")
+    assert status == 0
+    assert err == "warning: dropped evict with cpu baseline, stretch 8: it differs from the reference at size 64\n"
+    plant(monkeypatch, "held", Setting("cpu"), lambda kernel: lambda blocks, words: None)
+    status, _, err = run(f"{TUNE} --quick --op held")
+    assert status == 1 and "the default kernels of held fail" in err
+
+
+def test_a_kernel_that_trials_need_failing_is_one_line(run, monkeypatch):
+    plant(monkeypatch, "extend", Setting("cpu"), lambda kernel: 1 / 0)
+    assert run(f"{TUNE} --op free") == (
+        1,
+        "",
+        "error: tuning stopped at free: division by zero; run `fusedpool doctor`\n",
+    )
+
+
+def test_a_trace_gives_the_sizes_and_other_operations_keep_their_settings(run, monkeypatch, trace, table_path):
+    rig_clock(monkeypatch, lambda setting, size: 10)
+    run(f"{TUNE} --op held")
+    operations = json.loads(run(f"{TUNE} --json --trace", trace).out)["operations"]
+    sizes = {name: [size["size"] for size in entry["sizes"]] for name, entry in operations.items()}
+    assert (sizes["extend"], sizes["append"], sizes["decode"]) == ([2048], [2048], [8])
+    assert set(read_table(table_path).operations) == {*sizes, "held"} > set(sizes)
+    assert "gives no sizes for remap" in run(f"{TUNE} --op remap --trace", trace).err
+
+
+def test_show_says_why_a_table_is_not_used(run, table_path):
+    table_path.write_text("nonsense")
+    result = json.loads(run(f"{TUNE} --show --json").out)
+    assert result["tuning"] == "default"
+    assert [table["status"][:14] for table in result["tables"]] == ["is corrupt: it", "does not exist"]
+
+
+def test_a_newer_table_is_never_written_over(run, table_path):
+    table_path.write_text('{"format": 2}')
+    status, _, err = run(f"{TUNE} --op held")
+    assert (status, table_path.read_text()) == (2, '{"format": 2}') and "has format 2" in err
+
+
+def test_a_folder_that_cannot_be_written_is_refused_before_tuning(run, monkeypatch, trace):
+    monkeypatch.setenv("FUSEDPOOL_TUNED_DIR", str(trace))
+    monkeypatch.setattr("fusedpool.autotune.search.tune_operation", None)
+    status, _, err = run(TUNE)
+    assert status == 2 and f"{trace}: it is not a folder" in err
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("--op evikt", "no operation 'evikt'"),
+        ("--device tpu", "'tpu' is not a device"),
+        ("--trace absent.csv", "absent.csv"),
+        ("--show --compile-only", "not both"),
+        ("--show --quick", "tunes nothing"),
+        ("--target sm_90", "goes with --compile-only"),
+        ("--compile-only", "needs a target"),
+        ("--compile-only --target H100", "like sm_90"),
+    ],
+)
+def test_bad_input_is_one_line_and_status_2(run, table_path, words, cause):
+    status, out, err = run(f"{TUNE} {words}")
+    assert (status, out, err.count("\n")) == (2, "", 1) and cause in err
+    assert not table_path.exists()
+
+
+def test_compile_only_lists_each_candidate_and_says_which_compiler_is_missing(run, monkeypatch):
+    tools.package("triton")
+    monkeypatch.setattr("fusedpool.autotune.resources._hiprtc_path", lambda: None)
+    status, out, err = run("tune --compile-only --target GFX942:xnack- --op translate --json")
+    result = json.loads(out)
+    assert (status, result["target"], result["warp_size"]) == (0, "gfx942", 64) and "set ROCM_PATH" in err
+    listed = [(kernel["block"], kernel["waves_per_eu"], kernel["spill_bytes"]) for kernel in result["kernels"]]
+    assert listed == [(256, 0, 0), (64, 0, 0), (512, 0, 0), (1024, 0, 0), (256, 2, 0)]
+    assert result["kernels"][2]["registers"] > result["kernels"][0]["registers"] > 0
+
+
+def test_a_target_that_the_compiler_does_not_know_is_status_1(run, monkeypatch):
+    tools.package("cupy")
+    monkeypatch.setattr("fusedpool.autotune.resources.Target.variants", ("cuda",))
+    status, out, err = run("tune --compile-only --target sm_11 --op translate")
+    assert (status, out.count("failed"), err.count("\n")) == (1, 3, 1) and "architecture" in err
