@@ -3,6 +3,7 @@
 Nothing else is hooked or even imported until a rank has built its pools and found them covered.
 """
 
+import itertools
 import logging
 import os
 import pkgutil
@@ -20,6 +21,7 @@ logger = logging.getLogger("fusedpool")
 
 POOLS_BUILT = "sglang.srt.mem_cache.kv_cache_configurator.KVCacheConfigurator.configure"
 DISABLED = "FUSEDPOOL_DISABLE is set"
+_rounds = itertools.count()  # so that pools built a second time get a verdict of their own
 
 
 class SteppedAside(RuntimeError):
@@ -51,9 +53,7 @@ def activate(built: Any, configurator: Any, *_: Any, **__: Any) -> None:
         except Exception as error:  # a compiler, a driver, memory: stock needs none of what has failed
             logger.debug("fusedpool could not start", exc_info=True)
             reason = f"start-up failed: {_one_line(error)}"
-    if dist.is_initialized() and dist.get_world_size() > 1:
-        reason = agree(dist.distributed_c10d._get_default_store(), dist.get_rank(), dist.get_world_size(), reason)
-    if reason is not None:
+    if (reason := _ask_other_ranks(reason)) is not None:
         _step_aside(reason)
         return
     assert takeover is not None
@@ -80,6 +80,16 @@ def _prepare(built: Any, configurator: Any) -> "Takeover":
     if reason := hooks.install():
         raise SteppedAside(reason)
     return takeover
+
+
+def _ask_other_ranks(reason: str | None) -> str | None:
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return reason
+    try:
+        store = dist.PrefixStore(str(next(_rounds)), dist.distributed_c10d._get_default_store())
+        return agree(store, dist.get_rank(), dist.get_world_size(), reason)
+    except Exception as error:
+        return reason or f"the ranks could not compare notes: {_one_line(error)}"
 
 
 def _ruled_out() -> str | None:

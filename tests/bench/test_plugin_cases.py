@@ -1,0 +1,67 @@
+import importlib.metadata
+import json
+
+import pytest
+
+from fusedpool.bench.counting import count
+from fusedpool.bench.plugin_cases import PLUGIN_CASES
+from fusedpool.bench.runner import run_cases
+from fusedpool.bench.timing import Effort
+from fusedpool.cli import main
+from tests.sglang.run_engine import ENVIRONMENT, SERVER, model_path
+
+
+@pytest.mark.sglang
+@pytest.mark.parametrize("case", PLUGIN_CASES, ids=lambda case: f"{case.operation}-{case.setting}")
+def test_the_adapters_do_stocks_work_with_no_more_syncs(case, stock_rig):
+    (row,) = run_cases([case], stock_rig, Effort(seconds=0, turns=1), lambda done: None)
+    assert row.ours.host_syncs <= row.baseline.host_syncs
+    if case.operation.endswith(("maybe_evict_swa", "free_kv_row", "free_token_rows", "mamba_release")):
+        assert 1 <= row.ours.launches <= 2 and row.baseline.launches >= 32
+
+
+@pytest.mark.sglang
+def test_the_adapted_side_leaves_sglangs_classes_as_they_were(stock_rig):
+    from fusedpool.bench.adapted import SchedulerSide
+
+    case = PLUGIN_CASES[1]
+    stock = SchedulerSide(case.shape, stock_rig.device, None)
+    classes = [type(part) for part in (stock._stock, stock._batch, stock._requests, *stock._members)]
+    before = [dict(vars(kind)) for kind in classes]
+    assert count(case.build(stock_rig)[0], stock_rig.device).launches == 1
+    assert [dict(vars(kind)) for kind in classes] == before
+    assert all(kind.__module__.startswith("sglang.") for kind in classes)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("--op sglang", "but SGLang is not installed"),
+        ("--engine model", "--engine needs SGLang and the plugin: SGLang is not installed"),
+        ("--engine model --engine-arg page_size", "takes NAME=VALUE"),
+        ("--engine model --op free", "neither --op nor --quick"),
+        ("--engine-arg page_size=4", "needs --engine"),
+    ],
+)
+def test_what_cannot_be_measured_is_one_line_and_status_2(words, cause, capsys, monkeypatch):
+    def version(name):
+        raise importlib.metadata.PackageNotFoundError(name)
+
+    monkeypatch.setattr(importlib.metadata, "version", version)
+    assert main(["bench", *words.split()]) == 2
+    out, err = capsys.readouterr()
+    assert (out, err.count("\n")) == ("", 1) and cause in err
+
+
+@pytest.mark.sglang
+def test_over_an_engine_run_the_plugin_launches_less_and_never_waits(capsys, monkeypatch):
+    pytest.importorskip("sgl_cpu_shim", reason="an engine runs on CPU only under the test shim")
+    for name, value in ENVIRONMENT.items():
+        monkeypatch.setenv(name, "0" if "CHECK" in name else value)
+    server = {**SERVER, "page_size": 16, "max_total_tokens": 8192, "max_running_requests": 16}
+    settings = [f"--engine-arg={name}={value}" for name, value in server.items()]
+    assert main(["bench", "--json", "--engine", model_path("swa"), *settings]) == 0
+    report = json.loads(capsys.readouterr().out)
+    ours, stock = report["ours"], report["stock"]
+    assert ours["steps"] <= ours["launches"] <= 2 * ours["steps"] < stock["launches"]
+    assert ours["host_syncs"] == 0

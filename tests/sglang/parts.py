@@ -1,0 +1,98 @@
+"""SGLang's own objects, at a small size: stock, or after the plugin has taken them over."""
+
+from types import SimpleNamespace
+
+import torch
+from sglang.srt.mem_cache.allocator.mamba import MambaSlotAllocator
+from sglang.srt.mem_cache.allocator.paged import PagedTokenToKVPoolAllocator
+from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
+from sglang.srt.mem_cache.allocator.token import TokenToKVPoolAllocator
+from sglang.srt.mem_cache.kv.state_storage import StateStorage
+from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
+from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
+
+from fusedpool.bench.counting import OperatorCounter
+from fusedpool.bench.scheduler import make_cache, make_decode_batch, make_request
+from fusedpool.bench.trial import Counts
+from fusedpool.sglang.hooks import queues_of
+from fusedpool.sglang.takeover import Takeover
+
+
+class Parts:
+    def __init__(self, page_size, full_pages, window_pages=None, *, ours=True, states=0, rows=8, width=64, **options):
+        common = {"dtype": torch.float16, "device": "cpu", "need_sort": False}
+        size = full_pages * page_size
+        if window_pages:
+            kvcache = object.__new__(SWAKVPool)  # with no K or V
+            allocator = SWATokenToKVPoolAllocator(size, window_pages * page_size, page_size, kvcache=kvcache, **common)
+        elif page_size == 1:
+            allocator = TokenToKVPoolAllocator(size, kvcache=None, **common)
+        else:
+            allocator = PagedTokenToKVPoolAllocator(size, page_size, kvcache=None, **common)
+        self.windowed, self.page_size, self.allocator = bool(window_pages), page_size, allocator
+        self.sides = [allocator.full_attn_allocator, allocator.swa_attn_allocator] if window_pages else [allocator]
+        for side in self.sides:
+            side.use_triton_kernels = side.supports_fused_decode_write = False
+        if states:
+            allocator.state = StateStorage.empty("mamba")
+            allocator.state.slots = MambaSlotAllocator(states, "cpu")
+        self.requests = ReqToTokenPool(rows, width, "cpu", enable_memory_saver=False)
+        self.table = self.requests.req_to_token
+        if ours:
+            Takeover(allocator, self.requests, **options).commit()
+
+    def with_cache(self, window=None, **options):
+        self.cache = make_cache(self.allocator, self.requests, window, **options)
+        return self
+
+    def available(self):
+        return [side.available_size() for side in self.sides]
+
+    def grow(self, spans, verb="alloc_extend", **options):
+        """Grow each (row, old, new) as the scheduler does. False if that was refused."""
+        rows, old, new = (torch.tensor(column) for column in zip(*spans, strict=True))
+        count, last = int((new - old).sum()), torch.where(old > 0, self.table[rows, old - 1].long(), -1)
+        if self.page_size == 1:
+            slots = self.allocator.alloc(count)
+        elif verb == "alloc_decode":
+            slots = self.allocator.alloc_decode(new, new, last)
+        else:
+            slots = getattr(self.allocator, verb)(old, old, new, new, last, count, **options)
+        if slots is not None:
+            for (row, start, end), part in zip(spans, slots.split((new - old).tolist()), strict=True):
+                self.table[row, start:end] = part
+        return slots is not None
+
+    def run(self, lengths):
+        """A decode batch of new requests with these lengths."""
+        rows = self.requests.alloc_rows(len(lengths))
+        assert self.grow([(row, 0, length) for row, length in zip(rows, lengths, strict=True)])
+        return make_decode_batch(self.cache, list(map(make_request, rows, lengths)), torch.device("cpu"))
+
+    def cost(self, call):
+        """The launches and syncs of `call` and of whatever it leaves queued."""
+        queues, counts = queues_of(self.allocator), Counts()
+        before = [queue.pool.stats() for queue in queues]
+        with OperatorCounter(counts, []):
+            call()
+            for queue in queues:
+                queue.flush()
+        for queue, stats in zip(queues, before, strict=True):
+            counts.launches += queue.pool.stats().launches - stats.launches
+            counts.host_syncs += queue.pool.stats().host_syncs - stats.host_syncs
+        return counts
+
+    def audit(self):
+        """The host's counts are the device's, and nothing has faulted."""
+        counted = self.available()
+        for queue in queues_of(self.allocator):
+            queue.flush()
+            queue.pool.audit()
+            assert queue.pool.stats().faults == 0
+        assert counted == [len(side.get_all_free_pages()) * self.page_size for side in self.sides]
+
+
+def sizes(full_tokens, window_tokens=None):
+    return SimpleNamespace(
+        max_total_num_tokens=full_tokens, full_max_total_num_tokens=full_tokens, swa_max_total_num_tokens=window_tokens
+    )

@@ -1,0 +1,169 @@
+"""Start-up: the plugin takes over everything or nothing, and says which in one line."""
+
+import logging
+from types import SimpleNamespace
+
+import pytest
+import torch.distributed as dist
+from sglang.srt.plugins.hook_registry import HookRegistry
+from sglang.srt.runtime_context import get_context
+
+from fusedpool.kernels import _host
+from fusedpool.sglang import coverage, hooks, plugin, takeover
+from tests.sglang.parts import Parts
+
+pytestmark = [pytest.mark.sglang, pytest.mark.usefixtures("server")]
+
+STOCK = ["SWATokenToKVPoolAllocator", *["PagedTokenToKVPoolAllocator"] * 2, "MambaSlotAllocator"]
+
+
+class StartUp:
+    def __init__(self, caplog):
+        self.parts, self.caplog = Parts(4, 8, 6, states=5, ours=False), caplog
+        model = SimpleNamespace(is_encoder_decoder=False, hf_config=SimpleNamespace(architectures=["Tiny"]))
+        self.configurator = SimpleNamespace(is_draft_worker=False, model_config=model)
+
+    def __call__(self):
+        built = SimpleNamespace(token_to_kv_pool_allocator=self.parts.allocator, req_to_token_pool=self.parts.requests)
+        with self.caplog.at_level(logging.INFO, "fusedpool"):
+            plugin.activate(built, self.configurator)
+        return [record.message for record in self.caplog.records if record.name == "fusedpool"]
+
+    def classes(self):
+        allocator = self.parts.allocator
+        return [type(part).__name__ for part in (allocator, *self.parts.sides, allocator.state_slots)]
+
+    def steps_aside(self, words):
+        before = self.classes()
+        (line,) = self()
+        assert line.startswith("fusedpool inactive: ") and words in line
+        assert self.classes() == before and not hasattr(self.parts.requests, "fusedpool_frees")
+        assert self.parts.grow([(1, 0, 5)])
+
+
+@pytest.fixture
+def start(caplog):
+    return StartUp(caplog)
+
+
+def test_an_active_rank_logs_its_pools_back_end_and_tuning(start):
+    assert start.classes() == STOCK
+    (line,) = start()
+    assert line.startswith("fusedpool active: 8 full and 6 window pages of 4, 5 state slots; cpu back end on cpu; tun")
+    assert start.classes() == ["WindowAdapter", "PagedAdapter", "PagedAdapter", "SlotAdapter"]
+
+
+def test_a_draft_worker_decides_nothing(start):
+    start.configurator.is_draft_worker = True
+    assert (start(), start.classes()) == ([], STOCK)
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "words"),
+    [
+        ("FUSEDPOOL_DISABLE", "1", "FUSEDPOOL_DISABLE is set"),
+        ("FUSEDPOOL_BACKEND", "cuda", "back end 'cuda' cannot run on cpu"),
+        ("SGLANG_DEBUG_MEMORY_POOL", "1", "SGLANG_DEBUG_MEMORY_POOL"),
+    ],
+)
+def test_the_environment_can_keep_the_plugin_out(start, monkeypatch, variable, value, words):
+    monkeypatch.setenv(variable, value)
+    start.steps_aside(words)
+
+
+@pytest.mark.parametrize(
+    ("option", "value", "words"),
+    [
+        ("disaggregation_mode", "decode", "sorted and guarded"),
+        ("dcp_size", 2, "context-parallel"),
+        *((option, "on", reason) for option, reason in coverage.UNCOVERED_OPTIONS.items()),
+    ],
+)
+def test_an_uncovered_option_keeps_the_plugin_out(start, monkeypatch, option, value, words):
+    real = get_context().server_args
+    names = ("disaggregation_mode", "dcp_size", *coverage.UNCOVERED_OPTIONS)
+    arguments = SimpleNamespace(**{**{name: getattr(real, name) for name in names}, option: value})
+    monkeypatch.setattr(coverage, "get_server_args", lambda: arguments)
+    start.steps_aside(words)
+
+
+def subclass(part):
+    part.__class__ = type("Custom", (type(part),), {})
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda s: setattr(s.parts.allocator, "device", "xpu"), "no kernels for xpu"),
+        (lambda s: setattr(s.parts.allocator, "_swa_req_ring", True), "ring per request"),
+        (lambda s: setattr(s.parts.sides[1], "need_sort", True), "sorted and guarded"),
+        (lambda s: subclass(s.parts.allocator), "no adapter for Custom"),
+        (lambda s: subclass(s.parts.sides[0]), "no adapter for Custom"),
+        (lambda s: subclass(s.parts.requests), "no adapter for Custom"),
+        (lambda s: subclass(s.parts.allocator.state_slots), "no adapter for Custom"),
+        (lambda s: s.parts.allocator.state_slots.alloc(1), "something was allocated"),
+        (lambda s: setattr(s.configurator.model_config, "is_encoder_decoder", True), "encoder-decoder"),
+    ],
+)
+def test_uncovered_pools_keep_the_plugin_out(start, change, words):
+    change(start)
+    start.steps_aside(words)
+
+
+def test_an_untested_version_keeps_the_plugin_out(start, monkeypatch):
+    monkeypatch.setattr(plugin, "sglang_version", lambda: "1.1.0")
+    start.steps_aside("SGLang 1.1.0 is untested")
+
+
+def test_a_kernel_that_disagrees_with_the_reference_keeps_the_plugin_out(start, monkeypatch):
+    kernel = _host.kernel
+    monkeypatch.setattr(_host, "kernel", lambda name, *rest: kernel("release" if name == "evict" else name, *rest))
+    start.steps_aside("a kernel failed its check: evict differs from the reference")
+
+
+def test_a_failure_after_the_kv_pool_is_built_leaves_stock_whole(start, monkeypatch):
+    def no_memory(*args, **kwargs):
+        raise MemoryError("no room for\nthe state pool")
+
+    monkeypatch.setattr(takeover, "PagePool", no_memory)
+    start.steps_aside("start-up failed: MemoryError: no room for the state pool")
+
+
+@pytest.mark.parametrize("target", ["Scheduler.renamed", "Scheduler.on_idle"], ids=["missing", "hooked already"])
+def test_a_hook_that_does_not_take_keeps_the_plugin_out(start, monkeypatch, target):
+    target = f"sglang.srt.managers.scheduler.{target}"
+    monkeypatch.setitem(hooks.HOOKS, target, hooks.run_batch)
+    monkeypatch.setitem(HookRegistry._hooks, target, [])
+    monkeypatch.setattr(
+        HookRegistry, "_patched", HookRegistry._patched | {"sglang.srt.managers.scheduler.Scheduler.on_idle"}
+    )
+    start.steps_aside(f"the hook on {target} did not take")
+
+
+def test_a_ready_rank_steps_aside_with_one_that_is_not(start, monkeypatch):
+    store = dist.HashStore()
+    monkeypatch.setattr(dist, "is_initialized", lambda: True)
+    monkeypatch.setattr(dist, "get_world_size", lambda: 2)
+    monkeypatch.setattr(dist, "get_rank", lambda: 1)
+    monkeypatch.setattr(dist.distributed_c10d, "_get_default_store", lambda: store)
+    monkeypatch.setattr(plugin, "_rounds", iter([0, 0]))
+    plugin._ask_other_ranks("no compiler")
+    start.steps_aside("no compiler (rank 1)")
+
+
+def test_strict_makes_stepping_aside_an_error_unless_the_plugin_is_turned_off(start, monkeypatch):
+    monkeypatch.setenv("FUSEDPOOL_STRICT", "1")
+    subclass(start.parts.requests)
+    with pytest.raises(RuntimeError, match=r"FUSEDPOOL_STRICT is set.*no adapter for Custom"):
+        start()
+    monkeypatch.setenv("FUSEDPOOL_DISABLE", "1")
+    assert start()[-1] == "fusedpool inactive: FUSEDPOOL_DISABLE is set"
+
+
+def test_a_missing_start_up_hook_is_reported_and_under_strict_ends_the_process(monkeypatch, caplog):
+    monkeypatch.setattr(plugin, "POOLS_BUILT", f"{plugin.POOLS_BUILT}_renamed")
+    plugin.register()
+    assert caplog.messages[-1].startswith("fusedpool inactive: the start-up hook did not take")
+    monkeypatch.setenv("FUSEDPOOL_STRICT", "1")
+    with pytest.raises(SystemExit, match="FUSEDPOOL_STRICT is set"):
+        plugin.register()

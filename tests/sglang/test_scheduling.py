@@ -1,0 +1,114 @@
+"""Window eviction and the decode reserve, on SGLang's own batch and budget."""
+
+import pytest
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from sglang.srt.environ import envs
+from sglang.srt.model_executor.forward_batch_info import ForwardMode
+
+from fusedpool.sglang.storage import WINDOW
+from tests.sglang.parts import Parts
+
+pytestmark = [pytest.mark.sglang, pytest.mark.usefixtures("server")]
+
+REQUEST = st.fixed_dictionaries(
+    {
+        "length": st.integers(1, 60),
+        "protected_pages": st.integers(0, 4),
+        "floor": st.integers(0, 20),
+        "decodes": st.integers(0, 2),
+        "checkpoint": st.none() | st.integers(0, 60),
+    }
+)
+
+
+@settings(max_examples=150, deadline=None, database=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@given(
+    page_size=st.sampled_from([1, 4]),
+    window=st.integers(1, 13),
+    intervals=st.lists(st.integers(1, 24), min_size=2, max_size=2),
+    disable=st.booleans(),
+    holds_back=st.sampled_from([None, "is_mamba_enabled", "decoder_swa_bounded_replay"]),
+    requests=st.lists(REQUEST, min_size=1, max_size=5),
+)
+def test_eviction_frees_what_stock_frees(page_size, window, intervals, disable, holds_back, requests):
+    outcomes = []
+    for ours in (False, True):
+        parts = Parts(page_size, 320, 320, ours=ours).with_cache(window, disable=disable)
+        if holds_back:
+            setattr(parts.cache, holds_back, True)
+        batch = parts.run([request["length"] for request in requests])
+        for req, request in zip(batch.reqs, requests, strict=True):
+            req.kv.cache_protected_len = min(request["protected_pages"], request["length"] // page_size) * page_size
+            req.kv.window_evict_floor, req.decode_batch_idx = request["floor"], request["decodes"]
+            req.kv.mamba_last_track_seqlen = request["checkpoint"]
+        for interval in intervals:
+            with envs.SGLANG_SWA_EVICTION_INTERVAL.override(interval):
+                batch.maybe_evict_swa()
+            live = parts.allocator.translate_loc_from_full_to_swa(parts.table.long()) > 0
+            cursors = [req.kv.get_evicted_seqlen(WINDOW) for req in batch.reqs]
+            outcomes.append((parts.available(), cursors, live.tolist()))
+        parts.audit()
+    assert outcomes[:2] == outcomes[2:]
+
+
+@pytest.mark.parametrize("mode", [ForwardMode.DECODE, ForwardMode.EXTEND], ids=lambda mode: mode.name)
+def test_evicting_for_256_requests_is_one_launch(mode):
+    parts = Parts(4, 10240, 10240, rows=256, width=160).with_cache(8, disable=True)
+    batch = parts.run([160] * 256)
+    batch.forward_mode, batch.prefix_lens = mode, [160] * 256
+    for req in batch.reqs:
+        req.extend_batch_idx = 2
+    cost = parts.cost(batch.maybe_evict_swa)
+    assert (cost.launches, cost.host_syncs, parts.available()) == (1, 0, [0, 256 * 152])
+    parts.audit()
+
+
+@pytest.mark.parametrize(("ours", "decodes", "fits"), [(False, 1, False), (True, 1, True), (True, 0, False)])
+def test_pages_outside_the_window_go_before_anyone_is_retracted(ours, decodes, fits):
+    parts = Parts(4, 32, 10, ours=ours).with_cache(8)
+    batch = parts.run([20, 20])
+    for req in batch.reqs:
+        req.decode_batch_idx = decodes  # At 0 its prefill may still be reading them.
+    assert batch.check_decode_mem() is fits
+
+
+def test_nothing_is_evicted_early_while_the_step_fits():
+    parts = Parts(4, 32, 12).with_cache(8)
+    assert parts.run([20, 20]).check_decode_mem()
+    assert parts.available()[1] == 8
+
+
+def reserve_for(parts, reqs, tokens_left):
+    budget = parts.allocator.create_prefill_budget(parts.cache)
+    before = budget.remaining_window_tokens
+    budget.reserve_running_windows(reqs, max_new_tokens=[tokens_left] * len(reqs))
+    return budget, before - budget.remaining_window_tokens
+
+
+@pytest.mark.parametrize(
+    ("length", "cached", "tokens_left", "pages"),
+    [
+        (16, 16, 0.4, 1),  # the next decode opens a page, however little is expected
+        (17, 16, 3, 0),  # it ends inside its page
+        (16, 16, 5, 2),
+        (16, 16, 500, 4),  # the window's two pages, and two more while the oldest is not yet behind it
+        (40, 0, 500, 1),  # it can evict as it grows
+        (41, 0, 500, 0),
+    ],
+)
+def test_the_reserve_is_the_growth_until_a_request_ends_or_can_evict(length, cached, tokens_left, pages):
+    parts = Parts(4, 64, 64).with_cache(8)
+    reqs = parts.run([length] * 3).reqs
+    for req in reqs:
+        req.kv.cache_protected_len = cached
+    assert reserve_for(parts, reqs, tokens_left)[1] == 3 * pages * 4
+
+
+def test_a_preempted_request_gives_up_its_reserve():
+    parts = Parts(4, 64, 64).with_cache(8)
+    reqs = parts.run([16, 16]).reqs
+    budget, _ = reserve_for(parts, reqs, 1)
+    before = budget.remaining_window_tokens
+    parts.requests.free(reqs[0])
+    assert budget.remaining_window_tokens == before + 4
