@@ -21,14 +21,15 @@ class Markers:
         self._buffers, self._states = pools.token_buffers(), pools.state_buffer()
         self._mismatches = torch.zeros((), dtype=torch.int64, device=table.device)
 
-    def write(self, batch: Batch, ends: Ints, slots: torch.Tensor) -> None:
+    def write(self, batch: Batch, ends: Ints, slots: torch.Tensor, peers: torch.Tensor | None = None) -> None:
         """Mark `slots`, which the pool has just given for tokens `batch.lens` up to `ends`."""
         firsts, counts = self._first_markers(batch.ids) + batch.lens, ends - batch.lens
         one_each = slots.numel() == len(counts) == np.count_nonzero(counts)  # as in nearly every step
         markers = self._on_device(firsts) if one_each else self._runs(firsts, counts)
         fill_slots(self._buffers[0], slots, markers, backend=self._backend)
         if isinstance(self._pool, WindowPool):
-            fill_slots(self._buffers[1], self._pool.translate(slots), markers, backend=self._backend)
+            peers = self._pool.translate(slots) if peers is None else peers
+            fill_slots(self._buffers[1], peers, markers, backend=self._backend)
 
     def check_full(self, batch: Batch, starts: Ints, ends: Ints) -> None:
         slots, markers = self._expected(batch, starts, ends)

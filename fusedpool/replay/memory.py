@@ -32,6 +32,7 @@ class Memory:
         self.sessions = Sessions(self.table, self.pool, self.states)
         self.markers = Markers(pools, self.table, config.backend) if config.verify else None
         self.faults: list[str] = []
+        self._finished: Batch | None = None
 
     # A step
 
@@ -39,12 +40,26 @@ class Memory:
         """Grow each request to `ends`, or none if they do not all fit."""
         return self._took(batch, ends, self.pool.extend(self.table, batch.rows, batch.lens, ends))
 
-    def decode(self, batch: Batch, num_tokens: int) -> bool:
-        """Grow each request by `num_tokens`, or none if they do not all fit."""
+    def decode(self, batch: Batch, num_tokens: int, evict_to: Ints | None = None) -> bool:
+        """Evict up to `evict_to`, then grow each request by `num_tokens`, or none if they do not all fit.
+
+        For one token each, that and the release of finished requests are one fused step.
+        """
         ends = batch.lens + num_tokens
         if num_tokens > 1:
+            self.flush()
+            if evict_to is not None:
+                self.evict(batch, evict_to)
             return self.extend(batch, ends)
-        return self._took(batch, ends, self.pool.decode(self.table, batch.rows, ends))
+        finished, self._finished = self._finished, None
+        release = None if finished is None else (finished.rows, finished.starts, finished.lens, finished.evicted)
+        if not isinstance(self.pool, WindowPool):
+            return self._took(
+                batch, ends, self.pool.step(self.table, batch.rows, ends, release=release and release[:3])
+            )
+        leaving = None if evict_to is None else self._leaving(batch, evict_to)
+        slots = self.pool.step(self.table, batch.rows, ends, release=release, evict=leaving)
+        return slots is not None and self._took(batch, ends, *slots)
 
     def short_of(self, batch: Batch, num_tokens: int) -> str:
         """The pool that made `decode` fail."""
@@ -56,31 +71,34 @@ class Memory:
 
     def evict(self, batch: Batch, ends: Ints) -> None:
         """Give up each request's whole window pages before `ends`."""
-        ends = ends - ends % self.pool.page_size
-        (due,) = (ends > batch.evicted).nonzero()
-        if len(due) and isinstance(self.pool, WindowPool):
-            leaving, ends = batch[due], ends[due]
-            if self.markers:
-                self.markers.check_window(leaving, leaving.evicted, ends)
-            self.pool.evict(self.table, leaving.rows, leaving.evicted, ends)
-            batch.evicted[due] = ends
+        if isinstance(self.pool, WindowPool) and (leaving := self._leaving(batch, ends)):
+            self.pool.evict(self.table, *leaving)
 
     def truncate(self, batch: Batch, lens: Ints) -> None:
         """Give back what each request holds past `lens`."""
         self._check_tokens(batch, lens)
         self._release(batch, lens)
 
-    def release(self, batch: Batch) -> None:
-        """Give back all that the requests hold, their rows too."""
+    def release(self, batch: Batch, *, soon: bool = False) -> None:
+        """Give back all that the requests hold, their rows too. With `soon`, pages wait for `decode` or `flush`."""
+        self.flush()
         self._check_all(batch)
         in_session = np.array([request in self.sessions for request in batch.ids.tolist()], bool)
         if in_session.any():
             self.sessions.abort(batch[in_session].holdings())
         if plain := batch[~in_session]:
-            self._release(plain, plain.starts)
+            self._finished = plain
+            if not soon:
+                self.flush()
             if self.states:
                 self.states.release(plain.rows)
         self.free_rows += batch.rows.tolist()
+
+    def flush(self) -> None:
+        """Release the pages that were waiting for a fused step."""
+        finished, self._finished = self._finished, None
+        if finished is not None:
+            self._release(finished, finished.starts)
 
     def tick(self) -> None:
         for pool in self._wholes:
@@ -209,11 +227,23 @@ class Memory:
             self._noting_faults(pool.audit)
         return sum(abs(ring.capacity - ring.available) for stats in self.stats() for ring in stats.rings)
 
-    def _took(self, batch: Batch, ends: Ints, slots: torch.Tensor | None) -> bool:
+    def _leaving(self, batch: Batch, ends: Ints) -> tuple[Ints, Ints, Ints] | None:
+        """The ranges of whole window pages before `ends`, which are checked and noted as evicted."""
+        ends = ends - ends % self.pool.page_size
+        (due,) = (ends > batch.evicted).nonzero()
+        if not len(due):
+            return None
+        leaving, ends = batch[due], ends[due]
+        if self.markers:
+            self.markers.check_window(leaving, leaving.evicted, ends)
+        batch.evicted[due] = ends
+        return leaving.rows, leaving.evicted, ends
+
+    def _took(self, batch: Batch, ends: Ints, slots: torch.Tensor | None, peers: torch.Tensor | None = None) -> bool:
         if slots is None:
             return False
         if self.markers:
-            self.markers.write(batch, ends, slots)
+            self.markers.write(batch, ends, slots, peers)
         batch.lens[:] = ends
         return True
 

@@ -77,6 +77,7 @@ class Scheduler:
         resuming = bool(running) and running.lens[-1] < running.prefill_lens[-1]
         if not resuming and not self._waiting:
             return None
+        self._memory.flush()
         first = len(running) - int(resuming)
         budget = self._budget(running.lens[:first], running.final_lens[:first])
         if resuming:
@@ -186,11 +187,11 @@ class Scheduler:
 
     def _decode(self) -> int:
         config, memory, running = self._config, self._memory, self.running
-        if config.windowed:
-            has_decoded = running.lens > running.prefill_lens
-            memory.evict(running, (running.lens - config.window) * has_decoded)
+        has_decoded = running.lens > running.prefill_lens
+        evict_to = (running.lens - config.window) * has_decoded if config.windowed else None
         per_request, old_lens = 1 + config.draft_tokens, running.lens.copy()
-        while not memory.decode(self.running, per_request):
+        while not memory.decode(self.running, per_request, evict_to):
+            evict_to = None
             if not self.cache.evict(memory.short_of(self.running, per_request)) and not self._close_oldest():
                 self._retract_newest()
         running = self.running
@@ -227,12 +228,12 @@ class Scheduler:
             back_at = self.now + self._config.think_ms * 1e-3
             goes_on = np.array([self._waiting.end_turn(request, back_at) for request in turns.ids.tolist()])
             self._memory.park(turns[goes_on])
-            self._release(turns[~goes_on])
+            self._release(turns[~goes_on], soon=bool(self.running))
             self._record.complete(turns.ids[~goes_on])
 
-    def _release(self, batch: Batch) -> None:
+    def _release(self, batch: Batch, *, soon: bool = False) -> None:
         if batch:
-            self._memory.release(batch)
+            self._memory.release(batch, soon=soon)
         for request in batch.ids.tolist():
             self.cache.let_go(request)
 
