@@ -27,7 +27,7 @@ def ours(side: OurSide, backend: str) -> Trial:
             prefill()
             states.acquire(_ROWS)
             for row, key in enumerate(keys):
-                sessions.park(key, Holding(row=row, length=LIVE_TOKENS))
+                sessions.park(key, Holding(row=row, length=LIVE_TOKENS, evicted=0))
             yield close
 
     def close() -> None:

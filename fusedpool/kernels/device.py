@@ -36,6 +36,9 @@ class Device:
         values: list[int] = words.tolist()
         return lambda: values
 
+    def warm(self) -> None:
+        """Prepare whatever uploads and reads would otherwise set up while serving."""
+
     def share(self, tensors: Iterable[torch.Tensor]) -> None:
         """Name tensors that ordered calls use, whichever stream they come from."""
 
@@ -78,6 +81,11 @@ class GpuDevice(Device):
             return landing.tolist()
 
         return finish
+
+    def warm(self) -> None:
+        # torch keeps freed pinned memory by size, in powers of two, and getting more from the driver can stall the GPU.
+        spares = [_pinned(1 << bits) for bits in range(2, 17) for _ in range(8)]
+        del spares
 
     def share(self, tensors: Iterable[torch.Tensor]) -> None:
         self._shared.extend(tensors)

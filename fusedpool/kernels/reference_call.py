@@ -87,7 +87,7 @@ class Call:
                     page = max(last_slots[row] // self.size, 0)
                     if self.main.holds(page):
                         pages[row, old // self.size] = page
-                        peers[row, old // self.size] = self.peer_of(page) if self.peer else 0
+                        peers[row, old // self.size] = self.peer_of(page)
                     else:
                         self.faults.append((tokens.index((row, old)), Fault.NOT_HELD, page))
             pages |= {key: self.main.pop() for key in fresh}

@@ -86,7 +86,7 @@ class PoolState:
         self.control.zero_()
         self.control[layout.PENDING_LOW : layout.PENDING_HIGH + 1].fill_(layout.NO_FAULT)
         for ring in self.rings:
-            torch.arange(1, ring.capacity + 1, out=ring.ids)
+            torch.arange(1, ring.capacity + 1, out=ring.ids, device=ring.ids.device)
             ring.marks.zero_()
             self.control[2 * ring.number + 1].fill_(ring.capacity)
         if self.mapping is not None:

@@ -36,6 +36,7 @@ class Core:
     ) -> None:
         self.device = opened = open_device(device)
         self.backend = open_backend(backend, opened, operations)
+        opened.warm()
         self.ring_names = tuple(capacities)
         sizes = tuple(capacities.values())
         self.state = state = PoolState(opened, sizes, mapped_slots=mapped_slots, block_bytes=block_bytes)

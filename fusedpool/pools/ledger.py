@@ -13,6 +13,9 @@ from fusedpool.pools.faults import PoolFault, read_fault
 
 READ_DELAY = 2  # ticks from beginning a read to crediting it, by when it has nearly always landed
 
+# An allocation can fault too, and it starts no read. So one starts this many ticks later, if no free has by then.
+QUIET_TICKS = 32
+
 
 class _Pending(NamedTuple):
     finish: Read
@@ -38,7 +41,7 @@ class Ledger:
         self._net = [0] * len(self._capacities)  # counted frees less allocations, ever
         self._uncounted = [0] * len(self._capacities)  # the stamp of the latest free that only the device can count
         self._credited = 0  # the stamp of the last credited read
-        self._changed = False
+        self._read_due: int | None = None  # the step whose tick starts the next read
         self._reads: deque[_Pending] = deque()
         self._faults: list[PoolFault] = []
 
@@ -63,18 +66,20 @@ class Ledger:
 
     def debit(self, ring: int, count: int) -> None:
         self._net[ring] -= count
+        if self._read_due is None:
+            self._read_due = self.step + QUIET_TICKS
 
     def credit(self, ring: int, count: int) -> None:
         self._net[ring] += count
-        self._changed = True
+        self._read_due = self.step
 
     def doubt(self, ring: int) -> None:
         """Note that the ring may hold more than the host has counted."""
         self._uncounted[ring] = self.stamp
-        self._changed = True
+        self._read_due = self.step
 
     def tick(self) -> None:
-        if self._changed:
+        if self._read_due is not None and self._read_due <= self.step:
             self._start_read()
         if self._reads and self._reads[0].step <= self.step - READ_DELAY:
             self._apply(self._reads.popleft())
@@ -86,7 +91,7 @@ class Ledger:
         self._start_read()
         while self._reads:
             self._apply(self._reads.popleft())
-        self._changed = False
+        self._read_due = None
         self._uncounted = [0] * len(self._capacities)
 
     def raise_fault(self) -> None:
@@ -101,7 +106,7 @@ class Ledger:
     def _start_read(self) -> None:
         self._reads.append(_Pending(self._begin_read(), self.step, self.stamp >> OPERATION_BITS, self._net.copy()))
         self.stamp += 1 << OPERATION_BITS
-        self._changed = False
+        self._read_due = None
 
     def _apply(self, read: _Pending) -> None:
         words = read.finish()

@@ -25,6 +25,7 @@ from fusedpool.pools.base import Core, Pool, verb
 
 PAGE_OPERATIONS = ("alloc", "extend", "append", "decode", "step", "release", "free", "free_segments")
 
+_MOST_ZEROED_IN_A_STEP = 1 << 18  # bytes; a step has one block to zero them with
 _PARTS = (tuple, list)
 _NOTHING = Batch(b"", 0, 0, 0, 0)
 _EVICT_CODE, _DECODE_CODE = layout.OPERATION_CODES["evict"], layout.OPERATION_CODES["decode"]
@@ -59,9 +60,9 @@ class PagedPool(Pool):
         return pages * self._page_size
 
     @verb
-    def fits(self, num_tokens: int) -> bool:
-        """Whether `alloc(num_tokens)` would succeed. Waits for the device only before a no that might be wrong."""
-        num_pages = -(-check_count("num_tokens", num_tokens) // self._page_size)
+    def fits(self, n: int) -> bool:
+        """Whether `alloc(n)` would succeed. Waits for the device only before a no that might be wrong."""
+        num_pages = -(-check_count("n", n) // self._page_size)
         return self._fit(num_pages, num_pages)
 
     @verb
@@ -162,12 +163,16 @@ class PagedPool(Pool):
             evicted = plan_batch(EVICT, size, checked, evict[0], evict[1], evict[2])
         peers = released.num_peers if release is not None and len(release) == 4 and release[3] is not None else None
 
-        if self._surely_fit(decoded.num_pages, released.num_pages, evicted.num_pages + (peers or 0)):
+        light = decoded.num_pages * self._view.state.block_bytes <= _MOST_ZEROED_IN_A_STEP
+        if light and self._surely_fit(decoded.num_pages, released.num_pages, evicted.num_pages + (peers or 0)):
             return self._fuse(checked, released, peers, evicted, decoded)
-        # Whether the decode fits may rest on what only the device knows, so the frees must go first.
+        # The decode may need the whole GPU, or its fit may rest on what only the device knows. The frees go first.
         self._fuse(checked, released, peers, evicted, _NOTHING)
-        fits = self._fit(decoded.num_pages, decoded.num_pages)
-        return self._fuse(checked, _NOTHING, None, _NOTHING, decoded) if fits else None
+        slots = self._grow("decode", self._backend.decode, checked, decoded, (None, None))
+        return None if slots is None else self._with_peers(slots)
+
+    def _with_peers(self, slots: torch.Tensor) -> list[torch.Tensor]:
+        return [slots]
 
     def _fuse(
         self, table: Table, released: Batch, peers: int | None, evicted: Batch, decoded: Batch
@@ -183,7 +188,8 @@ class PagedPool(Pool):
             self._credit(released.num_pages, peers)
         if evicted.num_pages:
             self._credit(0, evicted.num_pages)
-        self._debit(decoded.num_pages, decoded.num_pages)
+        if decoded.num_rows:
+            self._debit(decoded.num_pages, decoded.num_pages)
         return outs
 
     def _surely_fit(self, num_pages: int, freed_pages: int, freed_peers: int) -> bool:

@@ -21,7 +21,7 @@ class Holding:
     row: int
     length: int
     start: int = 0  # The pages that begin before this token are a prefix cache's.
-    evicted: int = 0  # The window pages that end by this token are gone.
+    evicted: int | None = None  # Just the window pages that end by this token are gone; None if that is not known.
 
 
 class Sessions:
@@ -69,6 +69,8 @@ class Sessions:
 
     def close(self, keys: Iterable[Hashable]) -> list[Holding]:
         """End idle sessions, skipping keys that are not open. Returns what they held; those rows are free again."""
+        if isinstance(keys, str | bytes):
+            raise TypeError(f"close takes a list of keys; wrap a single one as [{keys!r}]")
         idle, ending = self._idle, {}
         for key in keys:
             if key in idle:
@@ -122,7 +124,7 @@ class Sessions:
         check_count("row", holding.row, 0, self._num_rows - 1)
         check_count("length", holding.length, 0, self._table.shape[1])
         check_count("start", holding.start, 0, holding.length)
-        check_count("evicted", holding.evicted, 0, self._table.shape[1])
+        check_count("evicted", 0 if holding.evicted is None else holding.evicted, 0, self._table.shape[1])
 
     def _check(self, key: Hashable, holding: Holding) -> None:
         self._check_bounds(holding)
@@ -146,7 +148,8 @@ class Sessions:
             self._idle_since.pop(key, None)
             self._owners.pop(self._rows.pop(key, -1), None)
         if isinstance(self._pages, WindowPool):
-            self._pages.release(self._table, rows, starts, ends, evicted=[h.evicted for h in holdings])
+            known = [h.evicted for h in holdings if h.evicted is not None]
+            self._pages.release(self._table, rows, starts, ends, evicted=known if len(known) == len(rows) else None)
         else:
             self._pages.release(self._table, rows, starts, ends)
         if self._states is not None:

@@ -100,9 +100,9 @@ class StatePool(Pool):
         return self._ledger.available(0)
 
     @verb
-    def fits(self, num_slots: int) -> bool:
-        """Whether that many slots are free. Waits for the device only before a no that might be wrong."""
-        return self._ledger.fits(0, check_count("num_slots", num_slots))
+    def fits(self, n: int) -> bool:
+        """Whether `n` slots are free. Waits for the device only before a no that might be wrong."""
+        return self._ledger.fits(0, check_count("n", n))
 
     @verb
     def needs(self, rows: HostInts) -> int:
@@ -164,7 +164,7 @@ class StatePool(Pool):
         """Free all that the rows hold. Where nothing is held, nothing is done."""
         planned = plan_rows(self._mirror, self._device, rows, rows_device, distinct=False)
         if planned.bits.count(0) < planned.num_rows:
-            self._backend.release_states(self._view, self._begin("release_states"), self._entries, planned)
+            self._backend.release_states(self._view, self._begin("release"), self._entries, planned)
             self._note_free(mirror.RELEASE, planned)
 
     @verb
@@ -198,7 +198,7 @@ class StatePool(Pool):
         slots = check_index("slots", slots, self._device)
         count = slots.numel()
         if count and counted:
-            self._backend.free_segments(self._donated, self._begin("free_segments"), [slots], count)
+            self._backend.free_segments(self._donated, self._begin("free"), [slots], count)
             self._ledger.credit(0, count)
         elif count:
             self._ledger.doubt(0)

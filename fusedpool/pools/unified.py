@@ -112,10 +112,10 @@ class UnifiedPool(Pool):
         return self._pages.available()
 
     @verb
-    def fits(self, num_tokens: int, *, window_tokens: int | None = None, state_slots: int = 0) -> bool:
-        """Whether all of these fit together. With a window side, `window_tokens` is `num_tokens` unless given."""
+    def fits(self, n: int, *, window_tokens: int | None = None, state_slots: int = 0) -> bool:
+        """Whether `n` tokens and the rest fit together. With a window side, `window_tokens` is `n` unless given."""
         windowed = len(self._kv) > 1
-        num_tokens = check_count("num_tokens", num_tokens)
+        num_tokens = check_count("n", n)
         window_tokens = check_count("window_tokens", num_tokens * windowed if window_tokens is None else window_tokens)
         if window_tokens and not windowed:
             raise ValueError("this pool has no window side")

@@ -201,6 +201,7 @@ class WindowPool(PagedPool):
     def remap(self, slots: torch.Tensor, window_slots: torch.Tensor) -> None:
         """Point each page that `slots` touch at the page of the matching window slot, or at nothing for a 0.
 
+        No other page may map to that window page; only `audit()` can tell if one does.
         A former peer stays held: free it first with `free_window`, or afterwards through `window`.
         """
         slots = check_index("slots", slots, self._device)
@@ -224,3 +225,6 @@ class WindowPool(PagedPool):
         if count:
             self._backend.translate(self._mapping, flat, out)
         return out if flat is slots else out.view(slots.shape)
+
+    def _with_peers(self, slots: torch.Tensor) -> list[torch.Tensor]:
+        return [slots, self.translate(slots)]

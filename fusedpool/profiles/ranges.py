@@ -19,7 +19,7 @@ from fusedpool.profiles.timeline import PREFIX
 Result = TypeVar("Result")
 
 SWITCH = "FUSEDPOOL_PROFILE"
-_SIZE_PARAMETERS = {"rows", "slots", "last_slots", "tensors", "num_tokens", "num_slots"}
+_SIZE_PARAMETERS = {"rows", "slots", "last_slots", "tensors", "n", "num_tokens", "num_slots"}
 
 # How many reasons there are to open ranges: the variable, and each `profile_ranges` block that is running.
 active = int(os.environ.get(SWITCH, "").strip().lower() not in ("", "0", "false", "no", "off"))

@@ -65,7 +65,7 @@ def test_host_sequences_come_in_many_forms(form):
         ("free_segments", (ONE * 4,), TypeError, "a list of tensors"),
         ("remap", (ONE, ONE.repeat(2)), ValueError, "window_slots has 2 entries, but slots has 1"),
         ("alloc", (-1,), ValueError, "num_tokens must be at least 0"),
-        ("fits", (1.5,), TypeError, "num_tokens must be an integer"),
+        ("fits", (1.5,), TypeError, "n must be an integer"),
     ],
 )
 def test_a_wrong_argument_is_named_before_anything_changes(verb, args, error, message):

@@ -1,17 +1,18 @@
 """The GPU launch code, against stand-ins for the runtime: its syncs, uploads, launches, streams and compiles."""
 
 import random
+from contextlib import contextmanager
 from functools import partial
 
 import pytest
 import torch
 
-from fusedpool import PagePool, StatePool, WindowPool, count_mismatches, fill_slots
+from fusedpool import Holding, PagePool, Sessions, StatePool, WindowPool, count_mismatches, fill_slots
 from fusedpool.kernels.layout import PHASES
 from fusedpool.pools.state import STATE_OPERATIONS
 from tests.rig import tools
 from tests.rig.fake_gpu import FakeGpu, TorchCalls
-from tests.rig.targets import DEVICE
+from tests.rig.targets import DEVICE, small_unified
 from tests.rig.twins import snapshot
 
 PAGE = 4
@@ -87,6 +88,50 @@ def test_a_batch_is_at_most_one_upload_and_one_launch_and_never_waits(make_gpu, 
         assert not (spread and count == 1)
         assert not (spread and operation in ("decode", "step", *STATE_OPERATIONS[:6]))
     assert pool.stats().host_syncs == states.stats().host_syncs == 0
+
+
+@pytest.mark.parametrize("page_size", [2, 1 << 15])
+def test_a_unified_pool_never_waits_and_spreads_only_to_zero_large_blocks(make_gpu, page_size):
+    gpu = make_gpu("meta")
+    pool, table = gpu.build(small_unified, 64, page_size), torch.zeros(4, 8, dtype=torch.int32, device="meta")
+    sessions = Sessions(table, pool.pages, pool.states)
+    sessions.park("a", Holding(row=0, length=1))
+    with TorchCalls() as torch_calls:
+        pool.states.acquire([0, 1])
+        pool.pages.step(table, [0, 1], [1, 1])
+        pool.states.free(pool.states.alloc(2))
+        sessions.close(["a"])
+    assert set(torch_calls.calls) == {"upload"} and len(gpu.logged("launch")) == len(gpu.log)
+    spread = [operation for operation, blocks, _ in gpu.logged("launch") if blocks > 1]
+    if page_size == 2:
+        assert (spread, len(gpu.log)) == ([], 6)
+    else:
+        assert spread[:6] == ["acquire"] * 2 + ["decode"] * 2 + ["alloc"] * 2
+
+
+def test_a_launch_switches_to_the_pools_own_gpu(make_gpu, monkeypatch):
+    gpu = make_gpu("meta")
+    pool = gpu.build(PagePool, 4)
+
+    @contextmanager
+    def switch(index):
+        gpu.log.append(("enter",))
+        yield
+        gpu.log.append(("leave",))
+
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 3)
+    monkeypatch.setattr(torch.cuda, "device", switch)
+    pool.alloc(1)
+    assert [entry[0] for entry in gpu.log] == ["enter", "launch", "leave"]
+
+
+def test_each_upload_has_staging_memory_of_its_own(make_gpu):
+    gpu = make_gpu("cpu")
+    pool, table = gpu.build(PagePool, 4), torch.zeros(4, 8, dtype=torch.int32)
+    pool.decode(table, [2], [1])
+    in_flight = gpu.last_pinned
+    pool.decode(table, [3], [1])
+    assert in_flight.view(torch.int32).tolist() == [2, 1]
 
 
 def test_large_inputs_spread_over_the_gpu(make_gpu):

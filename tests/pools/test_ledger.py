@@ -109,3 +109,12 @@ def test_ticks_alone_correct_the_count_after_a_release_of_padding(table):
 def test_bookkeeping_takes_at_most_16_bytes_a_page():
     assert PagePool(1 << 14, 64).stats().bookkeeping_bytes <= 16 << 14
     assert WindowPool(1 << 14, 1 << 10, 64).stats().bookkeeping_bytes <= 16 * (17 << 10)
+
+
+def test_an_allocations_fault_is_raised_and_corrected_though_nothing_is_freed(table):
+    pool = PagePool(4, 4)
+    pool.extend(table, [0], [0], [16], new_lens_device=torch.tensor([15]))
+    with pytest.raises(RuntimeError, match="differ from the host's"):
+        for _ in range(35):
+            pool.tick()
+    assert (pool.fits(n=16), pool.stats().host_syncs) == (True, 0)

@@ -1,6 +1,9 @@
+import mmap
+
 import pytest
 import torch
 
+from tests.rig.targets import CPU, DEVICE, REFERENCE, params, small_unified
 from tests.rig.twins import snapshot
 
 
@@ -131,3 +134,27 @@ def test_clear_frees_everything_at_the_same_addresses(rig):
         pool.tick()
     assert (pool.full.available(), pool.window.available()) == (8, 6)
     pool.audit()
+
+
+def test_torchs_default_device_does_not_matter():
+    with torch.device("meta"):
+        pool = small_unified(8)
+        pool.clear()
+        slots = pool.pages.alloc(3)
+        assert pool.states.acquire([0])
+        pool.audit()
+    assert slots.tolist() == [2, 3, 4]
+
+
+@pytest.mark.parametrize("rig", params([REFERENCE, CPU, *DEVICE]), indirect=True)
+def test_table_offsets_past_32_bits_land(rig):
+    rows, width = 4200, 1 << 18
+    if rig.device.type == "cpu":  # Untouched pages of a mapping cost nothing.
+        table = torch.frombuffer(mmap.mmap(-1, rows * width * 4), dtype=torch.int32).view(rows, width)
+    else:
+        table = torch.zeros(rows, width, dtype=torch.int32, device=rig.device)
+    pool = rig.pages(4, 2)
+    pool.extend(table, [4199], [0], [3])
+    assert table[4199, :4].tolist() == [2, 3, 4, 0]
+    pool.release(table, [4199], [0], [3])
+    assert pool.free_pages().tolist() == [3, 4, 1, 2]

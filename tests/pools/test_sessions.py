@@ -10,7 +10,7 @@ def open_sessions(pages, states, table, count, length=5):
     sessions, rows = Sessions(table, pages, states), list(range(count))
     assert pages.extend(table, rows, [0] * count, [length] * count) is not None and states.acquire(rows)
     for row in rows:
-        sessions.park(f"s{row}", Holding(row=row, length=length), now=row)
+        sessions.park(f"s{row}", Holding(row=row, length=length, evicted=0), now=row)
     return sessions
 
 
@@ -49,7 +49,7 @@ def test_idle_sessions_raise_no_leak_alarm(rig):
         assert sessions.check_leaks()["state"] == Balance(
             capacity=9, free=6, cached=0, running=0, sessions=3, other_kinds=0
         )
-        assert sessions.close(["s0"]) == [Holding(row=0, length=5)]
+        assert sessions.close(["s0"]) == [Holding(row=0, length=5, evicted=0)]
         assert sessions.close(["s0"]) == []
     assert states.available() == sessions.check_leaks()["state"].free == 9
 
@@ -110,6 +110,14 @@ def test_a_mismatch_names_the_pool_the_amount_and_the_ids(small, fault, page, me
     assert message in str(raised.value)
 
 
+def test_a_session_with_no_eviction_point_never_overcounts_its_peers(small):
+    pages, _, table, sessions = small
+    sessions.park("s0", Holding(row=0, length=5))
+    pages.evict(table, [0], [0], [4])
+    sessions.close(["s0", "s1"])
+    assert (pages.window.available(), pages.window.fits(34), pages.window.fits(35)) == (26, True, False)
+
+
 def test_a_wrong_session_call_changes_nothing(small):
     *_, sessions = small
     running = sessions.resume("s1")
@@ -124,4 +132,6 @@ def test_a_wrong_session_call_changes_nothing(small):
     ]:
         with pytest.raises(ValueError, match=message):
             call()
+    with pytest.raises(TypeError, match="a list of keys"):
+        sessions.close("s0")
     assert sessions.check_leaks(running=[running])["state"].free == 3

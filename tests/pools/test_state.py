@@ -95,7 +95,7 @@ def test_a_device_that_finds_itself_short_leaves_the_entries_empty(rig):
     pool.free(pool.alloc(1).repeat(2), counted=True)
     pool.tick()
     assert pool.acquire([1]) and pool.slots[1].tolist() == [-1] * 3
-    with pytest.raises(PoolFault, match="freed twice"):
+    with pytest.raises(PoolFault, match=r"freed twice \(free,"):
         pool.settle()
     with pytest.raises(PoolFault, match="disagree on which entries row 1 holds"):
         pool.audit()

@@ -98,3 +98,10 @@ def test_freeing_the_full_side_alone_leaves_the_peer_to_its_owner(rig):
     assert free_pages(pool) == (2, 1)
     pool.window.free_segments([window_slots])
     assert free_pages(pool) == (2, 2)
+
+
+def test_growing_the_full_side_alone_leaves_no_hole_in_a_page_that_has_a_peer(rig):
+    pool, table = rig.windows(2, 2, 4), rig.table()
+    pool.extend(table, [0], [0], [2])
+    pool.full.extend(table, [0], [2], [5])
+    assert pool.translate(table[0, :5]).tolist() == [4, 5, 6, 7, 0]

@@ -173,7 +173,7 @@ FP_FN Grant grow_rows(const Pool& pool, const Table& table, i64 num_rows, Growth
       if (FP_UNLIKELY(!pool.main.holds(page))) {
         pool.report(index, kNotHeld, page);
         page = 0;
-      } else if (pool.has_peer()) {
+      } else if (pool.mapping) {
         peer = pool.peer_of(page);
       }
     }

@@ -91,14 +91,14 @@ def open_pool(pool_ptr: tl.tensor) -> Pool:
 
 @triton.jit
 def counters_of(side: Side) -> tuple[tl.tensor, tl.tensor]:
-    """The head and the tail, or zeros for a side that is absent. Volatile, since atomics move them."""
+    """The head and the tail, or zeros for a side that is absent."""
     head = tl.load(side.counters, side.capacity != 0, other=0, volatile=True)
     return head, tl.load(side.counters + 1, side.capacity != 0, other=0, volatile=True)
 
 
 @triton.jit
 def mark_of(side: Side, page: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """Each page's mark, or 0 where it is masked or outside the side. Volatile, since claims are made by atomics."""
+    """Each page's mark, or 0 where it is masked or outside the side."""
     return tl.load(side.marks + page, mask & (page > 0) & (page <= side.capacity), other=0, volatile=True)
 
 

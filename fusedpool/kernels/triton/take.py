@@ -175,7 +175,7 @@ def _write_tokens(
     held = holds(pool.main, partial, given & ~fresh)
     report(pool, index, NOT_HELD, partial, given & ~fresh & ~held)
     page = tl.where(held, partial, page)
-    peer = tl.where(held, peer_of(pool, partial, tl.where(pool.has_peer, held, False)), peer)
+    peer = tl.where(held, peer_of(pool, partial, held), peer)
 
     # Padding goes into the table too, so that a later release cannot free a stale slot.
     slot = tl.where(page > 0, page * size + offset, 0)
