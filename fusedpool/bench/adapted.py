@@ -15,7 +15,7 @@ from sglang.srt.mem_cache.kv.state_storage import StateStorage
 from sglang.srt.runtime_context import get_context
 
 from fusedpool.bench import scheduler
-from fusedpool.bench.side import LIVE_REQUESTS, Ranges, Shape, Side
+from fusedpool.bench.side import LIVE_REQUESTS, LIVE_TOKENS, Ranges, Shape, Side
 from fusedpool.bench.stock import StockSide, load_sglang
 from fusedpool.bench.trial import Call, Calls, Counts, Trial
 from fusedpool.bench.workloads import BATCH_REQUESTS, EVICT_TOKENS
@@ -115,6 +115,21 @@ def available_size(side: Side) -> Calls:
     assert isinstance(side, SchedulerSide)
     while True:
         yield side.available_size
+
+
+def release_one(side: Side) -> Calls:
+    ranges = Ranges([0], [0], [LIVE_TOKENS])
+    call, undo = side.release(ranges), side.extend(ranges)
+    while True:
+        yield call
+        undo()
+
+
+def evict_none(side: Side) -> Calls:
+    call = side.evict(Ranges([], [], []))
+    call()  # Now nobody is due, as at most steps.
+    while True:
+        yield call
 
 
 def state_trial(verb: str, device: torch.device, backend: str | None) -> Trial:

@@ -55,6 +55,8 @@ PLUGIN_CASES = (
         f"{EVICT_TOKENS} tokens from each of {LIVE_REQUESTS} requests",
         {WINDOW_1: 5, WINDOW_64: 5},
     ),
+    *_kv_cases("maybe_evict_swa", "evict_none", f"{LIVE_REQUESTS} requests, none due", {WINDOW_64: None}),
+    *_kv_cases("free_kv_row", "release_one", "one whole request in a free group", _ALL),
     *_kv_cases("free_kv_row", "release", f"{BATCH_REQUESTS} whole requests in a free group", _ALL),
     *_kv_cases("free_token_rows", "free_segments", f"{BATCH_REQUESTS} tree nodes of {LIVE_TOKENS:,} slots", _ALL),
     *_kv_cases("free", "free", f"{NUM_SLOTS:,} shuffled slots, then available_size", _ALL),

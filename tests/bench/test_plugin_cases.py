@@ -17,7 +17,8 @@ def test_the_adapters_do_stocks_work_with_no_more_syncs(case, stock_rig):
     (row,) = run_cases([case], stock_rig, Effort(seconds=0, turns=1), lambda done: None)
     assert row.ours.host_syncs <= row.baseline.host_syncs
     if case.operation.endswith(("maybe_evict_swa", "free_kv_row", "free_token_rows", "mamba_release")):
-        assert 1 <= row.ours.launches <= 2 and row.baseline.launches >= 32
+        assert row.ours.launches <= min(2, row.baseline.launches)
+        assert bool(row.ours.launches) == bool(row.baseline.launches)
 
 
 @pytest.mark.sglang
