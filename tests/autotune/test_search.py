@@ -6,7 +6,7 @@ from itertools import pairwise
 import pytest
 import torch
 
-from fusedpool import WindowPool
+from fusedpool import PagePool, WindowPool
 from fusedpool.autotune import search
 from fusedpool.autotune.buckets import make_buckets
 from fusedpool.autotune.contest import Contest
@@ -92,16 +92,19 @@ def test_a_workload_has_the_size_that_the_launcher_will_see(operation):
             assert 0.9 * size <= work <= 1.25 * size and calls == 1 and not traffic.calls
 
 
+@pytest.mark.parametrize("windowed", [False, True])
 @pytest.mark.parametrize("setting", candidates("cpu", "free"), ids=str)
-def test_each_stretch_length_stops_at_holes_faults_and_the_rings_end(setting):
+def test_each_stretch_length_stops_at_holes_faults_and_the_rings_end(setting, windowed):
     def backend(device, operations):
         return Launcher("cpu", device, {name: [Bucket(ANY_WORK, setting)] for name in operations}, load_kernel)
 
     def history(choice):
-        pool, rng = WindowPool(1000, 900, 1, backend=choice), random.Random(1)
+        pool = WindowPool(1000, 900, 1, backend=choice) if windowed else PagePool(1000, 1, backend=choice)
+        rng = random.Random(1)
         for _ in range(12):
             slots = pool.alloc(700).to(rng.choice([torch.int32, torch.int64]))
-            pool.free_window(slots[rng.randrange(700) :][: rng.choice([1, 300])])
+            if windowed:
+                pool.free_window(slots[rng.randrange(700) :][: rng.choice([1, 300])])
             pool.free(slots[rng.randrange(700) :][:1])
             rng.choice([pool.free, lambda run: pool.free_segments([run])])(slots)
             yield device_state(pool)
