@@ -86,7 +86,8 @@ def _ask_other_ranks(reason: str | None) -> str | None:
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return reason
     try:
-        store = dist.PrefixStore(str(next(_rounds)), dist.distributed_c10d._get_default_store())
+        shared = dist.distributed_c10d._get_default_store()
+        store = dist.PrefixStore(str(next(_rounds)), shared)  # type: ignore[attr-defined]
         return agree(store, dist.get_rank(), dist.get_world_size(), reason)
     except Exception as error:
         return reason or f"the ranks could not compare notes: {_one_line(error)}"
