@@ -12,7 +12,7 @@ if not torch.cuda.is_available():
 os.environ["FUSEDPOOL_TUNED_DIR"] = tempfile.mkdtemp(prefix="fusedpool-tuned-")  # never the user's own tables
 atexit.register(shutil.rmtree, os.environ["FUSEDPOOL_TUNED_DIR"], ignore_errors=True)
 
-from tests.rig.targets import Rig, params
+from tests.rig.targets import Rig, params  # noqa: E402
 
 
 @pytest.fixture(params=params())

@@ -138,7 +138,7 @@ def _overheads(quick: bool, as_json: bool) -> None:
         ],
     )
     console().print(
-        f"\nPython cost of the GPU path for {gpu_path.BATCH} requests as arrays. Launch and copy are stubbed: no GPU ran.",
+        f"\nPython cost of the GPU path for {gpu_path.BATCH} requests as arrays, with launch and copy stubbed out",
         soft_wrap=True,
     )
     rows = [[cost.operation, f"{cost.host_us:.1f}", verdicts[cost.met]] for cost in costs]
