@@ -3,15 +3,14 @@
 import itertools
 import struct
 from collections.abc import Mapping, Sequence
-from operator import attrgetter
 from typing import NamedTuple
 
 import torch
 
+from fusedpool.kernels._planner import buffer_key
 from fusedpool.kernels.arguments import check_tensor
 
 _pack_marker = struct.Struct("2q").pack
-_shape_and_type = attrgetter("shape", "dtype")
 _BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _MAX_REMEMBERED = 256
 
@@ -44,8 +43,7 @@ def layout_of(buffers: Sequence[torch.Tensor], dim: int, device: torch.device) -
     """Check and describe the buffers. Callers pass the same ones again and again, so the result is remembered."""
     try:
         # A buffer's address stands for its device too, since all devices share one address space.
-        addresses, strides = map(torch.Tensor.data_ptr, buffers), map(torch.Tensor.stride, buffers)
-        key = (dim, device, *addresses, *strides, *map(_shape_and_type, buffers))
+        key = (dim, device, buffer_key(buffers, torch.Tensor))
     except (TypeError, RuntimeError):
         return _describe(buffers, dim, device)  # This names the cause.
     layout = _remembered.get(key)

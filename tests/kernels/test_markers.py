@@ -79,6 +79,15 @@ def test_markers_compare_bit_for_bit():
     assert count_mismatches(buffer, slots, float("nan")) == 0
 
 
+def test_a_buffer_at_a_remembered_address_is_described_afresh():
+    base, slots = torch.zeros(4, 4, dtype=torch.int32), torch.tensor([1])
+    views = [base, base[:, :2], base.T, base.view(torch.float32)]
+    for marker, view in enumerate(views, 1):
+        base.zero_()
+        fill_slots(view, slots, marker)
+        assert view[1].tolist() == [marker] * view.shape[1] and base.count_nonzero() == view.shape[1]
+
+
 def test_nothing_to_mark_is_fine():
     for buffers, slots in [([], [1]), ([torch.ones(2, 0)], [1]), ([torch.ones(2)], [])]:
         fill_slots(buffers, torch.tensor(slots), 5)

@@ -119,7 +119,7 @@ def test_sanitizers_catch_a_planted_fault(sanitizer, header, sound, broken, repo
         exercise(Rig(Target(sanitizer, 1, 32)), 1, 300)
 
 
-@pytest.mark.parametrize("verb", ["free", "free_window", "release", "evict"])
+@pytest.mark.parametrize("verb", ["free", "free_window", "release", "evict", "remap"])
 @pytest.mark.parametrize("flaw", [None, "swap", "freed", "evicted", "remapped"])
 def test_long_stretches_of_ids_match_the_reference_whatever_breaks_them(verb, flaw):
     twins = Twins(Rig(Target("cpu")), WindowPool, 300, 290, 1, table_shape=(1, 200))
@@ -133,6 +133,12 @@ def test_long_stretches_of_ids_match_the_reference_whatever_breaks_them(verb, fl
         twins.call("remap", inner, twins.pool.translate(inner).flip(0))
     elif flaw:
         twins.call("free" if flaw == "freed" else "free_window", inner)
+    if verb == "remap":  # Each page is named twice, with different peers.
+        slots = twins.table[0].long()
+        peers = twins.pool.translate(slots)
+        twins.call("remap", torch.cat([slots[100:], slots]), torch.cat([peers[:100], peers.roll(100)]))
+        assert flaw or twins.pools[0].translate(slots).tolist() == peers.roll(100).tolist()
+        return
     twins.call(verb, *([twins.table[0].long()] if "free" in verb else [TABLE, [0], [0], [200]]))
     twins.call("audit")
     assert twins.pools[0].window.available() == 290
