@@ -41,11 +41,10 @@ def as_bits(tensor: torch.Tensor) -> torch.Tensor:
 
 def layout_of(buffers: Sequence[torch.Tensor], dim: int, device: torch.device) -> Layout:
     """Check and describe the buffers. Callers pass the same ones again and again, so the result is remembered."""
-    try:
-        # A buffer's address stands for its device too, since all devices share one address space.
-        key = (dim, device, buffer_key(buffers, torch.Tensor))
-    except (TypeError, RuntimeError):
-        return _describe(buffers, dim, device)  # This names the cause.
+    summary = buffer_key(buffers, torch.Tensor)
+    if summary is None:
+        return _describe(buffers, dim, device)
+    key = (dim, device, summary)
     layout = _remembered.get(key)
     if layout is None:
         if len(_remembered) >= _MAX_REMEMBERED:

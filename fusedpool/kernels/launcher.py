@@ -91,7 +91,8 @@ class Launcher:
     def _take(
         self, operation: str, view: View, words: Words, tokens: int, pages: int, out: torch.Tensor, peers: int
     ) -> None:
-        self._run(operation, tokens + _scrubbing(view, pages + peers), (*words, tokens, pages, peers, out.data_ptr()))
+        work = tokens + _scrubbing(view, pages + peers) if view.state.block_bytes else tokens
+        self._run(operation, work, (*words, tokens, pages, peers, out.data_ptr()))
 
     def _reclaim(self, operation: str, view: View, num_pages: int, words: Words) -> None:
         unmapping = 0 if view.mapping is None else num_pages * view.page_size // WORDS_PER_ITEM

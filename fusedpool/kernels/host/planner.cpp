@@ -4,6 +4,7 @@
 
 #include <new>
 
+#include "buffers.h"
 #include "plan.h"
 
 namespace fusedpool {
@@ -58,33 +59,8 @@ PyObject* translate_rows(PyObject* const* args) {
   Py_RETURN_NONE;
 }
 
-// buffer_key(buffers, Tensor): bytes that differ if any buffer's address, type, shape or strides do
-PyObject* buffer_key(PyObject* const* args) {
-  static PyObject* const names[] = {PyUnicode_InternFromString("data_ptr"), PyUnicode_InternFromString("stride"),
-                                    PyUnicode_InternFromString("shape"), PyUnicode_InternFromString("dtype")};
-  const Owned buffers(PySequence_Tuple(args[0]));
-  if (!buffers) return nullptr;
-  Column words;
-  words.reserve(8 * PyTuple_GET_SIZE(buffers.get()));
-  for (Py_ssize_t k = 0; k < PyTuple_GET_SIZE(buffers.get()); ++k) {
-    PyObject* buffer = PyTuple_GET_ITEM(buffers.get(), k);
-    if (PyObject_IsInstance(buffer, args[1]) != 1) return PyErr_Format(PyExc_TypeError, "expected tensors");
-    for (int part = 0; part < 4; ++part) {
-      const Owned value(part < 2 ? PyObject_CallMethodNoArgs(buffer, names[part]) : PyObject_GetAttr(buffer, names[part]));
-      if (!value) return nullptr;
-      if (PyTuple_Check(value.get())) {
-        words.push_back(PyTuple_GET_SIZE(value.get()));
-        for (Py_ssize_t axis = 0; axis < PyTuple_GET_SIZE(value.get()); ++axis) {
-          words.push_back(PyLong_AsLongLong(PyTuple_GET_ITEM(value.get(), axis)));
-        }
-      } else {
-        words.push_back(part == 0 ? PyLong_AsLongLong(value.get()) : i64(value.get()));  // Each dtype is one object.
-      }
-      if (PyErr_Occurred()) return nullptr;
-    }
-  }
-  return PyBytes_FromStringAndSize(reinterpret_cast<const char*>(words.data()), words.size() * sizeof(i64));
-}
+// buffer_key(buffers, Tensor)
+PyObject* key_of(PyObject* const* args) { return buffer_key(args[0], args[1]); }
 
 // address_of(packed)
 PyObject* address_of(PyObject* const* args) {
@@ -117,7 +93,7 @@ PyMethodDef methods[] = {
     FP_FUNCTION("plan", plan, 7),
     FP_FUNCTION("plan_rows", plan_state_rows, 3),
     FP_FUNCTION("translate_rows", translate_rows, 3),
-    FP_FUNCTION("buffer_key", buffer_key, 2),
+    FP_FUNCTION("buffer_key", key_of, 2),
     FP_FUNCTION("address_of", address_of, 1),
     FP_FUNCTION("copy_to", copy_to, 2),
     {nullptr, nullptr, 0, nullptr},
