@@ -92,8 +92,9 @@ class _OneSide(Adapter):
     def free_pages(self) -> torch.Tensor:
         return self.frees.free_pages(self._target is Target.WINDOW)
 
-    def get_all_free_pages(self) -> torch.Tensor:
-        return self.free_pages
+    def get_all_free_pages(self) -> torch.Tensor | None:
+        """None makes SGLang skip its census of pages and slots."""
+        return self.free_pages if self.frees.on_scheduler_thread() else None
 
     def available_size(self) -> int:
         return self.frees.available(self._target is Target.WINDOW)

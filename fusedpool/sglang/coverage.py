@@ -21,6 +21,7 @@ UNCOVERED_OPTIONS = {
     "enable_flexkv": "FlexKV is not covered",
     "enable_unified_cache_external_linker": "the external cache linker is not covered",
     "radix_cache_backend": "a custom prefix cache is not covered",
+    "speculative_draft_window_size": "a draft model with a request table of its own is not covered",
     "dllm_algorithm": "diffusion models are not covered",
     "elastic_ep_backend": "elastic expert parallelism adds ranks that had no say at start-up",
 }

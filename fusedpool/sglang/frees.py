@@ -5,6 +5,7 @@ queued table row, or a forward pass.
 """
 
 import logging
+import threading
 from collections import Counter
 from enum import IntEnum
 from typing import Any
@@ -16,6 +17,7 @@ from fusedpool.pools.page import PagePool
 from fusedpool.pools.window import WindowPool
 
 logger = logging.getLogger("fusedpool")
+_PIECE_TOKENS = 1 << 18
 
 
 class Target(IntEnum):
@@ -35,7 +37,12 @@ class FreeQueue:
         self.page_size = pool.page_size
         self._logged: set[tuple[str, str]] = set()
         self._unsure = False  # whether there are frees, queued or launched, that only the device can count
+        self._thread = threading.get_ident()
         self._forget()
+
+    def on_scheduler_thread(self) -> bool:
+        """SGLang's watchdog reads the pools too, when the GPU may be hung. It must neither wait nor launch."""
+        return threading.get_ident() == self._thread
 
     def _forget(self) -> None:
         self.pending = False
@@ -49,7 +56,7 @@ class FreeQueue:
 
     def available(self, side: int = 0) -> int:
         """Free tokens, exactly. Waits for the device only after a free for which stock would have waited too."""
-        if self._unsure:
+        if self._unsure and self.on_scheduler_thread():
             self.settle()
         return self.sides[side].available() + self._num_pages[side] * self.page_size
 
@@ -146,6 +153,7 @@ class FreeQueue:
             self.sides[target is Target.WINDOW].free(_joined(tensors))
 
     def tick(self) -> None:
+        self._thread = threading.get_ident()
         self.flush()
         try:
             self.pool.tick()
@@ -174,15 +182,24 @@ class FreeQueue:
         self.pool.clear()
         for side, wanted in zip(self.sides, num_tokens, strict=True):
             if (num_pages := wanted // self.page_size) < side.num_pages:
-                slots = side.alloc(side.available())
-                assert slots is not None
-                side.free_segments([slots[: num_pages * self.page_size]])
+                _hold_all_but(side, num_pages)
 
     def _log(self, fault: PoolFault) -> None:
         # A bug that strikes at every step would otherwise bury the log.
         if (cause := (fault.kind, fault.operation)) not in self._logged:
             self._logged.add(cause)
             logger.error("fusedpool contained a fault: %s", "; ".join([str(fault), *getattr(fault, "__notes__", ())]))
+
+
+def _hold_all_but(pool: PagePool, num_pages: int) -> None:
+    """Send an empty pool's first pages round the ring and take the rest, in pieces, since memory is short by now."""
+    piece = max(_PIECE_TOKENS // pool.page_size, 1)
+    for count, kept in ((num_pages, True), (pool.num_pages - num_pages, False)):
+        for done in range(0, count, piece):
+            slots = pool.alloc(min(piece, count - done) * pool.page_size)
+            assert slots is not None
+            if kept:
+                pool.free_segments([slots])
 
 
 def _joined(tensors: list[torch.Tensor]) -> torch.Tensor:

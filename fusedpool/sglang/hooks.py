@@ -1,7 +1,6 @@
 """The hooks above the allocator. Each wraps one SGLang method, and does nothing unless it finds an adapter."""
 
 import pkgutil
-import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -102,7 +101,7 @@ def _check_all_pools(original: Method, checker: Any, stats: Any, *args: Any, **k
     """The host counts a faulty free until a read corrects it, so ask the device before a leak alarm is raised."""
     leaks, messages = original(checker, stats, *args, **kwargs)
     queues = queues_of(checker.token_to_kv_pool_allocator) if leaks else []
-    if not queues or threading.current_thread() is not threading.main_thread():  # The watchdog dumps this too.
+    if not queues or not queues[0].on_scheduler_thread():
         return leaks, messages
     for queue in queues:
         queue.settle()

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import torch.distributed as dist
 
 from fusedpool.sglang.status import sglang_version, switched_on, untested
-from fusedpool.sglang.vote import agree
+from fusedpool.sglang.vote import Undecided, agree
 
 if TYPE_CHECKING:
     from fusedpool.sglang.takeover import Takeover
@@ -89,6 +89,8 @@ def _ask_other_ranks(reason: str | None) -> str | None:
         shared = dist.distributed_c10d._get_default_store()
         store = dist.PrefixStore(str(next(_rounds)), shared)  # type: ignore[attr-defined]
         return agree(store, dist.get_rank(), dist.get_world_size(), reason)
+    except Undecided:
+        raise
     except Exception as error:
         return reason or f"the ranks could not compare notes: {_one_line(error)}"
 

@@ -1,6 +1,7 @@
 """What a deferred free must not do, and what a batch of frees may cost."""
 
 import logging
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -224,3 +225,25 @@ def test_a_resize_keeps_the_mapping_that_cuda_graphs_have_captured():
     assert parts.allocator.frees.pool.mapping.data_ptr() == address
     with pytest.raises(ValueError, match="cannot grow"):
         parts.allocator.resize(sizes(36, 12))
+
+
+def test_the_watchdogs_thread_neither_waits_nor_launches():
+    parts = Parts(4, 8, None)
+    parts.grow([(1, 0, 8)])
+    allocator = parts.allocator
+    allocator.free(parts.table[1, :4])
+    before = allocator.frees.pool.stats()
+    with ThreadPoolExecutor(1) as watchdog:
+        assert watchdog.submit(lambda: (allocator.get_all_free_pages(), allocator.available_size())).result() == (
+            None,
+            24,
+        )
+    assert allocator.frees.pool.stats() == before
+    assert (len(allocator.get_all_free_pages()), allocator.available_size()) == (7, 28)
+
+
+def test_a_resize_in_pieces_keeps_the_first_pages(monkeypatch):
+    monkeypatch.setattr("fusedpool.sglang.frees._PIECE_TOKENS", 8)
+    parts = Parts(4, 8, 8)
+    parts.allocator.resize(sizes(20, 12))
+    assert [side.free_pages.tolist() for side in parts.sides] == [[1, 2, 3, 4, 5], [1, 2, 3]]

@@ -9,7 +9,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.srt.runtime_context import get_context
 
 from fusedpool.kernels import _host
-from fusedpool.sglang import coverage, hooks, plugin, takeover
+from fusedpool.sglang import coverage, hooks, plugin, takeover, vote
 from tests.sglang.parts import Parts
 
 pytestmark = [pytest.mark.sglang, pytest.mark.usefixtures("server")]
@@ -167,3 +167,15 @@ def test_a_missing_start_up_hook_is_reported_and_under_strict_ends_the_process(m
     monkeypatch.setenv("FUSEDPOOL_STRICT", "1")
     with pytest.raises(SystemExit, match="FUSEDPOOL_STRICT is set"):
         plugin.register()
+
+
+def test_a_ready_rank_that_loses_the_store_stops_rather_than_guess():
+    class Store:
+        def add(self, key, amount):
+            return 2
+
+        def compare_set(self, *args):
+            raise ConnectionError("reset")
+
+    with pytest.raises(vote.Undecided, match="reset"):
+        vote.agree(Store(), 0, 2, None)
