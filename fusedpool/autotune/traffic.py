@@ -2,18 +2,22 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+
+import torch
 
 from fusedpool.autotune.workloads import MAX_SIZE
+from fusedpool.kernels.arguments import Batch, Table
 from fusedpool.kernels.backends import load_kernel
 from fusedpool.kernels.device import Device, Launch
-from fusedpool.kernels.launcher import Launcher
+from fusedpool.kernels.launcher import Launcher, Words, reclaiming
 from fusedpool.kernels.layout import PHASES
 from fusedpool.kernels.settings import default_buckets
+from fusedpool.kernels.state import View
 
 _QUANTILES = (0.05, 0.5, 0.95, 1.0)
 # Operations that a server may use in place of one that a replay calls, for calls of the same size.
-_STANDS_IN_FOR = {"alloc": "extend", "append": "extend", "step": "decode", "free_segments": "release"}
+_STANDS_IN_FOR = {"alloc": "extend", "append": "extend", "free_segments": "release"}
 
 
 class Traffic:
@@ -29,6 +33,17 @@ class Traffic:
             def _choose(self, operation: str, work: int) -> tuple[Launch, int]:
                 calls[operation][work] += 1
                 return super()._choose(operation, work)
+
+            def step(
+                self, view: View, stamps: Words, table: Table, batches: Sequence[Batch], outs: Sequence[torch.Tensor]
+            ) -> None:
+                """A server may make a step's three calls apart."""
+                released, evicted, decoded = batches
+                works = reclaiming(view, released.num_pages), reclaiming(view, evicted.num_pages), decoded.num_rows
+                for operation, work in zip(("release", "evict", "decode"), works, strict=True):
+                    if work:
+                        calls[operation][work] += 1
+                super().step(view, stamps, table, batches, outs)
 
         defaults = {operation: default_buckets("cpu", PHASES[operation]) for operation in operations}
         return Recording("cpu", device, defaults, load_kernel)

@@ -33,6 +33,11 @@ def _scrubbing(view: View, num_blocks: int) -> int:
     return num_blocks * view.state.block_bytes // (8 * WORDS_PER_ITEM)
 
 
+def reclaiming(view: View, num_pages: int) -> int:
+    """The work of freeing pages and clearing their mapping."""
+    return num_pages if view.mapping is None else num_pages + num_pages * view.page_size // WORDS_PER_ITEM
+
+
 class Launcher:
     def __init__(
         self, name: str, device: Device, tuning: Tuning, load: Callable[[Device, str, Setting], Launch]
@@ -95,8 +100,7 @@ class Launcher:
         self._run(operation, work, (*words, tokens, pages, peers, out.data_ptr()))
 
     def _reclaim(self, operation: str, view: View, num_pages: int, words: Words) -> None:
-        unmapping = 0 if view.mapping is None else num_pages * view.page_size // WORDS_PER_ITEM
-        self._run(operation, num_pages + unmapping, words)
+        self._run(operation, reclaiming(view, num_pages), words)
 
     def alloc(self, view: View, stamp: int, num_pages: int, out: torch.Tensor) -> None:
         self._take("alloc", view, (view.address, stamp), out.numel(), num_pages, out, num_pages if view.peer else 0)

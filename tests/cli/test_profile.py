@@ -19,7 +19,7 @@ from tests.rig.tools import ROOT, package
 
 AWKWARD = ["two words", "$(touch hit); `touch hit` > hit", "--json", "*"]
 REPLAYED = {
-    *("extend", "decode", "evict", "release", "translate", "fill_slots", "count_mismatches", "fits", "tick"),
+    *("extend", "step", "release", "translate", "fill_slots", "count_mismatches", "fits", "tick"),
     *("acquire", "track", "commit", "release_states", "settle", "audit"),
 }
 
@@ -132,10 +132,10 @@ def test_a_default_run_is_a_real_trace_of_a_replay_with_every_operation(tmp_path
     finished = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
     result = json.loads(finished.stdout)  # The replay's own report went to standard error.
     rows = {row["name"]: row for row in result["by_operation"]}
-    assert REPLAYED <= rows.keys() and rows["decode"]["mean_size"] == 24
+    assert REPLAYED <= rows.keys() and rows["step"]["mean_size"] == 24
     assert all(row["expected"] for row in result["by_sync"])
     events = [event for file in result["files"] for event in json.loads((tmp_path / file).read_text())["traceEvents"]]
-    assert sum(event["name"] == "fusedpool.decode" for event in events) == rows["decode"]["calls"] > 0
+    assert sum(event["name"] == "fusedpool.step" for event in events) == rows["step"]["calls"] > 0
 
 
 def test_real_nsight_systems_shows_every_operation_and_its_size(run, tmp_path, monkeypatch):
