@@ -43,7 +43,7 @@ class Call:
     def __init__(self, view: View) -> None:
         self.size = view.page_size
         self.main = _Side(view, view.main)
-        self.peer = view.peer and _Side(view, view.peer)
+        self.peer = None if view.peer is None else _Side(view, view.peer)
         self.shared = view.peer is not None and view.peer.ring is view.main.ring
         self.mapping = None if view.mapping is None else view.mapping.numpy()
         self.faults: list[tuple[int, Fault, int]] = []
