@@ -89,7 +89,8 @@ def test_a_workload_has_the_size_that_the_launcher_will_see(operation):
             traffic.calls.clear()
             call()
             ((work, calls),) = traffic.calls.pop(operation).items()
-            assert 0.9 * size <= work <= 1.25 * size and calls == 1 and not traffic.calls
+            assert 0.9 * size <= work <= 1.25 * size and calls == 1
+            assert set(traffic.calls) == ({"release", "evict", "decode"} if operation == "step" else set())
 
 
 @pytest.mark.parametrize("windowed", [False, True])
