@@ -1,9 +1,10 @@
-"""What every command shows: errors, warnings, tables, JSON and progress."""
+"""What commands share: common options, errors, warnings, tables, JSON and progress."""
 
 import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from enum import StrEnum
 from typing import Annotated, Any
 
 import typer
@@ -15,6 +16,15 @@ from rich.table import Table
 JsonFlag = Annotated[
     bool, typer.Option("--json", help="Print one JSON object on standard output, and all else on standard error.")
 ]
+
+
+class Backend(StrEnum):
+    auto = "auto"
+    cpu = "cpu"
+    reference = "reference"
+    triton = "triton"
+    cuda = "cuda"
+    hip = "hip"
 
 
 class InputError(Exception):

@@ -16,8 +16,17 @@ from fusedpool.bench.stock import StockUnavailable, load_sglang
 from fusedpool.bench.table import summary_lines, table_lines
 from fusedpool.bench.timing import FULL, QUICK
 from fusedpool.cli._engine import bench_engine
-from fusedpool.cli._terminal import InputError, JsonFlag, console, print_error, print_json, print_table, progress, warn
-from fusedpool.cli.replay import Backend
+from fusedpool.cli._terminal import (
+    Backend,
+    InputError,
+    JsonFlag,
+    console,
+    print_error,
+    print_json,
+    print_table,
+    progress,
+    warn,
+)
 from fusedpool.kernels.device import resolve_device
 from fusedpool.pools.page import PagePool
 

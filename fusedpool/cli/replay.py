@@ -9,7 +9,17 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from fusedpool.cli._terminal import InputError, JsonFlag, console, print_error, print_json, print_table, progress, warn
+from fusedpool.cli._terminal import (
+    Backend,
+    InputError,
+    JsonFlag,
+    console,
+    print_error,
+    print_json,
+    print_table,
+    progress,
+    warn,
+)
 from fusedpool.replay.config import MAX_POOL_TOKENS, MAX_STATE_SLOTS, Config
 from fusedpool.replay.fit import Fit, fit_sizes, sglang_flags
 from fusedpool.replay.reader import read_trace
@@ -27,15 +37,6 @@ class Model(StrEnum):
 class Policy(StrEnum):
     lazy = "lazy"
     eager = "eager"
-
-
-class Backend(StrEnum):
-    auto = "auto"
-    cpu = "cpu"
-    reference = "reference"
-    triton = "triton"
-    cuda = "cuda"
-    hip = "hip"
 
 
 class TimeUnit(StrEnum):
