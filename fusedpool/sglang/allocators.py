@@ -12,6 +12,7 @@ from sglang.srt.mem_cache.allocator.paged import PagedTokenToKVPoolAllocator
 from sglang.srt.mem_cache.allocator.token import TokenToKVPoolAllocator
 
 from fusedpool.sglang.frees import FreeQueue, Target
+from fusedpool.sglang.storage import BatchingStorage
 
 
 class Adapter(BaseTokenToKVPoolAllocator):  # type: ignore[misc]
@@ -31,6 +32,16 @@ class Adapter(BaseTokenToKVPoolAllocator):  # type: ignore[misc]
         stock.frees, stock._target = frees, target
         stock._pool = frees.pool if target is Target.BOTH else frees.sides[target is Target.WINDOW]
         stock.supports_fused_decode_write = stock.page_size > 1
+
+    @property
+    def _static_kv_storage(self) -> Any:
+        return vars(self)["_static_kv_storage"]
+
+    @_static_kv_storage.setter
+    def _static_kv_storage(self, storage: Any) -> None:
+        # SGLang builds a new storage whenever it is asked with another request table, such as a draft model's copy.
+        storage.__class__ = BatchingStorage
+        vars(self)["_static_kv_storage"] = storage
 
     def alloc(self, need_size: int) -> Any:
         self.frees.flush()

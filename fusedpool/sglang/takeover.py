@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from sglang.srt.mem_cache.allocator.token import TokenToKVPoolAllocator
 from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 
 from fusedpool.pools.page import PagePool
@@ -9,7 +10,6 @@ from fusedpool.pools.window import WindowPool
 from fusedpool.sglang.allocators import PagedAdapter, TokenAdapter
 from fusedpool.sglang.frees import FreeQueue
 from fusedpool.sglang.slots import SlotAdapter
-from fusedpool.sglang.storage import BatchingStorage
 from fusedpool.sglang.window import WindowAdapter
 
 
@@ -32,11 +32,13 @@ class Takeover:
         requests.fusedpool_frees = frees = FreeQueue(self._kv, requests)
         if allocator.has_window_pool:
             WindowAdapter.adopt(allocator, frees)
+        elif isinstance(allocator, TokenToKVPoolAllocator):
+            TokenAdapter.adopt(allocator, frees)
         else:
-            (PagedAdapter if hasattr(allocator, "num_pages") else TokenAdapter).adopt(allocator, frees)
+            PagedAdapter.adopt(allocator, frees)
         if self._states is not None:
             SlotAdapter.adopt(allocator.state_slots, FreeQueue(self._states))
-        kv_storage_of(requests, allocator).__class__ = BatchingStorage
+        allocator._static_kv_storage = kv_storage_of(requests, allocator)  # The adapter makes it a batching one.
 
     def describe(self) -> str:
         stats = self._kv.stats()

@@ -1,5 +1,6 @@
 """What a deferred free must not do, and what a batch of frees may cost."""
 
+import copy
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -10,6 +11,7 @@ from sglang.srt.managers.req import ReqKvInfo
 from sglang.srt.managers.req_types import FINISH_LENGTH
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 from sglang.srt.mem_cache.common import checkpoint_kv_cache, release_kv_cache
+from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 from sglang.srt.session.streaming_session import SessionSlot
 
 from fusedpool.sglang import hooks
@@ -86,12 +88,6 @@ def in_a_group(parts, work, reqs):
     parts.allocator.free_group_end()
 
 
-def pool_launches(parts, call):
-    before = parts.allocator.frees.pool.stats().launches
-    assert parts.cost(call).host_syncs == 0
-    return parts.allocator.frees.pool.stats().launches - before
-
-
 @page_sizes
 @pytest.mark.parametrize("window_pages", [None, 2048])
 @pytest.mark.parametrize("count", [2, 40])
@@ -126,14 +122,18 @@ def test_caching_requests_adds_no_launch_per_request_and_leaves_what_stock_leave
     assert many.allocator.frees.pool.stats().launches == few.allocator.frees.pool.stats().launches
 
 
-@pytest.mark.parametrize(("window_pages", "launches"), [(None, 1), (512, 2)])
-def test_evicting_tree_nodes_is_a_fixed_number_of_launches(window_pages, launches):
+@pytest.mark.parametrize(("window_pages", "launches"), [(None, 1), (512, 4)])
+@pytest.mark.parametrize("draft_table", [False, True])
+def test_evicting_tree_nodes_is_a_fixed_number_of_launches(window_pages, launches, draft_table):
     parts = Parts(4, 512, window_pages, rows=40).with_cache(window_pages and 8)
     for req in admit(parts, [28] * 40):
         req.finished_reason = FINISH_LENGTH(1)
         release_kv_cache(req, parts.cache, checkpoint=True)
     parts.audit()
-    assert pool_launches(parts, lambda: parts.cache.evict(EvictParams(num_tokens=2048))) == launches
+    if draft_table:  # as every forward pass of a draft model with Mamba state of its own does
+        kv_storage_of(copy.copy(parts.requests), parts.allocator)
+    cost = parts.cost(lambda: parts.cache.evict(EvictParams(num_tokens=2048)))
+    assert (cost.launches, cost.host_syncs) == (launches, 0)
     assert parts.available() == [2048] * len(parts.sides)
     parts.audit()
 
