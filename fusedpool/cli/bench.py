@@ -62,7 +62,11 @@ def bench(
       fusedpool bench --op evict --op free --quick --json
       fusedpool bench --device cuda --engine openai/gpt-oss-20b --engine-arg page_size=64
     """
+    if engine_args and engine is None:
+        raise InputError("--engine-arg needs --engine MODEL")
     if overheads:
+        if engine is not None:
+            raise InputError("--overheads and --engine are separate measurements; give one of them")
         if operations or device != "cpu" or backend.value != "auto":
             raise InputError("--overheads measures every kernel on the CPU, so it takes no --op, --device or --backend")
         _overheads(quick, as_json)
@@ -81,8 +85,6 @@ def bench(
             raise InputError("--engine measures a whole run, so it takes neither --op nor --quick")
         bench_engine(engine, engine_args or [], resolved, backend.value, as_json=as_json)
         return
-    if engine_args:
-        raise InputError("--engine-arg needs --engine MODEL")
     try:
         sglang = load_sglang()
         cases += PLUGIN_CASES if not operations or OPERATION in operations else ()

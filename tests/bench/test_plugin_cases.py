@@ -1,4 +1,3 @@
-import importlib.metadata
 import json
 
 import pytest
@@ -34,24 +33,13 @@ def test_the_adapted_side_leaves_sglangs_classes_as_they_were(stock_rig):
     assert all(kind.__module__.startswith("sglang.") for kind in classes)
 
 
-@pytest.mark.parametrize(
-    ("words", "cause"),
-    [
-        ("--op sglang", "but SGLang is not installed"),
-        ("--engine model", "--engine needs SGLang and the plugin: SGLang is not installed"),
-        ("--engine model --engine-arg page_size", "takes NAME=VALUE"),
-        ("--engine model --op free", "neither --op nor --quick"),
-        ("--engine-arg page_size=4", "needs --engine"),
-    ],
-)
-def test_what_cannot_be_measured_is_one_line_and_status_2(words, cause, capsys, monkeypatch):
-    def version(name):
-        raise importlib.metadata.PackageNotFoundError(name)
-
-    monkeypatch.setattr(importlib.metadata, "version", version)
-    assert main(["bench", *words.split()]) == 2
+@pytest.mark.sglang
+def test_with_sglang_the_baseline_is_stock_and_targets_are_judged(capsys):
+    pytest.importorskip("sglang", reason="SGLang is not installed")
+    assert main(["bench", "--op", "decode", "--quick"]) == 0
     out, err = capsys.readouterr()
-    assert (out, err.count("\n")) == ("", 1) and cause in err
+    assert err == "" and out.startswith("fusedpool beside stock SGLang 1.0.1")
+    assert " of 3. Missed: " in out
 
 
 @pytest.mark.sglang

@@ -45,9 +45,16 @@ def test_json_is_one_object_with_only_the_operations_asked_for(run, no_sglang):
         ("--device meta", "not on 'meta'"),
         ("--backend cuda", "back end 'cuda' cannot run on cpu"),
         ("--backend fastest", "'fastest' is not one of"),
+        ("--op sglang", "but SGLang is not installed"),
+        ("--engine model", "--engine needs SGLang and the plugin: SGLang is not installed"),
+        ("--engine model --engine-arg page_size", "takes NAME=VALUE"),
+        ("--engine model --op free", "neither --op nor --quick"),
+        ("--engine-arg page_size=4", "needs --engine"),
+        ("--overheads --quick --engine model", "give one of them"),
+        ("--overheads --quick --engine-arg page_size=4", "needs --engine"),
     ],
 )
-def test_bad_input_is_one_line_and_status_2(run, words, cause):
+def test_bad_input_is_one_line_and_status_2(run, no_sglang, words, cause):
     status, out, err = run(f"bench {words}")
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert cause in err
@@ -58,12 +65,3 @@ def test_unequal_work_prints_no_times_and_exits_1(run, no_sglang, monkeypatch):
     status, out, err = run("bench --op evict --quick")
     assert (status, out) == (1, "")
     assert "evict, page 1 window: fusedpool and the baseline disagree on the free tokens" in err
-
-
-@pytest.mark.sglang
-def test_with_sglang_the_baseline_is_stock_and_targets_are_judged(run):
-    pytest.importorskip("sglang", reason="SGLang is not installed")
-    status, out, err = run("bench --op decode --quick")
-    assert (status, err) == (0, "")
-    assert out.startswith("fusedpool beside stock SGLang 1.0.1")
-    assert " of 3. Missed: " in out
