@@ -22,6 +22,7 @@ class Adapter(BaseTokenToKVPoolAllocator):  # type: ignore[misc]
     free_group: list[torch.Tensor] | None
     page_size: int
     _target: Target
+    _side: int  # in the queue: 1 for a window side, else 0
     _pool: Any
 
     @classmethod
@@ -29,8 +30,8 @@ class Adapter(BaseTokenToKVPoolAllocator):  # type: ignore[misc]
         """Turn `stock`, which must have nothing allocated, into an adapter."""
         vars(stock).pop("free_pages")
         stock.__class__ = cls
-        stock.frees, stock._target = frees, target
-        stock._pool = frees.pool if target is Target.BOTH else frees.sides[target is Target.WINDOW]
+        stock.frees, stock._target, stock._side = frees, target, int(target is Target.WINDOW)
+        stock._pool = frees.pool if target is Target.BOTH else frees.sides[stock._side]
         stock.supports_fused_decode_write = stock.page_size > 1
 
     @property
@@ -101,14 +102,14 @@ class _OneSide(Adapter):
 
     @property
     def free_pages(self) -> torch.Tensor:
-        return self.frees.free_pages(self._target is Target.WINDOW)
+        return self.frees.free_pages(self._side)
 
     def get_all_free_pages(self) -> torch.Tensor | None:
         """None makes SGLang skip its census of pages and slots."""
         return self.free_pages if self.frees.on_scheduler_thread() else None
 
     def available_size(self) -> int:
-        return self.frees.available(self._target is Target.WINDOW)
+        return self.frees.available(self._side)
 
     def free_full_segment(self, free_index: torch.Tensor, *, start_pos: int) -> None:
         self._free_run(self._target, free_index, start_pos)

@@ -12,10 +12,11 @@ from sglang.srt.mem_cache.allocator.token import TokenToKVPoolAllocator
 from sglang.srt.mem_cache.memory_pool import HybridReqToTokenPool, ReqToTokenPool
 from sglang.srt.runtime_context import get_server_args
 
+_DISAGGREGATED = "disaggregation needs sorted and guarded page reuse"
 # Server arguments that, when set, bring code which frees, or writes the request table, where no hook sees it.
 UNCOVERED_OPTIONS = {
     "enable_unified_memory": "SGLang's unified memory has an allocator of its own",
-    "enable_pd_role_switch": "disaggregation needs sorted and guarded page reuse",
+    "enable_pd_role_switch": _DISAGGREGATED,
     "enable_hisparse": "HiSparse has an allocator of its own",
     "enable_lmcache": "LMCache is not covered",
     "enable_flexkv": "FlexKV is not covered",
@@ -25,14 +26,20 @@ UNCOVERED_OPTIONS = {
     "dllm_algorithm": "diffusion models are not covered",
     "elastic_ep_backend": "elastic expert parallelism adds ranks that had no say at start-up",
 }
-_ONE_SIDE = (TokenToKVPoolAllocator, PagedTokenToKVPoolAllocator)
-_PLAIN_MAPPINGS = ("SWAKVPool", "DeepSeekV4TokenToKVPool")
+_COVERED_CLASSES = (
+    TokenToKVPoolAllocator,
+    PagedTokenToKVPoolAllocator,
+    MambaSlotAllocator,
+    ReqToTokenPool,
+    HybridReqToTokenPool,
+)
+_PLAIN_MAPPINGS = ("SWAKVPool", "DeepSeekV4TokenToKVPool")  # KV pools that translate by indexing the mapping
 
 
 def uncovered_options() -> str | None:
     args = get_server_args()
     if args.disaggregation_mode != "null":
-        return UNCOVERED_OPTIONS["enable_pd_role_switch"]
+        return _DISAGGREGATED
     if args.dcp_size > 1 or is_cp_sharded_padded():
         return "context-parallel KV sharding is not covered"
     if envs.SGLANG_DEBUG_MEMORY_POOL.get():
@@ -61,12 +68,11 @@ def uncovered_pools(allocator: Any, requests: Any) -> str | None:
             return f"there is no adapter for {translate.__qualname__}"
         sides = [allocator.full_attn_allocator, allocator.swa_attn_allocator]
     slots = allocator.state_slots
-    parts = [(side, _ONE_SIDE) for side in sides] + [(requests, (ReqToTokenPool, HybridReqToTokenPool))]
-    for part, covered in parts if slots is None else [*parts, (slots, (MambaSlotAllocator,))]:
-        if type(part) not in covered:
+    for part in (*sides, requests, slots):
+        if part is not None and type(part) not in _COVERED_CLASSES:
             return f"there is no adapter for {type(part).__name__}"
     if any(side.need_sort for side in sides):
-        return UNCOVERED_OPTIONS["enable_pd_role_switch"]
+        return _DISAGGREGATED
     if any(side.available_size() != side.size - side.size % side.page_size for side in sides) or (
         slots is not None and slots.available_size() != slots.size
     ):

@@ -1,7 +1,7 @@
 """SGLang frees request by request and node by node. This queue counts each free at once, and launches them together.
 
 It is flushed before anything could see or spoil a queued free: an allocation, a remap, a translation, a write to a
-queued table row, or a forward pass.
+queued table row, a row's reissue, or a forward pass.
 """
 
 import logging
@@ -29,6 +29,9 @@ class Target(IntEnum):
     WINDOW = 3  # window slots
 
 
+_SIDES = {Target.PEERS: (1,), Target.BOTH: (0, 1), Target.FULL: (0,), Target.WINDOW: (1,)}  # that gain pages
+
+
 class FreeQueue:
     def __init__(self, pool: PagePool | WindowPool, requests: Any = None) -> None:
         self.pool = pool
@@ -45,7 +48,7 @@ class FreeQueue:
         return threading.get_ident() == self._thread
 
     def _forget(self) -> None:
-        self.pending = False
+        self._pending = False
         self._num_pages = [0, 0]  # counted and not yet launched, on each side
         self._runs: dict[Target, list[torch.Tensor]] = {}
         self._loose: dict[Target, list[torch.Tensor]] = {}
@@ -64,11 +67,9 @@ class FreeQueue:
         """Queue slots that begin a page. Unless they are `owned`, the caller may overwrite them, so they are copied."""
         if num_pages := -(-slots.numel() // self.page_size):
             self._runs.setdefault(target, []).append(slots if owned else slots.to(torch.int64, copy=True))
-            if target in (Target.BOTH, Target.FULL):
-                self._num_pages[0] += num_pages
-            if target is not Target.FULL:
-                self._num_pages[1] += num_pages
-            self.pending = True
+            for side in _SIDES[target]:
+                self._num_pages[side] += num_pages
+            self._pending = True
 
     def add_slots(self, target: Target, slots: torch.Tensor) -> None:
         """Queue a copy of arbitrary slots. At page size 1 each is a page, and counts at once."""
@@ -76,7 +77,7 @@ class FreeQueue:
             self.add_run(target, slots)
         elif slots.numel():
             self._loose.setdefault(target, []).append(slots.to(torch.int64, copy=True))
-            self.pending = self._unsure = True
+            self._pending = self._unsure = True
 
     def release(self, row: int, start: int, end: int, evicted: int = 0) -> None:
         """Queue part of a row, whose peers below `evicted` are gone. `start` and `evicted` begin pages."""
@@ -85,7 +86,7 @@ class FreeQueue:
         self._num_pages[1] += max(end_page - max(start, evicted) // self.page_size, 0)
         self._releases.append((row, start, end, evicted))
         self._rows[row] += 1
-        self.pending = True
+        self._pending = True
 
     def evict(self, ranges: list[tuple[int, int, int]]) -> None:
         """Queue the window peers of each (row, start, end), whose bounds begin pages."""
@@ -94,7 +95,7 @@ class FreeQueue:
             self._num_pages[1] += (sum(ends) - sum(starts)) // self.page_size
             self._evictions += ranges
             self._rows.update(rows)
-            self.pending = True
+            self._pending = True
 
     def expect_insert(self, row: int, insert: Any) -> None:
         """Note that `insert.value` is about to be the prefix cache's own copy of `row`, which is then rewritten."""
@@ -122,7 +123,7 @@ class FreeQueue:
         return True
 
     def flush(self) -> None:
-        if not self.pending:
+        if not self._pending:
             return
         pool, runs, loose = self.pool, self._runs, self._loose
         evictions, releases = self._evictions, self._releases
