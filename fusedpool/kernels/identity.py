@@ -33,7 +33,8 @@ def file_name(device: Device) -> str:
 
 
 def key_of(device: Device) -> Key:
-    return Key(*hardware_of(device), _gpu_compilers() if isinstance(device, GpuDevice) else _host.compiler(), _hash())
+    compiler = _gpu_compilers() if isinstance(device, GpuDevice) else _host.compiler()
+    return Key(*hardware_of(device), compiler, _hash())
 
 
 def hardware_of(device: Device) -> tuple[str, str, int]:

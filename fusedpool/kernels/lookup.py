@@ -11,7 +11,7 @@ from fusedpool.kernels.device import Device
 from fusedpool.kernels.identity import Key, file_name, key_of
 from fusedpool.kernels.layout import PHASES
 from fusedpool.kernels.settings import Bucket, default_buckets
-from fusedpool.kernels.table import NewerTable, Table, TableError, read_table
+from fusedpool.kernels.table import Table, TableError, read_table
 
 SHIPPED = Path(__file__).parent / "tuned"
 DEFAULT = "default"
@@ -30,7 +30,9 @@ class Source:
 
     @property
     def status(self) -> str:
-        return "matches" if self.table else "does not exist" if self.problem is None else str(self.problem)
+        if self.problem is not None:
+            return str(self.problem)
+        return "matches" if self.table else "does not exist"
 
 
 @dataclass(frozen=True)
@@ -56,13 +58,12 @@ def sources_for(device: Device) -> list[Source]:
 
 def usable_sources(device: Device) -> list[Source]:
     """The tables that may be used, after a warning for each that may not."""
-    if not (_holds_tables(user_folder()) or _holds_tables(SHIPPED)):
+    if not (_may_hold_tables(user_folder()) or _may_hold_tables(SHIPPED)):
         return []
     sources = sources_for(device)
     for source in sources:
         if source.problem is not None:
-            cure = "upgrade fusedpool" if isinstance(source.problem, NewerTable) else "run `fusedpool tune`"
-            warn_once(source.path, f"{source.problem}; it is ignored, so {cure}")
+            warn_once(source.path, f"{source.problem}; it is ignored, so {source.problem.cure}")
     return [source for source in sources if source.table]
 
 
@@ -94,11 +95,13 @@ def first_line(error: BaseException) -> str:
     return (causes or lines or [type(error).__name__])[0][:200]
 
 
-def _holds_tables(folder: Path) -> bool:
+def _may_hold_tables(folder: Path) -> bool:
     try:
         return any(name.endswith(".json") for name in os.listdir(folder))
-    except OSError:
+    except FileNotFoundError:
         return False
+    except OSError:
+        return True  # Reading the table will say what is wrong.
 
 
 def _open(origin: str, path: Path, device: Device) -> Source:

@@ -1,6 +1,7 @@
 """The tuned table's file format. Every release must go on opening version 1. Unknown names are ignored."""
 
 import json
+import stat
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
@@ -31,9 +32,19 @@ T = TypeVar("T")
 class TableError(ValueError):
     """Why a table cannot be used, as words that follow its name."""
 
+    cure = "run `fusedpool tune`"
+
 
 class NewerTable(TableError):
     """A later release wrote it."""
+
+    cure = "upgrade fusedpool"
+
+
+class UnreadableTable(TableError):
+    """The system refuses the file, or a folder on the way to it."""
+
+    cure = "set FUSEDPOOL_TUNED_DIR to a folder that you can read"
 
 
 @dataclass(frozen=True)
@@ -45,25 +56,24 @@ class Table:
 def read_table(path: Path) -> Table | None:
     """None if there is no such file."""
     try:
-        if not path.exists():
-            return None
-        if not path.is_file():
+        if not stat.S_ISREG(path.stat().st_mode):
             raise TableError("is not a regular file")
         with path.open("rb") as file:
             return parse_table(file.read(MAX_BYTES + 1))
+    except FileNotFoundError:
+        return None
     except OSError as error:
-        raise TableError(f"cannot be read: {error.strerror}") from None
+        raise UnreadableTable(f"cannot be read: {error.strerror}") from None
 
 
 def parse_table(text: bytes) -> Table:
     if len(text) > MAX_BYTES:
         raise _corrupt(f"it is over {MAX_BYTES:,} bytes")
     try:
-        document = _typed("the whole", json.loads(text), dict)
-    except TableError:
-        raise
+        loaded = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise _corrupt(f"it is not JSON ({error})" if text.strip() else "it is empty") from None
+    document = _typed("the whole", loaded, dict)
     version = _typed("format", document.get("format"), int)
     if version > FORMAT:
         raise NewerTable(f"has format {version}, and this release reads up to {FORMAT}")

@@ -80,6 +80,17 @@ def test_what_is_not_a_file_is_not_opened(tables, make):
         assert PagePool(4).stats().tuning == "default"
 
 
+@pytest.mark.parametrize(
+    ("folder", "cause"), [("table.json", "Not a directory"), ("loop", "Too many levels of symbolic links")]
+)
+def test_a_folder_that_cannot_be_read_is_no_silent_miss(tmp_path, monkeypatch, folder, cause):
+    (tmp_path / "table.json").touch()
+    (tmp_path / "loop").symlink_to("loop")
+    monkeypatch.setenv("FUSEDPOOL_TUNED_DIR", str(tmp_path / folder))
+    with pytest.warns(RuntimeWarning, match=f"{folder}/.* cannot be read: {cause}.* set FUSEDPOOL_TUNED_DIR"):
+        assert PagePool(4).stats().tuning == "default"
+
+
 def test_a_tuned_kernel_that_does_not_load_gives_way_to_the_default(tables, monkeypatch):
     tables.write({"free": SHORT})
     plant(monkeypatch, "free", SHORT, lambda kernel: 1 / 0)
