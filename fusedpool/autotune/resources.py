@@ -8,16 +8,17 @@ import os
 import re
 import subprocess
 import tempfile
+import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Self
 
 from fusedpool.kernels.cupy_build import options_for, source_of
 from fusedpool.kernels.lookup import first_line
 from fusedpool.kernels.settings import Setting
+from fusedpool.profiles.sinks import rocm_root
 
 _MAX_WORKERS = 8  # Each holds torch and a compiler: about half a gigabyte.
 
@@ -88,6 +89,14 @@ def _start_worker() -> None:
     nowhere = os.open(os.devnull, os.O_WRONLY)
     os.dup2(nowhere, 1)
     os.dup2(nowhere, 2)
+    threading.Thread(target=_end_with_parent, daemon=True).start()
+
+
+def _end_with_parent() -> None:
+    """The workers of a tuner that was killed would otherwise wait for their next job for ever."""
+    if parent := multiprocessing.parent_process():
+        parent.join()
+        os._exit(1)
 
 
 def _attempt(target: Target, operation: str, setting: Setting) -> Resources | str:
@@ -132,7 +141,7 @@ def _nvrtc(target: Target, operation: str, setting: Setting) -> Resources:
 
 
 def _hiprtc_path() -> str | None:
-    installed = Path(os.environ.get("ROCM_PATH") or "/opt/rocm") / "lib" / "libhiprtc.so"
+    installed = rocm_root() / "lib" / "libhiprtc.so"
     return str(installed) if installed.exists() else ctypes.util.find_library("hiprtc")
 
 
@@ -159,7 +168,8 @@ def _read_code_object(code: bytes) -> Resources:
         at = code.index(key) + len(key)
         if code[at] < 0x80:
             return code[at]
-        return int.from_bytes(code[at + 1 : at + 1 + (1 << code[at] - 0xCC)], "big")  # 0xCC is uint8, 0xCD uint16...
+        num_bytes = 1 << (code[at] - 0xCC)  # 0xCC is uint8, 0xCD uint16, and so on.
+        return int.from_bytes(code[at + 1 : at + 1 + num_bytes], "big")
 
     return Resources(*map(unsigned, (b".vgpr_count", b".private_segment_fixed_size", b".group_segment_fixed_size")))
 
