@@ -13,6 +13,7 @@ Winner = tuple[Setting, float | None]  # and its speed-up over the default, if i
 
 
 def make_buckets(winners: Mapping[int, Winner], defaults: Sequence[Bucket]) -> tuple[Bucket, ...]:
+    """Each winner takes the sizes near the one that it won at, and `defaults` fill the gaps."""
     sizes = sorted(winners)
     buckets: list[Bucket] = []
 
@@ -29,7 +30,8 @@ def make_buckets(winners: Mapping[int, Winner], defaults: Sequence[Bucket]) -> t
 
     for before, size, after in zip([0, *sizes], sizes, [*sizes[1:], ANY_WORK], strict=False):
         setting, speedup = winners[size]
-        if size > max(before * NEIGHBOURS, _SMALL * (before == 0)):
+        gap_below = size > (before * NEIGHBOURS if before else _SMALL)
+        if gap_below:
             add_defaults(size // _REACH)
         # One block must not be left with any amount of work, where many could share it.
         scales = setting.spread or not setting_for(defaults, ANY_WORK).spread

@@ -17,8 +17,8 @@ def candidates(variant: str, operation: str, *, amd: bool = False) -> list[Setti
     """Every setting of `variant` to try, the defaults among them."""
     if variant == "cpu":
         stretches = STRETCHES if operation in _SKIMMING else (Setting.stretch,)
-        builds = (False, True) if _host.has_avx2() else (False,)
-        return [Setting("cpu", avx2=avx2, stretch=stretch) for avx2 in builds for stretch in stretches]
+        avx2_choices = (False, True) if _host.has_avx2() else (False,)
+        return [Setting("cpu", avx2=avx2, stretch=stretch) for avx2 in avx2_choices for stretch in stretches]
     shapes = _TRITON_SHAPES if variant == "triton" else [(block, block) for block in _CPP_BLOCKS]
     single = [Setting(variant, block, threads) for block, threads in shapes]
     spread = [replace(setting, spread=True) for setting in single]
@@ -26,9 +26,10 @@ def candidates(variant: str, operation: str, *, amd: bool = False) -> list[Setti
         # One block of four waves has an execution unit for each. The largest grid puts about two on each of an MI300X.
         single.append(Setting(variant, waves_per_eu=1))
         spread.append(Setting(variant, spread=True, waves_per_eu=2))
-    phases = PHASES[operation]
+    if PHASES[operation] == ONE_BLOCK:
+        return single
     # A kernel of one phase pays nothing to spread, and takes one block anyway when that is enough.
-    return single if phases == ONE_BLOCK else spread if phases == 1 else single + spread
+    return spread if PHASES[operation] == 1 else single + spread
 
 
 def builds(variant: str, operation: str, *, amd: bool = False) -> list[Setting]:

@@ -7,11 +7,11 @@ Every operation has a few forms, such as page sizes and orders of ids, since one
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import numpy as np
 import torch
 
+from fusedpool.bench.trial import Call
 from fusedpool.kernels.backends import BackendChoice
 from fusedpool.kernels.device import Device
 from fusedpool.kernels.launcher import WORDS_PER_ITEM
@@ -23,12 +23,14 @@ from fusedpool.pools.state import StatePool
 from fusedpool.pools.unified import UnifiedPool
 from fusedpool.pools.window import WindowPool
 
-Call = Callable[[], Any]
 Form = Callable[[Device, BackendChoice], "Workload"]
+SetUp = Callable[[WindowPool, torch.Tensor], Call]  # takes an empty pool and request table, and gives the timed call
 
 SIZES, QUICK_SIZES = (64, 512, 4096, 32_768, 262_144), (64, 1024, 16_384)
 MAX_SIZE = 1 << 20
 _MAX_ROWS = 4096  # of a decode batch
+# (page size, scattered). A fresh pool gives consecutive ids, and one that has served for a while gives scattered ones.
+_PAGE_FORMS = ((1, False), (1, True), (16, True))
 _ROW_VERBS = ("commit", "donate", "release_states", "held")  # One block does the rows, so their work is always 1.
 _TAKING_VERBS = ("acquire", "track")  # The same, plus the zeroing of a unified pool's blocks.
 _MARKER_VERBS = ("fill_slots", "count_mismatches")
@@ -62,8 +64,10 @@ def forms_of(operation: str, size: int) -> list[Form]:
         return [partial(_zeroing, operation, size)]
     if operation in _ROW_VERBS + _TAKING_VERBS:
         return [partial(_states, operation, num_rows) for num_rows in (8, 256)]
-    # A fresh pool gives consecutive ids, and one that has served for a while gives scattered ones.
-    return [partial(_pages, operation, size, *form) for form in ((1, False), (1, True), (16, True))]
+    if operation == "step" and size > _MAX_ROWS:  # It frees long requests, which are this many pages at page size 1.
+        return [partial(_long_rows, operation, size, 1, scattered) for scattered in (False, True)]
+    build = _decode_batch if operation in ("decode", "step") else _long_rows
+    return [partial(build, operation, size, page_size, scattered) for page_size, scattered in _PAGE_FORMS]
 
 
 def _bytes(tensor: torch.Tensor) -> bytes:
@@ -80,43 +84,49 @@ def _taken(slots: torch.Tensor | None) -> torch.Tensor:
     return slots
 
 
-def _pages(operation: str, size: int, page: int, scattered: bool, device: Device, backend: BackendChoice) -> Workload:
-    tokens = size
-    if operation in ("release", "evict", "free_segments"):  # Their work is pages, and the unmapping of each.
-        tokens = max(size * WORDS_PER_ITEM // (WORDS_PER_ITEM + page), 1) * page
-    if operation in ("decode", "step"):
-        num_rows, width = min(size, _MAX_ROWS), 2 * page + 1
-    else:
-        num_rows = min(-(-tokens // 2048), 64)
-        width = tokens // num_rows
-    num_pages = num_rows * (width // page + 2)
-    pool = WindowPool(num_pages, num_pages, page, device=device, backend=backend)
-    table = torch.zeros(num_rows, width, dtype=torch.int32, device=pool.device)
-    rows, zeros, ends = np.arange(num_rows), np.zeros(num_rows, np.int64), np.full(num_rows, width)
-    lens = page + rows % page  # Of a decode batch: one row in `page` needs a fresh page.
-    ids, order = _shuffled(num_pages, device) + 1, _shuffled(num_rows * width, device)
-    padding = torch.zeros(num_rows, dtype=torch.int64, device=pool.device)
+def _on_table(
+    shape: tuple[int, int], page_size: int, scattered: bool, device: Device, backend: BackendChoice, set_up: SetUp
+) -> Workload:
+    """A window pool that can fill a request table of `shape`."""
+    num_pages = shape[0] * (shape[1] // page_size + 2)
+    pool = WindowPool(num_pages, num_pages, page_size, device=device, backend=backend)
+    table = torch.zeros(shape, dtype=torch.int32, device=pool.device)
+    page_ids = _shuffled(num_pages, device) + 1
 
     def prepare() -> Call:
         pool.clear()
         table.zero_()
         if scattered:
             for ring in pool._core.state.rings:
-                ring.ids.copy_(ids)
+                ring.ids.copy_(page_ids)
+        return set_up(pool, table)
+
+    return Workload(prepare, lambda: [*device_state(pool), _bytes(table)])
+
+
+def _long_rows(
+    operation: str, size: int, page_size: int, scattered: bool, device: Device, backend: BackendChoice
+) -> Workload:
+    num_tokens = size
+    if operation in ("release", "evict", "free_segments"):  # Their work is pages, and the unmapping of each.
+        num_tokens = max(size * WORDS_PER_ITEM // (WORDS_PER_ITEM + page_size), 1) * page_size
+    num_rows = min(-(-num_tokens // 2048), 64)
+    width = num_tokens // num_rows
+    rows, zeros, ends = np.arange(num_rows), np.zeros(num_rows, np.int64), np.full(num_rows, width)
+    order = _shuffled(num_rows * width, device)
+    padding = torch.zeros(num_rows, dtype=torch.int64, device=device.torch_device)
+
+    def set_up(pool: WindowPool, table: torch.Tensor) -> Call:
         if operation == "alloc":
             return partial(pool.alloc, num_rows * width)
         if operation == "extend":
             return partial(pool.extend, table, rows, zeros, ends)
         if operation == "append":
             return partial(pool.append, padding, zeros, ends)
-        if operation in ("decode", "step"):
-            pool.extend(table, rows, zeros, lens)
-            if operation == "decode":
-                return partial(pool.decode, table, rows, lens + 1)
-            few = num_rows // 16 + 1
-            finished = rows[:few], zeros[:few], lens[:few]
-            leaving = rows[few : 2 * few], zeros[few : 2 * few], zeros[few : 2 * few] + page
-            return partial(pool.step, table, rows[few:], lens[few:] + 1, release=finished, evict=leaving)
+        if operation == "step":  # The first row finishes, and the others leave their prompts behind the window.
+            pool.extend(table, rows, zeros, ends - 1)
+            finished, leaving = (rows[:1], zeros[:1], ends[:1] - 1), (rows[1:], zeros[1:], ends[1:] - 1)
+            return partial(pool.step, table, rows[1:], ends[1:], release=finished, evict=leaving)
         slots = _taken(pool.extend(table, rows, zeros, ends))
         if operation in ("release", "evict"):
             return partial(getattr(pool, operation), table, rows, zeros, ends)
@@ -130,7 +140,25 @@ def _pages(operation: str, size: int, page: int, scattered: bool, device: Device
             return partial(pool.remap, slots, peers)
         return partial(getattr(pool, operation), slots)
 
-    return Workload(prepare, lambda: [*device_state(pool), _bytes(table)])
+    return _on_table((num_rows, width), page_size, scattered, device, backend, set_up)
+
+
+def _decode_batch(
+    operation: str, num_rows: int, page_size: int, scattered: bool, device: Device, backend: BackendChoice
+) -> Workload:
+    rows, zeros = np.arange(num_rows), np.zeros(num_rows, np.int64)
+    lens = page_size + rows % page_size  # One row in `page_size` needs a fresh page.
+
+    def set_up(pool: WindowPool, table: torch.Tensor) -> Call:
+        pool.extend(table, rows, zeros, lens)
+        if operation == "decode":
+            return partial(pool.decode, table, rows, lens + 1)
+        few = num_rows // 16 + 1
+        finished = rows[:few], zeros[:few], lens[:few]
+        leaving = rows[few : 2 * few], zeros[few : 2 * few], zeros[few : 2 * few] + page_size
+        return partial(pool.step, table, rows[few:], lens[few:] + 1, release=finished, evict=leaving)
+
+    return _on_table((num_rows, 2 * page_size + 1), page_size, scattered, device, backend, set_up)
 
 
 def _state_call(operation: str, states: StatePool, rows: list[int]) -> Call:

@@ -82,7 +82,8 @@ def test_every_workload_passes_each_host_candidate_and_catches_one_that_does_not
 
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_a_workload_has_the_size_that_the_launcher_will_see(operation):
-    for size in sizes_for(operation, quick=True):
+    of_traces = (32_768,) if operation == "step" else ()  # A step that frees long requests is far larger than a batch.
+    for size in (*sizes_for(operation, quick=True), *of_traces):
         for form in forms_of(operation, size):
             traffic = Traffic()
             call = form(host(), traffic.backend).prepare()
