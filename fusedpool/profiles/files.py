@@ -22,29 +22,30 @@ _REPORTS = {
 
 def summarize_paths(paths: Sequence[Path], on_progress: Callable[[float], None] = lambda share: None) -> Summary:
     """One summary of all the profiles in `paths`, which must come from one tool."""
-    tally, read = Tally(), dict[Path, str]()
+    tally = Tally()
+    tools: dict[Path, str] = {}  # of the files that have been read
     try:
-        found = {file.resolve(): (file, file == path) for path in paths for file in _files_in(path)}
+        files = {file.resolve(): file for path in paths for file in _files_in(path)}.values()
+        named = {path.resolve() for path in paths}
         num_seen = 0
         # Sorted, so that a rocprofv3 process's files come together, and only one timeline is in memory at a time.
-        ordered = sorted(found.values(), key=lambda entry: (process_of(entry[0]), entry))
-        for _, files in groupby(ordered, lambda entry: process_of(entry[0])):
-            shared = Timeline()
-            for file, named in files:
+        for _, group in groupby(sorted(files, key=lambda file: (process_of(file), file)), process_of):
+            process = Timeline()
+            for file in group:
                 try:
-                    read[file] = _read(file, tally, shared)
+                    tools[file] = _read(file, tally, process)
                 except NotAProfile:
-                    if named:
+                    if file.resolve() in named:
                         raise
-                _check_one_tool(read)
+                _check_one_tool(tools)
                 num_seen += 1
-                on_progress(num_seen / len(found))
-            tally.add(shared)
+                on_progress(num_seen / len(files))
+            tally.add(process)
     except OSError as error:
         raise ProfileError(f"cannot read {error.filename or paths[0]}: {error.strerror or error}") from None
-    if not read:
+    if not tools:
         raise NotAProfile(f"{paths[0]} holds no nsys SQLite export, rocprofv3 CSV trace or torch trace")
-    return tally.summary(next(iter(read.values())), [str(file) for file in read])
+    return tally.summary(next(iter(tools.values())), [str(file) for file in tools])
 
 
 def _files_in(path: Path) -> Iterator[Path]:
@@ -58,7 +59,8 @@ def _files_in(path: Path) -> Iterator[Path]:
         yield path
 
 
-def _read(path: Path, tally: Tally, shared: Timeline) -> str:
+def _read(path: Path, tally: Tally, process: Timeline) -> str:
+    """Add a whole timeline to `tally`, or one of rocprofv3's parts to `process`. Gives the tool's name."""
     with path.open("rb") as file:
         head = file.read(4096)
     if not head:
@@ -69,12 +71,12 @@ def _read(path: Path, tally: Tally, shared: Timeline) -> str:
     if head.startswith(GZIP_MAGIC) or _JSON.match(head.decode(json.detect_encoding(head), "replace")):
         tally.add(read_kineto(path))
         return "torch"
-    read_rocprof(path, shared)
+    read_rocprof(path, process)
     return "rocprofv3"
 
 
-def _check_one_tool(read: dict[Path, str]) -> None:
-    if read:
-        first, last = next(iter(read)), next(reversed(read))
-        if read[first] != read[last]:
-            raise ProfileError(f"{first} is from {read[first]} and {last} from {read[last]}; name one tool's files")
+def _check_one_tool(tools: dict[Path, str]) -> None:
+    if tools:
+        first, last = next(iter(tools)), next(reversed(tools))
+        if tools[first] != tools[last]:
+            raise ProfileError(f"{first} is from {tools[first]} and {last} from {tools[last]}; name one tool's files")

@@ -15,7 +15,7 @@ _READS = {
     f"aten::{name}"
     for name in ("_local_scalar_dense", "nonzero", "masked_select", "_unique2", "unique_consecutive", "equal")
 }
-_MAX_MICROSECONDS = 1 << 63
+_MAX_NUMBER = 1 << 63
 
 
 def read_kineto(path: Path) -> Timeline:
@@ -60,17 +60,24 @@ def _add(event: object, timeline: Timeline) -> None:
     if duration < 0:
         raise ValueError(f"dur is {event['dur']}, which is negative")
     args = event["args"] if isinstance(event.get("args"), dict) else {}
-    thread, link = (str(event.get("pid")), str(event.get("tid"))), as_count(args.get("correlation"))
+    thread, link = (str(event.get("pid")), str(event.get("tid"))), _count(args.get("correlation"))
     if is_range:
         timeline.add_range(name, start, start + duration, thread, _size(args.get("Concrete Inputs")))
     elif category == "kernel":
         timeline.kernels.append(Kernel(name, duration, link))
     elif category == "gpu_memcpy":
-        timeline.copies.append(Copy(duration, link, as_count(args.get("bytes")), "Device -> Pageable" in name))
+        timeline.copies.append(Copy(duration, link, _count(args.get("bytes")), "Device -> Pageable" in name))
     elif category in _CALLS:
         timeline.calls.append(Call(name, start, start + duration, thread, link))
     else:
         timeline.reads.append(Call(name, start, start + duration, thread, None))
+
+
+def _count(value: object) -> int | None:
+    """A tool that rewrites a trace may spell 7 as 7.0."""
+    if isinstance(value, Decimal) and 0 <= value < _MAX_NUMBER and value == int(value):
+        return int(value)
+    return as_count(value)
 
 
 def _size(inputs: object) -> int | None:
@@ -81,6 +88,6 @@ def _size(inputs: object) -> int | None:
 
 def _nanoseconds(event: dict[str, Any], key: str) -> int:
     value: Any = event.get(key)
-    if type(value) not in (int, Decimal) or not -_MAX_MICROSECONDS < value < _MAX_MICROSECONDS:
+    if type(value) not in (int, Decimal) or not -_MAX_NUMBER < value < _MAX_NUMBER:
         raise ValueError(f"{key} is {value!s:.40}, not a number of microseconds")
     return round(Decimal(value) * 1000)

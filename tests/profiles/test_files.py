@@ -89,6 +89,13 @@ def test_a_ranges_size_follows_any_kind_of_space(tmp_path):
     assert [(row.name, row.mean_size) for row in summarize_paths([tmp_path]).by_operation] == [("free", 7)]
 
 
+def test_a_torch_trace_reads_the_same_with_a_point_in_its_whole_numbers(tmp_path):
+    trace = write_torch(tmp_path) / "torch-1.json"
+    plain = summarize_paths([trace])
+    trace.write_text(re.sub(r'("(?:correlation|bytes)": \d+)', r"\1.0", trace.read_text()))
+    assert summarize_paths([trace]) == plain and (plain.kernels_without_launch, plain.copy_bytes) == (1, 72)
+
+
 def test_an_export_may_lack_a_table(tmp_path):
     summary = summarize_paths([change(write_nsys(tmp_path), "DROP TABLE CUPTI_ACTIVITY_KIND_KERNEL")])
     assert (summary.kernels, summary.ranges) == (0, 5)
@@ -129,6 +136,12 @@ def test_a_gzipped_trace_is_read_and_a_cut_one_refused(tmp_path):
 def test_a_file_named_twice_counts_once(tmp_path):
     kernels = write_rocprofv3(tmp_path) / "host" / ".." / "host" / "1_kernel_trace.csv"
     assert summarize_paths([tmp_path, kernels, kernels]).kernels == 5
+
+
+def test_a_named_file_that_is_no_profile_is_refused_though_its_folder_is_named_too(tmp_path):
+    agents = write_rocprofv3(tmp_path) / "host" / "1_agent_info.csv"
+    with pytest.raises(ProfileError, match=r"1_agent_info\.csv is not"):
+        summarize_paths([agents, tmp_path])
 
 
 def test_two_tools_files_are_not_added_together(tmp_path):
