@@ -9,7 +9,7 @@ import typer
 
 from fusedpool.bench import engine
 from fusedpool.bench.runner import describe_device
-from fusedpool.cli._terminal import InputError, console, print_error, print_json
+from fusedpool.cli._terminal import InputError, print_error, print_json, print_lines
 from fusedpool.sglang import status
 
 _COLUMNS = {
@@ -44,7 +44,7 @@ def bench_engine(model: str, settings: list[str], device: torch.device, backend:
             for side, cost in costs.items()
         ),
     ]
-    console().print("\n".join(lines), soft_wrap=True)
+    print_lines(*lines)
 
 
 def _parse(setting: str) -> tuple[str, Any]:

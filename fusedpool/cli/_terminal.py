@@ -5,44 +5,61 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from enum import StrEnum
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
+import torch
 import typer
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
+from fusedpool.kernels.backends import BACKENDS
+from fusedpool.kernels.device import Device, open_device
+
 JsonFlag = Annotated[
     bool, typer.Option("--json", help="Print one JSON object on standard output, and all else on standard error.")
 ]
 
+if TYPE_CHECKING:  # mypy cannot see the members of an enum that is made from a variable.
 
-class Backend(StrEnum):
-    auto = "auto"
-    cpu = "cpu"
-    reference = "reference"
-    triton = "triton"
-    cuda = "cuda"
-    hip = "hip"
+    class Backend(StrEnum):
+        auto = "auto"
+
+else:
+    Backend = StrEnum("Backend", BACKENDS)
 
 
 class InputError(Exception):
     """Bad input. A command raises it; `main` prints it as one line and exits with status 2."""
 
 
+def open_device_option(name: str | None) -> Device:
+    """What `--device` names, or else the GPU if there is one."""
+    if name is None:
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        return open_device(name)
+    except ValueError as error:
+        raise InputError(str(error)) from None
+
+
 def print_error(message: str) -> None:
-    _print_line(f"error: {message}")
+    _print_notice(f"error: {message}")
 
 
 def warn(message: str) -> None:
-    _print_line(f"warning: {message}")
+    _print_notice(f"warning: {message}")
 
 
-def _print_line(message: str) -> None:
-    # Not through rich, which wraps. A file name or a cell may hold line breaks and terminal escapes.
-    line = " ".join(part.strip() for part in message.splitlines())
-    print("".join(char if char.isprintable() else repr(char)[1:-1] for char in line), file=sys.stderr)
+def _print_notice(message: str) -> None:
+    # Not through rich, which wraps.
+    print(printable(" ".join(part.strip() for part in message.splitlines())), file=sys.stderr)
+
+
+def printable(text: str) -> str:
+    """A file name or a cell may hold line breaks, terminal escapes and bytes that are not text."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def print_json(result: Mapping[str, Any]) -> None:
@@ -54,14 +71,27 @@ def console(*, stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
-def print_table(header: Sequence[str], rows: Iterable[Sequence[str]], *, stderr: bool = False) -> None:
+def print_lines(*lines: str, style: str | None = None) -> None:
+    """Print each as one line, however long it is and whatever it holds."""
+    console().print("\n".join(map(printable, lines)), style=style, soft_wrap=True)
+
+
+def print_columns(rows: Sequence[Sequence[str]], aligns: str) -> None:
+    """For rows too wide for `print_table`, which would fold them. `aligns` has a < or > for each column."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (f"{cell:{align}{width}}" for cell, align, width in zip(row, aligns, widths, strict=True))
+        print_lines("  ".join(cells).rstrip())
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
     """Print labels in the first column and figures, aligned right, in the others."""
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, show_header=any(header))
     for index, name in enumerate(header):
         table.add_column(name, justify="right" if index else "left", overflow="fold")
     for row in rows:
         table.add_row(*row)
-    console(stderr=stderr).print(table)
+    console().print(table)
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from fusedpool.autotune import search
-from fusedpool.cli._terminal import console, print_json
+from fusedpool.cli._terminal import print_columns, print_json, print_lines
 from fusedpool.kernels.backends import variants_for
 from fusedpool.kernels.device import Device
 from fusedpool.kernels.identity import Key, key_of
@@ -63,7 +63,7 @@ def print_in_use(device: Device, operations: Sequence[str], as_json: bool) -> No
         )
         return
     _print_key(key)
-    print_line("".join(f"{source.origin} table {source.path} {source.status}\n" for source in sources))
+    print_lines(*(f"{source.origin} table {source.path} {source.status}" for source in sources), "")
     rows = [("operation", "up to", "setting", "from", "speed-up")]
     for operation, one in chosen.items():
         for bucket in one.buckets:
@@ -72,21 +72,9 @@ def print_in_use(device: Device, operations: Sequence[str], as_json: bool) -> No
     print_columns(rows, "<><<>")
 
 
-def print_columns(rows: Sequence[Sequence[str]], aligns: str) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print_line("  ".join(f"{cell:{a}{w}}" for cell, a, w in zip(row, aligns, widths, strict=True)).rstrip())
-
-
-def print_line(line: str) -> None:
-    console().print(line, soft_wrap=True)
-
-
 def _print_key(key: Key) -> None:
-    print_line(
-        f"{key.device} ({key.architecture}, {key.multiprocessors} processors); {key.compiler}; source {key.source_hash}"
-    )
-    print_line("")
+    hardware = f"{key.device} ({key.architecture}, {key.multiprocessors} processors)"
+    print_lines(f"{hardware}; {key.compiler}; source {key.source_hash}", "")
 
 
 def _gain(speedup: float | None) -> str:

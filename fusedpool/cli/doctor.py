@@ -9,8 +9,7 @@ import typer
 from typer import Option
 
 import fusedpool
-from fusedpool.cli._terminal import JsonFlag, console, print_error, print_json, progress
-from fusedpool.cli.tune import open_default_device
+from fusedpool.cli._terminal import JsonFlag, open_device_option, print_error, print_json, print_lines, progress
 from fusedpool.kernels import _host
 from fusedpool.kernels.backends import BACKENDS, BackendError, variants_for, why_unusable
 from fusedpool.kernels.device import Device, GpuDevice
@@ -55,8 +54,9 @@ def doctor(
     Example:
       fusedpool doctor --json > doctor.json
     """
-    names = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count() * torch.cuda.is_available()))]
-    devices = [open_default_device(name) for name in (names if device is None else [device])]
+    num_gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    names = ["cpu", *(f"cuda:{index}" for index in range(num_gpus))] if device is None else [device]
+    devices = [open_device_option(name) for name in names]
     reports: list[DeviceReport] = []
     with progress("checking", len(devices) * len(_CHECKED)) as on_progress:
         for opened in devices:
@@ -131,4 +131,4 @@ def _print(reports: list[DeviceReport]) -> None:
             *(f"  {'ignored':12} {table}" for table in report.ignored_tables),
             *(f"  {name:12} {check.status}: {check.detail}" for name, check in report.backends.items()),
         ]
-    console().print("\n".join(lines), soft_wrap=True)
+    print_lines(*lines)

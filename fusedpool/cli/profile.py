@@ -9,7 +9,17 @@ import torch
 import typer
 from typer import Argument, Option
 
-from fusedpool.cli._terminal import InputError, JsonFlag, console, print_json, print_table, progress, warn
+from fusedpool.cli._terminal import (
+    InputError,
+    JsonFlag,
+    console,
+    print_json,
+    print_lines,
+    print_table,
+    printable,
+    progress,
+    warn,
+)
 from fusedpool.profiles.capture import Tool, capture, default_tool
 from fusedpool.profiles.files import summarize_paths
 from fusedpool.profiles.summary import Summary
@@ -17,12 +27,18 @@ from fusedpool.profiles.timeline import PREFIX, NotAProfile, ProfileError
 
 SHORT_REPLAY = "replay --burst 24x480x80 --model mamba-swa --window 64 --verify"
 OTHER_KERNELS_SHOWN = 10
+_WHY_EMPTY = {Tool.torch: ": no process called a pool", Tool.ncu: ": no fusedpool kernel ran on a GPU"}
+_HOW_TO_VIEW = {
+    Tool.nsys: "; open the .nsys-rep in nsys-ui",
+    Tool.ncu: "; open it in ncu-ui",
+    Tool.torch: "; open a trace at https://ui.perfetto.dev",
+}
 
 profile = typer.Typer(rich_markup_mode=None)
 
 
-@profile.callback()
-def _root() -> None:
+@profile.callback(invoke_without_command=True)
+def _root(context: typer.Context) -> None:
     """Capture a timeline in which each pool operation is a named range, or summarize one.
 
     \b
@@ -30,12 +46,14 @@ def _root() -> None:
       fusedpool profile run
       fusedpool profile summarize report.sqlite
     """
+    if context.invoked_subcommand is None:
+        print(context.get_help())
 
 
-@profile.command(context_settings={"allow_interspersed_args": False})
+@profile.command(short_help="Run a command under a profiler.", context_settings={"allow_interspersed_args": False})
 def run(
     command: Annotated[
-        list[str] | None, Argument(metavar="[-- COMMAND]", help="What to profile.  [default: a short replay]")
+        list[str] | None, Argument(metavar="COMMAND", help="What to profile, after --.  [default: a short replay]")
     ] = None,
     tool: Annotated[
         Tool | None, Option(case_sensitive=False, help="[default: nsys or rocprofv3 on a GPU that has it, else torch]")
@@ -62,13 +80,13 @@ def run(
     except ProfileError as error:
         raise InputError(str(error)) from None
     if status:
-        warn(f"{'the command' if tool is Tool.torch else f'{tool} or the command'} ended with status {status}")
+        culprit = "the command" if tool is Tool.torch else f"{tool} or the command"
+        warn(f"{culprit} ended with status {status}")
 
     files = sorted(str(file) for file in folder.rglob("*") if file.is_file())
     summary = None
     if not files:
-        cause = {Tool.torch: "no process called a pool", Tool.ncu: "no fusedpool kernel ran on a GPU"}.get(tool)
-        warn(f"{tool} wrote nothing to {folder}" + (f": {cause}" if cause and not status else ""))
+        warn(f"{tool} wrote nothing to {folder}" + ("" if status else _WHY_EMPTY.get(tool, "")))
     elif tool is not Tool.ncu:
         try:
             summary = _summarize([folder])
@@ -84,16 +102,14 @@ def run(
         )
     else:
         if summary:
-            console().print()
+            print_lines()
             _print_summary(summary)
         if files:
-            viewer = {Tool.nsys: "; open the .nsys-rep in nsys-ui", Tool.ncu: "; open it in ncu-ui"}
-            viewer[Tool.torch] = "; open a trace at https://ui.perfetto.dev"
-            console().print(f"\nThe profile is in {_printable(str(folder))}{viewer.get(tool, '')}", soft_wrap=True)
+            print_lines("", f"The profile is in {folder}{_HOW_TO_VIEW.get(tool, '')}")
     raise typer.Exit(status)
 
 
-@profile.command()
+@profile.command(short_help="Add a profile up, per operation and per kernel.")
 def summarize(
     paths: Annotated[
         list[Path],
@@ -128,9 +144,8 @@ def _summarize(paths: list[Path]) -> Summary:
 
 
 def _print_summary(summary: Summary) -> None:
-    out = console()
-    source = _printable(summary.files[0]) + (f" and {len(summary.files) - 1} more" if summary.files[1:] else "")
-    out.print(f"{summary.tool} profile: {source}", style="bold", soft_wrap=True)
+    source = summary.files[0] + (f" and {len(summary.files) - 1} more" if summary.files[1:] else "")
+    print_lines(f"{summary.tool} profile: {source}", style="bold")
     totals = [
         ("kernels", f"{summary.kernels:,} in {summary.kernel_time_ns:,} ns"),
         ("copies", f"{summary.copies:,} in {summary.copy_time_ns:,} ns"),
@@ -140,27 +155,17 @@ def _print_summary(summary: Summary) -> None:
         ("host syncs: in fusedpool / elsewhere", f"{summary.host_syncs:,} / {summary.other_host_syncs:,}"),
     ]
     print_table(("", ""), totals)
-    out.print()
+    print_lines()
     if summary.by_operation:
         _print_operations(summary)
     else:
-        out.print("There are no fusedpool ranges. FUSEDPOOL_PROFILE=1 switches them on.", soft_wrap=True)
+        print_lines("There are no fusedpool ranges. FUSEDPOOL_PROFILE=1 switches them on.")
     if summary.by_kernel:
-        out.print()
+        print_lines()
         _print_kernels(summary)
     if summary.by_sync:
-        out.print()
-        rows = [
-            (
-                row.operation,
-                _printable(row.call),
-                f"{row.calls:,}",
-                _us(row.host_time_ns),
-                "yes" if row.expected else "NO",
-            )
-            for row in summary.by_sync
-        ]
-        print_table(("host sync in", "call", "calls", "host us", "expected"), rows)
+        print_lines()
+        _print_syncs(summary)
 
 
 def _print_operations(summary: Summary) -> None:
@@ -189,12 +194,17 @@ def _print_kernels(summary: Summary) -> None:
     ]
     print_table(("kernel", "calls", "host us", "device us"), rows)
     if len(others) > OTHER_KERNELS_SHOWN:
-        console().print(f"and {len(others) - OTHER_KERNELS_SHOWN:,} more; --json lists them all")
-    if summary.kernels_without_launch:
-        note = (
-            f"{summary.kernels_without_launch:,} kernels have no launch in the profile, so no host time or operation."
-        )
-        console().print(note, soft_wrap=True)
+        print_lines(f"and {len(others) - OTHER_KERNELS_SHOWN:,} more; --json lists them all")
+    if count := summary.kernels_without_launch:
+        print_lines(f"{count:,} kernels have no launch in the profile, so no host time or operation.")
+
+
+def _print_syncs(summary: Summary) -> None:
+    rows = [
+        (row.operation, printable(row.call), f"{row.calls:,}", _us(row.host_time_ns), "yes" if row.expected else "NO")
+        for row in summary.by_sync
+    ]
+    print_table(("host sync in", "call", "calls", "host us", "expected"), rows)
 
 
 def _us(nanoseconds: int) -> str:
@@ -203,9 +213,5 @@ def _us(nanoseconds: int) -> str:
 
 def _shortened(name: str, width: int) -> str:
     """C++ names are long, and templates differ anywhere, so drop what they all have first."""
-    name = _printable(name).removeprefix("void ").replace("at::native::", "").replace("<unnamed>::", "")
+    name = printable(name).removeprefix("void ").replace("at::native::", "").replace("<unnamed>::", "")
     return name if len(name) <= width else f"{name[: width - 3]}..."
-
-
-def _printable(text: str) -> str:
-    return "".join(char if char.isprintable() else "?" for char in text)

@@ -16,8 +16,14 @@ def test_help_gives_an_example(run, command):
     assert f"fusedpool {command}" in out.partition("Example")[2]
 
 
-def test_no_arguments_prints_the_help(run):
-    assert run("") == run("--help")
+@pytest.mark.parametrize("group", ["", "profile"])
+def test_no_command_prints_the_help(run, group):
+    assert run(group) == run(f"{group} --help")
+
+
+@pytest.mark.parametrize("group", ["", "profile"])
+def test_the_list_of_commands_cuts_no_summary_short(run, group):
+    assert "..." not in run(f"{group} --help").out.partition("Commands:")[2]
 
 
 @pytest.mark.parametrize("words", ["replai", "--nope", "replay --model moe", "replay --limit"])

@@ -72,7 +72,36 @@ def test_a_trace_gives_the_sizes_and_other_operations_keep_their_settings(run, m
     sizes = {name: [size["size"] for size in entry["sizes"]] for name, entry in operations.items()}
     assert (sizes["extend"], sizes["append"], sizes["decode"]) == ([2048], [2048], [8])
     assert set(read_table(table_path).operations) == {*sizes, "held"} > set(sizes)
-    assert "gives no sizes for remap" in run(f"{TUNE} --op remap --trace", trace).err
+
+
+def test_a_named_operation_that_the_trace_never_calls_is_not_passed_over_in_silence(run, trace, table_path):
+    status, _, err = run(f"{TUNE} --quick --op remap --trace", trace)
+    assert status == 2 and "gives no sizes for remap; it does for alloc, extend" in err
+    status, _, err = run(f"{TUNE} --quick --op remap --op decode --trace", trace)
+    assert (status, set(read_table(table_path).operations)) == (0, {"decode"})
+    assert err.startswith("warning: this trace gives no sizes for remap;")
+
+
+def test_a_trace_that_calls_no_kernel_says_so(run, trace):
+    trace.write_text(trace.read_text().replace("250,3", "0,0"))
+    status, _, err = run(f"{TUNE} --trace", trace)
+    assert (status, err) == (2, "error: no request of this trace takes a slot, so it gives no sizes\n")
+
+
+@pytest.mark.parametrize(("unit", "largest_batch"), [("s", 1), ("us", 8)])
+def test_the_time_unit_decides_which_requests_of_a_trace_run_together(run, trace, unit, largest_batch):
+    trace.write_text("timestamp,ContextTokens,GeneratedTokens\n" + "".join(f"{n},250,3\n" for n in range(8)))
+    status, out, err = run(f"{TUNE} --quick --json --op decode --time-unit {unit} --trace", trace)
+    assert (status, err, json.loads(out)["operations"]["decode"]["sizes"][-1]["size"]) == (0, "", largest_batch)
+
+
+@pytest.mark.parametrize(("old", "new", "cause"), [("{", "", "is corrupt"), ('_hash": "', '_hash": "0', "is stale")])
+def test_a_table_that_loses_its_other_entries_is_named(run, table_path, old, new, cause):
+    run(f"{TUNE} --quick --op donate")
+    table_path.write_text(table_path.read_text().replace(old, new))
+    status, _, err = run(f"{TUNE} --quick --op held")
+    assert (status, set(read_table(table_path).operations), err.count("\n")) == (0, {"held"}, 1)
+    assert err.startswith(f"warning: tuned table {table_path} {cause}")
 
 
 def test_show_says_why_a_table_is_not_used(run, table_path):
@@ -80,6 +109,13 @@ def test_show_says_why_a_table_is_not_used(run, table_path):
     result = json.loads(run(f"{TUNE} --show --json").out)
     assert result["tuning"] == "default"
     assert [table["status"][:14] for table in result["tables"]] == ["is corrupt: it", "does not exist"]
+
+
+def test_a_folders_name_is_printed_as_one_line_whatever_it_holds(run, monkeypatch, tmp_path):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setenv("FUSEDPOOL_TUNED_DIR", str(tmp_path / "a\nb\udcff"))
+    for words in (f"{TUNE} --quick --op held", f"{TUNE} --show", "doctor --device cpu"):
+        assert r"a\nb\udcff" in run(words).out
 
 
 def test_a_newer_table_is_never_written_over(run, table_path):
@@ -103,6 +139,7 @@ def test_a_folder_that_cannot_be_written_is_refused_before_tuning(run, monkeypat
         ("--trace absent.csv", "absent.csv"),
         ("--show --compile-only", "not both"),
         ("--show --quick", "tunes nothing"),
+        ("--time-unit ms", "goes with --trace"),
         ("--target sm_90", "goes with --compile-only"),
         ("--compile-only", "needs a target"),
         ("--compile-only --target H100", "like sm_90"),
