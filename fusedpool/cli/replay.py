@@ -21,7 +21,8 @@ from fusedpool.cli._terminal import (
     warn,
 )
 from fusedpool.replay.config import MAX_POOL_TOKENS, MAX_STATE_SLOTS, Config
-from fusedpool.replay.fit import Fit, fit_sizes, sglang_flags
+from fusedpool.replay.fit import Fit, fit_sizes
+from fusedpool.replay.flags import sglang_flags
 from fusedpool.replay.reader import read_trace
 from fusedpool.replay.report import Report, run_replay
 from fusedpool.replay.trace import MAX_TOKENS, ReplayError, Trace, burst
@@ -111,7 +112,8 @@ def replay(
         float, Option(callback=_share, metavar="X", help="Share of future output that admission sets aside.")
     ] = Config.output_ratio,
     max_running: Annotated[
-        int | None, Option(min=1, metavar="N", help="Most requests that run at once.  [default: up to 1024]")
+        int | None,
+        Option(min=1, metavar="N", help="Most requests that run, or idle in a session.  [default: up to 1024]"),
     ] = None,
     chunk_tokens: Annotated[
         int, Option(min=1, max=MAX_TOKENS, metavar="N", help="Most tokens in a prefill step.")
@@ -211,7 +213,7 @@ def replay(
                 keep_timeline=bool(plot),
                 on_progress=on_progress,
             )
-        _print_report(report, config, None if report.failed else found, as_json)
+        _print_report(requests, config, report, None if report.failed else found, as_json)
         _print_problems(report)
         if plot:
             save_plot(report, timeline, plot)
@@ -229,8 +231,8 @@ def _load(path: str | None, burst_shape: str | None, limit: int | None, time_uni
     raise InputError("give either a trace file or --burst, such as --burst 256x4096x3072" + ", not both" * bool(path))
 
 
-def _print_report(report: Report, config: Config, fit: Fit | None, as_json: bool) -> None:
-    flags = sglang_flags(report, config)
+def _print_report(trace: Trace, config: Config, report: Report, fit: Fit | None, as_json: bool) -> None:
+    flags = sglang_flags(trace, config, report) if fit else None
     if as_json:
         fitted = {"max_wait": fit.max_wait, "replays": fit.replays, "sglang_flags": flags} if fit else None
         print_json(asdict(report) | {"fit": fitted})

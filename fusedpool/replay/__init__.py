@@ -5,5 +5,5 @@ config          settings and a Trace  -> Sizes
 scheduler       who runs when: from `waiting`, with the prefix `cache`, on `memory`
 memory          makes every call on the `pools`, and keeps the `markers`
 report, plot    what came of it
-fit             the smallest Sizes that carry a Trace
+fit, flags      the smallest Sizes that carry a Trace, and SGLang's flags for them
 """

@@ -1,4 +1,4 @@
-"""`--fit`: the smallest pools that carry a trace, found by replaying it, and SGLang's flags for them."""
+"""`--fit`: the smallest pools that carry a trace, found by replaying it."""
 
 import math
 from collections.abc import Callable
@@ -60,30 +60,6 @@ def fit_sizes(
             if report.failed:
                 return Fit(sizes=sizes, max_wait=max_wait, replays=replays)
     return Fit(sizes=sizes, max_wait=max_wait, replays=replays)
-
-
-def sglang_flags(report: Report, config: Config) -> str:
-    """Flags that give SGLang 1.0.1 pools of at least the report's sizes."""
-    page, running = config.page_size, max(report.peak_running, 1)
-    flags = [f"--page-size {page}", f"--max-running-requests {running}"]
-    if report.unified:
-        # SGLang cuts its own buffer from the real model's bytes, and no flag gives its size in tokens' worth.
-        flags.append("--enable-unified-memory")
-    else:
-        # SGLang refuses a window pool that is larger than the full one, or no larger than a window and a page.
-        window = max(report.pool_tokens["window"], (config.window // page + 2) * page) if config.windowed else 0
-        full = max(report.pool_tokens["full"], window)
-        flags.append(f"--max-total-tokens {full}")
-        if window:
-            # Just above the quotient, since SGLang rounds the product down.
-            flags.append(f"--swa-full-tokens-ratio {min(window * 10_000 // full + 1, 10_000) / 10_000:g}")
-    if report.state_slots:
-        # SGLang lets one request run for every 4 slots if lazy, and every 5 if not.
-        slots = max(report.state_slots, running * (4 if config.policy == "lazy" else 5))
-        flags.append(f"--max-mamba-cache-size {slots}")
-    if config.stateful:
-        flags.append(f"--mamba-radix-cache-strategy extra_buffer{'_lazy' * (config.policy == 'lazy')}")
-    return " ".join(flags)
 
 
 def _carries(report: Report, max_wait: float) -> bool:

@@ -47,6 +47,7 @@ class Report:
     steps: int
     retractions: int
     peak_running: int
+    peak_rows: int
     mean_running: float
     cache_hit_rate: float
     spills: int
@@ -140,6 +141,7 @@ def run_replay(
         steps=record.steps,
         retractions=record.retractions,
         peak_running=record.peak_running,
+        peak_rows=record.peak_rows,
         mean_running=round(record.mean_running(), 3),
         cache_hit_rate=record.cached_tokens / max(int(trace.prompts[admitted].sum()), 1),
         spills=scheduler.cache.spills,

@@ -60,7 +60,9 @@ class Scheduler:
                 raise Stalled("nothing runs, yet a request that fits the empty pools was refused")
             return  # all were rejected
         self.now += self._config.step_seconds(num_tokens)
-        self._record.step(self.now, self._memory.free(), len(self.running), len(self._waiting))
+        self._record.step(
+            self.now, self._memory.free(), len(self.running), len(self._memory.idle()), len(self._waiting)
+        )
         self._finish()
         self._memory.tick()
 
