@@ -32,8 +32,11 @@ _COLUMNS = {
     "prompt length": ("ContextTokens", "input_length", "Request tokens", "input_tokens", "prompt_tokens"),
     "output length": ("GeneratedTokens", "output_length", "Response tokens", "output_tokens", "completion_tokens"),
 }
-# The unit of timestamps that count from the start of the trace, by the prompt column of the format that has them.
-_RELATIVE_UNITS = {"inputlength": "ms", "requesttokens": "s"}
+# The unit of timestamps that count from the start of the trace, by Mooncake's and BurstGPT's columns.
+_RELATIVE_UNITS = {
+    ("timestamp", "inputlength", "outputlength"): "ms",
+    ("timestamp", "requesttokens", "responsetokens"): "s",
+}
 _ENCODINGS = (
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
     ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
@@ -71,7 +74,8 @@ def read_trace(path: str, *, limit: int | None = None, time_unit: str | None = N
     name = "standard input" if path == "-" else path
     times, prompts, outputs = array("d"), array("q"), array("q")
     prefixes: list[Ints] = []
-    dated, prompt_column = False, ""
+    dated = False
+    columns: Sequence[str] = ()
     try:
         with _open_text(path) as text:
             lines = _Lines(text)
@@ -82,7 +86,7 @@ def read_trace(path: str, *, limit: int | None = None, time_unit: str | None = N
                     time, is_date, prompt, output, blocks = _parse(row)
                     if times and is_date != dated:
                         raise ValueError(f"{row.names[0]} mixes dates and plain numbers")
-                    dated, prompt_column = is_date, row.names[1]
+                    dated, columns = is_date, row.names
                     times.append(time)
                     prompts.append(prompt)
                     outputs.append(output)
@@ -98,7 +102,7 @@ def read_trace(path: str, *, limit: int | None = None, time_unit: str | None = N
     if not times:
         raise ReplayError(f"{name}: the file holds no requests")
 
-    unit = "s" if dated else time_unit or _guess_unit(name, min(times), prompt_column)
+    unit = "s" if dated else time_unit or _guess_unit(name, min(times), columns)
     # Whole microseconds, so that spelling does not change the replay.
     arrivals = np.round((np.asarray(times) - min(times)) * SECONDS_PER_UNIT[unit], 6)
     return _in_order(Trace(name, arrivals, np.asarray(prompts), np.asarray(outputs)), prefixes, limit)
@@ -113,14 +117,15 @@ def _in_order(trace: Trace, prefixes: list[Ints], limit: int | None) -> Trace:
     return Trace(trace.name, trace.arrivals[order], trace.prompts[order], trace.outputs[order], ordered)
 
 
-def _guess_unit(name: str, earliest: float, prompt_column: str) -> str:
+def _guess_unit(name: str, earliest: float, columns: Sequence[str]) -> str:
     # Unix times since 1998 are told apart by size alone.
     for unit, seconds in reversed(SECONDS_PER_UNIT.items()):
         if earliest * seconds >= 9e8:
             return unit
-    if _key(prompt_column) not in _RELATIVE_UNITS:
-        warnings.warn(f"{name}: reading timestamps as seconds; if they are not, pass --time-unit", stacklevel=3)
-    return _RELATIVE_UNITS.get(_key(prompt_column), "s")
+    if known := _RELATIVE_UNITS.get(tuple(map(_key, columns))):
+        return known
+    warnings.warn(f"{name}: reading timestamps as seconds; if they are not, pass --time-unit", stacklevel=3)
+    return "s"
 
 
 @contextmanager

@@ -101,8 +101,11 @@ def test_the_order_of_tied_rows_does_not_change_the_trace(read):
     assert read(HEADER + rows[0] + rows[1]) == read(HEADER + rows[1] + rows[0])
 
 
-def test_a_time_unit_that_the_format_does_not_give_is_warned_of_and_can_be_set(read):
-    content = HEADER + "0,1,1\n500,1,1\n"
+@pytest.mark.parametrize(
+    "header", [HEADER, "arrival_time,input_length,output_length\n", "timestamp,input_length,output_tokens\n"]
+)
+def test_a_time_unit_that_the_format_does_not_give_is_warned_of_and_can_be_set(read, header):
+    content = header + "0,1,1\n500,1,1\n"
     with pytest.warns(UserWarning, match="--time-unit"):
         assert read(content)[1][0] == 500
     assert read(content, time_unit="ms")[1][0] == 0.5
