@@ -1,4 +1,4 @@
-"""Builds the two extensions. They need a C++17 compiler and Python's headers, and do not link against torch."""
+"""Builds the extensions. They need a C++17 compiler and Python's headers, and do not link against torch."""
 
 from glob import glob
 
@@ -13,6 +13,6 @@ setup(
             extra_compile_args=["-std=c++17", "-O3", "-g0", "-Wall", "-Wextra", "-fvisibility=hidden"],
             language="c++",
         )
-        for name, source in {"_host": "module.cpp", "_planner": "planner.cpp"}.items()
+        for name, source in {"_host": "module.cpp", "_planner": "planner.cpp", "_guard": "guard.cpp"}.items()
     ]
 )

@@ -2,15 +2,15 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import torch
 
 from fusedpool.autotune.workloads import MAX_SIZE
-from fusedpool.kernels.arguments import Batch, Table
+from fusedpool.kernels.arguments import Step
 from fusedpool.kernels.backends import load_kernel
 from fusedpool.kernels.device import Device, Launch
-from fusedpool.kernels.launcher import Launcher, Words, reclaiming
+from fusedpool.kernels.launcher import Launcher, reclaiming
 from fusedpool.kernels.layout import PHASES
 from fusedpool.kernels.settings import default_buckets
 from fusedpool.kernels.state import View
@@ -35,15 +35,14 @@ class Traffic:
                 return super()._choose(operation, work)
 
             def step(
-                self, view: View, stamps: Words, table: Table, batches: Sequence[Batch], outs: Sequence[torch.Tensor]
+                self, view: View, stamp: int, table: torch.Tensor, step: Step, out: torch.Tensor, peers: torch.Tensor
             ) -> None:
                 """A server may make a step's three calls apart."""
-                released, evicted, decoded = batches
-                works = reclaiming(view, released.num_pages), reclaiming(view, evicted.num_pages), decoded.num_rows
+                works = reclaiming(view, step.released_pages), reclaiming(view, step.evicted_pages), step.num_rows
                 for operation, work in zip(("release", "evict", "decode"), works, strict=True):
                     if work:
                         calls[operation][work] += 1
-                super().step(view, stamps, table, batches, outs)
+                super().step(view, stamp, table, step, out, peers)
 
         defaults = {operation: default_buckets("cpu", PHASES[operation]) for operation in operations}
         return Recording("cpu", device, defaults, load_kernel)

@@ -14,7 +14,7 @@ import torch
 from fusedpool.bench.trial import Call
 from fusedpool.kernels.backends import BackendChoice
 from fusedpool.kernels.device import Device
-from fusedpool.kernels.launcher import WORDS_PER_ITEM
+from fusedpool.kernels.layout import WORDS_PER_ITEM
 from fusedpool.kernels.markers import count_mismatches, fill_slots
 from fusedpool.pools.base import Pool
 from fusedpool.pools.blocks import KVLayout, StateLayout

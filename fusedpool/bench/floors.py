@@ -38,14 +38,11 @@ class Floor:
     met: bool | None  # None where the items are rows, not runs of ids
 
 
-class _Touched(Device):
+def _touched() -> Device:
     """Its results have been written once, like the copy's target, so that no kernel is charged for page faults."""
-
-    def __init__(self) -> None:
-        super().__init__(torch.device("cpu"))
-
-    def empty(self, count: int, dtype: torch.dtype = torch.int64) -> torch.Tensor:
-        return super().empty(count, dtype).zero_()
+    device = Device(torch.device("cpu"))
+    device.empty = lambda count, dtype=torch.int64: torch.zeros(count, dtype=dtype)
+    return device
 
 
 class _Stopwatch:
@@ -144,8 +141,8 @@ def _scripts(watch: _Stopwatch) -> Iterator[tuple[str, Callable[[], Script]]]:
     for size in (1, 64):
         num_pages = NUM_TOKENS // size
         plain, windowed = (
-            PagePool(num_pages, size, device=_Touched(), backend=watch),
-            WindowPool(num_pages, num_pages, size, device=_Touched(), backend=watch),
+            PagePool(num_pages, size, device=_touched(), backend=watch),
+            WindowPool(num_pages, num_pages, size, device=_touched(), backend=watch),
         )
         yield f"page {size}", lambda pool=plain: _pages(pool, table)  # type: ignore[misc]
         yield f"page {size} window", lambda pool=windowed: _pages(pool, table)  # type: ignore[misc]

@@ -22,6 +22,7 @@ from fusedpool.pools.window import WindowPool
 TARGET_US = 15
 BATCH = 256
 _PAGE = 16
+_FINISHED = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,17 +55,21 @@ def _no_launches(device: devices.Device, operations: Iterable[str]) -> Backend:
 
 
 def _round(pool: WindowPool, states: StatePool) -> list[tuple[str, Callable[[], object]]]:
-    """Calls that leave the ledgers as they found them."""
-    table, slots = torch.zeros(BATCH, 4 * _PAGE, dtype=torch.int32), torch.arange(BATCH)
-    rows, zeros = np.arange(BATCH), np.zeros(BATCH, np.int64)
+    """Calls that leave the ledgers as they found them. One with no name only prepares the next."""
+    table, slots = torch.zeros(BATCH + _FINISHED, 4 * _PAGE, dtype=torch.int32), torch.arange(BATCH)
+    rows, zeros = np.random.default_rng(0).permutation(BATCH), np.zeros(BATCH, np.int64)
     old, new, newer = zeros + _PAGE - 1, zeros + _PAGE, zeros + _PAGE + 1
-    finished, leaving = (rows[:8], new[:8], new[:8], zeros[:8]), (rows[:16], zeros[:16], zeros[:16])  # of no pages
+    # In the step, some other requests finish, and one in a page's worth gives up a window page.
+    others, gone = BATCH + np.arange(_FINISHED), new * (np.arange(BATCH) < BATCH // _PAGE)
+    finished = others, zeros[:_FINISHED], new[:_FINISHED], zeros[:_FINISHED]
+    leaving = rows[gone > 0], zeros[gone > 0], new[gone > 0]
     return [
         ("extend", lambda: pool.extend(table, rows, zeros, old)),
         ("decode", lambda: pool.decode(table, rows, new)),
+        ("", lambda: pool.extend(table, *finished[:3])),
         ("step", lambda: pool.step(table, rows, newer, release=finished, evict=leaving)),
         ("translate", lambda: pool.translate(slots)),
-        ("evict", lambda: pool.evict(table, rows, zeros, new)),
+        ("evict", lambda: pool.evict(table, rows, gone, new)),
         ("release", lambda: pool.release(table, rows, zeros, newer, evicted=new)),
         ("free", lambda: pool.free(slots)),
         ("acquire", lambda: states.acquire(rows)),
@@ -86,4 +91,4 @@ def measure_python_costs(rounds: int) -> list[PythonCost]:
                 call()
                 samples[operation].append(perf_counter_ns() - began)
     medians = {operation: statistics.median(times) / 1e3 for operation, times in samples.items()}
-    return [PythonCost(operation=name, host_us=us, met=us < TARGET_US) for name, us in medians.items()]
+    return [PythonCost(operation=name, host_us=us, met=us < TARGET_US) for name, us in medians.items() if name]

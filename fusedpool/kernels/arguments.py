@@ -1,7 +1,11 @@
-"""Checks what callers pass, before anything changes. Kernels trust whatever has come through here."""
+"""Checks what callers pass, before anything changes. Kernels trust whatever has come through here.
+
+The planner in `host/` reads the host sequences, and vouches for plain tensors. Every other tensor is checked here.
+"""
 
 import operator
-from collections.abc import Sequence
+from array import array
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -13,6 +17,7 @@ from fusedpool.kernels.layout import MAX_ITEMS, MAX_SLOTS
 
 HostInts: TypeAlias = Sequence[int] | npt.NDArray[np.integer[Any]] | torch.Tensor
 Copies: TypeAlias = tuple[torch.Tensor | None, ...]
+TableWords: TypeAlias = tuple[int, ...]  # a table's address, steps in bytes and shape
 
 _INDEX_TYPES = (torch.int64, torch.int32)
 _ANY_TABLE = (0, 0, 0, MAX_SLOTS, MAX_SLOTS)
@@ -26,21 +31,38 @@ _COPY_NAMES = (
 )
 
 
-class Table(NamedTuple):
-    """A checked table."""
-
-    tensor: torch.Tensor
-    words: tuple[int, int, int, int, int]  # its address, steps in bytes and shape, as kernels take them
-
-
 class Batch(NamedTuple):
     """A checked batch of table rows, with the host's count of what it takes or frees."""
 
+    table: TableWords
     packed: bytes  # int32 columns, end to end: the rows, then each bound
     num_rows: int
     num_tokens: int
     num_pages: int
     num_peers: int
+
+
+class Step(NamedTuple):
+    """The three checked batches of a fused step."""
+
+    table: TableWords
+    packed: bytes  # int32 columns: the rows, starts and ends to release, the same to evict, the rows and new lengths
+    released_rows: int
+    released_pages: int
+    evicted_rows: int
+    evicted_pages: int
+    num_rows: int
+    num_pages: int
+    freed_peers: int  # those that the host can count
+    in_doubt: int  # 1 if the release may free more peers than that
+
+
+class Segments(NamedTuple):
+    """Checked runs of slots."""
+
+    tensors: Sequence[torch.Tensor]
+    packed: bytes  # int64, for each: the address and step of its pages' first slots, and how many those are
+    num_pages: int
 
 
 class StateRows(NamedTuple):
@@ -55,7 +77,7 @@ class StateRows(NamedTuple):
 _new = tuple.__new__  # A named tuple's own constructor is a Python function, which every call would pay for.
 
 
-def check_table(table: torch.Tensor, device: torch.device) -> Table:
+def check_table(table: torch.Tensor, device: torch.device) -> TableWords:
     address = check_tensor("table", table, device)
     if table.dtype is not torch.int32:
         raise TypeError(f"table must be int32, not {table.dtype}")
@@ -63,23 +85,25 @@ def check_table(table: torch.Tensor, device: torch.device) -> Table:
         (row_stride, column_stride), (num_rows, width) = table.stride(), table.shape
     except ValueError:
         raise ValueError(f"table must be [max_requests, max_len], not {list(table.shape)}") from None
-    return _new(Table, (table, (address, row_stride * 4, column_stride * 4, num_rows, width)))
+    return address, row_stride * 4, column_stride * 4, num_rows, width
 
 
 def plan_batch(
     verb: int,
     page_size: int,
-    table: Table,
+    device: torch.device,
+    table: torch.Tensor,
     rows: HostInts,
     first: HostInts,
-    second: HostInts | None = None,
-    window: HostInts | None = None,
-    copies: Copies = (),
+    second: HostInts | None,
+    window: HostInts | None,
+    copies: Copies,
 ) -> Batch:
-    batch = _new(Batch, _planner.plan(verb, page_size, table.words, rows, first, second, window))
+    words = _planner.table_words(table, device) or check_table(table, device)
+    batch = _planner.plan(Batch, verb, page_size, words, rows, first, second, window)
     for copy in copies:
         if copy is not None:
-            _check_copies(_COPY_NAMES[verb], copies, table.tensor.device, batch.num_rows)
+            _check_copies(_COPY_NAMES[verb], copies, device, batch.num_rows)
             break
     return batch
 
@@ -93,11 +117,40 @@ def plan_append(
     copies: Copies,
 ) -> Batch:
     """An extend with no table. The rows' last slots lead `copies`, in place of the rows."""
-    batch = _new(Batch, _planner.plan(APPEND, page_size, _ANY_TABLE, old_lens, old_lens, new_lens, window))
+    batch = _planner.plan(Batch, APPEND, page_size, _ANY_TABLE, old_lens, old_lens, new_lens, window)
     if copies[0] is None:
         raise TypeError("last_slots must be a tensor, not None")
     _check_copies(_COPY_NAMES[APPEND], copies, device, batch.num_rows)
     return batch
+
+
+def plan_step(
+    windowed: bool,
+    page_size: int,
+    device: torch.device,
+    table: torch.Tensor,
+    rows: HostInts,
+    new_lens: HostInts,
+    release: Sequence[HostInts] | None,
+    evict: Sequence[HostInts] | None,
+) -> Step:
+    words = _planner.table_words(table, device) or check_table(table, device)
+    return _planner.plan_step(Step, windowed, page_size, words, rows, new_lens, release, evict)
+
+
+def plan_segments(tensors: Iterable[torch.Tensor], page_size: int, device: torch.device) -> Segments:
+    if isinstance(tensors, torch.Tensor):
+        raise TypeError("free_segments takes a list of tensors; wrap a single run as [run]")
+    segments = tuple(tensors)
+    planned = _planner.plan_segments(segments, device, page_size)
+    if planned is None:
+        segments = tuple(check_index("each segment", tensor, device) for tensor in segments)
+        runs = array("q")
+        for segment in segments:
+            runs.extend((*index_words(segment, page_size), -(-segment.numel() // page_size)))
+        planned = runs.tobytes(), sum(runs[2::3])
+    check_count("the number of pages in one call", planned[1], 0, MAX_ITEMS)
+    return _new(Segments, (segments, *planned))
 
 
 def plan_rows(
@@ -126,6 +179,8 @@ def check_tensor(name: str, tensor: torch.Tensor, device: torch.device) -> int:
 
 def check_index(name: str, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """`tensor` as a vector of int32 or int64. Only a view that cannot be flattened is copied."""
+    if _planner.is_index(tensor, device):
+        return tensor
     check_tensor(name, tensor, device)
     count = tensor.numel()
     if tensor.dtype not in _INDEX_TYPES and count:
@@ -133,6 +188,12 @@ def check_index(name: str, tensor: torch.Tensor, device: torch.device) -> torch.
     if count > MAX_ITEMS:
         raise ValueError(f"{name} has {count} entries; the limit is {MAX_ITEMS}")
     return tensor if tensor.ndim == 1 else tensor.reshape(-1)
+
+
+def index_words(vector: torch.Tensor, every: int = 1) -> tuple[int, int]:
+    """The address of `vector[::every]` and its step in bytes, whose bit 0 says int64."""
+    step = vector.stride()[0] * every
+    return vector.data_ptr(), step * 8 + 1 if vector.dtype is torch.int64 else step * 4
 
 
 def _check_copies(names: Sequence[str], copies: Copies, device: torch.device, num_rows: int) -> None:

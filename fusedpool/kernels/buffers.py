@@ -41,7 +41,7 @@ def as_bits(tensor: torch.Tensor) -> torch.Tensor:
 
 def layout_of(buffers: Sequence[torch.Tensor], dim: int, device: torch.device) -> Layout:
     """Check and describe the buffers. Callers pass the same ones again and again, so the result is remembered."""
-    summary = buffer_key(buffers, torch.Tensor)
+    summary = buffer_key(buffers)
     if summary is None:
         return _describe(buffers, dim, device)
     key = (dim, device, summary)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch import cuda  # Found faster than `torch.cuda`, since that module has a `__getattr__`.
 
 from fusedpool.kernels import _planner
 
@@ -18,11 +19,8 @@ class Device:
     def __init__(self, torch_device: torch.device) -> None:
         self.torch_device = torch_device
         self.uploads = 0
-        self._wide = torch.empty(0, dtype=torch.int64, device=torch_device)
-
-    def empty(self, count: int, dtype: torch.dtype = torch.int64) -> torch.Tensor:
-        # Results are int64, and `new_empty` has fewer arguments to parse.
-        return self._wide.new_empty(count) if dtype is torch.int64 else self._wide.new_empty(count, dtype=dtype)
+        # (count, dtype=torch.int64). `new_empty` has the fewest arguments to parse.
+        self.empty: Callable[..., torch.Tensor] = torch.empty(0, dtype=torch.int64, device=torch_device).new_empty
 
     def to_tensor(self, packed: bytes) -> torch.Tensor:
         """A byte tensor on the device that holds `packed`."""
@@ -54,21 +52,19 @@ class GpuDevice(Device):
         self._index = torch_device.index
         # Triton and Inductor use this too: the public call builds a Stream object each time.
         self._raw_stream: Callable[[int], int] = torch._C._cuda_getCurrentRawStream
-        self._stream = torch.cuda.current_stream(self._index)
+        self._stream = cuda.current_stream(self._index)
         self._handle = self._stream.cuda_stream
         self._shared: list[torch.Tensor] = []
 
     def to_tensor(self, packed: bytes) -> torch.Tensor:
+        return self.upload(packed)[1]
+
+    def upload(self, packed: bytes) -> tuple[int, torch.Tensor]:
         # torch's pinned allocator records an event on the copy, and reuses the memory only once that has fired.
-        staging = (
-            _capture_staging.take(len(packed)) if torch.cuda.is_current_stream_capturing() else _pinned(len(packed))
-        )
+        staging = _capture_staging.take(len(packed)) if cuda.is_current_stream_capturing() else _pinned(len(packed))
         _planner.copy_to(staging.data_ptr(), packed)
         self.uploads += 1
-        return staging.to(self.torch_device, non_blocking=True)
-
-    def upload(self, packed: bytes) -> tuple[int, object]:
-        tensor = self.to_tensor(packed)
+        tensor = staging.to(self.torch_device, torch.uint8, True)  # non-blocking; a keyword costs more to parse
         return tensor.data_ptr(), tensor
 
     def begin_read(self, words: torch.Tensor) -> Read:
@@ -93,7 +89,7 @@ class GpuDevice(Device):
     def order(self) -> None:
         if self._raw_stream(self._index) == self._handle:
             return
-        stream = torch.cuda.current_stream(self._index)
+        stream = cuda.current_stream(self._index)
         stream.wait_stream(self._stream)
         for tensor in self._shared:
             tensor.record_stream(stream)  # Or a dropped pool's memory could be reused under a kernel still queued.
@@ -104,16 +100,16 @@ class GpuDevice(Device):
         index, raw_stream = self._index, self._raw_stream
 
         def bound(blocks: int, words: tuple[int, ...]) -> None:
-            if torch.cuda.current_device() == index:
+            if cuda.current_device() == index:
                 launch(blocks, words, raw_stream(index))
             else:
-                with torch.cuda.device(index):
+                with cuda.device(index):
                     launch(blocks, words, raw_stream(index))
 
         return bound
 
     def properties(self) -> Any:
-        return torch.cuda.get_device_properties(self._index)
+        return cuda.get_device_properties(self._index)
 
 
 def _pinned(count: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
@@ -154,11 +150,11 @@ def resolve_device(device: str | int | torch.device) -> torch.device:
         return torch.device("cpu")
     if resolved.type != "cuda":
         raise ValueError(f"pools run on 'cpu' or 'cuda' (NVIDIA and AMD), not on {resolved.type!r}")
-    if not torch.cuda.is_available():
+    if not cuda.is_available():
         raise ValueError(f"device '{resolved}' needs a GPU, and torch {torch.__version__} finds none")
-    index = torch.cuda.current_device() if resolved.index is None else resolved.index
-    if index >= torch.cuda.device_count():
-        raise ValueError(f"there is no device '{resolved}': torch finds {torch.cuda.device_count()} GPU(s)")
+    index = cuda.current_device() if resolved.index is None else resolved.index
+    if index >= cuda.device_count():
+        raise ValueError(f"there is no device '{resolved}': torch finds {cuda.device_count()} GPU(s)")
     return torch.device("cuda", index)
 
 

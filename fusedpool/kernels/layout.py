@@ -11,6 +11,7 @@ UNCLAIMED = (1 << KIND_SHIFT) - 1
 MAX_ITEMS = (1 << 28) - 1  # per call, and pages per pool: an index must fit in a claim and in a fault key
 MAX_SLOTS = (1 << 31) - 1  # tables are int32
 MAX_BLOCKS = 512
+WORDS_PER_ITEM = 8  # Clearing this many mapping entries or buffer words counts as one item of work.
 NO_FAULT = (1 << 63) - 1
 OPERATION_BITS = 5  # A stamp is `read epoch << OPERATION_BITS | operation`.
 
@@ -71,6 +72,10 @@ PHASES = {
 }
 OPERATIONS = tuple(PHASES)
 OPERATION_CODES = {name: code for code, name in enumerate(OPERATIONS)}
+
+
+def restamp(stamp: int, operation: str) -> int:
+    return stamp >> OPERATION_BITS << OPERATION_BITS | OPERATION_CODES[operation]
 
 
 def held_mark(kind: int) -> int:

@@ -1,13 +1,15 @@
 """Every operation in plain Python, one item at a time: the meaning that all other back ends must match."""
 
+import io
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fusedpool.kernels import layout
-from fusedpool.kernels.arguments import Batch, Copies, StateRows, Table
+from fusedpool.kernels.arguments import Batch, Copies, Segments, StateRows, Step
 from fusedpool.kernels.buffers import Marked, as_bits
 from fusedpool.kernels.layout import Fault, Kind
 from fusedpool.kernels.reference_call import Call
@@ -24,10 +26,10 @@ def _ranges(shape: Sequence[int], batch: Batch, copies: Copies, *, one_token: bo
     return [e for e in entries if 0 <= e[0] < shape[0] and 0 <= e[1] <= e[2] <= shape[1]]
 
 
-def _grow_in(table: Table, pool: Call, rows: list[list[int]], batch: Batch, out: torch.Tensor) -> None:
-    cells = table.tensor.numpy()
+def _grow_in(table: Tensor, pool: Call, rows: list[list[int]], batch: Batch, out: Tensor) -> None:
+    cells = table.numpy()
     last_slots = {row: int(cells[row, old - 1]) for row, old, _, _ in rows if old}
-    pool.grow(rows, last_slots, (batch.num_pages, batch.num_peers), out, table.tensor)
+    pool.grow(rows, last_slots, (batch.num_pages, batch.num_peers), out, table)
 
 
 def _state_rows(entries: Entries, rows: StateRows) -> list[tuple[int, int]]:
@@ -75,79 +77,76 @@ class Reference:
             _, kind, page = min(pool.faults)
             control[layout.FAULT_STAMP : layout.FAULT_PAGE + 1] = stamp, kind, page
 
-    def alloc(self, view: View, stamp: int, num_pages: int, out: torch.Tensor) -> None:
+    def alloc(self, view: View, stamp: int, num_pages: int, out: Tensor) -> None:
         with self._call(view, stamp) as pool:
             pool.grow([(0, 0, len(out), 0)], {}, (num_pages, num_pages), out)
 
-    def extend(self, view: View, stamp: int, table: Table, batch: Batch, copies: Copies, out: torch.Tensor) -> None:
+    def extend(self, view: View, stamp: int, table: Tensor, batch: Batch, copies: Copies, out: Tensor) -> None:
         with self._call(view, stamp) as pool:
-            _grow_in(table, pool, _ranges(table.tensor.shape, batch, copies), batch, out)
+            _grow_in(table, pool, _ranges(table.shape, batch, copies), batch, out)
 
-    def decode(self, view: View, stamp: int, table: Table, batch: Batch, copies: Copies, out: torch.Tensor) -> None:
+    def decode(self, view: View, stamp: int, table: Tensor, batch: Batch, copies: Copies, out: Tensor) -> None:
         with self._call(view, stamp) as pool:
-            _grow_in(table, pool, _ranges(table.tensor.shape, batch, copies, one_token=True), batch, out)
+            _grow_in(table, pool, _ranges(table.shape, batch, copies, one_token=True), batch, out)
 
-    def append(self, view: View, stamp: int, batch: Batch, copies: Copies, out: torch.Tensor) -> None:
+    def append(self, view: View, stamp: int, batch: Batch, copies: Copies, out: Tensor) -> None:
         last_slots, *bounds = copies
         assert last_slots is not None
         with self._call(view, stamp) as pool:
             rows = _ranges((batch.num_rows, layout.MAX_SLOTS), batch, (None, *bounds))
             pool.grow(rows, dict(enumerate(last_slots.tolist())), (batch.num_pages, batch.num_peers), out)
 
-    def step(
-        self,
-        view: View,
-        stamps: Sequence[int],
-        table: Table,
-        batches: Sequence[Batch],
-        outs: Sequence[torch.Tensor],
-    ) -> None:
-        launches = self.launches
-        if batches[0].num_pages:
-            self.release(view, stamps[0], table, batches[0], (None,) * 3)
-        if batches[1].num_pages:
-            self.evict(view, stamps[1], table, batches[1], (None,) * 3)
-        if batches[2].num_rows:
-            self.decode(view, stamps[2], table, batches[2], (None,) * 2, outs[0])
+    def step(self, view: View, stamp: int, table: Tensor, step: Step, out: Tensor, peers: Tensor) -> None:
+        launches, columns = self.launches, io.BytesIO(step.packed)
+        released = Batch(
+            step.table, columns.read(12 * step.released_rows), step.released_rows, 0, step.released_pages, 0
+        )
+        evicted = Batch(step.table, columns.read(12 * step.evicted_rows), step.evicted_rows, 0, step.evicted_pages, 0)
+        decoded = Batch(step.table, columns.read(), step.num_rows, step.num_rows, step.num_pages, step.num_pages)
+        if released.num_pages:
+            self.release(view, layout.restamp(stamp, "release"), table, released, (None,) * 3)
+        if evicted.num_pages:
+            self.evict(view, layout.restamp(stamp, "evict"), table, evicted, (None,) * 3)
+        if decoded.num_rows:
+            self.decode(view, layout.restamp(stamp, "decode"), table, decoded, (None,) * 2, out)
         if view.peer and view.mapping is not None:
-            self.translate(view.mapping, outs[0], outs[1])
+            self.translate(view.mapping, out, peers)
         self.launches = launches + 1
 
-    def _free_ranges(self, pool: Call, table: Table, batch: Batch, copies: Copies, *, frees_page: bool) -> None:
+    def _free_ranges(self, pool: Call, table: Tensor, batch: Batch, copies: Copies, *, frees_page: bool) -> None:
         rounding = pool.size - 1 if frees_page else 0
-        cells = table.tensor.numpy()
+        cells = table.numpy()
         slots = [
             int(cells[row, n * pool.size])
-            for row, start, end, _ in _ranges(table.tensor.shape, batch, copies)
+            for row, start, end, _ in _ranges(table.shape, batch, copies)
             for n in range((start + rounding) // pool.size, (end + rounding) // pool.size)
         ]
         if len(slots) != batch.num_pages:
             pool.faults.append((0, Fault.BAD_COPY, 0))
         pool.reclaim(slots[: batch.num_pages], frees_page=frees_page, strict=True)
 
-    def release(self, view: View, stamp: int, table: Table, batch: Batch, copies: Copies) -> None:
+    def release(self, view: View, stamp: int, table: Tensor, batch: Batch, copies: Copies) -> None:
         with self._call(view, stamp) as pool:
             self._free_ranges(pool, table, batch, copies, frees_page=True)
 
-    def evict(self, view: View, stamp: int, table: Table, batch: Batch, copies: Copies) -> None:
+    def evict(self, view: View, stamp: int, table: Tensor, batch: Batch, copies: Copies) -> None:
         with self._call(view, stamp) as pool:
             self._free_ranges(pool, table, batch, copies, frees_page=False)
 
-    def free(self, view: View, stamp: int, slots: torch.Tensor) -> None:
+    def free(self, view: View, stamp: int, slots: Tensor) -> None:
         with self._call(view, stamp) as pool:
             pool.reclaim(slots.tolist(), frees_page=True, strict=False)
 
-    def free_window(self, view: View, stamp: int, slots: torch.Tensor) -> None:
+    def free_window(self, view: View, stamp: int, slots: Tensor) -> None:
         with self._call(view, stamp) as pool:
             pool.reclaim(slots.tolist(), frees_page=False, strict=False)
 
-    def free_segments(self, view: View, stamp: int, segments: Sequence[torch.Tensor], num_pages: int) -> None:
+    def free_segments(self, view: View, stamp: int, segments: Segments) -> None:
         with self._call(view, stamp) as pool:
-            pool.reclaim(
-                [slot for run in segments for slot in run.tolist()[:: pool.size]], frees_page=True, strict=True
-            )
+            slots = [slot for run in segments.tensors for slot in run.tolist()[:: pool.size]]
+            pool.reclaim(slots, frees_page=True, strict=True)
 
-    def remap(self, view: View, stamp: int, slots: torch.Tensor, window_slots: torch.Tensor) -> None:
+    def remap(self, view: View, stamp: int, slots: Tensor, window_slots: Tensor) -> None:
         with self._call(view, stamp) as pool:
             assert pool.peer
             targets: dict[int, int] = {}
@@ -173,7 +172,7 @@ class Reference:
         with self._call(view, stamp) as pool:
             _take_entries(pool, entries, wanted, count)
 
-    def track(self, view: View, stamp: int, entries: Entries, rows: StateRows, count: int, out: torch.Tensor) -> None:
+    def track(self, view: View, stamp: int, entries: Entries, rows: StateRows, count: int, out: Tensor) -> None:
         others = {r: (row, 2 - int(entries.newest[row])) for r, row in _state_rows(entries, rows)}
         with self._call(view, stamp) as pool:
             _take_entries(pool, entries, list(others.values()), count)
@@ -186,7 +185,7 @@ class Reference:
                 _free_entries(pool, entries, [(row, 1 + newest[row]) for row in named], rows.num_rows)
         newest[named] ^= 1
 
-    def donate(self, view: View, stamp: int, entries: Entries, rows: StateRows, out: torch.Tensor) -> None:
+    def donate(self, view: View, stamp: int, entries: Entries, rows: StateRows, out: Tensor) -> None:
         slots, newest, donated = entries.slots.numpy(), entries.newest.numpy(), out.numpy()
         donated[:] = -1
         with self._call(view, stamp) as pool:
@@ -203,16 +202,16 @@ class Reference:
             _free_entries(pool, entries, [(row, entry) for row in named for entry in range(3)], 3 * rows.num_rows)
         entries.newest.numpy()[named] = 0
 
-    def held(self, view: View, stamp: int, entries: Entries, rows: StateRows, out: torch.Tensor) -> None:
+    def held(self, view: View, stamp: int, entries: Entries, rows: StateRows, out: Tensor) -> None:
         self.launches += 1
         out.numpy()[:] = sum((entries.slots.numpy()[row] >= 0).sum() for _, row in _state_rows(entries, rows))
 
-    def translate(self, mapping: torch.Tensor, slots: torch.Tensor, out: torch.Tensor) -> None:
+    def translate(self, mapping: Tensor, slots: Tensor, out: Tensor) -> None:
         self.launches += 1
         entries = mapping.numpy()[:-1]
         out.numpy()[:] = [-1 if slot < 0 else entries[slot] if slot < len(entries) else 0 for slot in slots.tolist()]
 
-    def _marked_slots(self, marked: Marked) -> Iterator[tuple[torch.Tensor, int, int]]:
+    def _marked_slots(self, marked: Marked) -> Iterator[tuple[Tensor, int, int]]:
         """Each buffer with its slot axis first, a slot that is not negative, and the marker, all as bits."""
         self.launches += 1
         for buffer in marked.buffers:
@@ -227,7 +226,7 @@ class Reference:
             if slot < len(buffer):
                 buffer.numpy()[slot] = bits
 
-    def count_mismatches(self, marked: Marked) -> torch.Tensor:
+    def count_mismatches(self, marked: Marked) -> Tensor:
         counts = [
             int((buffer[slot] != bits).sum()) if slot < len(buffer) else buffer.shape[1:].numel()
             for buffer, slot, bits in self._marked_slots(marked)

@@ -41,6 +41,7 @@ class View:
     mapping: torch.Tensor | None
     descriptor: torch.Tensor  # the above, for kernels
     address: int  # of the descriptor
+    scrub_work: int  # of zeroing one block of a unified pool, should it change kind
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class PoolState:
 
     def allocate(self, count: int, dtype: torch.dtype) -> torch.Tensor:
         with torch.inference_mode(False):  # An inference tensor could not be cleared outside that mode.
-            tensor = self.device.empty(count, dtype)
+            tensor = self.device.empty(count, dtype=dtype)
         self._tensors.append(tensor)
         self.device.share([tensor])
         return tensor
@@ -109,7 +110,8 @@ class PoolState:
         ]
         descriptor = self.allocate(len(words), torch.int64)
         descriptor.copy_(torch.frombuffer(array("q", words), dtype=torch.int64))
-        return View(self, page_size, main, peer, mapping, descriptor, descriptor.data_ptr())
+        scrub_work = -(-self.block_bytes // (8 * layout.WORDS_PER_ITEM))
+        return View(self, page_size, main, peer, mapping, descriptor, descriptor.data_ptr(), scrub_work)
 
     def _describe(self, side: Side | None) -> tuple[int, ...]:
         if side is None:

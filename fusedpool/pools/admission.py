@@ -88,7 +88,7 @@ class AdmissionBudget:
         self._states = states
         # Asked of the parts, so that a unified pool that is passed piecemeal is still judged jointly.
         self._states_share = states is not None and states._core is pool._core
-        self._window_shares = self._window is not None and pool._peer_ring == pool._ring
+        self._window_shares = self._window is not None and pool._account.shares_ring
         self._slots_claimed = 0
         self._slots_by_row: dict[int, int] = {}
         self._decode_tokens = check_count("decode_tokens", decode_tokens, least=1)

@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from fusedpool.kernels._guard import Guarded
 from fusedpool.kernels.backends import BackendChoice, open_backend
 from fusedpool.kernels.device import Device, Read, open_device
 from fusedpool.kernels.interrupts import uninterrupted
@@ -68,18 +69,7 @@ class Core:
 def verb(method: Method) -> Method:
     """A public call on a pool: one thread at a time, safe to interrupt, and a named range when profiling."""
     operation = "release_states" if method.__qualname__ == "StatePool.release" else method.__name__  # as its kernel
-    ranged = ranges.ranged(operation, method)
-
-    @functools.wraps(method)
-    def call(self: "Pool", /, *args: Any, **kwargs: Any) -> Any:
-        with self._core.lock:
-            try:
-                return (ranged if ranges.active else method)(self, *args, **kwargs)
-            except KeyboardInterrupt:
-                self._core.recover()
-                raise
-
-    return cast(Method, call)
+    return cast(Method, functools.update_wrapper(Guarded(method, ranges.ranged(operation, method), ranges), method))
 
 
 class Pool:
@@ -88,6 +78,7 @@ class Pool:
         self._ledger = core.ledger
         self._backend = core.backend
         self._device = core.device.torch_device
+        self._empty = core.device.empty
 
     @property
     def device(self) -> torch.device:

@@ -25,7 +25,7 @@ class _Pending(NamedTuple):
 
 
 class Ledger:
-    """One account per ring. An epoch is the time between the beginnings of two reads."""
+    """The counts of every ring of one pool. An epoch is the time between the beginnings of two reads."""
 
     def __init__(self, capacities: Sequence[int], begin_read: Callable[[], Read]) -> None:
         self._capacities = tuple(capacities)
@@ -49,29 +49,11 @@ class Ledger:
         # A faulty free that was counted can take the sum outside the ring, until a read corrects it.
         return max(0, min(self._base[ring] + self._net[ring], self._capacities[ring]))
 
-    def covers(self, ring: int, count: int, freed: int) -> bool:
-        """Whether `count` ids are sure to be free after a counted free of `freed`."""
-        return count == 0 or count <= min(self._base[ring] + self._net[ring] + freed, self._capacities[ring])
-
     def fits(self, ring: int, count: int) -> bool:
         """Whether `count` ids are free. Waits for the device only where that could turn a no into a yes."""
-        if count > self._capacities[ring]:
-            return False
-        if count <= self._base[ring] + self._net[ring] or count == 0:
-            return True
-        if self._uncounted[ring] <= self._credited:
-            return False
-        self.settle()
+        if self.available(ring) < count <= self._capacities[ring] and self._uncounted[ring] > self._credited:
+            self.settle()
         return count <= self.available(ring)
-
-    def debit(self, ring: int, count: int) -> None:
-        self._net[ring] -= count
-        if self._read_due is None:
-            self._read_due = self.step + QUIET_TICKS
-
-    def credit(self, ring: int, count: int) -> None:
-        self._net[ring] += count
-        self._read_due = self.step
 
     def doubt(self, ring: int) -> None:
         """Note that the ring may hold more than the host has counted."""
@@ -120,3 +102,70 @@ class Ledger:
         if fault := read_fault(words, read.epoch, read.step):
             self._faults.append(fault)
             self.num_faults += 1
+
+
+class Account:
+    """One face's dealings with the ledger, in pages of `ring` and their peers.
+
+    The peers come from another ring, from the same one, or from none, and then their counts are ignored.
+    """
+
+    def __init__(self, ledger: Ledger, ring: int, peer_ring: int | None = None) -> None:
+        self._ledger, self._ring, self._peer_ring = ledger, ring, peer_ring
+        self.shares_ring = peer_ring == ring
+
+    def available(self) -> int:
+        """Pages that are sure to fit, each with a peer."""
+        pages = self._ledger.available(self._ring)
+        if self._peer_ring is None:
+            return pages
+        return pages // 2 if self.shares_ring else min(pages, self._ledger.available(self._peer_ring))
+
+    def covers(self, pages: int, peers: int, freed_pages: int, freed_peers: int) -> bool:
+        """Whether these are sure to fit after a counted free."""
+        ledger, ring, peer_ring = self._ledger, self._ring, self._peer_ring
+        base, net, capacities = ledger._base, ledger._net, ledger._capacities
+        if self.shares_ring:
+            pages, freed_pages = pages + peers, freed_pages + freed_peers
+        elif peer_ring is not None and peers:
+            peers_free = base[peer_ring] + net[peer_ring] + freed_peers
+            if peers > peers_free or peers > capacities[peer_ring]:
+                return False
+        return pages == 0 or (pages <= base[ring] + net[ring] + freed_pages and pages <= capacities[ring])
+
+    def fits(self, pages: int, peers: int = 0) -> bool:
+        """Waits for the device only where that could turn a no into a yes."""
+        if self.covers(pages, peers, 0, 0):
+            return True
+        if self.shares_ring:
+            return self._ledger.fits(self._ring, pages + peers)
+        return self._ledger.fits(self._ring, pages) and (
+            self._peer_ring is None or self._ledger.fits(self._peer_ring, peers)
+        )
+
+    def debit(self, pages: int, peers: int = 0) -> None:
+        ledger = self._ledger
+        ledger._net[self._ring] -= pages
+        if self._peer_ring is not None:
+            ledger._net[self._peer_ring] -= peers
+        if ledger._read_due is None:
+            ledger._read_due = ledger.step + QUIET_TICKS
+
+    def credit(self, pages: int, peers: int | None = 0) -> None:
+        """`peers` is None where only the device knows."""
+        ledger = self._ledger
+        ledger._net[self._ring] += pages
+        if peers is None:
+            self.doubt_peers()
+        elif self._peer_ring is not None:
+            ledger._net[self._peer_ring] += peers
+        ledger._read_due = ledger.step
+
+    def doubt(self) -> None:
+        """Note a free of pages and peers that only the device can count."""
+        self._ledger.doubt(self._ring)
+        self.doubt_peers()
+
+    def doubt_peers(self) -> None:
+        if self._peer_ring is not None:
+            self._ledger.doubt(self._peer_ring)

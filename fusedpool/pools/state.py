@@ -9,13 +9,14 @@ import torch
 
 from fusedpool.kernels import layout
 from fusedpool.kernels._planner import translate_rows
-from fusedpool.kernels.arguments import HostInts, StateRows, check_count, check_index, plan_rows
+from fusedpool.kernels.arguments import HostInts, StateRows, check_count, check_index, plan_rows, plan_segments
 from fusedpool.kernels.backends import BackendChoice
 from fusedpool.kernels.layout import Kind
 from fusedpool.kernels.state import Entries, Ring, Side
 from fusedpool.pools import mirror
 from fusedpool.pools.audit import audit_entries
 from fusedpool.pools.base import Core, DeviceChoice, Pool, verb
+from fusedpool.pools.ledger import Account
 
 Policy = Literal["lazy", "eager"]
 STATE_OPERATIONS = ("acquire", "track", "commit", "donate", "release_states", "held", "alloc", "free", "free_segments")
@@ -61,6 +62,7 @@ class StatePool(Pool):
         super().__init__(core)
         state, ring = core.state, core.state.rings[0]
         self._policy: Policy = policy
+        self._account = Account(core.ledger, ring.number)
         self._view = state.view(1, Side(ring, Kind.STATE))
         self._donated = state.view(1, Side(ring, Kind.DONATED))
         with torch.inference_mode(False):
@@ -97,12 +99,12 @@ class StatePool(Pool):
 
     def available(self) -> int:
         """A lower bound on the free slots; exact after `settle()`."""
-        return self._ledger.available(0)
+        return self._account.available()
 
     @verb
     def fits(self, n: int) -> bool:
         """Whether `n` slots are free. Waits for the device only before a no that might be wrong."""
-        return self._ledger.fits(0, check_count("n", n))
+        return self._account.fits(check_count("n", n))
 
     @verb
     def needs(self, rows: HostInts) -> int:
@@ -115,11 +117,11 @@ class StatePool(Pool):
         planned = plan_rows(self._mirror, self._device, rows, rows_device, distinct=True)
         transition = mirror.ACQUIRE[self._policy]
         count = transition.moved(planned.bits)
-        if not self._ledger.fits(0, count):
+        if not self._account.fits(count):
             return False
         if count:
             self._backend.acquire(self._view, self._begin("acquire"), self._entries, planned, count)
-            self._ledger.debit(0, count)
+            self._account.debit(count)
             translate_rows(self._mirror, planned.packed, transition.after)
         return True
 
@@ -128,12 +130,12 @@ class StatePool(Pool):
         """At a track boundary: the slot for each row's next checkpoint, taken now where it has none. Or None."""
         planned = plan_rows(self._mirror, self._device, rows, rows_device, distinct=True)
         count = mirror.TRACK.moved(planned.bits)
-        if not self._ledger.fits(0, count):
+        if not self._account.fits(count):
             return None
-        out = self._core.device.empty(planned.num_rows)
+        out = self._empty(planned.num_rows)
         if planned.num_rows:
             self._backend.track(self._view, self._begin("track"), self._entries, planned, count, out)
-            self._ledger.debit(0, count)
+            self._account.debit(count)
             translate_rows(self._mirror, planned.packed, mirror.TRACK.after)
         return out
 
@@ -153,7 +155,7 @@ class StatePool(Pool):
     def donate(self, rows: HostInts, *, rows_device: torch.Tensor | None = None) -> torch.Tensor:
         """Take each row's newest checkpoint out of it, for a prefix cache; -1 where it has none."""
         planned = plan_rows(self._mirror, self._device, rows, rows_device, distinct=True)
-        out = self._core.device.empty(planned.num_rows)
+        out = self._empty(planned.num_rows)
         if planned.num_rows:
             self._backend.donate(self._view, self._begin("donate"), self._entries, planned, out)
             translate_rows(self._mirror, planned.packed, mirror.DONATE.after)
@@ -171,7 +173,7 @@ class StatePool(Pool):
     def held(self, rows: HostInts, *, rows_device: torch.Tensor | None = None) -> torch.Tensor:
         """How many slots the rows hold, counted on the device: a scalar tensor."""
         planned = plan_rows(self._mirror, self._device, rows, rows_device, distinct=False)
-        out = self._core.device.empty(1)
+        out = self._empty(1)
         if not planned.num_rows:
             return out.zero_()[0]
         self._backend.held(self._view, self._begin("held"), self._entries, planned, out)
@@ -181,12 +183,12 @@ class StatePool(Pool):
     def alloc(self, num_slots: int) -> torch.Tensor | None:
         """Slots that belong to no row, like donated ones. Or None."""
         num_slots = check_count("num_slots", num_slots)
-        if not self._ledger.fits(0, num_slots):
+        if not self._account.fits(num_slots):
             return None
-        out = self._core.device.empty(num_slots)
+        out = self._empty(num_slots)
         if num_slots:
             self._backend.alloc(self._donated, self._begin("alloc"), num_slots, out)
-            self._ledger.debit(0, num_slots)
+            self._account.debit(num_slots)
         return out
 
     @verb
@@ -198,15 +200,15 @@ class StatePool(Pool):
         slots = check_index("slots", slots, self._device)
         count = slots.numel()
         if count and counted:
-            self._backend.free_segments(self._donated, self._begin("free"), [slots], count)
-            self._ledger.credit(0, count)
+            self._backend.free_segments(self._donated, self._begin("free"), plan_segments((slots,), 1, self._device))
+            self._account.credit(count)
         elif count:
-            self._ledger.doubt(0)
+            self._account.doubt()
             self._backend.free(self._donated, self._begin("free"), slots)
 
     def _note_free(self, transition: mirror.Transition, planned: StateRows) -> None:
         if count := transition.moved(planned.bits):
-            self._ledger.credit(0, count)
+            self._account.credit(count)
         translate_rows(self._mirror, planned.packed, transition.after)
 
 

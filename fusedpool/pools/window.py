@@ -5,7 +5,7 @@ from typing import Self
 
 import torch
 
-from fusedpool.kernels.arguments import EVICT, Copies, HostInts, check_count, check_index, check_table, plan_batch
+from fusedpool.kernels.arguments import EVICT, Copies, HostInts, check_count, check_index, plan_batch
 from fusedpool.kernels.backends import BackendChoice
 from fusedpool.kernels.layout import Kind
 from fusedpool.kernels.state import Side
@@ -67,7 +67,6 @@ class WindowPool(PagedPool):
         super().__init__(core, view)
         assert state.mapping is not None
         self._mapping = state.mapping
-        self._window_ring = window.ring.number
         self._full = _OneSide._over(core, state.view(page_size, full, mapped=True))
         self._window = _OneSide._over(core, state.view(page_size, window))
         core.audits.append(lambda audited: audit_mapping(view, allow_unmapped=audited.sides_apart))
@@ -105,7 +104,9 @@ class WindowPool(PagedPool):
 
         With `window_starts`, only a row's tail gets window pages: its fresh pages from `floor(window_start / P)` on.
         """
-        copies = (rows_device, old_lens_device, new_lens_device, *_tail_copy(window_starts, window_starts_device))
+        copies: Copies = (rows_device, old_lens_device, new_lens_device)
+        if window_starts is not None or window_starts_device is not None:
+            copies += _tail_copy(window_starts, window_starts_device)
         return self._extend(table, rows, old_lens, new_lens, window_starts, copies)
 
     @verb
@@ -139,8 +140,7 @@ class WindowPool(PagedPool):
         `release` is (rows, starts, ends), and perhaps `evicted`; `evict` is (rows, starts, ends). If the decode does
         not fit, the result is None and the frees are done all the same.
         """
-        outs = self._step(table, rows, new_lens, release, evict)
-        return None if outs is None else (outs[0], outs[1])
+        return self._step(table, rows, new_lens, release, evict)
 
     @verb
     def release(
@@ -183,18 +183,17 @@ class WindowPool(PagedPool):
     ) -> None:
         """Free the window peers of pages `floor(start / P)` up to `floor(end / P)` of each row."""
         copies = (rows_device, starts_device, ends_device)
-        checked = check_table(table, self._device)
-        batch = plan_batch(EVICT, self._page_size, checked, rows, starts, ends, None, copies)
+        batch = plan_batch(EVICT, self._page_size, self._device, table, rows, starts, ends, None, copies)
         if batch.num_pages:
-            self._backend.evict(self._view, self._begin("evict"), checked, batch, copies)
-            self._ledger.credit(self._window_ring, batch.num_pages)
+            self._backend.evict(self._view, self._begin("evict"), table, batch, copies)
+            self._account.credit(0, batch.num_pages)
 
     @verb
     def free_window(self, slots: torch.Tensor) -> None:
         """Free the window peer of each page that `slots` touch, where it still has one."""
         slots = check_index("slots", slots, self._device)
         if slots.numel():
-            self._doubt_peers()
+            self._account.doubt_peers()
             self._backend.free_window(self._view, self._begin("free_window"), slots)
 
     @verb
@@ -221,10 +220,10 @@ class WindowPool(PagedPool):
     def _translate(self, slots: torch.Tensor) -> torch.Tensor:
         flat = check_index("slots", slots, self._device)
         count = flat.numel()
-        out = self._core.device.empty(count)
+        out = self._empty(count)
         if count:
             self._backend.translate(self._mapping, flat, out)
         return out if flat is slots else out.view(slots.shape)
 
-    def _with_peers(self, slots: torch.Tensor) -> list[torch.Tensor]:
-        return [slots, self.translate(slots)]
+    def _peers_of(self, slots: torch.Tensor) -> torch.Tensor:
+        return self.translate(slots)

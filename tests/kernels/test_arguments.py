@@ -12,6 +12,10 @@ TABLE = torch.zeros(4, 16, dtype=torch.int32)
 ONE = torch.tensor([1])
 
 
+class Subclass(torch.Tensor):
+    """The planner reads only plain tensors itself."""
+
+
 @pytest.mark.parametrize(
     "form",
     [
@@ -22,6 +26,10 @@ ONE = torch.tensor([1])
         lambda values: np.array(values[::-1], np.int16)[::-1],
         lambda values: torch.tensor(values, dtype=torch.int32).repeat_interleave(2)[::2],
         lambda values: [np.int32(value) for value in values],
+        lambda values: np.array(values[::-1], np.int32)[::-1],
+        lambda values: np.array([(0, value) for value in values], [("pad", "i1"), ("value", "i8")])["value"],
+        lambda values: torch.tensor(values, dtype=torch.int16),
+        lambda values: torch.tensor(values).as_subclass(Subclass),
         lambda values: list(torch.tensor(values)),
         lambda values: range(values[0], values[1] + 1, values[1] - values[0]),
     ],
@@ -43,6 +51,9 @@ def test_host_sequences_come_in_many_forms(form):
         ("decode", (TABLE, [1], [17]), ValueError, "past the table's width of 16"),
         ("extend", (TABLE, [0], [3], [2]), ValueError, r"old_lens\[0\] is 3, past new_lens\[0\], which is 2"),
         ("evict", (TABLE, [0], [-4], [4]), ValueError, r"starts\[0\] is -4"),
+        ("evict", (TABLE, [0, 1], [0, 0], np.array([4, 2**32 + 4])), ValueError, r"ends\[1\] is 4294967300, past"),
+        ("evict", (TABLE, [0, 1], [0, 0], [17, -5]), ValueError, r"ends\[0\] is 17, past"),
+        ("evict", (TABLE, torch.tensor([-7, 2**40]), [0, 0], [4, 4]), ValueError, r"rows\[0\] is -7"),
         ("evict", (TABLE, [0], [0], [2**70]), ValueError, "does not fit in 64 bits"),
         ("evict", (TABLE, [0, 1], [0], [4, 4]), ValueError, "starts has 1 entries, but rows has 2"),
         ("decode", (TABLE, [0], [1.0]), TypeError, r"new_lens\[0\] must be an integer, not float"),
@@ -76,6 +87,29 @@ def test_a_wrong_argument_is_named_before_anything_changes(verb, args, error, me
         getattr(pool, verb)(*args)
     assert snapshot(pool) == before
     assert not TABLE.any()
+
+
+@pytest.mark.parametrize("max_rows", [700, 100_000])
+def test_a_repeated_row_is_found_in_a_table_of_any_size(max_rows):
+    rows, table = np.random.default_rng(0).permutation(max_rows)[:600], TABLE[:1].clone().expand(max_rows, 16)
+    assert len(PagePool(600, 1).decode(table, rows, [1] * 600)) == 600
+    rows[590] = rows[3]
+    with pytest.raises(ValueError, match=f"row {rows[3]} is named twice"):
+        PagePool(600, 1).decode(table, rows, [1] * 600)
+
+
+def test_tensors_that_the_planner_cannot_read_give_the_same_results():
+    def history(kind):
+        pool, table = WindowPool(16, 16, 2), torch.zeros(8, 4, dtype=torch.int32).T.as_subclass(kind)
+        ends = torch.tensor([7, 0, 5], dtype=torch.int32).as_subclass(kind)[::2]
+        slots = pool.extend(table, [3, 1], [0, 0], [7, 5], new_lens_device=ends).as_subclass(kind)
+        pool.evict(table, [3, 1], [4, 2], [7, 5], ends_device=ends)
+        pool.free_segments([slots[9:], slots[:0], table[3, :3]])
+        pool.step(table, [1], [1], release=([3], [4], [7]))
+        return snapshot(pool), table.tolist(), pool.full.available()
+
+    assert history(Subclass) == history(torch.Tensor)
+    assert history(Subclass)[2] == 28
 
 
 def test_a_device_copy_must_match_its_host_copy_in_shape():

@@ -16,7 +16,7 @@ def test_no_argument_crashes_the_extensions_or_writes_out_of_bounds():
     folder = tools.CACHE / "asan" / hashlib.sha256(sources + sys.version.encode()).hexdigest()[:16]
     folder.mkdir(parents=True, exist_ok=True)
     flags = ["-std=c++17", "-O1", "-g1", "-shared", "-fPIC", "-fsanitize=address", f"-I{sysconfig.get_path('include')}"]
-    for name, source in {"_host": "module.cpp", "_planner": "planner.cpp"}.items():
+    for name, source in {"_host": "module.cpp", "_planner": "planner.cpp", "_guard": "guard.cpp"}.items():
         if not (folder / f"{name}.so").exists():
             subprocess.run([compiler, *flags, KERNELS / "host" / source, "-o", folder / "new.so"], check=True)
             (folder / "new.so").replace(folder / f"{name}.so")

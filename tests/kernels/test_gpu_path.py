@@ -141,6 +141,21 @@ def test_large_inputs_spread_over_the_gpu(make_gpu):
     assert [entry[:2] for entry in gpu.logged("launch")] == [("alloc", 512)] * 2 + [("free", 512)] * 3
 
 
+def test_a_step_spreads_very_large_frees_from_its_one_upload(make_gpu):
+    gpu, length = make_gpu("cpu"), 20_000
+    results = []
+    for pool in (WindowPool(3 * length, 3 * length, 1), gpu.build(WindowPool, 3 * length, 3 * length, 1)):
+        table = torch.zeros(3, length + 1, dtype=torch.int32)
+        pool.extend(table, [0, 1, 2], [0] * 3, [length] * 3)
+        gpu.log.clear()
+        uploads = pool.stats().uploads
+        outs = pool.step(table, [1], [length + 1], release=([2, 0], [5, 0], [length] * 2), evict=([1], [3], [9000]))
+        results.append(([out.tolist() for out in outs], snapshot(pool)))
+    assert [entry[0] for entry in gpu.logged("launch")] == ["release"] * 3 + ["evict"] * 3 + ["step"]
+    assert pool.stats().uploads == uploads + 1
+    assert results[0] == results[1]
+
+
 def test_tick_reads_only_after_a_free_and_waits_only_two_ticks_later(make_gpu):
     gpu = make_gpu("meta")
     pool = gpu.build(PagePool, 8, 1)

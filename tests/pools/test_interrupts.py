@@ -1,3 +1,4 @@
+import inspect
 import itertools
 import os
 import signal
@@ -83,6 +84,25 @@ def test_a_held_interrupt_is_still_delivered():
         signal.raise_signal(signal.SIGINT)
         finished = True
     assert finished and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_a_call_that_fails_lets_other_threads_in():
+    pool, taken = PagePool(4, 1), []
+    with pytest.raises(ValueError):
+        pool.alloc(-1)
+    thread = threading.Thread(target=lambda: taken.extend(pool.alloc(1).tolist()), daemon=True)
+    thread.start()
+    thread.join(30)
+    assert taken == [1]
+
+
+def test_a_guarded_call_still_looks_like_its_method():
+    pool = PagePool(4, 1)
+    assert list(inspect.signature(pool.alloc).parameters) == ["num_tokens"]
+    assert (PagePool.alloc.__name__, pool.alloc.__doc__[:12]) == ("alloc", "`num_tokens`")
+    assert PagePool.alloc(pool, num_tokens=2).tolist() == [1, 2]
+    with pytest.raises(TypeError, match="must be called on a pool"):
+        PagePool.alloc(num_tokens=2)
 
 
 def test_threads_that_share_a_pool_never_share_a_page():

@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from fusedpool.kernels.cupy_build import CSRC
-from fusedpool.kernels.device import Device, GpuDevice
+from fusedpool.kernels.device import Device
 from fusedpool.kernels.state import Entries, View
 from tests.rig import tools
 
@@ -106,7 +106,9 @@ class Emulated(Device):
         self._note(tensor, holds_addresses=True)
         return tensor
 
-    upload = GpuDevice.upload
+    def upload(self, packed):
+        tensor = self.to_tensor(packed)
+        return tensor.data_ptr(), tensor
 
     def load(self, device, operation, setting):
         return lambda blocks, words: self._runner.launch(operation, blocks, words, self._regions)

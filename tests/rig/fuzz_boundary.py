@@ -9,7 +9,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-for name in ("_host", "_planner"):
+for name in ("_host", "_planner", "_guard"):
     spec = importlib.util.spec_from_file_location(f"fusedpool.kernels.{name}", Path(sys.argv[1]) / f"{name}.so")
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[spec.name])

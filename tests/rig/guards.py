@@ -24,13 +24,16 @@ class Guards:
 
 
 def guarded_device(guards, torch_device):
-    class Guarded(Device if torch_device.type == "cpu" else GpuDevice):
-        def empty(self, count, dtype=torch.int64):
-            return guards.empty(count, dtype, torch_device)
+    plain = (Device if torch_device.type == "cpu" else GpuDevice)(torch_device)
 
+    class Guarded(type(plain)):
         def to_tensor(self, packed):
-            return self.empty(len(packed), torch.uint8).copy_(super().to_tensor(packed))
+            return self.empty(len(packed), torch.uint8).copy_(plain.to_tensor(packed))
 
-        upload = GpuDevice.upload
+        def upload(self, packed):
+            tensor = self.to_tensor(packed)
+            return tensor.data_ptr(), tensor
 
-    return Guarded(torch_device)
+    device = Guarded(torch_device)
+    device.empty = lambda count, dtype=torch.int64: guards.empty(count, dtype, torch_device)
+    return device

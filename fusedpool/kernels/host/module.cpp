@@ -12,17 +12,10 @@ static int stretch_length;
 #define FP_STRETCH stretch_length
 
 #include "../csrc/kernels.h"
+#include "objects.h"
 
 namespace fusedpool {
 namespace {
-
-bool read_words(PyObject* const* args, Py_ssize_t count, i64* words) {
-  for (Py_ssize_t k = 0; k < count; ++k) {
-    words[k] = PyLong_AsLongLong(args[k]);
-    if (words[k] == -1 && PyErr_Occurred()) return false;
-  }
-  return true;
-}
 
 constexpr int kDefaultStretch = 32;
 

@@ -4,27 +4,70 @@
 
 #include <new>
 
-#include "buffers.h"
 #include "plan.h"
 
 namespace fusedpool {
 namespace {
 
-// plan(verb, page_size, table words, rows, first, second, window)
+bool read_page_size(PyObject* number, i64& size) {
+  return read_words(&number, 1, &size) &&
+         ((size >= 1 && size <= INT_MAX) || fail(PyExc_ValueError, "there is no page size %lld", size));
+}
+
+bool read_bounds(PyObject* page_size, PyObject* table, Bounds& bounds) {
+  i64 size, shape[2];
+  if (!PyTuple_Check(table) || PyTuple_GET_SIZE(table) != 5) return fail(PyExc_TypeError, "expected a table's words");
+  if (!read_page_size(page_size, size) || !read_words(PySequence_Fast_ITEMS(table) + 3, 2, shape)) return false;
+  if (u64(shape[0]) > INT_MAX || u64(shape[1]) > INT_MAX) {
+    return fail(PyExc_ValueError, "the table is %lld by %lld; the limit is %d each way", shape[0], shape[1], INT_MAX);
+  }
+  bounds = {{size, size & (size - 1) ? -1 : __builtin_ctzll(size)}, shape[0], shape[1]};
+  return true;
+}
+
+// plan(Batch, verb, page_size, table words, rows, first, second, window)
 PyObject* plan(PyObject* const* args) {
-  const i64 verb = PyLong_AsLongLong(args[0]), page_size = PyLong_AsLongLong(args[1]);
-  i64 address, row_step, column_step, max_rows, width;
-  if (PyErr_Occurred()) return nullptr;
-  if (!PyTuple_Check(args[2])) return PyErr_Format(PyExc_TypeError, "expected a table's words");
-  if (!PyArg_ParseTuple(args[2], "LLLLL", &address, &row_step, &column_step, &max_rows, &width)) return nullptr;
-  if (u64(verb) > kAppend || page_size < 1 || page_size > INT_MAX) {
-    return PyErr_Format(PyExc_ValueError, "no verb %lld at page size %lld", verb, page_size);
+  i64 verb;
+  Bounds bounds;
+  Plan batch;
+  if (!read_words(args + 1, 1, &verb) || !read_bounds(args[2], args[3], bounds)) return nullptr;
+  if (u64(verb) > kAppend) return PyErr_Format(PyExc_ValueError, "there is no verb %lld", verb);
+  if (!batch.read(Verb(verb), bounds, args + 4)) return nullptr;
+  const Owned packed(pack_plans(batch));
+  if (!packed) return nullptr;
+  return make_tuple(args[0], {args[3], packed.get()}, {batch.num_rows(), batch.num_tokens, batch.num_pages, batch.num_peers});
+}
+
+// Read a step's `release` or `evict`: None, or from three to `most` sequences. `counted` becomes whether it had a fourth.
+bool read_frees(Verb verb, const Bounds& bounds, PyObject* parts, Py_ssize_t most, Plan& frees, bool& counted) {
+  if (parts == Py_None) return true;
+  const Py_ssize_t size = PyTuple_Check(parts) || PyList_Check(parts) ? Py_SIZE(parts) : 0;
+  if (size < 3 || size > most) {
+    return fail(PyExc_TypeError, "%s must be (rows, starts, ends%s)", verb == kEvict ? "evict" : "release",
+                most > 3 ? ", and perhaps evicted" : "");
   }
-  if (u64(max_rows) > INT_MAX || u64(width) > INT_MAX) {
-    return PyErr_Format(PyExc_ValueError, "the table is %lld by %lld; the limit is %d each way", max_rows, width, INT_MAX);
+  Owned kept[4];  // Reading one may run code that changes the list.
+  PyObject* sequences[4];
+  for (int k = 0; k < 4; ++k) kept[k].reset(sequences[k] = Py_NewRef(k < size ? PySequence_Fast_GET_ITEM(parts, k) : Py_None));
+  counted |= sequences[3] != Py_None;
+  return frees.read(verb, bounds, sequences);
+}
+
+// plan_step(Step, windowed, page_size, table words, rows, new_lens, release, evict)
+PyObject* plan_step(PyObject* const* args) {
+  Bounds bounds;
+  Plan released, evicted, decoded;
+  bool counted = false;
+  if (!read_bounds(args[2], args[3], bounds) || !decoded.read(kDecode, bounds, args + 4) ||
+      !read_frees(kRelease, bounds, args[6], 3 + (args[1] == Py_True), released, counted) ||
+      !read_frees(kEvict, bounds, args[7], 3, evicted, counted)) {
+    return nullptr;
   }
-  const PageSize paging{page_size, page_size & (page_size - 1) ? -1 : __builtin_ctzll(page_size)};
-  return plan_batch(Verb(verb), paging, max_rows, width, args + 3);
+  const Owned packed(pack_plans(released, evicted, decoded));
+  if (!packed) return nullptr;
+  return make_tuple(args[0], {args[3], packed.get()},
+                    {released.num_rows(), released.num_pages, evicted.num_rows(), evicted.num_pages, decoded.num_rows(),
+                     decoded.num_pages, evicted.num_pages + (counted ? released.num_peers : 0), !counted && released.num_pages});
 }
 
 // plan_rows(mirror, rows, distinct) -> (packed, how many were named, each packed row's byte of the mirror)
@@ -32,16 +75,17 @@ PyObject* plan_state_rows(PyObject* const* args) {
   if (!PyByteArray_Check(args[0])) return PyErr_Format(PyExc_TypeError, "the mirror must be a bytearray");
   Column rows;
   if (!read_sequence(args[1], "rows", rows)) return nullptr;
-  if (!check_rows(rows, lesser(PyByteArray_GET_SIZE(args[0]), INT_MAX))) return nullptr;
-  const Py_ssize_t named = rows.size();
-  if (args[2] != Py_True) drop_repeats(rows);
-  if (args[2] == Py_True && !check_distinct(rows)) return nullptr;
-  const Owned packed(pack_columns(&rows, 1)), bits(PyBytes_FromStringAndSize(nullptr, rows.size()));
-  if (!packed || !bits) return nullptr;
+  const i64 named = rows.size(), max_rows = lesser(PyByteArray_GET_SIZE(args[0]), INT_MAX);
+  if (!check_rows(rows, max_rows)) return nullptr;
+  if (args[2] != Py_True) drop_repeats(rows, max_rows);
+  if (args[2] == Py_True && !check_distinct(rows, max_rows)) return nullptr;
+  const Owned packed(PyBytes_FromStringAndSize(reinterpret_cast<const char*>(rows.begin()), rows.size() * sizeof(i32)));
+  const Owned bits(PyBytes_FromStringAndSize(nullptr, rows.size())), count(PyLong_FromLongLong(named));
+  if (!packed || !bits || !count) return nullptr;
   const char* mirror = PyByteArray_AS_STRING(args[0]);
   char* byte = PyBytes_AS_STRING(bits.get());
-  for (const i64 row : rows) *byte++ = mirror[row];
-  return Py_BuildValue("OnO", packed.get(), named, bits.get());
+  for (const i32 row : rows) *byte++ = mirror[row];
+  return PyTuple_Pack(3, packed.get(), count.get(), bits.get());
 }
 
 // translate_rows(mirror, packed, table): mirror[row] = table[mirror[row]] for each row
@@ -59,8 +103,31 @@ PyObject* translate_rows(PyObject* const* args) {
   Py_RETURN_NONE;
 }
 
-// buffer_key(buffers, Tensor)
-PyObject* key_of(PyObject* const* args) { return buffer_key(args[0], args[1]); }
+// table_words(table, device)
+PyObject* words_of(PyObject* const* args) { return table_words(args[0], args[1]); }
+
+// is_index(tensor, device)
+PyObject* is_index(PyObject* const* args) {
+  Tensor tensor{};
+  return PyBool_FromLong(describe_on(args[0], args[1], tensor) && tensor.is_index());
+}
+
+// column_words(copies, address, num_rows)
+PyObject* columns_of(PyObject* const* args) {
+  i64 words[2];
+  if (!PyTuple_Check(args[0])) return PyErr_Format(PyExc_TypeError, "expected a tuple of copies");
+  return read_words(args + 1, 2, words) ? column_words(args[0], words[0], words[1]) : nullptr;
+}
+
+// plan_segments(segments, device, page_size)
+PyObject* runs_of(PyObject* const* args) {
+  i64 page_size;
+  if (!PyTuple_Check(args[0])) return PyErr_Format(PyExc_TypeError, "expected a tuple of segments");
+  return read_page_size(args[2], page_size) ? plan_segments(args[0], args[1], page_size) : nullptr;
+}
+
+// buffer_key(buffers)
+PyObject* key_of(PyObject* const* args) { return buffer_key(args[0]); }
 
 // address_of(packed)
 PyObject* address_of(PyObject* const* args) {
@@ -90,10 +157,15 @@ PyObject* counted(PyObject*, PyObject* const* args, Py_ssize_t count) {
 #define FP_FUNCTION(name, function, count) \
   {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(counted<function, count>)), METH_FASTCALL, nullptr}
 PyMethodDef methods[] = {
-    FP_FUNCTION("plan", plan, 7),
+    FP_FUNCTION("plan", plan, 8),
+    FP_FUNCTION("plan_step", plan_step, 8),
+    FP_FUNCTION("plan_segments", runs_of, 3),
+    FP_FUNCTION("table_words", words_of, 2),
+    FP_FUNCTION("column_words", columns_of, 3),
+    FP_FUNCTION("is_index", is_index, 2),
     FP_FUNCTION("plan_rows", plan_state_rows, 3),
     FP_FUNCTION("translate_rows", translate_rows, 3),
-    FP_FUNCTION("buffer_key", key_of, 2),
+    FP_FUNCTION("buffer_key", key_of, 1),
     FP_FUNCTION("address_of", address_of, 1),
     FP_FUNCTION("copy_to", copy_to, 2),
     {nullptr, nullptr, 0, nullptr},
@@ -104,4 +176,6 @@ PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_planner", nullptr, 0, methods
 }  // namespace
 }  // namespace fusedpool
 
-PyMODINIT_FUNC PyInit__planner() { return PyModuleDef_Init(&fusedpool::definition); }
+PyMODINIT_FUNC PyInit__planner() {
+  return fusedpool::find_torch() && fusedpool::find_numpy() ? PyModuleDef_Init(&fusedpool::definition) : nullptr;
+}
