@@ -228,7 +228,9 @@ def _load(path: str | None, burst_shape: str | None, limit: int | None, time_uni
         return read_trace(path, limit=limit, time_unit=time_unit)
     if burst_shape is not None and path is None:
         return burst(burst_shape, limit=limit)
-    raise InputError("give either a trace file or --burst, such as --burst 256x4096x3072" + ", not both" * bool(path))
+    if path is None:
+        raise InputError("give either a trace file or --burst, such as --burst 256x4096x3072")
+    raise InputError("give either a trace file or --burst, not both")
 
 
 def _print_report(trace: Trace, config: Config, report: Report, fit: Fit | None, as_json: bool) -> None:
@@ -250,8 +252,7 @@ def _print_summary(report: Report, config: Config, chosen: str) -> None:
         settings += [f"window {report.window:,}", f"decode reserve {'on' if report.decode_reserve else 'off'}"]
     if config.stateful:
         settings.append(config.policy)
-    name = "".join(char if char.isprintable() else "?" for char in report.trace)
-    out.print(f"{name}: {', '.join(settings)}", style="bold", soft_wrap=True)
+    out.print(f"{report.printable_trace}: {', '.join(settings)}", style="bold", soft_wrap=True)
     out.print(f"clock: {report.step_ms:g} ms a step + {report.token_us:g} us a token\n", soft_wrap=True)
 
     given = {"full": config.full_tokens, "window": config.window_tokens, "state": config.state_slots}

@@ -25,15 +25,18 @@ class Batch:
     @classmethod
     def of(cls, requests: Sequence[tuple[int, Holding, int, int]]) -> "Batch":
         """From each one's id, what it holds, and its lengths at the end of prefill and of the turn."""
-        fields = [(id_, at.row, at.length, at.start, mid, end, at.evicted) for id_, at, mid, end in requests]
+        fields = [
+            (request, held.row, held.length, held.start, prefill_len, final_len, held.evicted)
+            for request, held, prefill_len, final_len in requests
+        ]
         return cls(*np.array(fields, np.int64).reshape(-1, 7).T.copy())
 
     def holdings(self) -> dict[Hashable, Holding]:
         """By request."""
         fields = (field.tolist() for field in (self.ids, self.rows, self.lens, self.starts, self.evicted))
         return {
-            id_: Holding(row=row, length=length, start=start, evicted=evicted)
-            for id_, row, length, start, evicted in zip(*fields, strict=True)
+            request: Holding(row=row, length=length, start=start, evicted=evicted)
+            for request, row, length, start, evicted in zip(*fields, strict=True)
         }
 
     def __len__(self) -> int:

@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 
@@ -14,6 +15,8 @@ MAX_TABLE_ENTRIES = 1 << 30
 DEFAULT_MAX_RUNNING = 1024
 # A pool of unstated size holds the largest request beside this many average ones.
 AVERAGE_REQUESTS = 128
+
+_Tokens = TypeVar("_Tokens", int, Ints)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +72,11 @@ class Sizes:
     max_len: int  # and its width
 
 
+def whole_pages(num_tokens: _Tokens, page_size: int) -> _Tokens:
+    """`num_tokens`, rounded up to a multiple of the page size."""
+    return -(-num_tokens // page_size) * page_size
+
+
 def choose_sizes(trace: Trace, config: Config) -> Sizes:
     """Fill in the sizes that were not given, so that every request fits, and check all against the limits."""
     page = config.page_size
@@ -77,7 +85,7 @@ def choose_sizes(trace: Trace, config: Config) -> Sizes:
             raise ReplayError(
                 f"--unified needs state slots, which --model {config.model} lacks; use mamba or mamba-swa"
             )
-        page *= -(-config.state_tokens // page)  # A block is one page or one state slot.
+        page = whole_pages(config.state_tokens, page)  # A block is one page or one state slot.
     longest = trace.prompts + trace.outputs + config.draft_tokens
     capacities = {"full": _pool_tokens("full", config.full_tokens, longest, page, config)}
     if config.windowed:
@@ -119,7 +127,7 @@ def _unified_tokens(static: dict[str, int], page: int, config: Config) -> int:
 
 def _pool_tokens(name: str, given: int | None, peaks: Ints, page: int, config: Config) -> int:
     if given is None:
-        pages = -(-peaks // page)
+        pages = whole_pages(peaks, page) // page
         wanted = min(int(pages.sum()), int(pages.max() + AVERAGE_REQUESTS * pages.mean()), MAX_POOL_TOKENS // page)
         return max(wanted, 1) * page
     if given > MAX_POOL_TOKENS:

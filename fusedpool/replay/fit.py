@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from fusedpool.replay.config import MAX_POOL_TOKENS, MAX_STATE_SLOTS, Config, Sizes, choose_sizes
-from fusedpool.replay.report import Report, TooSlow, run_replay
+from fusedpool.replay.report import NotCarried, Report, run_replay
 from fusedpool.replay.trace import ReplayError, Trace
 
 TOLERANCE = 0.01  # A search ends within this share of a size that fails.
@@ -30,8 +30,10 @@ def fit_sizes(
         raise ReplayError("--fit chooses the pool sizes; leave out --full-tokens, --window-tokens and --state-slots")
     config = replace(config, verify=False)
     sizes, replays = choose_sizes(trace, config), 1
-    while (ample := run_replay(trace, config, sizes=sizes, on_progress=on_progress)[0]).ran_short or ample.rejected:
-        if ample.failed or (max_wait is not None and _carries(ample, max_wait)):
+    while True:
+        ample, _ = run_replay(trace, config, sizes=sizes, on_progress=on_progress)
+        had_spare = not ample.ran_short and not ample.rejected
+        if had_spare or ample.failed or (max_wait is not None and _carries(ample, max_wait)):
             break
         sizes, replays = _doubled(sizes), replays + 1
     least_wait = ample.wait_seconds["max"]
@@ -46,14 +48,14 @@ def fit_sizes(
         )
 
     for name, enough in sizes.capacities.items():
-        unit = _unit(name, sizes)
+        unit = 1 if name == "state" else sizes.page_size
         low, high = 0, enough // unit
         while high - low > max(1, high * TOLERANCE):
             middle, replays = (low + high) // 2, replays + 1
             trial = replace(sizes, capacities=sizes.capacities | {name: middle * unit})
             try:
                 report, _ = run_replay(trace, config, sizes=trial, max_wait=max_wait, on_progress=on_progress)
-            except TooSlow:
+            except NotCarried:
                 low = middle
                 continue
             sizes, high = trial, middle
@@ -64,10 +66,6 @@ def fit_sizes(
 
 def _carries(report: Report, max_wait: float) -> bool:
     return not report.rejected and not report.retractions and report.wait_seconds["max"] <= max_wait
-
-
-def _unit(name: str, sizes: Sizes) -> int:
-    return 1 if name == "state" else sizes.page_size
 
 
 def _doubled(sizes: Sizes) -> Sizes:

@@ -2,7 +2,7 @@
 
 import math
 
-from fusedpool.replay.config import Config
+from fusedpool.replay.config import Config, whole_pages
 from fusedpool.replay.report import Report
 from fusedpool.replay.scheduler import TRACK_TOKENS
 from fusedpool.replay.trace import Trace
@@ -42,15 +42,11 @@ def _token_pools(trace: Trace, config: Config, report: Report) -> tuple[int, int
     """The full pool and the window pool, which is 0 for a model with none."""
     page = config.page_size
     # SGLang cuts an output short, with no error, at the pool less the prompt's pages, one more page and one token.
-    uncut = int((-(-trace.prompts // page) * page + trace.outputs).max()) + page + 1
-    full = _whole_pages(max(report.pool_tokens["full"], uncut, int(trace.prompts.max()) + _PROMPT_MARGIN), page)
+    uncut = int((whole_pages(trace.prompts, page) + trace.outputs).max()) + page + 1
+    full = whole_pages(max(report.pool_tokens["full"], uncut, int(trace.prompts.max()) + _PROMPT_MARGIN), page)
     if not config.windowed:
         return full, 0
     # It refuses a window pool that is no larger than a window and a page, or larger than the full one.
     window = max(report.pool_tokens["window"], (config.window // page + 2) * page)
     full = max(full, window)
-    return full, min(_whole_pages(window + report.peak_rows * _EVICTION_INTERVAL, page), full)
-
-
-def _whole_pages(num_tokens: int, page_size: int) -> int:
-    return -(-num_tokens // page_size) * page_size
+    return full, min(whole_pages(window + report.peak_rows * _EVICTION_INTERVAL, page), full)

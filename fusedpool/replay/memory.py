@@ -8,7 +8,7 @@ import torch
 
 from fusedpool import Holding, PoolFault, PoolStats, Sessions, WindowPool
 from fusedpool.replay.batch import Batch
-from fusedpool.replay.config import Config, Sizes
+from fusedpool.replay.config import Config, Sizes, whole_pages
 from fusedpool.replay.markers import Markers
 from fusedpool.replay.pools import build_pools
 from fusedpool.replay.prefix import Piece, Prefix
@@ -54,20 +54,19 @@ class Memory:
         finished, self._finished = self._finished, None
         release = None if finished is None else (finished.rows, finished.starts, finished.lens, finished.evicted)
         if not isinstance(self.pool, WindowPool):
-            return self._took(
-                batch, ends, self.pool.step(self.table, batch.rows, ends, release=release and release[:3])
-            )
+            ranges = None if release is None else release[:3]  # With no window, nothing was evicted.
+            return self._took(batch, ends, self.pool.step(self.table, batch.rows, ends, release=ranges))
         leaving = None if evict_to is None else self._leaving(batch, evict_to)
         slots = self.pool.step(self.table, batch.rows, ends, release=release, evict=leaving)
         return slots is not None and self._took(batch, ends, *slots)
 
     def short_of(self, batch: Batch, num_tokens: int) -> str:
         """The pool that made `decode` fail."""
-        page = self.pool.page_size
-        pages = int((-batch.lens // page - -(batch.lens + num_tokens) // page).sum())
         if "unified" in self._capacities:
             return "unified"
-        return "window" if self._rings[0].fits(pages * page) else "full"
+        page = self.pool.page_size
+        fresh_tokens = whole_pages(batch.lens + num_tokens, page) - whole_pages(batch.lens, page)
+        return "window" if self._rings[0].fits(int(fresh_tokens.sum())) else "full"
 
     def evict(self, batch: Batch, ends: Ints) -> None:
         """Give up each request's whole window pages before `ends`."""

@@ -73,7 +73,7 @@ def draw(report: Report, timeline: Timeline) -> Figure:
 
 
 def _title(report: Report) -> str:
-    name = "".join(char if char.isprintable() else "?" for char in Path(report.trace).name)
+    name = Path(report.printable_trace).name
     parts = [name if len(name) <= 44 else f"...{name[-41:]}", report.model, f"page {report.page_size:,}"]
     if report.policy:
         parts.append(report.policy)

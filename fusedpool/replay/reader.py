@@ -33,7 +33,7 @@ _COLUMNS = {
     "output length": ("GeneratedTokens", "output_length", "Response tokens", "output_tokens", "completion_tokens"),
 }
 # The unit of timestamps that count from the start of the trace, by Mooncake's and BurstGPT's columns.
-_RELATIVE_UNITS = {
+_RELATIVE_UNITS: dict[tuple[str, ...], str] = {
     ("timestamp", "inputlength", "outputlength"): "ms",
     ("timestamp", "requesttokens", "responsetokens"): "s",
 }

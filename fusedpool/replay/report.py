@@ -70,12 +70,16 @@ class Report:
     def failed(self) -> bool:
         return bool(self.leaked or self.marker_mismatches or self.faults)
 
+    @property
+    def printable_trace(self) -> str:
+        return "".join(char if char.isprintable() else "?" for char in self.trace)
+
     def size_of(self, pool: str) -> str:
         return f"{self.state_slots:,} slots" if pool == "state" else f"{self.pool_tokens[pool]:,} tokens"
 
 
-class TooSlow(Exception):
-    """A replay with a `max_wait` was given up."""
+class NotCarried(Exception):
+    """A replay with a `max_wait` was given up, at a longer wait, a retraction or a rejection."""
 
 
 def run_replay(
@@ -89,7 +93,7 @@ def run_replay(
 ) -> tuple[Report, Timeline]:
     """Replay `trace`. `on_progress` is told how many requests are completed or rejected, whenever that changes.
 
-    With `max_wait`, raises `TooSlow` at the first longer wait, retraction or rejection.
+    With `max_wait`, raises `NotCarried` at the first longer wait, retraction or rejection.
     """
     sizes = sizes or choose_sizes(trace, config)
     memory = Memory(config, sizes)
@@ -100,8 +104,9 @@ def run_replay(
         while not scheduler.done:
             scheduler.step()
             if max_wait is not None and (record.longest_wait > max_wait or record.retractions or record.rejected):
-                raise TooSlow
-            if on_progress and ended != (ended := record.completed + record.rejected):
+                raise NotCarried
+            if on_progress and record.completed + record.rejected > ended:
+                ended = record.completed + record.rejected
                 on_progress(ended)
     except Stalled as stall:
         memory.faults.append(f"stopped at step {record.steps:,}: {stall}")

@@ -7,7 +7,6 @@ since each takes memory or completes a turn.
 """
 
 import math
-from itertools import islice
 
 import numpy as np
 
@@ -83,9 +82,8 @@ class Scheduler:
         first = len(running) - int(resuming)
         budget = self._budget(running.lens[:first], running.final_lens[:first])
         if resuming:
-            row, held, prefill_len, final_len = (
-                int(a[-1]) for a in (running.rows, running.lens, running.prefill_lens, running.final_lens)
-            )
+            row, held = int(running.rows[-1]), int(running.lens[-1])
+            prefill_len, final_len = int(running.prefill_lens[-1]), int(running.final_lens[-1])
             if not self._debit(budget, _quote(budget, prefill_len, final_len, held, row)):
                 raise Stalled("a half-prefilled request was refused the pages set aside for it")
             room -= min(prefill_len - held, room)
@@ -156,7 +154,7 @@ class Scheduler:
         return budget.admit(quote)
 
     def _clear_way(self, request: int) -> bool:
-        """Nothing runs, yet `request` cannot: close a session, or else bar it from the cache. False if done."""
+        """Nothing runs, yet `request` cannot: close a session, or bar it from the cache. False if neither helps."""
         if self._close_oldest(sparing=request):
             return True
         if request in self._uncached:
@@ -240,10 +238,10 @@ class Scheduler:
             self.cache.let_go(request)
 
     def _close_oldest(self, sparing: int | None = None) -> bool:
-        others = (request for request in self._memory.idle() if request != sparing)
-        oldest = list(islice(others, 1))
-        self._close(oldest)
-        return bool(oldest)
+        oldest = next((request for request in self._memory.idle() if request != sparing), None)
+        if oldest is not None:
+            self._close([oldest])
+        return oldest is not None
 
     def _close(self, requests: list[int]) -> None:
         """Close idle sessions early. The next turn of each prefills all its context again."""

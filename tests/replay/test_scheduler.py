@@ -99,9 +99,8 @@ def test_any_sizes_end_clean_with_a_prefix_cache_that_spills(model):
 @settings(max_examples=100, deadline=None, derandomize=True)
 @given(traces, options, st.booleans())
 def test_sizes_chosen_from_the_trace_fit_every_request(trace, options, unified):
-    assert replay(trace, unified=unified and "mamba" in options["model"], state_tokens=5, **options).completed == len(
-        trace
-    )
+    report = replay(trace, unified=unified and "mamba" in options["model"], state_tokens=5, **options)
+    assert report.completed == len(trace)
 
 
 def test_a_prefill_of_as_many_tokens_as_requests_is_not_marked_as_a_decode():
