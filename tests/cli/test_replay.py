@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -83,6 +84,12 @@ def test_fit_reports_the_replay_at_its_sizes_and_the_flags(run, report):
     flags = "--page-size 4 --max-running-requests 1 --max-total-tokens 52"
     assert (result["pool_tokens"], result["fit"]["sglang_flags"]) == ({"full": 44}, flags)
     assert f"SGLang: {flags}\n" in run(f"{SMALL} --fit --max-wait 9").out
+
+
+def test_the_manual_describes_every_option_and_json_key(run, report):
+    manual = (Path(__file__).parents[2] / "docs" / "replay.md").read_text()
+    options = set(re.findall(r"--[a-z-]+", run("replay --help").out)) - {"--help"}
+    assert {name for name in {*options, *report(SMALL)} if not re.search(rf"[` ]{name}[` ]", manual)} == set()
 
 
 def test_a_planted_double_booking_fails_verify_though_the_pool_balances(report, monkeypatch):

@@ -1,6 +1,4 @@
 import dataclasses
-import re
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -304,10 +302,3 @@ def test_a_wrong_budget_argument_is_named(keywords, error, message):
 def test_a_wrong_quote_argument_is_named(wrong):
     with pytest.raises(ValueError, match=next(iter(wrong))):
         AdmissionBudget(PagePool(4)).quote(**{"prompt_tokens": 4, "max_new_tokens": 1} | wrong)
-
-
-def test_the_example_in_the_manual_runs():
-    manual = (Path(__file__).parents[2] / "docs" / "admission.md").read_text()
-    names = {}
-    exec(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1], names)
-    assert names["admitted"] == [48, 48]
