@@ -15,7 +15,8 @@ from sglang.srt.mem_cache.kv.state_storage import StateStorage
 from sglang.srt.runtime_context import get_context
 
 from fusedpool.bench import scheduler
-from fusedpool.bench.side import LIVE_REQUESTS, LIVE_TOKENS, Ranges, Shape, Side
+from fusedpool.bench.counting import watch_pools
+from fusedpool.bench.side import LIVE_REQUESTS, Ranges, Shape
 from fusedpool.bench.stock import StockSide, load_sglang
 from fusedpool.bench.trial import Call, Calls, Counts, Trial
 from fusedpool.bench.workloads import BATCH_REQUESTS, EVICT_TOKENS
@@ -29,25 +30,14 @@ WINDOW = 512
 STATE_SLOTS = 1024
 
 
-@contextmanager
-def _watch_pool(frees: FreeQueue | None, counts: Counts) -> Iterator[None]:
-    before = frees and frees.pool.stats()
-    yield
-    if frees and before:
-        after = frees.pool.stats()
-        counts.launches += after.launches - before.launches
-        counts.host_syncs += after.host_syncs - before.host_syncs
-
-
 class SchedulerSide(StockSide):
     """Frees start where the scheduler's do. With a `backend`, the plugin takes the allocator over."""
 
     def __init__(self, shape: Shape, device: torch.device, backend: str | None) -> None:
         super().__init__(load_sglang(), shape, device, gpu_paths=device.type != "cpu")
-        self._frees: FreeQueue | None = None
         if backend is not None:
             Takeover(self._stock, self._requests, backend).commit()
-            self._frees = self._stock.frees
+        self._queues = hooks.queues_of(self._stock)
         with get_context().override_server_args(page_size=shape.page_size):
             self._cache = scheduler.make_cache(self._stock, self._requests, WINDOW if shape.windowed else None)
             self._reqs = [scheduler.make_request(row, WINDOW + EVICT_TOKENS) for row in range(LIVE_REQUESTS)]
@@ -62,13 +52,13 @@ class SchedulerSide(StockSide):
 
     @contextmanager
     def watch(self, counts: Counts) -> Iterator[None]:
-        with super().watch(counts), _watch_pool(self._frees, counts):
+        with super().watch(counts), watch_pools(counts, [queue.pool for queue in self._queues]):
             yield
 
     def audit(self) -> None:
-        if self._frees:
-            self._frees.flush()
-            self._frees.pool.audit()
+        for queue in self._queues:
+            queue.flush()
+            queue.pool.audit()
 
     def restore_window(self, slots: torch.Tensor) -> None:
         super().restore_window(slots)
@@ -111,27 +101,6 @@ class SchedulerSide(StockSide):
         return and_count
 
 
-def available_size(side: Side) -> Calls:
-    assert isinstance(side, SchedulerSide)
-    while True:
-        yield side.available_size
-
-
-def release_one(side: Side) -> Calls:
-    ranges = Ranges([0], [0], [LIVE_TOKENS])
-    call, undo = side.release(ranges), side.extend(ranges)
-    while True:
-        yield call
-        undo()
-
-
-def evict_none(side: Side) -> Calls:
-    call = side.evict(Ranges([], [], []))
-    call()  # Now nobody is due, as at most steps.
-    while True:
-        yield call
-
-
 def state_trial(verb: str, device: torch.device, backend: str | None) -> Trial:
     """Lazy Mamba requests, each with a working slot and one checkpoint: `verb` is "alloc" or "release"."""
     state = StateStorage.empty("mamba")
@@ -160,7 +129,7 @@ def state_trial(verb: str, device: torch.device, backend: str | None) -> Trial:
     return Trial(
         calls(),
         snapshot=lambda: {"free tokens": torch.tensor(slots.available_size()), "free slots": slots.free_slots.long()},
-        watch=partial(_watch_pool, frees),
+        watch=partial(watch_pools, pools=[frees.pool] if frees else []),
     )
 
 

@@ -14,6 +14,8 @@ from fusedpool.bench.workloads import BATCH_REQUESTS, EVICT_TOKENS, EXTEND_TOKEN
 
 MAX_BYTES_PER_PAGE = 16
 
+Targets = Mapping[Shape, float | None]  # a row for each shape
+
 
 @dataclass(frozen=True)
 class Rig:
@@ -36,32 +38,26 @@ class Case:
     target: float | None = None  # the least ratio to stock SGLang or to a loop, on CPU
 
 
-def _pool_trials(workload: Workload, shape: Shape, rig: Rig) -> tuple[Trial, Trial]:
-    ours, baseline = OurSide(shape, rig.device, rig.backend), rig.open_baseline(shape, rig.device)
-    return workloads.start(workload, ours), workloads.start(workload, baseline)
-
-
-def _pool_cases(workload: Workload, work: str, targets: Mapping[Shape, float | None]) -> list[Case]:
+def cases_by_shape(
+    operation: str, work: str, build: Callable[[Shape, Rig], tuple[Trial, Trial]], targets: Targets
+) -> list[Case]:
     return [
-        Case(
-            operation=workload.__name__,
-            work=work,
-            setting=shape.label,
-            build=partial(_pool_trials, workload, shape),
-            shape=shape,
-            target=target,
-        )
-        for shape, target in targets.items()
+        Case(operation=operation, work=work, setting=shape.label, build=partial(build, shape), shape=shape, target=goal)
+        for shape, goal in targets.items()
     ]
 
 
-def _session_case(shape: Shape) -> Case:
-    def build(rig: Rig) -> tuple[Trial, Trial]:
-        ours = sessions.ours(OurSide(shape, rig.device, rig.backend), rig.backend)
-        return ours, sessions.baseline(rig.open_baseline(shape, rig.device))
+def _pool_cases(workload: Workload, work: str, targets: Targets) -> list[Case]:
+    def build(shape: Shape, rig: Rig) -> tuple[Trial, Trial]:
+        ours, baseline = OurSide(shape, rig.device, rig.backend), rig.open_baseline(shape, rig.device)
+        return workloads.start(workload, ours), workloads.start(workload, baseline)
 
-    work = f"{LIVE_REQUESTS} lazy sessions, with their pages and state slots"
-    return Case(operation="close_sessions", work=work, setting=shape.label, build=build, shape=shape, target=50)
+    return cases_by_shape(workload.__name__, work, build, targets)
+
+
+def _session_trials(shape: Shape, rig: Rig) -> tuple[Trial, Trial]:
+    ours = sessions.ours(OurSide(shape, rig.device, rig.backend), rig.backend)
+    return ours, sessions.baseline(rig.open_baseline(shape, rig.device))
 
 
 def _marker_case(
@@ -97,7 +93,12 @@ CASES = (
     ),
     *_pool_cases(workloads.free_window, f"{NUM_SLOTS:,} shuffled slots", {WINDOW_64: None}),
     *_pool_cases(workloads.translate, f"{NUM_SLOTS:,} slots", {WINDOW_64: None}),
-    *map(_session_case, _NO_TARGETS),
+    *cases_by_shape(
+        "close_sessions",
+        f"{LIVE_REQUESTS} lazy sessions, with their pages and state slots",
+        _session_trials,
+        dict.fromkeys(_NO_TARGETS, 50),
+    ),
     _marker_case(markers.fill_slots, "index_put_", target=5),
     _marker_case(markers.count_mismatches, "indexed compares"),
 )

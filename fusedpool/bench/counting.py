@@ -1,12 +1,15 @@
-"""Counts the launches and host syncs of one call, as a GPU would see them, by watching PyTorch's dispatcher."""
+"""Counts launches and host syncs as a GPU would see them: PyTorch's, the pools' own, and Triton's."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusedpool.bench.trial import Counts, Trial
+from fusedpool.pools.base import Pool
 
 _NO_KERNEL = {"empty", "empty_like", "empty_strided", "new_empty", "_unsafe_view", "record_stream", "is_pinned"}
 _INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
@@ -20,6 +23,32 @@ def count(trial: Trial, device: torch.device) -> Counts:
     with trial.watch(counts), OperatorCounter(counts, trial.host_tensors(), on_gpu=device.type != "cpu"):
         trial.result = call()
     return counts
+
+
+@contextmanager
+def watch_pools(counts: Counts, pools: Sequence[Pool]) -> Iterator[None]:
+    """Add what `pools` launch and wait for, which goes around PyTorch's dispatcher."""
+    before = [pool.stats() for pool in pools]
+    yield
+    for pool, earlier in zip(pools, before, strict=True):
+        now = pool.stats()
+        counts.launches += now.launches - earlier.launches
+        counts.host_syncs += now.host_syncs - earlier.host_syncs
+
+
+@contextmanager
+def watch_triton(counts: Counts) -> Iterator[None]:
+    """Add the launches of every Triton kernel but fusedpool's, which their pools count."""
+    from triton.runtime.jit import KernelInterface
+
+    with_grid = KernelInterface.__getitem__
+
+    def counted(kernel: Any, grid: Any) -> Any:
+        counts.launches += not kernel.fn.__module__.startswith("fusedpool.")
+        return with_grid(kernel, grid)
+
+    with patch.object(KernelInterface, "__getitem__", counted):
+        yield
 
 
 def _tensors(values: Iterable[Any]) -> Iterator[torch.Tensor]:

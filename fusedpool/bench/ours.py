@@ -1,11 +1,11 @@
 """fusedpool's side, through its public calls."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import partial
 
 import torch
 
+from fusedpool.bench.counting import watch_pools
 from fusedpool.bench.side import Ranges, Shape, Side
 from fusedpool.bench.trial import Call, Counts
 from fusedpool.pools.page import PagePool
@@ -26,13 +26,8 @@ class OurSide(Side):
         assert isinstance(self.pool, WindowPool)
         return self.pool
 
-    @contextmanager
-    def watch(self, counts: Counts) -> Iterator[None]:
-        before = self.pool.stats()
-        yield
-        after = self.pool.stats()
-        counts.launches += after.launches - before.launches
-        counts.host_syncs += after.host_syncs - before.host_syncs
+    def watch(self, counts: Counts) -> AbstractContextManager[None]:
+        return watch_pools(counts, [self.pool])
 
     def audit(self) -> None:
         self.pool.audit()

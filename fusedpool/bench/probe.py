@@ -3,20 +3,17 @@
 import json
 import os
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import wraps
 from pathlib import Path
 from time import thread_time_ns
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from sglang.srt.managers import scheduler as scheduler_module
 from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.mem_cache.allocator.base import BaseTokenToKVPoolAllocator
-from triton.runtime.jit import KernelInterface
 
-from fusedpool.bench.counting import OperatorCounter
+from fusedpool.bench.counting import OperatorCounter, watch_pools, watch_triton
 from fusedpool.bench.engine import REPORT_VARIABLE
 from fusedpool.bench.trial import Counts
 from fusedpool.sglang import hooks
@@ -33,7 +30,7 @@ class Probe:
         self._nanoseconds = self._steps = 0
         self._counts = Counts()
         allocator = scheduler.token_to_kv_pool_allocator
-        self._queues = hooks.queues_of(allocator)
+        self._pools = [queue.pool for queue in hooks.queues_of(allocator)]
         self._on_gpu = torch.device(allocator.device).type != "cpu"
         sides = [part for part in vars(allocator).values() if isinstance(part, BaseTokenToKVPoolAllocator)]
         for part in filter(None, (allocator, *sides, allocator.state_slots)):
@@ -65,22 +62,13 @@ class Probe:
         setattr(owner, name, watched)
 
     def _count(self, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        counts, with_grid = self._counts, KernelInterface.__getitem__
-
-        def launch(kernel: Any, grid: Any) -> Any:
-            counts.launches += 1
-            return with_grid(kernel, grid)
-
-        before = [queue.pool.stats() for queue in self._queues]
-        with ExitStack() as stack:
-            stack.enter_context(patch.object(KernelInterface, "__getitem__", launch))
-            on_host = [args[place] for place in _HOST_LENGTHS.get(name, ())]
-            stack.enter_context(OperatorCounter(counts, on_host, on_gpu=self._on_gpu))
-            result = method(*args, **kwargs)
-        for queue, stats in zip(self._queues, before, strict=True):
-            counts.launches += queue.pool.stats().launches - stats.launches
-            counts.host_syncs += queue.pool.stats().host_syncs - stats.host_syncs
-        return result
+        counts, on_host = self._counts, [args[place] for place in _HOST_LENGTHS.get(name, ())]
+        with (
+            watch_pools(counts, self._pools),
+            watch_triton(counts),
+            OperatorCounter(counts, on_host, on_gpu=self._on_gpu),
+        ):
+            return method(*args, **kwargs)
 
     def step(self) -> None:
         self._steps += self._phase == TIMING
@@ -88,7 +76,7 @@ class Probe:
     def end_pass(self) -> None:
         self._phase += 1
         if self._phase > COUNTING and torch.distributed.get_rank() == 0:
-            found = {"active": bool(self._queues), "allocator_ms": self._nanoseconds / 1e6, "steps": self._steps}
+            found = {"active": bool(self._pools), "allocator_ms": self._nanoseconds / 1e6, "steps": self._steps}
             Path(os.environ[REPORT_VARIABLE]).write_text(json.dumps({**found, **vars(self._counts)}))
 
 

@@ -1,14 +1,13 @@
 """Closing streaming sessions, each with its pages, a working slot and one lazy checkpoint."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 
 import torch
 
+from fusedpool.bench.counting import watch_pools
 from fusedpool.bench.ours import OurSide
 from fusedpool.bench.side import LIVE_REQUESTS, LIVE_TOKENS, Ranges, Side
-from fusedpool.bench.trial import Calls, Counts, Snapshot, Trial
+from fusedpool.bench.trial import Calls, Snapshot, Trial
 from fusedpool.pools.sessions import Holding, Sessions
 from fusedpool.pools.state import StatePool
 
@@ -33,17 +32,11 @@ def ours(side: OurSide, backend: str) -> Trial:
     def close() -> None:
         sessions.close(keys)
 
-    @contextmanager
-    def watch(counts: Counts) -> Iterator[None]:
-        before = states.stats().launches
-        with side.watch(counts):
-            yield
-        counts.launches += states.stats().launches - before
-
     def snapshot() -> Snapshot:
         states.audit()
         return _snapshot(side, states.available())
 
+    watch = partial(watch_pools, pools=[side.pool, states])
     return Trial(calls(), snapshot=snapshot, watch=watch, bytes_per_page=side.bytes_per_page())
 
 

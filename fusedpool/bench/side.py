@@ -1,8 +1,7 @@
 """What a workload asks of an allocator, be it fusedpool, stock SGLang or the plain baseline."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -68,10 +67,9 @@ class Side(ABC):
             state["window slots"] = self.translate(self.table.flatten())()
         return state
 
-    @contextmanager
-    def watch(self, counts: Counts) -> Iterator[None]:
+    def watch(self, counts: Counts) -> AbstractContextManager[None]:
         """Add the launches and syncs that go around PyTorch's dispatcher."""
-        yield
+        return nullcontext()
 
     def audit(self) -> None:  # noqa: B027 - only fusedpool has one
         """Raise if an invariant fails."""

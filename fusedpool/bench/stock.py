@@ -7,7 +7,7 @@ import importlib.metadata
 import sys
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import AbstractContextManager, contextmanager, redirect_stdout
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -15,6 +15,7 @@ from unittest.mock import patch
 
 import torch
 
+from fusedpool.bench.counting import watch_triton
 from fusedpool.bench.side import Ranges, Shape, Side
 from fusedpool.bench.trial import Call, Counts
 
@@ -42,7 +43,6 @@ def load_sglang() -> SimpleNamespace:
             from sglang.srt.mem_cache.allocator.token import TokenToKVPoolAllocator
             from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
             from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
-            from triton.runtime.jit import KernelInterface
     except Exception as error:  # Its import loads native libraries, which fail in many ways.
         raise StockUnavailable(f"SGLang {version} does not import: {type(error).__name__}: {error}") from error
     return SimpleNamespace(
@@ -54,7 +54,6 @@ def load_sglang() -> SimpleNamespace:
         state_allocator=MambaSlotAllocator,
         request_pool=ReqToTokenPool,
         window_kv=SWAKVPool,
-        triton_kernel=KernelInterface,
     )
 
 
@@ -89,16 +88,8 @@ class StockSide(Side):
             for allocator in (stock, *self._members):
                 allocator.use_triton_kernels = allocator.supports_fused_decode_write = False
 
-    @contextmanager
-    def watch(self, counts: Counts) -> Iterator[None]:
-        with_grid = self._sglang.triton_kernel.__getitem__
-
-        def counted(kernel: Any, grid: Any) -> Any:
-            counts.launches += 1
-            return with_grid(kernel, grid)
-
-        with patch.object(self._sglang.triton_kernel, "__getitem__", counted):
-            yield
+    def watch(self, counts: Counts) -> AbstractContextManager[None]:
+        return watch_triton(counts)
 
     def available(self) -> list[int]:
         return [member.available_size() for member in self._members]

@@ -53,8 +53,8 @@ def decode(side: Side) -> Calls:
         side.settle()
 
 
-def release(side: Side) -> Calls:
-    ranges = _ranges(BATCH_REQUESTS, 0, LIVE_TOKENS)
+def release(side: Side, num_rows: int = BATCH_REQUESTS) -> Calls:
+    ranges = _ranges(num_rows, 0, LIVE_TOKENS)
     call, undo = side.release(ranges), side.extend(ranges)
     while True:
         yield call

@@ -1,8 +1,10 @@
 import pytest
 import torch
 
-from fusedpool.bench.counting import OperatorCounter
+from fusedpool.bench.counting import OperatorCounter, watch_pools, watch_triton
 from fusedpool.bench.trial import Counts
+from fusedpool.pools.page import PagePool
+from tests.rig.tools import package
 
 
 def counted(function, **options):
@@ -46,3 +48,13 @@ def test_counts_are_those_that_a_gpu_would_see(function, launches, syncs):
 )
 def test_on_a_gpu_a_tensor_is_where_it_says_it_is(function, launches, syncs):
     assert counted(function, on_gpu=True) == (launches, syncs)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="Triton's interpreter is off where there is a GPU")
+def test_a_pools_interpreted_triton_launch_counts_once():
+    package("triton")
+    pool, counts = PagePool(4, backend="triton"), Counts()
+    with watch_pools(counts, [pool]), watch_triton(counts):
+        pool.alloc(1)
+        pool.settle()
+    assert counts == Counts(launches=1, host_syncs=1)

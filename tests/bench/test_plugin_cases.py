@@ -9,15 +9,34 @@ from fusedpool.bench.timing import Effort
 from fusedpool.cli import main
 from tests.sglang.run_engine import ENVIRONMENT, SERVER, model_path
 
+# The most that a call through the adapters may launch, where that is not 1.
+LAUNCHES = {
+    "available_size": 0,
+    "free": 2,  # the copy of the caller's slots, too
+    "mamba_release": 2,  # joining the slots, too
+    "alloc_decode": 4,  # At page size 1, SGLang writes the table itself.
+    "alloc_extend": 36,  # Without Triton, it does that request by request.
+}
+
 
 @pytest.mark.sglang
 @pytest.mark.parametrize("case", PLUGIN_CASES, ids=lambda case: f"{case.operation}-{case.setting}")
-def test_the_adapters_do_stocks_work_with_no_more_syncs(case, stock_rig):
+def test_the_adapters_do_stocks_work_in_a_fixed_number_of_launches(case, stock_rig):
     (row,) = run_cases([case], stock_rig, Effort(seconds=0, turns=1), lambda done: None)
-    assert row.ours.host_syncs <= row.baseline.host_syncs
-    if case.operation.endswith(("maybe_evict_swa", "free_kv_row", "free_token_rows", "mamba_release")):
-        assert row.ours.launches <= min(2, row.baseline.launches)
-        assert bool(row.ours.launches) == bool(row.baseline.launches)
+    call = case.operation.removeprefix("sglang.")
+    most = 0 if case.work.endswith("none due") else LAUNCHES.get(call, 1)
+    assert bool(most) <= row.ours.launches <= most
+    if "free" in call or case.target:
+        assert row.ours.launches < row.baseline.launches
+    assert row.ours.host_syncs == (call == "free" and case.shape.page_size > 1) <= row.baseline.host_syncs
+
+
+@pytest.mark.sglang
+def test_the_adapted_side_evicts_through_the_plugins_own_loop(stock_rig, monkeypatch):
+    from sglang.srt.managers.schedule_batch import ScheduleBatch
+
+    monkeypatch.delattr(ScheduleBatch, "_evict_swa")
+    assert count(PLUGIN_CASES[1].build(stock_rig)[0], stock_rig.device).launches == 1
 
 
 @pytest.mark.sglang

@@ -11,7 +11,7 @@ from sglang.srt.mem_cache.kv.state_storage import StateStorage
 from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 
-from fusedpool.bench.counting import OperatorCounter
+from fusedpool.bench.counting import OperatorCounter, watch_pools
 from fusedpool.bench.scheduler import make_cache, make_decode_batch, make_request
 from fusedpool.bench.trial import Counts
 from fusedpool.sglang.hooks import queues_of
@@ -72,14 +72,10 @@ class Parts:
     def cost(self, call):
         """The launches and syncs of `call` and of whatever it leaves queued."""
         queues, counts = queues_of(self.allocator), Counts()
-        before = [queue.pool.stats() for queue in queues]
-        with OperatorCounter(counts, []):
+        with watch_pools(counts, [queue.pool for queue in queues]), OperatorCounter(counts, []):
             call()
             for queue in queues:
                 queue.flush()
-        for queue, stats in zip(queues, before, strict=True):
-            counts.launches += queue.pool.stats().launches - stats.launches
-            counts.host_syncs += queue.pool.stats().host_syncs - stats.host_syncs
         return counts
 
     def audit(self):
