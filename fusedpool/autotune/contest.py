@@ -12,9 +12,8 @@ from fusedpool.bench.trial import Calls, Trial
 from fusedpool.kernels.backends import load_kernel
 from fusedpool.kernels.device import Device, open_device
 from fusedpool.kernels.launcher import Launcher
-from fusedpool.kernels.layout import PHASES
 from fusedpool.kernels.lookup import first_line
-from fusedpool.kernels.settings import ANY_WORK, Bucket, Setting, default_buckets
+from fusedpool.kernels.settings import ANY_WORK, Bucket, Setting, default_tuning
 from fusedpool.pools.selfcheck import check_backend
 
 
@@ -130,5 +129,5 @@ class Contest:
             launcher.use(self.operation, [Bucket(ANY_WORK, setting)])
 
     def _default_backend(self, device: Device, operations: Iterable[str]) -> Launcher:
-        others = {name: default_buckets(self._variant, PHASES[name]) for name in operations if name != self.operation}
+        others = default_tuning(self._variant, (name for name in operations if name != self.operation))
         return Launcher(self._variant, device, others, load_kernel)

@@ -11,8 +11,7 @@ from fusedpool.kernels.arguments import Step
 from fusedpool.kernels.backends import load_kernel
 from fusedpool.kernels.device import Device, Launch
 from fusedpool.kernels.launcher import Launcher, reclaiming
-from fusedpool.kernels.layout import PHASES
-from fusedpool.kernels.settings import default_buckets
+from fusedpool.kernels.settings import default_tuning
 from fusedpool.kernels.state import View
 
 _QUANTILES = (0.05, 0.5, 0.95, 1.0)
@@ -44,8 +43,7 @@ class Traffic:
                         calls[operation][work] += 1
                 super().step(view, stamp, table, step, out, peers)
 
-        defaults = {operation: default_buckets("cpu", PHASES[operation]) for operation in operations}
-        return Recording("cpu", device, defaults, load_kernel)
+        return Recording("cpu", device, default_tuning("cpu", operations), load_kernel)
 
     def sizes(self) -> dict[str, tuple[int, ...]]:
         """For each operation that was called: small, usual, large and largest calls, as the nearest powers of two."""

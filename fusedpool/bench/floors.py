@@ -2,22 +2,23 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from time import perf_counter_ns
-from typing import Any
 
 import numpy as np
 import torch
 
-from fusedpool.kernels.backends import Backend, open_backend
-from fusedpool.kernels.device import Device
+from fusedpool.kernels.backends import Backend, load_kernel
+from fusedpool.kernels.device import Device, Launch
+from fusedpool.kernels.launcher import Launcher
 from fusedpool.kernels.markers import count_mismatches, fill_slots
+from fusedpool.kernels.settings import Setting, default_tuning
 from fusedpool.pools.page import PagePool
 from fusedpool.pools.state import StatePool
 from fusedpool.pools.window import WindowPool
 
-TARGET = 4  # times a copy, for the kernels that work on runs of ids
+TARGET = 4  # times a copy
 NUM_ROWS, ROW_TOKENS = 256, 1024
 NUM_TOKENS = NUM_ROWS * ROW_TOKENS
 PER_ROW_ROWS = 4096  # for the kernels that do one item a row
@@ -35,7 +36,7 @@ class Floor:
     kernel_us: float
     copy_us: float
     times_copy: float
-    met: bool | None  # None where the items are rows, not runs of ids
+    met: bool
 
 
 def _touched() -> Device:
@@ -51,17 +52,15 @@ class _Stopwatch:
     def __init__(self) -> None:
         self.last_ns = 0
 
-    def __call__(self, device: Device, operations: Any) -> Backend:
-        backend: Any = open_backend("cpu", device, operations)
-        for name in ("_run", "_run_stateless"):
-            setattr(backend, name, self._timed(getattr(backend, name)))
-        opened: Backend = backend
-        return opened
+    def __call__(self, device: Device, operations: Iterable[str]) -> Backend:
+        return Launcher("cpu", device, default_tuning("cpu", operations), self._load)
 
-    def _timed(self, run: Callable[..., None]) -> Callable[..., None]:
-        def timed(*args: Any) -> None:
+    def _load(self, device: Device, operation: str, setting: Setting) -> Launch:
+        launch = load_kernel(device, operation, setting)
+
+        def timed(blocks: int, words: tuple[int, ...]) -> None:
             began = perf_counter_ns()
-            run(*args)
+            launch(blocks, words)
             self.last_ns = perf_counter_ns() - began
 
         return timed
@@ -151,10 +150,7 @@ def _scripts(watch: _Stopwatch) -> Iterator[tuple[str, Callable[[], Script]]]:
     narrow = torch.zeros(PER_ROW_ROWS, 48, dtype=torch.int32)
     pool = PagePool(PER_ROW_ROWS, 16, backend=watch)
     states = StatePool(3 * PER_ROW_ROWS, PER_ROW_ROWS, policy="lazy", backend=watch)
-    yield _PER_ROW, lambda: _rows(pool, narrow, states)
-
-
-_PER_ROW = f"{PER_ROW_ROWS:,} rows"
+    yield f"{PER_ROW_ROWS:,} rows", lambda: _rows(pool, narrow, states)
 
 
 def measure_floors(rounds: int) -> list[Floor]:
@@ -175,7 +171,7 @@ def measure_floors(rounds: int) -> list[Floor]:
                     kernel_us=kernel_us,
                     copy_us=copy_us,
                     times_copy=ratio,
-                    met=None if setting == _PER_ROW else ratio <= TARGET,
+                    met=ratio <= TARGET,
                 )
             )
     return floors

@@ -14,8 +14,7 @@ import torch
 from fusedpool.kernels import device as devices
 from fusedpool.kernels.backends import Backend
 from fusedpool.kernels.launcher import Launcher
-from fusedpool.kernels.layout import PHASES
-from fusedpool.kernels.settings import default_buckets
+from fusedpool.kernels.settings import default_tuning
 from fusedpool.pools.state import StatePool
 from fusedpool.pools.window import WindowPool
 
@@ -50,8 +49,7 @@ def _stubbed_runtime() -> Iterator[None]:
 def _no_launches(device: devices.Device, operations: Iterable[str]) -> Backend:
     assert isinstance(device, devices.GpuDevice)
     launch = device.on_current_stream(lambda blocks, words, stream: None)
-    tuning = {operation: default_buckets("triton", PHASES[operation]) for operation in operations}
-    return Launcher("stub", device, tuning, lambda *_: launch)
+    return Launcher("stub", device, default_tuning("triton", operations), lambda *_: launch)
 
 
 def _round(pool: WindowPool, states: StatePool) -> list[tuple[str, Callable[[], object]]]:

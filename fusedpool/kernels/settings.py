@@ -1,11 +1,11 @@
 """How each operation is launched, by the size of the call."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
-from fusedpool.kernels.layout import ONE_BLOCK
+from fusedpool.kernels.layout import ONE_BLOCK, PHASES
 
 
 @dataclass(frozen=True)
@@ -57,6 +57,10 @@ def default_buckets(variant: str, phases: int) -> tuple[Bucket, ...]:
         return (Bucket(ANY_WORK, single),)
     spread = Bucket(ANY_WORK, replace(single, spread=True))
     return (spread,) if phases == 1 else (Bucket(DEFAULT_SPREAD_ABOVE, single), spread)
+
+
+def default_tuning(variant: str, operations: Iterable[str]) -> Tuning:
+    return {operation: default_buckets(variant, PHASES[operation]) for operation in operations}
 
 
 def setting_for(buckets: Sequence[Bucket], work: int) -> Setting:

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from fusedpool import PagePool, WindowPool
+from fusedpool import PagePool, StatePool, WindowPool
 from fusedpool.kernels.cupy_build import CSRC
 from tests.rig import emulator
 from tests.rig.targets import COMPILED, Rig, Target, params, small_unified
@@ -88,6 +88,50 @@ def test_wide_state_batches_on_one_buffer_match_the_reference(rig, policy):
     fill_with_pages()
     assert twins.call("audit") is None
     assert twins.pools[0].states.available() == 4 * num_rows
+
+
+@pytest.mark.parametrize("num_slots", [9, 40])
+@pytest.mark.parametrize("verb", ["acquire", "track", "commit", "release"])
+@pytest.mark.parametrize("rig", params(), indirect=True)
+def test_state_verbs_match_the_reference_on_a_wrong_copy_and_on_overwritten_entries(rig, verb, num_slots):
+    twins, rows = Twins(rig, StatePool, num_slots, 6, policy="lazy"), [3, 0, 2]
+    if verb != "acquire":
+        twins.call("acquire", rows)
+    if verb in ("commit", "release"):
+        twins.call("track", rows)
+    twins.call(verb, rows, rows_device=torch.tensor([3, 6, 2]))
+    assert twins.call("settle")[0] == "bad_copy"
+    if verb in ("commit", "release"):
+        twins.call("clear")
+        twins.call("acquire", rows)
+        twins.call("track", rows)
+        for pool in twins.pools:
+            pool.slots[0, 1], pool.slots[2, 1] = pool.slots[3, 1], num_slots + 1
+        twins.call(verb, rows)
+        assert twins.call("settle")[:2] == ("double_free", 2)
+
+
+@pytest.mark.parametrize("wrong", [[3, 2, 5], [4, 2, 5], [3, 2, 9], [3, 0, 5]])
+@pytest.mark.parametrize("rig", params(), indirect=True)
+def test_a_decode_matches_the_reference_on_a_freed_page_and_on_a_wrong_copy(rig, wrong):
+    twins = Twins(rig, WindowPool, 9, 9, 2, table_shape=(3, 8))
+    twins.call("extend", TABLE, [0, 1, 2], [0] * 3, [2, 1, 4])
+    twins.call("free", twins.table[1, :1])
+    slots = twins.call("decode", TABLE, [0, 1, 2], [3, 2, 5], new_lens_device=torch.tensor(wrong))
+    assert (slots, twins.call("settle")[0]) == (
+        ([10, 0, 12], "not_held") if wrong == [3, 2, 5] else ([0] * 3, "bad_copy")
+    )
+
+
+@pytest.mark.parametrize("page_size", [1, 2])
+def test_many_short_ranges_among_long_ones_are_freed_in_order(page_size):
+    twins, rng = Twins(Rig(Target("cpu")), WindowPool, 5000, 5000, page_size, table_shape=(700, 40)), random.Random(0)
+    rows, lens = list(range(700)), [40 if row in (0, 450, 451, 699) else rng.randrange(6) for row in range(700)]
+    assert twins.call("extend", TABLE, rows, [0] * 700, lens)
+    twins.call("evict", TABLE, rows, [0] * 700, [length // 2 for length in lens])
+    twins.call("release", TABLE, [*rows, 451], [0] * 701, [*lens, 1])
+    assert twins.call("audit")[:2] == ("double_free", twins.table[451, 0] // page_size)
+    assert twins.pools[0].available() == 5000 * page_size
 
 
 @pytest.mark.parametrize("rig", params(COMPILED), indirect=True)

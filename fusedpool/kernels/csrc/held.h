@@ -8,7 +8,7 @@ FP_FN void held(const StateArgs& args) {
   i64 count = 0;
   for (i64 r = thread_index(); r < args.num_rows; r += kThreads) {
     const StateRow row = args.row(r);
-    if (row.entries) count += kEntries - count_entries(row.empty());
+    if (row.entries) count += row.num_held();
   }
   count = block_sum(count);
   if (is_leader()) *pointer_to<i64>(args.out) = count;

@@ -51,15 +51,38 @@ struct RaggedSlots {
 
   template <class Visit, class Skim = NoSkim>
   FP_FN i64 each(Span share, Visit visit, Skim skim = {}) const {
+    if constexpr (kSerial) return each_in_turn(share.end, visit, skim);
     return walk_runs(
         num_runs, share, [&](i64 r) FP_INLINE { return r < num_runs ? run_of(r) : SlotRun{}; },
-        [&](bool live, i64 index, const SlotRun& run, i64 nth, i64 most) FP_INLINE -> i64 {
-          if constexpr (kSerial) {
-            if (const i64 done = skim(run.slots, nth, most)) return done;
-          }
+        [&](bool live, i64 index, const SlotRun& run, i64 nth, i64) FP_INLINE -> i64 {
           visit(index, live ? run.slots[nth] : 0);
           return 1;
         });
+  }
+
+  // Short runs, as evictions have, are gathered into one, so that each does not pay to start a skim.
+  template <class Visit, class Skim>
+  FP_FN i64 each_in_turn(i64 most, Visit visit, Skim skim) const {
+    constexpr i64 kShort = 4, kRoom = 256;
+    i64 gathered[kRoom + kShort], base = 0;
+    for (i64 r = 0; r < num_runs;) {
+      SlotRun run{};
+      i64 count = 0;
+      for (; r < num_runs && count < kRoom && (run = run_of(r)).count <= kShort; ++r) {
+        for (i64 nth = 0; nth < kShort && nth < run.count; ++nth) gathered[count++] = run.slots[nth];
+      }
+      if (count) {
+        run = {{i64(gathered), sizeof(i64) | 1}, count};
+      } else {
+        ++r;
+      }
+      for (i64 nth = 0, end = lesser(run.count, most - base); nth < end; ++nth) {
+        nth += skim(run.slots, nth, end - nth);
+        if (nth < end) visit(base + nth, run.slots[nth]);
+      }
+      base += run.count;
+    }
+    return base;
   }
 };
 

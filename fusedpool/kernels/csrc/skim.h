@@ -138,7 +138,8 @@ FP_FN void set_marks(const Side& side, i64 start, i64 count, i32 mark) {
     if (strays) {
       for (i64 k = 0; k < run; ++k) side.marks[ids[k]] = mark;
     } else {
-      for (int k = 0; k < kRun; ++k) side.marks[first + k] = mark;
+      i32* marks = side.marks + first;
+      for (int k = 0; k < kRun; ++k) marks[k] = mark;
     }
     rank += run;
   }

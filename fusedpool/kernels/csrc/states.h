@@ -13,8 +13,7 @@ struct StateRow {
 
   FP_FN int newest_entry() const { return 1 + *newest; }
   FP_FN int other_entry() const { return 2 - *newest; }
-  // A bit for each entry that holds nothing.
-  FP_FN int empty() const { return (entries[0] < 0) | (entries[1] < 0) << 1 | (entries[2] < 0) << 2; }
+  FP_FN int num_held() const { return (entries[0] >= 0) + (entries[1] >= 0) + (entries[2] >= 0); }
   FP_FN SlotRun run(int first, int count) const { return {{i64(entries + first), sizeof(i64) | 1}, count}; }
 };
 
@@ -35,39 +34,92 @@ struct StateArgs {
   }
 };
 
-FP_FN int count_entries(int bits) { return (bits & 1) + (bits >> 1 & 1) + (bits >> 2); }
+// Call `visit(entry, nth)` for each empty entry of `row` that is `wanted(row, entry)`, and return how many there were.
+template <class Wanted, class Visit>
+FP_FN int each_missing(StateRow row, Wanted wanted, Visit visit) {
+  int count = 0;
+  for (int entry = 0; row.entries && entry < kEntries; ++entry) {
+    if (wanted(row, entry) && !FP_UNLIKELY(row.entries[entry] >= 0)) visit(entry, count++);
+  }
+  return count;
+}
 
-// Give a slot to each empty entry among the bits of `wanted(row)`, or to none. Blocks past the first only help to zero.
 template <class Wanted>
-FP_FN void take_entries(const StateArgs& args, Wanted wanted) {
-  const Pool pool = args.call.open();
-  const auto missing = [&](StateRow row) FP_INLINE { return row.entries ? wanted(row) & row.empty() : 0; };
-  const Grant grant = take(args.call, pool, Demand{}, [&]() FP_INLINE {
-    i64 count = 0;
-    for (i64 r = thread_index(); r < args.num_rows; r += kThreads) count += count_entries(missing(args.row(r)));
-    count = block_sum(count);
-    if (is_leader() && count != args.count) pool.report(0, kBadCopy, 0);
-    return decide(pool, Demand{0, count, 0}, true);
-  });
-  if (!args.call.runs(kCommit) || block_index() != 0) return;
+FP_FN int count_missing(StateRow row, Wanted wanted) {
+  return each_missing(row, wanted, [](int, int) FP_INLINE {});
+}
+
+// Collective: give the ids from ring position `start` on to the missing entries, and return how many that is.
+template <class Wanted>
+FP_FN i64 hand_out(const StateArgs& args, const Side& side, i64 start, Wanted wanted) {
   i64 taken = 0;
   for (i64 tile = 0; tile < args.num_rows; tile += kThreads) {
     const i64 r = tile + thread_index();
     const StateRow row = args.row(r);
-    const int bits = grant.granted() ? missing(row) : 0;
-    const Scan scan = block_scan(count_entries(bits));
-    i64 position = grant.start + taken + scan.before;
-    for (int entry = 0; entry < kEntries; ++entry) {
-      if (bits >> entry & 1) row.entries[entry] = pool.main.at(position++);
-    }
-    taken += scan.total;
+    const Scan scan = block_scan(kSerial ? 0 : count_missing(row, wanted));
+    const int count = each_missing(row, wanted, [&](int entry, int nth) FP_INLINE {
+      row.entries[entry] = side.at(start + taken + scan.before + nth);
+    });
+    taken += kSerial ? count : scan.total;
     if (args.out && r < args.num_rows) pointer_to<i64>(args.out)[r] = row.entries ? row.entries[row.other_entry()] : -1;
   }
+  return taken;
+}
+
+// Give a slot to each empty entry that is wanted, at most `per_row`, or to none. Blocks past the first only help to zero.
+template <class Wanted>
+FP_FN void take_entries(const StateArgs& args, int per_row, Wanted wanted) {
+  const Pool pool = args.call.open();
+  // Where the most that the rows could need fits, one thread counts as it hands out.
+  const bool at_once = kSerial && per_row * args.num_rows <= pool.main.num_free();
+  const Grant grant = take(args.call, pool, Demand{}, [&]() FP_INLINE {
+    i64 count = at_once ? hand_out(args, pool.main, pool.main.wrapped(pool.main.counters->head), wanted) : 0;
+    for (i64 r = thread_index(); !at_once && r < args.num_rows; r += kThreads) count += count_missing(args.row(r), wanted);
+    count = block_sum(count);
+    if (is_leader() && count != args.count) pool.report(0, kBadCopy, 0);
+    return decide(pool, Demand{0, count, 0}, true);
+  });
+  if (at_once || !args.call.runs(kCommit) || block_index() != 0) return;
+  hand_out(args, pool.main, grant.start,
+           [&](StateRow row, int entry) FP_INLINE { return grant.granted() && wanted(row, entry); });
+}
+
+// For a serial block: the same as `reclaim` of the entries, and then their clearing, in one pass.
+template <class FirstEntry, class After>
+FP_FN void skim_entries(const StateArgs& args, int per_row, FirstEntry first_entry, After after) {
+  const Pool pool = args.call.open();
+  const Side& side = pool.main;
+  const i64 start = side.wrapped(side.counters->tail);
+  const i32 held = side.claim_by(kUnclaimed);
+  i64 index = 0, freed = 0;
+  for (i64 r = 0; r < args.num_rows; ++r) {
+    const StateRow row = args.row(r);
+    if (FP_UNLIKELY(!row.entries)) continue;
+    const int first = first_entry(row);
+    for (int entry = 0; entry < kEntries; ++entry) {  // Unrolled, so that no address waits for `newest`.
+      if (entry < first || entry >= first + per_row) continue;
+      const i64 slot = row.entries[entry];
+      if (slot == -1) continue;
+      row.entries[entry] = -1;
+      if (FP_UNLIKELY(!side.contains(slot) || side.marks[slot] != held)) {
+        if (slot > 0) pool.report(index + entry - first, slot > side.capacity ? kOutOfRange : kDoubleFree, slot);
+        continue;
+      }
+      side.at(start + freed++) = i32(slot);
+      side.mark_free(slot);
+    }
+    index += per_row;
+    after(row);
+  }
+  if (index != args.num_rows * per_row) pool.report(0, kBadCopy, 0);
+  side.counters->tail += freed;
+  pool.publish_fault(args.call.stamp);
 }
 
 // Free the `per_row` entries from `first_entry(row)` on, skipping -1, and then call `after(row)`. For one block only.
 template <class FirstEntry, class After>
 FP_FN void free_entries(const StateArgs& args, int per_row, FirstEntry first_entry, After after) {
+  if constexpr (kSerial) return skim_entries(args, per_row, first_entry, after);
   const auto run_of = [&](i64 r) FP_INLINE {
     const StateRow row = args.row(r);
     return row.entries ? row.run(first_entry(row), per_row) : SlotRun{};

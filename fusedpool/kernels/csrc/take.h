@@ -102,6 +102,17 @@ FP_FN Grant take(const Call& call, const Pool& pool, Demand demand, Fill fill) {
   return grant;
 }
 
+// The partial page that `last_slot` is on, with its `peer`; or 0, and a fault, if it is not held.
+FP_FN i64 continued_page(const Pool& pool, i64 index, i64 last_slot, i64& peer) {
+  const i64 page = greater(pool.paging.floor(last_slot), 0);
+  if (FP_UNLIKELY(!pool.main.holds(page))) {
+    pool.report(index, kNotHeld, page);
+    return 0;
+  }
+  if (pool.mapping) peer = pool.peer_of(page);
+  return page;
+}
+
 // For a serial block: write `count` slots of one row in loops that vectorise.
 template <bool kWrites, class SlotAt>
 FP_FN void write_slots(i64* out, i64 cell, i64 column_step, i64 count, SlotAt slot_at) {
@@ -169,13 +180,7 @@ FP_FN Grant grow_rows(const Pool& pool, const Table& table, i64 num_rows, Growth
       page = pool.main.at(grant.start + run.page_rank + nth_page - run.first_page);
       if (nth_page >= run.first_peer) peer = pool.peer.at(grant.peer_start + run.peer_rank + nth_page - run.first_peer);
     } else {
-      page = greater(paging.floor(Index{table.cell(0, run.old_len - 1), table.row_step}[run.row]), 0);
-      if (FP_UNLIKELY(!pool.main.holds(page))) {
-        pool.report(index, kNotHeld, page);
-        page = 0;
-      } else if (pool.mapping) {
-        peer = pool.peer_of(page);
-      }
+      page = continued_page(pool, index, Index{table.cell(0, run.old_len - 1), table.row_step}[run.row], peer);
     }
     const i64 slot = page ? page * paging.size + offset : 0, peer_slot = peer * paging.size + offset;
     const i64 cell = table.cell(run.row, position), column_step = table.column_step;

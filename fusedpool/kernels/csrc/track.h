@@ -5,7 +5,7 @@ namespace fusedpool {
 
 // Write to `out` each row's other checkpoint entry, which takes a slot where it is -1.
 FP_FN void track(const StateArgs& args) {
-  take_entries(args, [](StateRow row) FP_INLINE { return 1 << row.other_entry(); });
+  take_entries(args, 1, [](StateRow row, int entry) FP_INLINE { return entry && entry == row.other_entry(); });
 }
 FP_KERNEL(track, StateArgs)
 
