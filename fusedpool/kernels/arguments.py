@@ -13,14 +13,13 @@ import numpy.typing as npt
 import torch
 
 from fusedpool.kernels import _planner
-from fusedpool.kernels.layout import MAX_ITEMS, MAX_SLOTS
+from fusedpool.kernels.layout import MAX_ITEMS
 
 HostInts: TypeAlias = Sequence[int] | npt.NDArray[np.integer[Any]] | torch.Tensor
 Copies: TypeAlias = tuple[torch.Tensor | None, ...]
-TableWords: TypeAlias = tuple[int, ...]  # a table's address, steps in bytes and shape
+TableWords: TypeAlias = tuple[int, ...]  # a table's address, steps in bytes and shape; empty for no table
 
 _INDEX_TYPES = (torch.int64, torch.int32)
-_ANY_TABLE = (0, 0, 0, MAX_SLOTS, MAX_SLOTS)
 EXTEND, DECODE, RELEASE, EVICT, APPEND = range(5)
 _COPY_NAMES = (
     ("rows_device", "old_lens_device", "new_lens_device", "window_starts_device"),
@@ -101,10 +100,8 @@ def plan_batch(
 ) -> Batch:
     words = _planner.table_words(table, device) or check_table(table, device)
     batch = _planner.plan(Batch, verb, page_size, words, rows, first, second, window)
-    for copy in copies:
-        if copy is not None:
-            _check_copies(_COPY_NAMES[verb], copies, device, batch.num_rows)
-            break
+    if not _planner.are_copies(copies, device, batch.num_rows):
+        _check_copies(_COPY_NAMES[verb], copies, device, batch.num_rows)
     return batch
 
 
@@ -117,10 +114,11 @@ def plan_append(
     copies: Copies,
 ) -> Batch:
     """An extend with no table. The rows' last slots lead `copies`, in place of the rows."""
-    batch = _planner.plan(Batch, APPEND, page_size, _ANY_TABLE, old_lens, old_lens, new_lens, window)
+    batch = _planner.plan(Batch, APPEND, page_size, (), old_lens, old_lens, new_lens, window)
     if copies[0] is None:
         raise TypeError("last_slots must be a tensor, not None")
-    _check_copies(_COPY_NAMES[APPEND], copies, device, batch.num_rows)
+    if not _planner.are_copies(copies, device, batch.num_rows):
+        _check_copies(_COPY_NAMES[APPEND], copies, device, batch.num_rows)
     return batch
 
 
@@ -158,7 +156,7 @@ def plan_rows(
 ) -> StateRows:
     """Unless `distinct`, a row may be named twice."""
     packed, num_named, bits = _planner.plan_rows(mirror, rows, distinct)
-    if copy is not None:
+    if copy is not None and not _planner.are_copies((copy,), device, num_named):
         _check_copies(("rows_device",), (copy,), device, num_named)
     return _new(StateRows, (packed, bits, len(bits), copy if len(bits) == num_named else None))
 

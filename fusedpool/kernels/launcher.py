@@ -29,7 +29,7 @@ _TO_RELEASE, _TO_EVICT, _TO_DECODE = (
 
 
 def _column_words(copies: Copies, address: int, num_rows: int) -> Words:
-    """For copies that the planner cannot read."""
+    """What the planner's `column_words` gives, for any tensors."""
     columns = [(address + 4 * num_rows * k, 4) if copy is None else index_words(copy) for k, copy in enumerate(copies)]
     return sum(columns, ())
 
@@ -118,7 +118,7 @@ class Launcher:
         self._grow("decode", view, stamp, batch, copies, out)
 
     def append(self, view: View, stamp: int, batch: Batch, copies: Copies, out: Tensor) -> None:
-        self._grow("append", view, stamp, batch._replace(table=()), copies, out)
+        self._grow("append", view, stamp, batch, copies, out)
 
     def step(self, view: View, stamp: int, table: Tensor, step: Step, out: Tensor, peers: Tensor) -> None:
         table_words, packed, released_rows, released, evicted_rows, evicted, num_rows, num_pages, _, _ = step

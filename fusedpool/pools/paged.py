@@ -66,7 +66,7 @@ class PagedPool(Pool):
         num_pages = -(-num_tokens // self._page_size)
         if not self._account.fits(num_pages, num_pages):
             return None
-        out = self._empty(check_count("num_tokens", num_tokens, most=layout.MAX_ITEMS))
+        out = self._empty(check_count("num_tokens", num_tokens, 0, layout.MAX_ITEMS))
         if num_tokens:
             self._backend.alloc(self._view, self._begin("alloc"), num_pages, out)
             self._account.debit(num_pages, num_pages)

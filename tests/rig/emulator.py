@@ -1,5 +1,6 @@
 """Runs the C++ kernels as a GPU would, one real thread per lane, under a sanitizer in a process of its own."""
 
+import atexit
 import ctypes
 import fcntl
 import hashlib
@@ -45,6 +46,7 @@ class Runner:
     def __init__(self, binary):
         self._binary = binary
         self._process = None
+        atexit.register(self.close)
 
     def _start(self):
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
@@ -52,6 +54,12 @@ class Runner:
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._log}
         # Older sanitizer runtimes cannot start under a newer kernel's address randomisation.
         self._process = subprocess.Popen(["setarch", "-R", self._binary], env=os.environ | options, **pipes)
+
+    def close(self):
+        if self._process is not None:
+            self._process.communicate()
+            self._log.close()
+            self._process = None
 
     def launch(self, name, blocks, words, regions):
         """`regions` maps each address to its size, and to whether it holds addresses."""
@@ -67,9 +75,10 @@ class Runner:
             contents = self._process.stdout.read(size)
             if len(contents) != size:
                 self._process.wait()
-                self._process = None
                 self._log.seek(0)
-                raise AssertionError(f"{name} was stopped:\n{self._log.read().decode()[:4000]}")
+                report = self._log.read().decode()[:4000]
+                self.close()
+                raise AssertionError(f"{name} was stopped:\n{report}")
             # Of memory that holds addresses, a kernel writes only the marker kernels' leading total.
             ctypes.memmove(address, contents, size if not holds_addresses else 8 * (name == "count_mismatches"))
 

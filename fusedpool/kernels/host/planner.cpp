@@ -15,9 +15,10 @@ bool read_page_size(PyObject* number, i64& size) {
 }
 
 bool read_bounds(PyObject* page_size, PyObject* table, Bounds& bounds) {
-  i64 size, shape[2];
-  if (!PyTuple_Check(table) || PyTuple_GET_SIZE(table) != 5) return fail(PyExc_TypeError, "expected a table's words");
-  if (!read_page_size(page_size, size) || !read_words(PySequence_Fast_ITEMS(table) + 3, 2, shape)) return false;
+  i64 size, shape[2] = {INT_MAX, INT_MAX};
+  const Py_ssize_t count = PyTuple_Check(table) ? PyTuple_GET_SIZE(table) : -1;
+  if (count != 0 && count != 5) return fail(PyExc_TypeError, "expected a table's words, or none");
+  if (!read_page_size(page_size, size) || (count && !read_words(PySequence_Fast_ITEMS(table) + 3, 2, shape))) return false;
   if (u64(shape[0]) > INT_MAX || u64(shape[1]) > INT_MAX) {
     return fail(PyExc_ValueError, "the table is %lld by %lld; the limit is %d each way", shape[0], shape[1], INT_MAX);
   }
@@ -112,6 +113,21 @@ PyObject* is_index(PyObject* const* args) {
   return PyBool_FromLong(describe_on(args[0], args[1], tensor) && tensor.is_index());
 }
 
+// are_copies(copies, device, num_rows): whether each is None or a plain index of that length
+PyObject* are_copies(PyObject* const* args) {
+  i64 num_rows;
+  if (!PyTuple_Check(args[0])) return PyErr_Format(PyExc_TypeError, "expected a tuple of copies");
+  if (!read_words(args + 2, 1, &num_rows)) return nullptr;
+  for (Py_ssize_t c = 0; c < PyTuple_GET_SIZE(args[0]); ++c) {
+    PyObject* copy = PyTuple_GET_ITEM(args[0], c);
+    Tensor tensor{};
+    if (copy != Py_None && !(describe_on(copy, args[1], tensor) && tensor.is_index() && tensor.shape[0] == num_rows)) {
+      Py_RETURN_FALSE;
+    }
+  }
+  Py_RETURN_TRUE;
+}
+
 // column_words(copies, address, num_rows)
 PyObject* columns_of(PyObject* const* args) {
   i64 words[2];
@@ -162,6 +178,7 @@ PyMethodDef methods[] = {
     FP_FUNCTION("plan_segments", runs_of, 3),
     FP_FUNCTION("table_words", words_of, 2),
     FP_FUNCTION("column_words", columns_of, 3),
+    FP_FUNCTION("are_copies", are_copies, 3),
     FP_FUNCTION("is_index", is_index, 2),
     FP_FUNCTION("plan_rows", plan_state_rows, 3),
     FP_FUNCTION("translate_rows", translate_rows, 3),
