@@ -36,13 +36,13 @@ class Adapter(BaseTokenToKVPoolAllocator):  # type: ignore[misc]
 
     @property
     def _static_kv_storage(self) -> Any:
-        return vars(self)["_static_kv_storage"]
+        return self.__dict__["_static_kv_storage"]
 
     @_static_kv_storage.setter
     def _static_kv_storage(self, storage: Any) -> None:
         # SGLang builds a new storage whenever it is asked with another request table, such as a draft model's copy.
         storage.__class__ = BatchingStorage
-        vars(self)["_static_kv_storage"] = storage
+        self.__dict__["_static_kv_storage"] = storage
 
     def alloc(self, need_size: int) -> Any:
         self.frees.flush()
