@@ -5,7 +5,9 @@ import torch
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
+from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 
+from fusedpool.sglang.storage import WINDOW
 from tests.sglang.parts import Parts, sizes
 
 pytestmark = pytest.mark.sglang
@@ -149,6 +151,40 @@ def test_a_kv_adapter_has_stocks_capacity_and_refusals(shape):
     run_state_machine_as_test(lambda: KVMachine(*shape), settings=SETTINGS)
 
 
+def test_a_paged_alloc_rounds_down_to_whole_pages_as_stock_does():
+    assert [len(Parts(4, 4, ours=ours).allocator.alloc(11)) for ours in (False, True)] == [8, 8]
+
+
+def test_an_extend_with_no_tail_takes_no_window_page_even_for_a_partial_page():
+    for ours in (False, True):
+        parts = Parts(4, 4, 4, ours=ours)
+        assert parts.grow([(1, 0, 6)], "alloc_extend_swa_tail", swa_tail_len=0)
+        assert parts.available() == [8, 16]
+
+
+@pytest.mark.parametrize("page_size", [1, 4])
+def test_a_cached_page_that_takes_over_a_window_peer_has_it_alone(page_size):
+    for ours in (False, True):
+        parts = Parts(page_size, 4, 4, ours=ours)
+        allocator, storage = parts.allocator, kv_storage_of(parts.requests, parts.allocator)
+        parts.grow([(1, 0, page_size), (2, 0, page_size)])
+        kept, incoming = parts.table[1:3, :page_size].long()
+        storage.free_units(WINDOW, kept)
+        peers = storage.rehome_window(WINDOW, kept, incoming)
+        # Draft models read this attribute, where attention reads the KV pool's.
+        mapping = allocator.full_to_swa_index_mapping
+        assert torch.equal(mapping[kept], peers) and peers.all() and not mapping[incoming].any()
+        storage.release_rehomed_owner_rows(incoming)
+        assert parts.available() == [3 * page_size] * 2
+        parts.audit()
+
+
+@pytest.mark.parametrize("window_pages", [None, 4])
+def test_a_paged_adapter_offers_the_fused_decode_write_and_no_reuse_guard(window_pages):
+    allocator = Parts(4, 4, window_pages).allocator
+    assert (allocator.supports_fused_decode_write, allocator.supports_reuse_guard) == (True, False)
+
+
 class SlotMachine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
@@ -177,11 +213,19 @@ class SlotMachine(RuleBasedStateMachine):
             slots.alloc_group_end() if self.grouped else slots.alloc_group_begin(count)
         self.grouped = not self.grouped
 
-    @outside_a_group
+    @rule()
+    def clear(self):
+        self.both[0].alloc_group_end()  # Stock's clear() would leave its group's slots to be freed a second time.
+        for slots in self.both:
+            slots.clear()
+        self.held, self.grouped = [], False
+
     @rule()
     def look_at_the_slots(self):
-        held = [slot for _, ours in self.held for slot in ours.tolist()]
-        assert sorted(held + self.both[1].free_slots.tolist()) == list(range(1, 10))
+        stock, ours = (slots.free_slots.tolist() for slots in self.both)
+        assert len(ours) == len(stock)
+        if not self.grouped:
+            assert sorted(ours + [slot for _, held in self.held for slot in held.tolist()]) == list(range(1, 10))
 
     @invariant()
     def capacity_is_the_same(self):

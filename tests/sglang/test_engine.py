@@ -71,7 +71,7 @@ def serve(tmp_path):
         assert decisions == ["fusedpool active" if active else "fusedpool inactive"] * server.get("tp_size", 1)
         for rank in run.ranks:
             assert {name.endswith("Adapter") for name in rank["allocators"]} == {active}
-            assert all(pool["launches"] for pool in rank["pools"])
+            assert all(pool["launches"] and pool["steps"] == rank["steps"] for pool in rank["pools"])
             assert sum(pool["faults"] for pool in rank["pools"]) == faults
         return run
 
@@ -99,7 +99,7 @@ def test_a_tight_window_pool_serves_with_few_retractions(serve, page_size, env):
 def test_a_window_model_serves_through_retractions_aborts_and_a_cache_flush(serve):
     env = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "25", "SGLANG_SWA_EVICTION_INTERVAL": "8"}
     run = serve("swa", "aborts", "flush", "turns", new=60, enable_mixed_chunk=True, chunked_prefill_size=64, env=env)
-    assert run.retractions and run.aborted == 12
+    assert run.retractions and run.aborted == 12 and run.ranks[0]["overlap"]
 
 
 def test_the_triton_kernels_serve_in_the_interpreter(serve):
@@ -158,10 +158,8 @@ def test_a_server_whose_prefix_cache_keeps_the_pool_full_never_syncs(serve):
 
 
 def test_a_double_free_is_logged_once_and_the_server_serves_on(serve):
-    env = {
-        "PLANT_DOUBLE_FREE": "1",
-        "SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_BUSY": "0",
-    }  # That check is there to stop it.
+    # That check is there to stop a server with a wrong count.
+    env = {"PLANT_DOUBLE_FREE": "1", "SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_BUSY": "0"}
     _, fault = serve("dense", "turns", env=env, faults=2).lines
     assert re.match(r"fusedpool contained a fault: page \d+ was freed twice \(free_segments, step \d+\)", fault)
 

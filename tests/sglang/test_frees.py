@@ -11,6 +11,7 @@ from sglang.srt.managers.req import ReqKvInfo
 from sglang.srt.managers.req_types import FINISH_LENGTH
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 from sglang.srt.mem_cache.common import checkpoint_kv_cache, release_kv_cache
+from sglang.srt.mem_cache.kv.advance import TrackingAdvance
 from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 from sglang.srt.session.streaming_session import SessionSlot
 
@@ -46,22 +47,22 @@ def test_a_deferred_window_free_takes_the_old_peer_and_spares_the_new(page_size,
 @page_sizes
 @backends
 @pytest.mark.parametrize("window_pages", [None, 4])
-@pytest.mark.parametrize("verb", ["free", "free_segment", "free_kv_row", "free_token_rows", "reissued row"])
+@pytest.mark.parametrize("verb", ["free", "free_segment", "free_kv_row", "free_token_rows", "take_rows", "acquire"])
 def test_a_deferred_free_takes_the_slots_that_the_row_held_then(page_size, backend, window_pages, verb):
     parts = Parts(page_size, 4, window_pages, backend=backend).with_cache(window_pages and 8)
     allocator, table, storage = parts.allocator, parts.table, parts.cache.kv_storage()
     first, second = (req.kv for req in parts.run([2 * page_size] * 2).reqs)
     row, view = first.req_pool_idx, table[first.req_pool_idx, : 2 * page_size]
     allocator.free_group_begin()
-    if verb in ("free_kv_row", "reissued row"):
+    if verb in ("free_kv_row", "take_rows", "acquire"):
         parts.cache.free_kv_row(first, [(0, 2 * page_size)])
     elif verb == "free_token_rows":
         storage.free_token_rows(view)
     else:
         getattr(allocator, verb)(view, **({"start_pos": 0} if verb == "free_segment" else {}))
-    if verb == "reissued row":
+    if verb in ("take_rows", "acquire"):
         storage.release_rows([row])
-        assert storage.take_rows(1) == [row]
+        assert getattr(storage, verb)(1 if verb == "take_rows" else [SimpleNamespace(kv=ReqKvInfo())]) == [row]
     if verb == "free_kv_row":
         parts.requests.write((row, slice(None)), table[second.req_pool_idx])
     else:
@@ -69,6 +70,51 @@ def test_a_deferred_free_takes_the_slots_that_the_row_held_then(page_size, backe
     allocator.free_group_end()
     assert [side.free_pages.tolist() for side in parts.sides] == [[1, 2]] * len(parts.sides)
     parts.audit()
+
+
+@pytest.mark.parametrize(
+    "twist", [None, "another row's insert", "short insert", "no insert", "not last", "queued twice", "indexed write"]
+)
+def test_a_queued_eviction_survives_the_rewrite_of_its_row(twist):
+    parts = Parts(4, 12, 12)
+    parts.grow([(1, 0, 16), (2, 0, 16), (3, 0, 16)])
+    frees, before = parts.allocator.frees, parts.table[:, :16].long()
+    ranges = {"not last": [(1, 4, 8), (2, 8, 12)], "queued twice": [(1, 0, 4), (1, 4, 12)]}.get(twist, [(1, 4, 12)])
+    frees.evict(ranges)
+    inserted = 2 if twist == "another row's insert" else 1
+    value = {"short insert": before[1, :8], "no insert": None}.get(twist, before[inserted])
+    frees.expect_insert(inserted, SimpleNamespace(value=value))
+    launches = frees.pool.stats().launches
+    parts.requests.write((torch.tensor([1]) if twist == "indexed write" else 1, slice(0, 16)), before[3].int())
+    assert frees.pool.stats().launches - launches == (twist is not None)  # Only the tree's own copy lets it wait.
+    evicted = torch.zeros_like(before, dtype=torch.bool)
+    for row, start, end in ranges:
+        evicted[row, start:end] = True
+    assert torch.equal(parts.allocator.translate_loc_from_full_to_swa(before[1:4]) == 0, evicted[1:4])
+    parts.audit()
+
+
+@pytest.mark.parametrize("window_pages", [None, 1])
+@pytest.mark.parametrize("verb", ["alloc_extend", "alloc_decode"])
+def test_an_allocation_can_take_what_is_only_queued(window_pages, verb):
+    parts = Parts(4, 1, window_pages)
+    parts.grow([(1, 0, 4)])
+    parts.allocator.free_segment(parts.table[1, :4], start_pos=0)
+    assert parts.grow([(2, 0, 1)], verb)
+    parts.audit()
+
+
+def test_the_queue_is_launched_when_a_group_closes_and_before_a_forward_pass():
+    parts = Parts(4, 2, states=2)
+    allocator, slots = parts.allocator, parts.allocator.state_slots
+    pages, pools = allocator.alloc(8).split(4), [queue.pool for queue in hooks.queues_of(allocator)]
+    slots.free(slots.alloc(2))
+    in_a_group(parts, lambda page: allocator.free_segment(page, start_pos=0), pages[:1])
+    allocator.free_segment(pages[1], start_pos=0)
+    assert [pool.available() for pool in pools] == [4, 0]
+    scheduler = SimpleNamespace(token_to_kv_pool_allocator=allocator)
+    seen = hooks.run_batch(lambda _: [(pool.available(), pool.stats().steps) for pool in pools], scheduler)
+    assert seen == [(8, 1), (2, 1)]
 
 
 def admit(parts, lengths, *, same_prompt=False):
@@ -150,6 +196,34 @@ def test_closing_sessions_is_a_fixed_number_of_launches(count):
     cost = parts.cost(lambda: [sessions.release_session(name) for name in list(sessions.slots)])
     assert (cost.launches, cost.host_syncs) == (3, 0)  # the rows; joining the state slots, and freeing them
     assert (parts.available(), sorted(slots.free_slots.tolist())) == ([1024], list(range(1, 65)))
+    assert parts.cost(lambda: slots.free(slots.alloc(1))).launches == 3  # Other callers' tensors are still copied.
+
+
+def test_the_prefix_caches_state_slots_are_freed_with_no_copy():
+    parts = Parts(4, 1, states=40)
+    storage, taken = kv_storage_of(parts.requests, parts.allocator), parts.allocator.state_slots.alloc(40).split(1)
+    assert parts.cost(lambda: [storage.free_state_slots("mamba", slot) for slot in taken]).launches == 2
+
+
+def test_the_prefix_caches_look_at_live_peers_leaves_the_queue_alone():
+    parts = Parts(4, 2, 2)
+    allocator = parts.allocator
+    live, done = allocator.alloc(8).split(4)
+    allocator.free_segment(done, start_pos=0)
+    assert kv_storage_of(parts.requests, allocator).window_ids(WINDOW, live).tolist() == [4, 5, 6, 7]
+    assert allocator.frees.pool.available() == 0
+
+
+def test_a_lazy_checkpoint_is_given_back_at_a_track_boundary():
+    parts = Parts(4, 1, states=2)
+    slots = parts.allocator.state_slots
+    kv = ReqKvInfo(mamba_ping_pong_track_buffer=slots.alloc(2), mamba_ping_pong_empty=[False, False])
+    parts.requests.set_mamba_ping_pong_slot = lambda req, place, slot: kv.mamba_ping_pong_track_buffer[place].fill_(
+        slot
+    )
+    storage = kv_storage_of(parts.requests, parts.allocator)
+    storage.advance(SimpleNamespace(kv=kv), tracking=TrackingAdvance(release_positions=(1,)))
+    assert (slots.free_slots.tolist(), kv.mamba_ping_pong_track_buffer.tolist()) == ([2], [1, -1])
 
 
 def idle_check(parts):
@@ -186,6 +260,20 @@ def test_a_contained_fault_is_logged_once_and_the_count_is_corrected(caplog):
     assert parts.available() == [28]
 
 
+def test_a_fault_found_while_counting_is_logged_and_not_raised(caplog):
+    allocator = Parts(4, 8).allocator
+    allocator.free(torch.tensor([4]))
+    assert allocator.available_size() == 32
+    assert "page 1 was freed twice (free, step 0)" in caplog.text
+
+
+@pytest.mark.parametrize("window_pages", [None, 4])
+def test_at_page_size_1_no_free_makes_the_count_wait(window_pages):
+    parts = Parts(1, 4, window_pages)
+    slots = parts.allocator.alloc(4).flip(0)
+    assert parts.cost(lambda: (parts.allocator.free(slots), parts.available())).host_syncs == 0
+
+
 def test_only_a_free_that_stock_waits_for_makes_the_count_wait():
     parts = Parts(4, 4, 4).with_cache(8)
     allocator, kv = parts.allocator, parts.run([16]).reqs[0].kv
@@ -216,6 +304,27 @@ def test_a_release_counts_peers_on_both_sides_of_the_evicted_range():
         parts.audit()
 
 
+@pytest.mark.parametrize("ours", [False, True])
+def test_ranges_are_joined_cut_at_the_rows_end_and_refused_as_stock_does(ours):
+    parts = Parts(4, 8, ours=ours, width=16).with_cache()
+    kv = parts.run([16]).reqs[0].kv
+    with pytest.raises(AssertionError, match="page"):
+        parts.cache.free_kv_row(kv, [(2, 8)])
+    assert parts.cost(lambda: parts.cache.free_kv_row(kv, [(0, 6), (6, 8)])).launches == (1 if ours else 2)
+    parts.cache.free_kv_row(kv, [(8, 24)])
+    assert parts.available() == [32]
+    parts.audit()
+
+
+def test_a_row_of_another_table_is_not_queued_as_ours():
+    parts = Parts(4, 2)
+    parts.grow([(1, 0, 4), (2, 0, 4)])
+    parts.requests = copy.copy(parts.requests)
+    parts.requests.req_to_token = parts.table.roll(-1, 0)
+    parts.with_cache().cache.free_kv_row(ReqKvInfo(req_pool_idx=1), [(0, 4)])
+    assert parts.allocator.free_pages.tolist() == [2]
+
+
 def test_a_resize_keeps_the_mapping_that_cuda_graphs_have_captured():
     parts = Parts(4, 8, 8)
     address = parts.allocator.get_kvcache().full_to_swa_index_mapping.data_ptr()
@@ -228,18 +337,25 @@ def test_a_resize_keeps_the_mapping_that_cuda_graphs_have_captured():
 
 
 def test_the_watchdogs_thread_neither_waits_nor_launches():
-    parts = Parts(4, 8, None)
+    parts = Parts(4, 8, states=2)
     parts.grow([(1, 0, 8)])
+    parts.allocator.state_slots.alloc(1)
     allocator = parts.allocator
     allocator.free(parts.table[1, :4])
     before = allocator.frees.pool.stats()
     with ThreadPoolExecutor(1) as watchdog:
-        assert watchdog.submit(lambda: (allocator.get_all_free_pages(), allocator.available_size())).result() == (
-            None,
-            24,
-        )
+        assert watchdog.submit(allocator.get_all_free_pages).result() is None
+        assert watchdog.submit(allocator.available_size).result() == 24
+        assert watchdog.submit(idle_check, parts).result()
     assert allocator.frees.pool.stats() == before
     assert (len(allocator.get_all_free_pages()), allocator.available_size()) == (7, 28)
+
+
+def test_the_scheduler_is_whichever_thread_ticks():
+    with ThreadPoolExecutor(1) as builder:
+        allocator = builder.submit(Parts, 4, 8).result().allocator
+    hooks.tick(allocator)
+    assert len(allocator.get_all_free_pages()) == 8
 
 
 def test_a_resize_in_pieces_keeps_the_first_pages(monkeypatch):

@@ -87,8 +87,18 @@ def test_an_uncovered_option_keeps_the_plugin_out(start, monkeypatch, option, va
     start.steps_aside(words)
 
 
-def subclass(part):
-    part.__class__ = type("Custom", (type(part),), {})
+def test_padded_context_parallelism_keeps_the_plugin_out(start, monkeypatch):
+    monkeypatch.setattr(coverage, "is_cp_sharded_padded", lambda: True)
+    start.steps_aside("context-parallel")
+
+
+def test_an_encoder_decoder_model_is_covered_at_page_size_1(start):
+    start.configurator.model_config.is_encoder_decoder = True
+    assert coverage.uncovered_model(start.configurator.model_config, 1) is None
+
+
+def subclass(part, **methods):
+    part.__class__ = type("Custom", (type(part),), methods)
 
 
 @pytest.mark.parametrize(
@@ -102,7 +112,10 @@ def subclass(part):
         (lambda s: subclass(s.parts.requests), "no adapter for Custom"),
         (lambda s: subclass(s.parts.allocator.state_slots), "no adapter for Custom"),
         (lambda s: s.parts.allocator.state_slots.alloc(1), "something was allocated"),
+        (lambda s: s.parts.sides[1].alloc(4), "something was allocated"),
+        (lambda s: subclass(s.parts.allocator.get_kvcache(), translate_loc_from_full_to_swa=abs), "no adapter for abs"),
         (lambda s: setattr(s.configurator.model_config, "is_encoder_decoder", True), "encoder-decoder"),
+        (lambda s: s.configurator.model_config.hf_config.architectures.append("UnlimitedOCRV2"), "Unlimited-OCR"),
     ],
 )
 def test_uncovered_pools_keep_the_plugin_out(start, change, words):
@@ -140,15 +153,46 @@ def test_a_hook_that_does_not_take_keeps_the_plugin_out(start, monkeypatch, targ
     start.steps_aside(f"the hook on {target} did not take")
 
 
-def test_a_ready_rank_steps_aside_with_one_that_is_not(start, monkeypatch):
+@pytest.fixture
+def second_of_two_ranks(monkeypatch):
     store = dist.HashStore()
     monkeypatch.setattr(dist, "is_initialized", lambda: True)
     monkeypatch.setattr(dist, "get_world_size", lambda: 2)
     monkeypatch.setattr(dist, "get_rank", lambda: 1)
     monkeypatch.setattr(dist.distributed_c10d, "_get_default_store", lambda: store)
+
+
+@pytest.mark.usefixtures("second_of_two_ranks")
+def test_a_ready_rank_steps_aside_with_one_that_is_not(start, monkeypatch):
     monkeypatch.setattr(plugin, "_rounds", iter([0, 0]))
     plugin._ask_other_ranks("no compiler")
     start.steps_aside("no compiler (rank 1)")
+
+
+@pytest.mark.usefixtures("second_of_two_ranks")
+def test_pools_built_a_second_time_get_a_verdict_of_their_own():
+    assert [plugin._ask_other_ranks(reason) for reason in ("first", "second")] == ["first (rank 1)", "second (rank 1)"]
+
+
+def lose_the_store(monkeypatch, method):
+    def lost(*args):
+        raise ConnectionError("reset")
+
+    monkeypatch.setattr(dist, "PrefixStore", lambda *args: SimpleNamespace(**{"add": lambda *args: 2, method: lost}))
+
+
+@pytest.mark.usefixtures("second_of_two_ranks")
+def test_a_rank_that_loses_the_store_before_it_is_counted_ready_steps_aside(start, monkeypatch):
+    lose_the_store(monkeypatch, "add")
+    start.steps_aside("the ranks could not compare notes: ConnectionError: reset")
+
+
+@pytest.mark.usefixtures("second_of_two_ranks")
+def test_only_a_ready_rank_that_loses_the_store_stops_rather_than_guess(start, monkeypatch):
+    lose_the_store(monkeypatch, "compare_set")
+    assert plugin._ask_other_ranks("no compiler") == "no compiler"
+    with pytest.raises(vote.Undecided, match="reset"):
+        start()
 
 
 def test_strict_makes_stepping_aside_an_error_unless_the_plugin_is_turned_off(start, monkeypatch):
@@ -167,15 +211,3 @@ def test_a_missing_start_up_hook_is_reported_and_under_strict_ends_the_process(m
     monkeypatch.setenv("FUSEDPOOL_STRICT", "1")
     with pytest.raises(SystemExit, match="FUSEDPOOL_STRICT is set"):
         plugin.register()
-
-
-def test_a_ready_rank_that_loses_the_store_stops_rather_than_guess():
-    class Store:
-        def add(self, key, amount):
-            return 2
-
-        def compare_set(self, *args):
-            raise ConnectionError("reset")
-
-    with pytest.raises(vote.Undecided, match="reset"):
-        vote.agree(Store(), 0, 2, None)

@@ -1,11 +1,16 @@
 """Window eviction and the decode reserve, on SGLang's own batch and budget."""
 
+from unittest.mock import patch
+
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from sglang.srt.environ import envs
+from sglang.srt.managers import schedule_batch
+from sglang.srt.managers.req_types import FINISH_LENGTH
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
+from fusedpool.sglang import hooks, reserve
 from fusedpool.sglang.storage import WINDOW
 from tests.sglang.parts import Parts
 
@@ -22,16 +27,17 @@ REQUEST = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=150, deadline=None, database=None, derandomize=True, suppress_health_check=list(HealthCheck))
+@settings(max_examples=300, deadline=None, database=None, derandomize=True, suppress_health_check=list(HealthCheck))
 @given(
     page_size=st.sampled_from([1, 4]),
     window=st.integers(1, 13),
     intervals=st.lists(st.integers(1, 24), min_size=2, max_size=2),
     disable=st.booleans(),
     holds_back=st.sampled_from([None, "is_mamba_enabled", "decoder_swa_bounded_replay"]),
+    rule=st.sampled_from(["default", "default", "release locks", "by forward"]),
     requests=st.lists(REQUEST, min_size=1, max_size=5),
 )
-def test_eviction_frees_what_stock_frees(page_size, window, intervals, disable, holds_back, requests):
+def test_eviction_frees_what_stock_frees(page_size, window, intervals, disable, holds_back, rule, requests):
     outcomes = []
     for ours in (False, True):
         parts = Parts(page_size, 320, 320, ours=ours).with_cache(window, disable=disable)
@@ -42,12 +48,18 @@ def test_eviction_frees_what_stock_frees(page_size, window, intervals, disable, 
             req.kv.cache_protected_len = min(request["protected_pages"], request["length"] // page_size) * page_size
             req.kv.window_evict_floor, req.decode_batch_idx = request["floor"], request["decodes"]
             req.kv.mamba_last_track_seqlen = request["checkpoint"]
+        parts.cache.release_swa_prefix_lock = (unlocked := []).append
         for interval in intervals:
-            with envs.SGLANG_SWA_EVICTION_INTERVAL.override(interval):
+            with (
+                envs.SGLANG_SWA_EVICTION_INTERVAL.override(interval),
+                envs.SGLANG_OPT_RELEASE_PREFILL_SWA.override(rule == "release locks"),
+                patch.object(schedule_batch, "windows_retire_by_forward", lambda: rule == "by forward"),
+                patch.object(hooks, "windows_retire_by_forward", lambda: rule == "by forward"),
+            ):
                 batch.maybe_evict_swa()
             live = parts.allocator.translate_loc_from_full_to_swa(parts.table.long()) > 0
             cursors = [req.kv.get_evicted_seqlen(WINDOW) for req in batch.reqs]
-            outcomes.append((parts.available(), cursors, live.tolist()))
+            outcomes.append((parts.available(), cursors, live.tolist(), len(unlocked)))
         parts.audit()
     assert outcomes[:2] == outcomes[2:]
 
@@ -59,7 +71,12 @@ def test_evicting_for_256_requests_is_one_launch(mode):
     batch.forward_mode, batch.prefix_lens = mode, [160] * 256
     for req in batch.reqs:
         req.extend_batch_idx = 2
-    cost = parts.cost(batch.maybe_evict_swa)
+
+    def evict():
+        batch.maybe_evict_swa()
+        assert parts.allocator.frees.pool.window.available() == 256 * 152  # launched, and not only queued
+
+    cost = parts.cost(evict)
     assert (cost.launches, cost.host_syncs, parts.available()) == (1, 0, [0, 256 * 152])
     parts.audit()
 
@@ -71,6 +88,21 @@ def test_pages_outside_the_window_go_before_anyone_is_retracted(ours, decodes, f
     for req in batch.reqs:
         req.decode_batch_idx = decodes  # At 0 its prefill may still be reading them.
     assert batch.check_decode_mem() is fits
+
+
+def test_an_early_eviction_that_is_not_enough_still_ends_in_a_retraction():
+    parts = Parts(4, 32, 7).with_cache(8)
+    assert not parts.run([12, 8, 8]).check_decode_mem()
+    assert parts.available()[1] == 4
+
+
+def test_a_retracted_request_that_is_still_in_the_batch_is_passed_over():
+    parts = Parts(4, 32, 10).with_cache(8)
+    batch = parts.run([20, 20])
+    parts.requests.free(batch.reqs[1])
+    assert batch.check_decode_mem([0])
+    assert parts.available()[1] == 12
+    parts.audit()
 
 
 def test_nothing_is_evicted_early_while_the_step_fits():
@@ -103,6 +135,29 @@ def test_the_reserve_is_the_growth_until_a_request_ends_or_can_evict(length, cac
     for req in reqs:
         req.kv.cache_protected_len = cached
     assert reserve_for(parts, reqs, tokens_left)[1] == 3 * pages * 4
+
+
+def test_the_reserve_counts_from_the_eviction_point():
+    parts = Parts(4, 64, 64).with_cache(8)
+    (req,) = parts.run([40]).reqs
+    req.kv.set_evicted_seqlen(WINDOW, 32)
+    assert reserve_for(parts, [req], 500)[1] == 8
+
+
+@pytest.mark.parametrize(("allocated", "pages"), [(16, 2), (20, 1), (28, 0)])
+def test_the_reserve_covers_draft_tokens_that_are_not_yet_allocated(allocated, pages, monkeypatch):
+    monkeypatch.setattr(reserve, "get_decode_ahead", lambda: 6)
+    parts = Parts(4, 64, 64).with_cache(8)
+    (req,) = parts.run([16]).reqs
+    req.kv.kv_allocated_len = allocated
+    assert reserve_for(parts, [req], 1)[1] == pages * 4
+
+
+def test_a_finished_request_needs_no_reserve():
+    parts = Parts(4, 64, 64).with_cache(8)
+    (req,) = parts.run([16]).reqs
+    req.finished_reason = FINISH_LENGTH(1)
+    assert reserve_for(parts, [req], 500)[1] == 0
 
 
 def test_a_preempted_request_gives_up_its_reserve():

@@ -12,6 +12,7 @@ from tests.sglang import stand_ins
 
 def run_watched_scheduler(server_args, *args, **kwargs):
     from sglang.srt.managers import scheduler
+    from sglang.srt.runtime_context import get_schedule
 
     stand_ins.install_for(server_args)
 
@@ -35,6 +36,7 @@ def run_watched_scheduler(server_args, *args, **kwargs):
             "allocators": [type(part).__name__ for part in parts],
             "pools": [asdict(queue.pool.stats()) for queue in queues],
             "steps": len(steps),
+            "overlap": get_schedule().launches_before_result,
             "peak_batch": max(decode_sizes, default=0),
             "mean_batch": sum(decode_sizes) / max(len(decode_sizes), 1),
         }
