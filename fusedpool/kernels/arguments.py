@@ -167,10 +167,18 @@ def check_tensor(name: str, tensor: torch.Tensor, device: torch.device) -> int:
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
     if tensor.device != device:
         raise ValueError(f"{name} must be on {device}, not on {tensor.device}")
-    if tensor.layout is not torch.strided:
-        raise TypeError(f"{name} must be a dense tensor, not {tensor.layout}")
-    address = tensor.data_ptr()
-    if not address and tensor.numel() and not tensor.is_meta:
+    return check_memory(name, tensor)
+
+
+def check_memory(name: str, tensor: torch.Tensor) -> int:
+    """The address of a dense tensor, on any device."""
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise TypeError(f"{name} must be a dense tensor, not {'a nested one' if tensor.is_nested else tensor.layout}")
+    try:
+        address = tensor.data_ptr()
+    except RuntimeError:  # as inside `vmap`
+        address = 0
+    if address in (0, tensor.storage_offset() * tensor.itemsize) and tensor.numel() and not tensor.is_meta:
         raise ValueError(f"{name} has no memory behind it")
     return address
 

@@ -15,7 +15,7 @@ from fusedpool.kernels import _host
 from fusedpool.kernels.device import Device, GpuDevice
 
 _KERNELS = Path(__file__).parent
-_SOURCES = ("csrc/*.h", "host/*.h", "host/*.cpp", "triton/*.py")
+_SOURCES = ("csrc/*.h", "host/module.cpp", "triton/*.py")
 
 
 @dataclass(frozen=True)

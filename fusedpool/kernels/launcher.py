@@ -34,6 +34,11 @@ def _column_words(copies: Copies, address: int, num_rows: int) -> Words:
     return sum(columns, ())
 
 
+def _ragged_words(batch: Batch, copies: Copies) -> Words:
+    """A null index where the fourth column, the window starts, is absent; and the number of rows."""
+    return (batch.num_rows,) if len(copies) == 4 else (0, 0, batch.num_rows)
+
+
 def reclaiming(view: View, num_pages: int) -> int:
     """The work of freeing pages and clearing their mapping."""
     return num_pages if view.mapping is None else num_pages + num_pages * view.page_size // WORDS_PER_ITEM
@@ -101,24 +106,25 @@ class Launcher:
         words = (WHOLE, view.address, stamp, tokens, num_pages, peers, out.data_ptr())
         self._run("alloc", tokens + (num_pages + peers) * view.scrub_work, words)
 
-    def _grow(self, operation: str, view: View, stamp: int, batch: Batch, copies: Copies, out: Tensor) -> None:
+    def _grow(
+        self, operation: str, view: View, stamp: int, batch: Batch, copies: Copies, more: Words, out: Tensor
+    ) -> None:
+        """`more` goes between the columns and the host's counts."""
         table, packed, num_rows, tokens, pages, peers = batch
         columns, _kept = self._columns(packed, num_rows, copies)
-        if operation != "decode":
-            columns += (num_rows,) if len(copies) == 4 else (0, 0, num_rows)  # The zeros say: no window starts.
         if view.peer is None:
             peers = 0
-        words = (WHOLE, view.address, stamp, *table, *columns, tokens, pages, peers, out.data_ptr())
+        words = (WHOLE, view.address, stamp, *table, *columns, *more, tokens, pages, peers, out.data_ptr())
         self._run(operation, tokens + (pages + peers) * view.scrub_work, words)
 
     def extend(self, view: View, stamp: int, table: Tensor, batch: Batch, copies: Copies, out: Tensor) -> None:
-        self._grow("extend", view, stamp, batch, copies, out)
+        self._grow("extend", view, stamp, batch, copies, _ragged_words(batch, copies), out)
 
     def decode(self, view: View, stamp: int, table: Tensor, batch: Batch, copies: Copies, out: Tensor) -> None:
-        self._grow("decode", view, stamp, batch, copies, out)
+        self._grow("decode", view, stamp, batch, copies, (), out)
 
-    def append(self, view: View, stamp: int, batch: Batch, copies: Copies, out: Tensor) -> None:
-        self._grow("append", view, stamp, batch, copies, out)
+    def append(self, view: View, stamp: int, last_slots: Tensor, batch: Batch, copies: Copies, out: Tensor) -> None:
+        self._grow("append", view, stamp, batch, copies, _ragged_words(batch, copies), out)
 
     def step(self, view: View, stamp: int, table: Tensor, step: Step, out: Tensor, peers: Tensor) -> None:
         table_words, packed, released_rows, released, evicted_rows, evicted, num_rows, num_pages, _, _ = step
@@ -126,6 +132,8 @@ class Launcher:
         if released + evicted > _MOST_FREED_IN_A_STEP and self._spreads("release"):
             self._free_apart(view, stamp, step, address)
             released = evicted = 0
+            if not num_rows:
+                return
         stamps = stamp + _TO_RELEASE, stamp + _TO_EVICT, stamp + _TO_DECODE  # A fault names its part.
         counts = released_rows, released, evicted_rows, evicted, num_rows, num_pages
         words = (WHOLE, view.address, *stamps, *table_words, address, *counts, out.data_ptr(), peers.data_ptr())

@@ -95,6 +95,7 @@ def _marker_as(dtype: torch.dtype, marker: float | torch.Tensor, slots: torch.Te
         check_tensor("marker, like slots,", marker, slots.device)
         if marker.ndim and marker.numel() != slots.numel():
             raise ValueError(f"marker has {marker.numel()} values for {slots.numel()} slots")
+        marker = marker.resolve_conj().resolve_neg()  # Kernels read bits, and would miss a lazy sign.
         if marker.dtype is dtype and marker.ndim == 1:
             return marker
         return marker.detach().to(dtype).reshape(-1).expand(slots.numel())

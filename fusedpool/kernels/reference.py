@@ -89,11 +89,9 @@ class Reference:
         with self._call(view, stamp) as pool:
             _grow_in(table, pool, _ranges(table.shape, batch, copies, one_token=True), batch, out)
 
-    def append(self, view: View, stamp: int, batch: Batch, copies: Copies, out: Tensor) -> None:
-        last_slots, *bounds = copies
-        assert last_slots is not None
+    def append(self, view: View, stamp: int, last_slots: Tensor, batch: Batch, copies: Copies, out: Tensor) -> None:
         with self._call(view, stamp) as pool:
-            rows = _ranges((batch.num_rows, layout.MAX_SLOTS), batch, (None, *bounds))
+            rows = _ranges((batch.num_rows, layout.MAX_SLOTS), batch, (None, *copies[1:]))
             pool.grow(rows, dict(enumerate(last_slots.tolist())), (batch.num_pages, batch.num_peers), out)
 
     def step(self, view: View, stamp: int, table: Tensor, step: Step, out: Tensor, peers: Tensor) -> None:

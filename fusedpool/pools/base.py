@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from fusedpool.kernels._guard import Guarded
+from fusedpool.kernels._guard import Guarded, as_method
 from fusedpool.kernels.backends import BackendChoice, open_backend
 from fusedpool.kernels.device import Device, Read, open_device
 from fusedpool.kernels.interrupts import uninterrupted
@@ -69,7 +69,8 @@ class Core:
 def verb(method: Method) -> Method:
     """A public call on a pool: one thread at a time, safe to interrupt, and a named range when profiling."""
     operation = "release_states" if method.__qualname__ == "StatePool.release" else method.__name__  # as its kernel
-    return cast(Method, functools.update_wrapper(Guarded(method, ranges.ranged(operation, method), ranges), method))
+    guarded = Guarded(method, ranges.ranged(operation, method), ranges)
+    return cast(Method, as_method(functools.update_wrapper(guarded, method)))
 
 
 class Pool:

@@ -38,7 +38,7 @@ class Owner(NamedTuple):
     states: Sequence[torch.Tensor]
 
 
-class _Account(NamedTuple):
+class _Tally(NamedTuple):
     core: Core
     ring: Ring
     kinds: tuple[Kind, ...]
@@ -52,14 +52,14 @@ def check_balances(
     core, view, size = pages._core, pages._view, pages.page_size
     core.device.order()
     slots = [_page_starts(table, pages, owner) for owner in owners]
-    accounts = {"full": _Account(core, view.main.ring, (view.main.kind,), [each // size for each in slots])}
+    accounts = {"full": _Tally(core, view.main.ring, (view.main.kind,), [each // size for each in slots])}
     if isinstance(pages, WindowPool) and view.peer:
         peers = [pages.translate(each) // size for each in slots]
-        accounts["window"] = _Account(core, view.peer.ring, (Kind.WINDOW,), peers)
+        accounts["window"] = _Tally(core, view.peer.ring, (Kind.WINDOW,), peers)
     if states is not None:
         states._core.device.order()
         ids = [_state_slots(states, owner) for owner in owners]
-        accounts["state"] = _Account(states._core, states._view.main.ring, (Kind.STATE, Kind.DONATED), ids)
+        accounts["state"] = _Tally(states._core, states._view.main.ring, (Kind.STATE, Kind.DONATED), ids)
 
     parts = [
         part

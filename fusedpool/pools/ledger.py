@@ -28,7 +28,7 @@ class Ledger:
     """The counts of every ring of one pool. An epoch is the time between the beginnings of two reads."""
 
     def __init__(self, capacities: Sequence[int], begin_read: Callable[[], Read]) -> None:
-        self._capacities = tuple(capacities)
+        self.capacities = tuple(capacities)
         self._begin_read = begin_read
         self.step = 0
         self.host_syncs = 0
@@ -37,31 +37,31 @@ class Ledger:
         self.reset()
 
     def reset(self) -> None:
-        self._base = list(self._capacities)  # the last credited read, less `_net` as it stood when that began
-        self._net = [0] * len(self._capacities)  # counted frees less allocations, ever
-        self._uncounted = [0] * len(self._capacities)  # the stamp of the latest free that only the device can count
+        self.base = list(self.capacities)  # the last credited read, less `net` as it stood when that began
+        self.net = [0] * len(self.capacities)  # counted frees less allocations, ever
+        self._uncounted = [0] * len(self.capacities)  # the stamp of the latest free that only the device can count
         self._credited = 0  # the stamp of the last credited read
-        self._read_due: int | None = None  # the step whose tick starts the next read
+        self.read_due: int | None = None  # the step whose tick starts the next read
         self._reads: deque[_Pending] = deque()
         self._faults: list[PoolFault] = []
 
     def available(self, ring: int) -> int:
         # A faulty free that was counted can take the sum outside the ring, until a read corrects it.
-        return max(0, min(self._base[ring] + self._net[ring], self._capacities[ring]))
+        return max(0, min(self.base[ring] + self.net[ring], self.capacities[ring]))
 
     def fits(self, ring: int, count: int) -> bool:
         """Whether `count` ids are free. Waits for the device only where that could turn a no into a yes."""
-        if self.available(ring) < count <= self._capacities[ring] and self._uncounted[ring] > self._credited:
+        if self.available(ring) < count <= self.capacities[ring] and self._uncounted[ring] > self._credited:
             self.settle()
         return count <= self.available(ring)
 
     def doubt(self, ring: int) -> None:
         """Note that the ring may hold more than the host has counted."""
         self._uncounted[ring] = self.stamp
-        self._read_due = self.step
+        self.read_due = self.step
 
     def tick(self) -> None:
-        if self._read_due is not None and self._read_due <= self.step:
+        if self.read_due is not None and self.read_due <= self.step:
             self._start_read()
         if self._reads and self._reads[0].step <= self.step - READ_DELAY:
             self._apply(self._reads.popleft())
@@ -73,8 +73,8 @@ class Ledger:
         self._start_read()
         while self._reads:
             self._apply(self._reads.popleft())
-        self._read_due = None
-        self._uncounted = [0] * len(self._capacities)
+        self.read_due = None
+        self._uncounted = [0] * len(self.capacities)
 
     def raise_fault(self) -> None:
         """Raise the first fault that has been read, once, with any later ones as its notes."""
@@ -86,19 +86,19 @@ class Ledger:
             raise first
 
     def _start_read(self) -> None:
-        self._reads.append(_Pending(self._begin_read(), self.step, self.stamp >> OPERATION_BITS, self._net.copy()))
+        self._reads.append(_Pending(self._begin_read(), self.step, self.stamp >> OPERATION_BITS, self.net.copy()))
         self.stamp += 1 << OPERATION_BITS
-        self._read_due = None
+        self.read_due = None
 
     def _apply(self, read: _Pending) -> None:
         words = read.finish()
         self._credited = read.epoch << OPERATION_BITS
         for ring, net in enumerate(read.net):
             base = words[2 * ring + 1] - words[2 * ring] - net
-            if base < self._base[ring]:
+            if base < self.base[ring]:
                 # The host had counted too much, so an allocation since may have been debited and taken nothing.
                 self.doubt(ring)
-            self._base[ring] = base
+            self.base[ring] = base
         if fault := read_fault(words, read.epoch, read.step):
             self._faults.append(fault)
             self.num_faults += 1
@@ -124,7 +124,7 @@ class Account:
     def covers(self, pages: int, peers: int, freed_pages: int, freed_peers: int) -> bool:
         """Whether these are sure to fit after a counted free."""
         ledger, ring, peer_ring = self._ledger, self._ring, self._peer_ring
-        base, net, capacities = ledger._base, ledger._net, ledger._capacities
+        base, net, capacities = ledger.base, ledger.net, ledger.capacities
         if self.shares_ring:
             pages, freed_pages = pages + peers, freed_pages + freed_peers
         elif peer_ring is not None and peers:
@@ -145,21 +145,21 @@ class Account:
 
     def debit(self, pages: int, peers: int = 0) -> None:
         ledger = self._ledger
-        ledger._net[self._ring] -= pages
+        ledger.net[self._ring] -= pages
         if self._peer_ring is not None:
-            ledger._net[self._peer_ring] -= peers
-        if ledger._read_due is None:
-            ledger._read_due = ledger.step + QUIET_TICKS
+            ledger.net[self._peer_ring] -= peers
+        if ledger.read_due is None:
+            ledger.read_due = ledger.step + QUIET_TICKS
 
     def credit(self, pages: int, peers: int | None = 0) -> None:
         """`peers` is None where only the device knows."""
         ledger = self._ledger
-        ledger._net[self._ring] += pages
+        ledger.net[self._ring] += pages
         if peers is None:
             self.doubt_peers()
         elif self._peer_ring is not None:
-            ledger._net[self._peer_ring] += peers
-        ledger._read_due = ledger.step
+            ledger.net[self._peer_ring] += peers
+        ledger.read_due = ledger.step
 
     def doubt(self) -> None:
         """Note a free of pages and peers that only the device can count."""

@@ -63,7 +63,7 @@ class PagePool(PagedPool):
         new_lens_device: torch.Tensor | None = None,
     ) -> torch.Tensor | None:
         """`extend` with no table. A row's last slot is read only where its old length ends inside a page."""
-        return self._append(old_lens, new_lens, None, (last_slots, old_lens_device, new_lens_device))
+        return self._append(last_slots, old_lens, new_lens, None, (old_lens_device, new_lens_device))
 
     @verb
     def step(

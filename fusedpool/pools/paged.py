@@ -121,16 +121,16 @@ class PagedPool(Pool):
         return self._grow("extend", self._backend.extend, table, batch, copies)
 
     def _append(
-        self, old_lens: HostInts, new_lens: HostInts, window_starts: HostInts | None, copies: Copies
+        self,
+        last_slots: torch.Tensor,
+        old_lens: HostInts,
+        new_lens: HostInts,
+        window_starts: HostInts | None,
+        copies: Copies,
     ) -> torch.Tensor | None:
+        copies = (last_slots, *copies)
         batch = plan_append(self._page_size, self._device, old_lens, new_lens, window_starts, copies)
-        if not self._account.fits(batch.num_pages, batch.num_peers):
-            return None
-        out = self._empty(batch.num_tokens)
-        if batch.num_tokens:
-            self._backend.append(self._view, self._begin("append"), batch, copies, out)
-            self._account.debit(batch.num_pages, batch.num_peers)
-        return out
+        return self._grow("append", self._backend.append, last_slots, batch, copies)
 
     def _step(
         self,
@@ -143,11 +143,12 @@ class PagedPool(Pool):
         """The new slots, and their window slots or else themselves again."""
         step = plan_step(self._windowed, self._page_size, self._device, table, rows, new_lens, release, evict)
         _, _, _, released_pages, _, evicted_pages, num_rows, num_pages, freed_peers, in_doubt = step
-        account, apart = self._account, None
+        account = self._account
         if num_pages > self._most_fused_pages or not account.covers(num_pages, num_pages, released_pages, freed_peers):
             # The decode may need the whole GPU, or its fit may rest on what only the device knows. The frees go first.
-            apart = plan_batch(DECODE, self._page_size, self._device, table, rows, new_lens, None, None, ())
-            step, num_rows = step._replace(num_rows=0, num_pages=0), 0
+            self._step(table, (), (), release, evict)
+            slots = self.decode(table, rows, new_lens)
+            return None if slots is None else (slots, self._peers_of(slots))
         out = self._empty(num_rows)
         peers = self._empty(num_rows) if self._windowed else out
         if released_pages or evicted_pages or num_rows:
@@ -158,10 +159,7 @@ class PagedPool(Pool):
             account.doubt_peers()
         if num_rows:
             account.debit(num_pages, num_pages)
-        if apart is None:
-            return out, peers
-        slots = self._grow("decode", self._backend.decode, table, apart, (None, None))
-        return None if slots is None else (slots, self._peers_of(slots))
+        return out, peers
 
     def _peers_of(self, slots: torch.Tensor) -> torch.Tensor:
         return slots

@@ -25,7 +25,7 @@ class Holding:
 
 
 class Sessions:
-    """The open sessions on one table and its pools. Ending any number of them is one launch per pool.
+    """The open sessions on one table and its pools. Ending any number of them is one `release` per pool.
 
     A session is idle from `park` to `resume`, and running from then until the next `park`.
     """

@@ -23,6 +23,6 @@ class PoolStats:
     steps: int  # calls of tick()
     launches: int
     uploads: int  # copies of host arguments to a GPU
-    host_syncs: int  # waits in settle(), audit() and fits()
+    host_syncs: int  # waits for the device, other than for a read that is two ticks old
     faults: int  # that the host has read
     bookkeeping_bytes: int  # device memory, without a window mapping or a unified buffer

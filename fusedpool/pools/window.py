@@ -122,8 +122,8 @@ class WindowPool(PagedPool):
         window_starts_device: torch.Tensor | None = None,
     ) -> torch.Tensor | None:
         """`extend` with no table. A row's last slot is read only where its old length ends inside a page."""
-        copies = (last_slots, old_lens_device, new_lens_device, *_tail_copy(window_starts, window_starts_device))
-        return self._append(old_lens, new_lens, window_starts, copies)
+        copies = (old_lens_device, new_lens_device, *_tail_copy(window_starts, window_starts_device))
+        return self._append(last_slots, old_lens, new_lens, window_starts, copies)
 
     @verb
     def step(

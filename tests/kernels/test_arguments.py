@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from fusedpool import BackendError, PagePool, WindowPool
+from fusedpool import BackendError, PagePool, WindowPool, fill_slots
 from tests.rig.twins import snapshot
 
 TABLE = torch.zeros(4, 16, dtype=torch.int32)
@@ -110,6 +110,26 @@ def test_tensors_that_the_planner_cannot_read_give_the_same_results():
 
     assert history(Subclass) == history(torch.Tensor)
     assert history(Subclass)[2] == 28
+
+
+@pytest.mark.parametrize("offset", [0, 4])
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int16])
+def test_a_view_with_no_memory_behind_it_is_refused(offset, dtype):
+    whole, pool = torch.zeros(16, dtype=dtype), PagePool(8, 4)
+    hollow, table = whole[offset : offset + 1], whole[offset : offset + 4].view(2, 2)
+    whole.untyped_storage().resize_(0)
+    for call in (
+        lambda: pool.free(hollow),
+        lambda: pool.free_segments([hollow]),
+        lambda: pool.decode(TABLE.clone(), hollow, [1]),
+        lambda: pool.decode(TABLE.clone(), [0], [1], rows_device=hollow),
+        lambda: pool.decode(table, [0], [1]),
+        lambda: fill_slots(hollow, ONE - 1, 1),
+        lambda: torch.func.functionalize(lambda slots: pool.free(slots[offset:]))(torch.arange(9)),
+        lambda: torch.vmap(pool.free)(torch.ones(2, 2, dtype=torch.int64)),
+    ):
+        with pytest.raises(ValueError, match="has no memory behind it"):
+            call()
 
 
 def test_a_device_copy_must_match_its_host_copy_in_shape():

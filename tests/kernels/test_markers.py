@@ -112,3 +112,9 @@ def test_a_wrong_marker_call_writes_no_buffer(changes, error, message):
     with pytest.raises(error, match=message):
         fill_slots([buffer, arguments.pop("extra", buffer)], **arguments)
     assert not buffer.any()
+
+
+def test_a_marker_with_a_lazy_sign_is_written_with_it():
+    buffer = torch.zeros(2)
+    fill_slots(buffer, torch.tensor([1]), torch.tensor([1 + 2j]).conj().imag)
+    assert buffer.tolist() == [0, -2]

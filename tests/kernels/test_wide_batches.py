@@ -10,7 +10,7 @@ from fusedpool import PagePool, StatePool, WindowPool
 from fusedpool.kernels.cupy_build import CSRC
 from tests.rig import emulator
 from tests.rig.targets import COMPILED, Rig, Target, params, small_unified
-from tests.rig.twins import TABLE, Twins
+from tests.rig.twins import TABLE, Twins, settle_fault
 
 
 def exercise(rig, page_size, num_rows):
@@ -109,6 +109,16 @@ def test_state_verbs_match_the_reference_on_a_wrong_copy_and_on_overwritten_entr
             pool.slots[0, 1], pool.slots[2, 1] = pool.slots[3, 1], num_slots + 1
         twins.call(verb, rows)
         assert twins.call("settle")[:2] == ("double_free", 2)
+
+
+@pytest.mark.parametrize("verb", ["commit", "release"])
+def test_a_copy_that_names_a_row_twice_frees_its_slots_once(verb):
+    pool = StatePool(9, 2, policy="lazy")
+    pool.acquire([0, 1])
+    pool.track([0, 1])
+    getattr(pool, verb)([0, 1], rows_device=torch.tensor([0, 0]))
+    assert settle_fault(pool) == ("double_free", 2 if verb == "commit" else 1, verb)
+    assert pool.available() == (4 if verb == "commit" else 6)
 
 
 @pytest.mark.parametrize("wrong", [[3, 2, 5], [4, 2, 5], [3, 2, 9], [3, 0, 5]])

@@ -1,9 +1,11 @@
+import contextlib
 import inspect
 import itertools
 import os
 import signal
 import sys
 import threading
+import weakref
 
 import pytest
 import torch
@@ -86,6 +88,25 @@ def test_a_held_interrupt_is_still_delivered():
     assert finished and signal.getsignal(signal.SIGINT) is signal.default_int_handler
 
 
+def test_ctrl_c_inside_a_torch_function_mode_is_never_swallowed():
+    class Interrupting(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            if next(calls) == nth:
+                raise KeyboardInterrupt
+            return function(*args, **(kwargs or {}))
+
+    table, rows, slots = torch.zeros(2, 4, dtype=torch.int32), torch.tensor([1], dtype=torch.int16), torch.tensor([1])
+    for nth in itertools.count():
+        pool, calls = PagePool(4, 1), itertools.count()
+        with contextlib.suppress(KeyboardInterrupt):
+            with Interrupting():
+                pool.decode(table, rows, [1], new_lens_device=slots)
+                pool.free_segments([slots])
+            assert next(calls) <= nth
+            break
+    assert nth > 1
+
+
 def test_a_call_that_fails_lets_other_threads_in():
     pool, taken = PagePool(4, 1), []
     with pytest.raises(ValueError):
@@ -96,11 +117,14 @@ def test_a_call_that_fails_lets_other_threads_in():
     assert taken == [1]
 
 
+@pytest.mark.filterwarnings("ignore:Dynamo does not know")
 def test_a_guarded_call_still_looks_like_its_method():
     pool = PagePool(4, 1)
     assert list(inspect.signature(pool.alloc).parameters) == ["num_tokens"]
     assert (PagePool.alloc.__name__, pool.alloc.__doc__[:12]) == ("alloc", "`num_tokens`")
     assert PagePool.alloc(pool, num_tokens=2).tolist() == [1, 2]
+    assert weakref.WeakMethod(pool.alloc)()(1).tolist() == [3]
+    assert torch.compile(lambda zero: zero + pool.alloc(1), backend="eager")(torch.zeros(1)).tolist() == [4]
     with pytest.raises(TypeError, match="must be called on a pool"):
         PagePool.alloc(num_tokens=2)
 

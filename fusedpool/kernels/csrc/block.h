@@ -71,6 +71,7 @@ FP_FN void store_relaxed(T* word, T value) { *word = value; }
 #define FP_KERNEL(name, Args)
 #endif
 #define FP_INLINE __attribute__((always_inline))
+#define FP_LIKELY(condition) __builtin_expect(!!(condition), 1)
 #define FP_UNLIKELY(condition) __builtin_expect(!!(condition), 0)
 
 namespace fusedpool {

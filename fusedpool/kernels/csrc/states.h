@@ -39,7 +39,7 @@ template <class Wanted, class Visit>
 FP_FN int each_missing(StateRow row, Wanted wanted, Visit visit) {
   int count = 0;
   for (int entry = 0; row.entries && entry < kEntries; ++entry) {
-    if (wanted(row, entry) && !FP_UNLIKELY(row.entries[entry] >= 0)) visit(entry, count++);
+    if (wanted(row, entry) && FP_LIKELY(row.entries[entry] < 0)) visit(entry, count++);
   }
   return count;
 }
@@ -84,9 +84,17 @@ FP_FN void take_entries(const StateArgs& args, int per_row, Wanted wanted) {
            [&](StateRow row, int entry) FP_INLINE { return grant.granted() && wanted(row, entry); });
 }
 
-// For a serial block: the same as `reclaim` of the entries, and then their clearing, in one pass.
-template <class FirstEntry, class After>
-FP_FN void skim_entries(const StateArgs& args, int per_row, FirstEntry first_entry, After after) {
+// Call `visit(entry)` for `count` entries from `first` on. Unrolled, so that no address has to wait for `first`.
+template <class Visit>
+FP_FN void each_entry(int first, int count, Visit visit) {
+  for (int entry = 0; entry < kEntries; ++entry) {
+    if (entry >= first && entry < first + count) visit(entry);
+  }
+}
+
+// For a serial block: the same as `reclaim` of the entries.
+template <class FirstEntry>
+FP_FN void skim_entries(const StateArgs& args, int per_row, FirstEntry first_entry) {
   const Pool pool = args.call.open();
   const Side& side = pool.main;
   const i64 start = side.wrapped(side.counters->tail);
@@ -95,21 +103,16 @@ FP_FN void skim_entries(const StateArgs& args, int per_row, FirstEntry first_ent
   for (i64 r = 0; r < args.num_rows; ++r) {
     const StateRow row = args.row(r);
     if (FP_UNLIKELY(!row.entries)) continue;
-    const int first = first_entry(row);
-    for (int entry = 0; entry < kEntries; ++entry) {  // Unrolled, so that no address waits for `newest`.
-      if (entry < first || entry >= first + per_row) continue;
+    each_entry(first_entry(row), per_row, [&](int entry) FP_INLINE {
       const i64 slot = row.entries[entry];
-      if (slot == -1) continue;
-      row.entries[entry] = -1;
-      if (FP_UNLIKELY(!side.contains(slot) || side.marks[slot] != held)) {
-        if (slot > 0) pool.report(index + entry - first, slot > side.capacity ? kOutOfRange : kDoubleFree, slot);
-        continue;
+      if (side.contains(slot) && FP_LIKELY(side.marks[slot] == held)) {
+        side.at(start + freed++) = i32(slot);
+        side.mark_free(slot);
+      } else if (FP_UNLIKELY(slot > 0)) {
+        pool.report(index, slot > side.capacity ? kOutOfRange : kDoubleFree, slot);
       }
-      side.at(start + freed++) = i32(slot);
-      side.mark_free(slot);
-    }
-    index += per_row;
-    after(row);
+      ++index;
+    });
   }
   if (index != args.num_rows * per_row) pool.report(0, kBadCopy, 0);
   side.counters->tail += freed;
@@ -119,17 +122,20 @@ FP_FN void skim_entries(const StateArgs& args, int per_row, FirstEntry first_ent
 // Free the `per_row` entries from `first_entry(row)` on, skipping -1, and then call `after(row)`. For one block only.
 template <class FirstEntry, class After>
 FP_FN void free_entries(const StateArgs& args, int per_row, FirstEntry first_entry, After after) {
-  if constexpr (kSerial) return skim_entries(args, per_row, first_entry, after);
-  const auto run_of = [&](i64 r) FP_INLINE {
-    const StateRow row = args.row(r);
-    return row.entries ? row.run(first_entry(row), per_row) : SlotRun{};
-  };
-  reclaim<Rule</*kFreesPage=*/true, /*kStrict=*/true>>(args.call, args.call.open(), ragged(args.num_rows, run_of),
-                                                       args.num_rows * per_row);
+  if constexpr (kSerial) {
+    skim_entries(args, per_row, first_entry);
+  } else {
+    const auto run_of = [&](i64 r) FP_INLINE {
+      const StateRow row = args.row(r);
+      return row.entries ? row.run(first_entry(row), per_row) : SlotRun{};
+    };
+    reclaim<Rule</*kFreesPage=*/true, /*kStrict=*/true>>(args.call, args.call.open(), ragged(args.num_rows, run_of),
+                                                         args.num_rows * per_row);
+  }
   for (i64 r = thread_index(); r < args.num_rows; r += kThreads) {
     const StateRow row = args.row(r);
     if (!row.entries) continue;
-    for (int k = 0, first = first_entry(row); k < per_row; ++k) row.entries[first + k] = -1;
+    each_entry(first_entry(row), per_row, [&](int entry) FP_INLINE { row.entries[entry] = -1; });
     after(row);
   }
 }

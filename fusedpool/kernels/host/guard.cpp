@@ -17,7 +17,7 @@ namespace {
 struct Guarded {
   PyObject_HEAD
   vectorcallfunc call;
-  PyObject *method, *ranged, *ranges, *dict;
+  PyObject *method, *ranged, *ranges, *dict, *weak_references;
 };
 
 #define FP_NAME(text) ([] { static PyObject* const name = PyUnicode_InternFromString(text); return name; }())
@@ -64,30 +64,30 @@ PyObject* create(PyTypeObject* type, PyObject* args, PyObject*) {
 void destroy(PyObject* self) {
   const Guarded& guarded = *reinterpret_cast<Guarded*>(self);
   PyTypeObject* type = Py_TYPE(self);
+  PyObject_ClearWeakRefs(self);
   for (PyObject* part : {guarded.method, guarded.ranged, guarded.ranges, guarded.dict}) Py_XDECREF(part);
   type->tp_free(self);
   Py_DECREF(type);
 }
 
-PyObject* bind(PyObject* self, PyObject* pool, PyObject*) {
-  return pool && pool != Py_None ? PyMethod_New(self, pool) : Py_NewRef(self);
-}
+// as_method(guarded). A descriptor of our own would be a little faster, but torch.compile binds only kinds that it knows.
+PyObject* as_method(PyObject*, PyObject* guarded) { return PyInstanceMethod_New(guarded); }
 
+PyMethodDef functions[] = {{"as_method", as_method, METH_O, nullptr}, {}};
 PyMemberDef members[] = {{"__vectorcalloffset__", T_PYSSIZET, offsetof(Guarded, call), READONLY, nullptr},
                          {"__dictoffset__", T_PYSSIZET, offsetof(Guarded, dict), READONLY, nullptr},
+                         {"__weaklistoffset__", T_PYSSIZET, offsetof(Guarded, weak_references), READONLY, nullptr},
                          {}};
 PyGetSetDef properties[] = {{"__dict__", PyObject_GenericGetDict, PyObject_GenericSetDict, nullptr, nullptr}, {}};
 PyType_Slot slots[] = {{Py_tp_new, reinterpret_cast<void*>(create)},
                        {Py_tp_dealloc, reinterpret_cast<void*>(destroy)},
                        {Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
-                       {Py_tp_descr_get, reinterpret_cast<void*>(bind)},
                        {Py_tp_members, members},
                        {Py_tp_getset, properties},
                        {}};
 PyType_Spec spec = {"fusedpool.kernels._guard.Guarded", sizeof(Guarded), 0,
-                    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_IMMUTABLETYPE | Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_METHOD_DESCRIPTOR,
-                    slots};
-PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_guard", nullptr, -1, nullptr, nullptr, nullptr, nullptr, nullptr};
+                    Py_TPFLAGS_DEFAULT | Py_TPFLAGS_IMMUTABLETYPE | Py_TPFLAGS_HAVE_VECTORCALL, slots};
+PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_guard", nullptr, -1, functions, nullptr, nullptr, nullptr, nullptr};
 
 }  // namespace
 }  // namespace fusedpool

@@ -72,7 +72,7 @@ PyObject* plan_step(PyObject* const* args) {
 }
 
 // plan_rows(mirror, rows, distinct) -> (packed, how many were named, each packed row's byte of the mirror)
-PyObject* plan_state_rows(PyObject* const* args) {
+PyObject* plan_rows(PyObject* const* args) {
   if (!PyByteArray_Check(args[0])) return PyErr_Format(PyExc_TypeError, "the mirror must be a bytearray");
   Column rows;
   if (!read_sequence(args[1], "rows", rows)) return nullptr;
@@ -105,7 +105,7 @@ PyObject* translate_rows(PyObject* const* args) {
 }
 
 // table_words(table, device)
-PyObject* words_of(PyObject* const* args) { return table_words(args[0], args[1]); }
+PyObject* py_table_words(PyObject* const* args) { return table_words(args[0], args[1]); }
 
 // is_index(tensor, device)
 PyObject* is_index(PyObject* const* args) {
@@ -129,21 +129,21 @@ PyObject* are_copies(PyObject* const* args) {
 }
 
 // column_words(copies, address, num_rows)
-PyObject* columns_of(PyObject* const* args) {
+PyObject* py_column_words(PyObject* const* args) {
   i64 words[2];
   if (!PyTuple_Check(args[0])) return PyErr_Format(PyExc_TypeError, "expected a tuple of copies");
   return read_words(args + 1, 2, words) ? column_words(args[0], words[0], words[1]) : nullptr;
 }
 
 // plan_segments(segments, device, page_size)
-PyObject* runs_of(PyObject* const* args) {
+PyObject* py_plan_segments(PyObject* const* args) {
   i64 page_size;
   if (!PyTuple_Check(args[0])) return PyErr_Format(PyExc_TypeError, "expected a tuple of segments");
   return read_page_size(args[2], page_size) ? plan_segments(args[0], args[1], page_size) : nullptr;
 }
 
 // buffer_key(buffers)
-PyObject* key_of(PyObject* const* args) { return buffer_key(args[0]); }
+PyObject* py_buffer_key(PyObject* const* args) { return buffer_key(args[0]); }
 
 // address_of(packed)
 PyObject* address_of(PyObject* const* args) {
@@ -161,7 +161,7 @@ PyObject* copy_to(PyObject* const* args) {
 }
 
 template <PyObject* (*kFunction)(PyObject* const*), Py_ssize_t kCount>
-PyObject* counted(PyObject*, PyObject* const* args, Py_ssize_t count) {
+PyObject* with_arity(PyObject*, PyObject* const* args, Py_ssize_t count) {
   if (count != kCount) return PyErr_Format(PyExc_TypeError, "expected %zd arguments, not %zd", kCount, count);
   try {
     return kFunction(args);
@@ -171,18 +171,18 @@ PyObject* counted(PyObject*, PyObject* const* args, Py_ssize_t count) {
 }
 
 #define FP_FUNCTION(name, function, count) \
-  {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(counted<function, count>)), METH_FASTCALL, nullptr}
+  {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(with_arity<function, count>)), METH_FASTCALL, nullptr}
 PyMethodDef methods[] = {
     FP_FUNCTION("plan", plan, 8),
     FP_FUNCTION("plan_step", plan_step, 8),
-    FP_FUNCTION("plan_segments", runs_of, 3),
-    FP_FUNCTION("table_words", words_of, 2),
-    FP_FUNCTION("column_words", columns_of, 3),
+    FP_FUNCTION("plan_segments", py_plan_segments, 3),
+    FP_FUNCTION("table_words", py_table_words, 2),
+    FP_FUNCTION("column_words", py_column_words, 3),
     FP_FUNCTION("are_copies", are_copies, 3),
     FP_FUNCTION("is_index", is_index, 2),
-    FP_FUNCTION("plan_rows", plan_state_rows, 3),
+    FP_FUNCTION("plan_rows", plan_rows, 3),
     FP_FUNCTION("translate_rows", translate_rows, 3),
-    FP_FUNCTION("buffer_key", key_of, 1),
+    FP_FUNCTION("buffer_key", py_buffer_key, 1),
     FP_FUNCTION("address_of", address_of, 1),
     FP_FUNCTION("copy_to", copy_to, 2),
     {nullptr, nullptr, 0, nullptr},

@@ -140,6 +140,12 @@ inline bool read_items(PyObject* items, const char* name, Column& column) {
   return true;
 }
 
+// Have arguments.py check a tensor that `numpy()` is about to trust.
+inline bool check_host_tensor(PyObject* tensor, const char* name) {
+  const Owned arguments(PyImport_ImportModule("fusedpool.kernels.arguments"));
+  return arguments && Owned(PyObject_CallMethod(arguments.get(), "check_memory", "sO", name, tensor));
+}
+
 inline bool read_sequence(PyObject* object, const char* name, Column& column) {
   if (Py_IS_TYPE(object, reinterpret_cast<PyTypeObject*>(array_type))) {
     const Array& array = *reinterpret_cast<const Array*>(object);
@@ -149,13 +155,11 @@ inline bool read_sequence(PyObject* object, const char* name, Column& column) {
   }
   if (PyList_Check(object) || PyTuple_Check(object)) return read_items(object, name, column);
   if (PyObject_CheckBuffer(object)) return read_buffer(object, name, column);
-  if (Tensor tensor{}; describe(object, tensor) && tensor.on_host() && tensor.ndim == 1) {
-    if (tensor.is_index()) {
-      const Index index = tensor.every(1);
-      return read_vector(pointer_to<void>(index.address), tensor.shape[0], index.step & ~1LL, index.step & 1, name, column);
-    }
-    if (!tensor.data && tensor.shape[0]) return fail(PyExc_ValueError, "%s has no memory behind it", name);
+  if (Tensor tensor{}; describe(object, tensor) && tensor.on_host() && tensor.is_index()) {
+    const Index index = tensor.every(1);
+    return read_vector(pointer_to<void>(index.address), tensor.shape[0], index.step & ~1LL, index.step & 1, name, column);
   }
+  if (PyObject_TypeCheck(object, tensor_type) && !check_host_tensor(object, name)) return false;
   static PyObject* const numpy = PyUnicode_InternFromString("numpy");
   if (const Owned array{PyObject_CallMethodNoArgs(object, numpy)}) return read_buffer(array.get(), name, column);
   if (!PyErr_ExceptionMatches(PyExc_Exception)) return false;
