@@ -97,24 +97,29 @@ template <class FirstEntry>
 FP_FN void skim_entries(const StateArgs& args, int per_row, FirstEntry first_entry) {
   const Pool pool = args.call.open();
   const Side& side = pool.main;
-  const i64 start = side.wrapped(side.counters->tail);
   const i32 held = side.claim_by(kUnclaimed);
-  i64 index = 0, freed = 0;
+  i32 *next = side.ring + side.wrapped(side.counters->tail), *const end = side.ring + side.capacity;
+  i64 freed = 0, strays = 0;
   for (i64 r = 0; r < args.num_rows; ++r) {
     const StateRow row = args.row(r);
-    if (FP_UNLIKELY(!row.entries)) continue;
-    each_entry(first_entry(row), per_row, [&](int entry) FP_INLINE {
+    if (FP_UNLIKELY(!row.entries)) {
+      ++strays;
+      continue;
+    }
+    const int first = first_entry(row);
+    each_entry(first, per_row, [&](int entry) FP_INLINE {
       const i64 slot = row.entries[entry];
-      if (side.contains(slot) && FP_LIKELY(side.marks[slot] == held)) {
-        side.at(start + freed++) = i32(slot);
-        side.mark_free(slot);
-      } else if (FP_UNLIKELY(slot > 0)) {
-        pool.report(index, slot > side.capacity ? kOutOfRange : kDoubleFree, slot);
+      if (slot <= 0) return;
+      if (FP_UNLIKELY(slot > side.capacity || side.marks[slot] != held)) {
+        return pool.report((r - strays) * per_row + entry - first, slot > side.capacity ? kOutOfRange : kDoubleFree, slot);
       }
-      ++index;
+      side.mark_free(slot);
+      *next = i32(slot);
+      if (FP_UNLIKELY(++next == end)) next = side.ring;
+      ++freed;
     });
   }
-  if (index != args.num_rows * per_row) pool.report(0, kBadCopy, 0);
+  if (strays && per_row) pool.report(0, kBadCopy, 0);
   side.counters->tail += freed;
   pool.publish_fault(args.call.stamp);
 }
