@@ -134,7 +134,7 @@ def _overheads(quick: bool, as_json: bool) -> None:
     if as_json:
         print_json({"hardware": hardware, "floors": list(map(asdict, kernels)), "gpu_path": list(map(asdict, costs))})
         return
-    verdicts = {True: "met", False: "MISSED", None: ""}
+    verdicts = {True: "met", False: "MISSED"}
     console().print(f"CPU kernels beside a copy of the bytes that they touch ({hardware})", soft_wrap=True)
     print_table(
         ["", "kB", "kernel us", "copy us", "times", f"within {floors.TARGET}x"],
