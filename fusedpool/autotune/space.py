@@ -10,7 +10,7 @@ from fusedpool.kernels.settings import STRETCHES, Setting
 _TRITON_SHAPES = ((256, 256), (64, 64), (512, 256), (1024, 1024))
 # The C++ keeps a tile of rows in static shared memory, and at 512 threads the frees pass NVIDIA's 48 kB of that.
 _CPP_BLOCKS = (256, 64, 128)
-_SKIMMING = ("release", "evict", "free", "free_window", "free_segments", "step")  # the users of csrc/skim.h
+_SKIMMING = ("release", "evict", "free", "free_window", "free_segments", "step")  # these free by stretches
 
 
 def candidates(variant: str, operation: str, *, amd: bool = False) -> list[Setting]:

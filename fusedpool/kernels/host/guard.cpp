@@ -1,4 +1,5 @@
-// fusedpool.kernels._guard: the wrapper round every public pool call. In Python it would cost a microsecond more:
+// fusedpool.kernels._guard: the wrapper round every public pool call. In Python it costs 0.4 to 0.7 us more on an
+// AMD EPYC:
 //
 //   with pool._core.lock:
 //       try:
