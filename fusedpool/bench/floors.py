@@ -4,6 +4,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from time import perf_counter_ns
 
 import numpy as np
@@ -139,12 +140,10 @@ def _scripts(watch: _Stopwatch) -> Iterator[tuple[str, Callable[[], Script]]]:
     table = torch.zeros(NUM_ROWS, ROW_TOKENS, dtype=torch.int32)
     for size in (1, 64):
         num_pages = NUM_TOKENS // size
-        plain, windowed = (
-            PagePool(num_pages, size, device=_touched(), backend=watch),
-            WindowPool(num_pages, num_pages, size, device=_touched(), backend=watch),
-        )
-        yield f"page {size}", lambda pool=plain: _pages(pool, table)  # type: ignore[misc]
-        yield f"page {size} window", lambda pool=windowed: _pages(pool, table)  # type: ignore[misc]
+        plain = PagePool(num_pages, size, device=_touched(), backend=watch)
+        windowed = WindowPool(num_pages, num_pages, size, device=_touched(), backend=watch)
+        yield f"page {size}", partial(_pages, plain, table)
+        yield f"page {size} window", partial(_pages, windowed, table)
     buffers = [torch.zeros(256, 1024, dtype=torch.float16) for _ in range(8)]
     yield "2 kB rows", lambda: _markers(buffers, watch)
     narrow = torch.zeros(PER_ROW_ROWS, 48, dtype=torch.int32)

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -16,6 +15,7 @@ from fusedpool.bench.plain import PlainSide
 from fusedpool.bench.stock import StockSide, serving_on
 from fusedpool.bench.timing import Effort, Time, time_trials
 from fusedpool.bench.trial import Snapshot, Trial
+from fusedpool.kernels.identity import cpu_name
 from fusedpool.pools.faults import PoolFault
 
 
@@ -119,7 +119,4 @@ def _outcome(trial: Trial) -> Snapshot:
 def describe_device(device: torch.device) -> str:
     if device.type != "cpu":
         return torch.cuda.get_device_name(device)
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = (line.partition(":")[2].strip() for line in lines if line.startswith("model name"))
-    return next(names, platform.machine())
+    return cpu_name() or platform.machine()

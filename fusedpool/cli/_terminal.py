@@ -44,6 +44,13 @@ def open_device_option(name: str | None) -> Device:
         raise InputError(str(error)) from None
 
 
+def check_operations(named: Sequence[str] | None, known: Sequence[str]) -> None:
+    """Refuse an `--op` that is not known."""
+    for operation in named or ():
+        if operation not in known:
+            raise InputError(f"there is no operation {operation!r}; choose from {', '.join(known)}")
+
+
 def print_error(message: str) -> None:
     _print_notice(f"error: {message}")
 

@@ -20,14 +20,15 @@ from fusedpool.cli._terminal import (
     Backend,
     InputError,
     JsonFlag,
-    console,
+    check_operations,
+    open_device_option,
     print_error,
     print_json,
+    print_lines,
     print_table,
     progress,
     warn,
 )
-from fusedpool.kernels.device import resolve_device
 from fusedpool.pools.page import PagePool
 
 CHOICES = (*OPERATIONS, OPERATION)
@@ -71,14 +72,9 @@ def bench(
             raise InputError("--overheads measures every kernel on the CPU, so it takes no --op, --device or --backend")
         _overheads(quick, as_json)
         return
-    for operation in operations or ():
-        if operation not in CHOICES:
-            raise InputError(f"there is no operation {operation!r}; choose from {', '.join(CHOICES)}")
+    check_operations(operations, CHOICES)
     cases = [case for case in CASES if not operations or case.operation in operations]
-    try:
-        resolved = resolve_device(device)
-    except ValueError as error:
-        raise InputError(str(error)) from None
+    resolved = open_device_option(device).torch_device
     chosen = PagePool(1, device=resolved, backend=backend.value).stats().backend  # refuses before SGLang's slow import
     if engine is not None:
         if operations or quick:
@@ -124,8 +120,8 @@ def bench(
         "",
         *summary_lines(rows, column),
     ]
-    console().print(f"fusedpool beside {against}{', quick run' * quick}", style="bold", soft_wrap=True)
-    console().print("\n".join(lines), soft_wrap=True)
+    print_lines(f"fusedpool beside {against}{', quick run' * quick}", style="bold")
+    print_lines(*lines)
 
 
 def _overheads(quick: bool, as_json: bool) -> None:
@@ -135,7 +131,7 @@ def _overheads(quick: bool, as_json: bool) -> None:
         print_json({"hardware": hardware, "floors": list(map(asdict, kernels)), "gpu_path": list(map(asdict, costs))})
         return
     verdicts = {True: "met", False: "MISSED"}
-    console().print(f"CPU kernels beside a copy of the bytes that they touch ({hardware})", soft_wrap=True)
+    print_lines(f"CPU kernels beside a copy of the bytes that they touch ({hardware})")
     print_table(
         ["", "kB", "kernel us", "copy us", "times", f"within {floors.TARGET}x"],
         [
@@ -148,9 +144,8 @@ def _overheads(quick: bool, as_json: bool) -> None:
             for row in kernels
         ],
     )
-    console().print(
-        f"\nPython cost of the GPU path for {gpu_path.BATCH} requests as arrays, with launch and copy stubbed out",
-        soft_wrap=True,
+    print_lines(
+        "", f"Python cost of the GPU path for {gpu_path.BATCH} requests as arrays, with launch and copy stubbed out"
     )
     rows = [[cost.operation, f"{cost.host_us:.1f}", verdicts[cost.met]] for cost in costs]
     print_table(["", "us", f"under {gpu_path.TARGET_US} us"], rows)

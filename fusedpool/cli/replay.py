@@ -13,9 +13,9 @@ from fusedpool.cli._terminal import (
     Backend,
     InputError,
     JsonFlag,
-    console,
     print_error,
     print_json,
+    print_lines,
     print_table,
     progress,
     warn,
@@ -242,18 +242,17 @@ def _print_report(trace: Trace, config: Config, report: Report, fit: Fit | None,
     _print_summary(report, config, "fitted" if fit else "from the trace")
     if fit:
         found = f"smallest pools with no retraction and no wait over {fit.max_wait:g} s, from {fit.replays} replays"
-        console().print(f"\n{found}\nSGLang: {flags}", soft_wrap=True)
+        print_lines("", found, f"SGLang: {flags}")
 
 
 def _print_summary(report: Report, config: Config, chosen: str) -> None:
-    out = console()
     settings = [report.model, f"page {report.page_size:,}"]
     if config.windowed:
         settings += [f"window {report.window:,}", f"decode reserve {'on' if report.decode_reserve else 'off'}"]
     if config.stateful:
         settings.append(config.policy)
-    out.print(f"{report.printable_trace}: {', '.join(settings)}", style="bold", soft_wrap=True)
-    out.print(f"clock: {report.step_ms:g} ms a step + {report.token_us:g} us a token\n", soft_wrap=True)
+    print_lines(f"{report.printable_trace}: {', '.join(settings)}", style="bold")
+    print_lines(f"clock: {report.step_ms:g} ms a step + {report.token_us:g} us a token", "")
 
     given = {"full": config.full_tokens, "window": config.window_tokens, "state": config.state_slots}
     given["unified"] = any(given.values())
@@ -262,7 +261,7 @@ def _print_summary(report: Report, config: Config, chosen: str) -> None:
         for name, peak in report.peak_usage.items()
     ]
     print_table(("pool", "tokens", "size", "peak usage"), pools)
-    out.print()
+    print_lines()
     rows = [
         ("completed", f"{report.completed:,} of {report.requests:,}"),
         ("rejected", f"{report.rejected:,}"),

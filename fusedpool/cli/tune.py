@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
-from typing import Annotated, cast
+from typing import Annotated
 
 import torch
 import typer
@@ -20,6 +20,7 @@ from fusedpool.cli._compile import choose_target, compile_candidates, report_res
 from fusedpool.cli._terminal import (
     InputError,
     JsonFlag,
+    check_operations,
     open_device_option,
     print_error,
     print_json,
@@ -81,9 +82,7 @@ def tune(
       fusedpool tune --show
       fusedpool tune --compile-only --target gfx942 --op evict
     """
-    for operation in operations or ():
-        if operation not in OPERATIONS:
-            raise InputError(f"there is no operation {operation!r}; choose from {', '.join(OPERATIONS)}")
+    check_operations(operations, OPERATIONS)
     if show and compile_only:
         raise InputError("give --show or --compile-only, not both")
     if (show or compile_only) and (quick or trace is not None):
@@ -157,7 +156,7 @@ def _sizes_of_trace(path: str, time_unit: TimeUnit | None, quick: bool) -> Sizes
     try:
         requests = read_trace(path, limit=_QUICK_TRACE_REQUESTS if quick else _TRACE_REQUESTS, time_unit=time_unit)
         for page_size in _TRACE_PAGE_SIZES:
-            config = Config(model="swa", page_size=page_size, backend=cast(str, traffic.backend))
+            config = Config(model="swa", page_size=page_size, backend=traffic.backend)
             with progress(f"replaying at page size {page_size}", len(requests)) as on_progress:
                 run_replay(requests, config, on_progress=on_progress)
     except ReplayError as error:

@@ -67,14 +67,18 @@ def _gpu_compilers() -> str:
     return ", ".join([*(f"{name} {version_of(name)}" for name in ("triton", "cupy") if version_of(name)), toolkit])
 
 
-@cache
-def _host_hardware() -> tuple[str, str, int]:
+def cpu_name() -> str:
+    """Empty where the system does not say."""
     try:
         with open("/proc/cpuinfo", encoding="utf-8", errors="replace") as lines:
-            name = next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), "")
+            return next((line.partition(":")[2].strip() for line in lines if line.startswith("model name")), "")
     except OSError:
-        name = ""
-    return name or "cpu", platform.machine() + "+avx2" * _host.has_avx2(), os.cpu_count() or 1
+        return ""
+
+
+@cache
+def _host_hardware() -> tuple[str, str, int]:
+    return cpu_name() or "cpu", platform.machine() + "+avx2" * _host.has_avx2(), os.cpu_count() or 1
 
 
 @cache

@@ -6,6 +6,7 @@ from typing import TypeVar
 
 import numpy as np
 
+from fusedpool.kernels.backends import BackendChoice
 from fusedpool.pools.state import Policy
 from fusedpool.replay.trace import Ints, ReplayError, Trace
 
@@ -45,7 +46,7 @@ class Config:
     step_ms: float = 25.0
     token_us: float = 10.0
     device: str = "cpu"
-    backend: str = "auto"
+    backend: BackendChoice = "auto"
     verify: bool = False
 
     @property

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 
 from fusedpool import WindowPool, count_mismatches, fill_slots
+from fusedpool.kernels.backends import BackendChoice
 from fusedpool.replay.batch import Batch
 from fusedpool.replay.pools import Pools
 from fusedpool.replay.trace import Ints
@@ -15,7 +16,7 @@ class Markers:
     A request's state slots hold its marker for position 0, and a donated checkpoint that for where it was taken.
     """
 
-    def __init__(self, pools: Pools, table: torch.Tensor, backend: str) -> None:
+    def __init__(self, pools: Pools, table: torch.Tensor, backend: BackendChoice) -> None:
         self._pool, self._backend = pools.pages, backend
         self._flat_table, self._width = table.view(-1), table.shape[1]
         self._buffers, self._states = pools.token_buffers(), pools.state_buffer()

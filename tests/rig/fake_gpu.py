@@ -9,6 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusedpool.kernels import _host, backends, cupy_build, device, layout, markers
+from fusedpool.kernels.settings import Setting
 
 POISON = -(1 << 40)
 
@@ -85,11 +86,11 @@ class FakeGpu:
 
     def _launched(self, operation, blocks, words, stream):
         self.log.append(("launch", operation, blocks, stream))
-        phases = layout.PHASES[operation]
+        phases, on_host = layout.PHASES[operation], _host.kernel(operation, False, Setting.stretch)
         if self.memory.type == "cpu" and phases == 1:
-            getattr(_host, operation)(1, words)
+            on_host(1, words)
         elif self.memory.type == "cpu" and words[0] in (layout.WHOLE, phases):
-            getattr(_host, operation)(1, (layout.WHOLE, *words[1:]))
+            on_host(1, (layout.WHOLE, *words[1:]))
 
     def _load_triton(self, index, operation, setting):
         from fusedpool.kernels.triton.build import kernel_of

@@ -17,8 +17,6 @@ static int stretch_length;
 namespace fusedpool {
 namespace {
 
-constexpr int kDefaultStretch = 32;
-
 // A kernel is inlined whole into its caller, so this caller makes a second build of it.
 #if defined(__x86_64__)
 #define FP_AVX2 __attribute__((target("avx2")))
@@ -31,9 +29,9 @@ bool has_avx2() { return false; }
 template <class Args, void (*kKernel)(const Args&)>
 FP_AVX2 void with_avx2(const Args& arguments) { kKernel(arguments); }
 
-// launch(blocks, words), like every variant's. The host has one block. `self` is the module or a stretch length.
+// launch(blocks, words), like every variant's. The host has one block.
 template <class Args, void (*kKernel)(const Args&)>
-PyObject* launch(PyObject* self, PyObject* const* args, Py_ssize_t count) {
+PyObject* launch(PyObject* stretch, PyObject* const* args, Py_ssize_t count) {
   constexpr Py_ssize_t kWords = sizeof(Args) / sizeof(i64);
   if (count != 2 || !PyTuple_Check(args[1]) || PyTuple_GET_SIZE(args[1]) != kWords) {
     return PyErr_Format(PyExc_TypeError, "expected a block count and a tuple of %zd integers", kWords);
@@ -42,13 +40,10 @@ PyObject* launch(PyObject* self, PyObject* const* args, Py_ssize_t count) {
   if (!read_words(PySequence_Fast_ITEMS(args[1]), kWords, words)) return nullptr;
   Args arguments;
   std::memcpy(&arguments, words, sizeof arguments);
-  stretch_length = PyLong_CheckExact(self) ? int(PyLong_AsLong(self)) : kDefaultStretch;
+  stretch_length = int(PyLong_AsLong(stretch));
   kKernel(arguments);
   Py_RETURN_NONE;
 }
-
-template <class Function>
-PyCFunction method(Function function) { return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)); }
 
 #define FP_METHOD(name, Args) {#name, method(launch<Args, fusedpool::name>), METH_FASTCALL, nullptr},
 #define FP_AVX2_METHOD(name, Args) \
@@ -67,11 +62,8 @@ PyObject* kernel(PyObject*, PyObject* args) {
   }
   for (PyMethodDef& baseline : baseline_kernels) {
     if (std::strcmp(baseline.ml_name, operation)) continue;
-    PyObject* length = PyLong_FromLong(stretch);
-    if (!length) return nullptr;
-    PyObject* bound = PyCFunction_New(avx2 ? avx2_kernels + (&baseline - baseline_kernels) : &baseline, length);
-    Py_DECREF(length);
-    return bound;
+    const Owned length(PyLong_FromLong(stretch));
+    return length ? PyCFunction_New(avx2 ? avx2_kernels + (&baseline - baseline_kernels) : &baseline, length.get()) : nullptr;
   }
   return PyErr_Format(PyExc_ValueError, "there is no kernel %s", operation);
 }
@@ -87,7 +79,6 @@ PyObject* compiler(PyObject*, PyObject*) {
 }
 
 PyMethodDef methods[] = {
-    FP_EACH_KERNEL(FP_METHOD)
     {"kernel", kernel, METH_VARARGS, nullptr},
     {"has_avx2", supports_avx2, METH_NOARGS, nullptr},
     {"compiler", compiler, METH_NOARGS, nullptr},

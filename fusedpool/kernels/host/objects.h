@@ -20,6 +20,10 @@ bool fail(PyObject* type, const char* format, Args... args) {
   return false;
 }
 
+// `function` as a method table holds it, whatever its calling convention.
+template <class Function>
+PyCFunction method(Function function) { return reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(function)); }
+
 // A tuple of `type`, which may be a named one, that holds `objects` and then `numbers`.
 inline PyObject* make_tuple(PyObject* type, std::initializer_list<PyObject*> objects, std::initializer_list<i64> numbers) {
   auto* kind = reinterpret_cast<PyTypeObject*>(type);

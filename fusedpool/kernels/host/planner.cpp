@@ -170,8 +170,7 @@ PyObject* with_arity(PyObject*, PyObject* const* args, Py_ssize_t count) {
   }
 }
 
-#define FP_FUNCTION(name, function, count) \
-  {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(with_arity<function, count>)), METH_FASTCALL, nullptr}
+#define FP_FUNCTION(name, function, count) {name, method(with_arity<function, count>), METH_FASTCALL, nullptr}
 PyMethodDef methods[] = {
     FP_FUNCTION("plan", plan, 8),
     FP_FUNCTION("plan_step", plan_step, 8),
