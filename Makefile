@@ -11,7 +11,7 @@ KERNEL_TOOLS := $(if $(GPU),,$(if $(filter Linux,$(shell uname)),triton==3.9.0 c
 CPP := $(wildcard fusedpool/kernels/csrc/* fusedpool/kernels/host/*) setup.py
 BURST := --burst 256x4096x3072 --model swa --window 128 --page-size 256 --full-tokens 2000128 --window-tokens 230400
 
-.PHONY: help run test test-triton-3.6 test-sglang test-install soak tools lint format gpu-check bench bench-sglang
+.PHONY: help run test test-triton-3.6 test-sglang test-install grid soak tools lint format gpu-check bench bench-sglang
 
 help: ## List these targets
 	@awk -F':.*## ' '/^[a-z0-9.-]+:.*## /{printf "  %-16s %s\n", $$1, $$2}' Makefile
@@ -27,10 +27,13 @@ test-triton-3.6: $(VENV)/dev .cache/triton-3.6.0 ## Run the Triton tests again o
 	PYTHONPATH=$(CURDIR)/.cache/triton-3.6.0 $(BIN)/pytest -q -n $(JOBS) -m triton $(ARGS)
 
 test-sglang: $(SGLANG_VENV)/built ## Run the tests that need SGLang, on a CPU build of it (2.6 GB)
-	SGLANG_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo $(SGLANG_VENV)/bin/pytest -q -m sglang tests/bench tests/sglang $(ARGS)
+	SGLANG_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo $(SGLANG_VENV)/bin/pytest -q -n $(JOBS) -m sglang tests/bench tests/sglang $(ARGS)
 
 test-install: $(VENV)/dev ## Install the last commit from a wheel, the sdist and a git URL, and run each
 	$(BIN)/pytest -q -m install tests/test_install.py $(ARGS)
+
+grid: $(SGLANG_VENV)/built ## Count passes, waits and retractions on SGLang's scheduler, stock beside fusedpool
+	$(SGLANG_VENV)/bin/python -m tests.sglang.grid --jobs $(JOBS) $(ARGS)
 
 soak: $(VENV)/dev ## Run 10 million random operations, with faults, beside the reference
 	$(BIN)/python -m tests.soak $(ARGS)

@@ -23,6 +23,7 @@ from fusedpool.bench.workloads import BATCH_REQUESTS, EVICT_TOKENS
 from fusedpool.pools.page import PagePool
 from fusedpool.sglang import hooks
 from fusedpool.sglang.frees import FreeQueue
+from fusedpool.sglang.rank import queues_of
 from fusedpool.sglang.slots import SlotAdapter
 from fusedpool.sglang.takeover import Takeover
 
@@ -37,7 +38,7 @@ class SchedulerSide(StockSide):
         super().__init__(load_sglang(), shape, device, gpu_paths=device.type != "cpu")
         if backend is not None:
             Takeover(self._stock, self._requests, backend).commit()
-        self._queues = hooks.queues_of(self._stock)
+        self._queues = queues_of(self._stock)
         with get_context().override_server_args(page_size=shape.page_size):
             self._cache = scheduler.make_cache(self._stock, self._requests, WINDOW if shape.windowed else None)
             self._reqs = [scheduler.make_request(row, WINDOW + EVICT_TOKENS) for row in range(LIVE_REQUESTS)]

@@ -18,6 +18,7 @@ from fusedpool.bench.engine import REPORT_VARIABLE
 from fusedpool.bench.trial import Counts
 from fusedpool.sglang import hooks
 from fusedpool.sglang.frees import FreeQueue
+from fusedpool.sglang.rank import queues_of
 
 WARMING, TIMING, COUNTING = range(3)
 _VERBS = ("alloc", "free", "set_full_to_swa", "clear_full_to_swa")
@@ -30,7 +31,7 @@ class Probe:
         self._nanoseconds = self._steps = 0
         self._counts = Counts()
         allocator = scheduler.token_to_kv_pool_allocator
-        self._pools = [queue.pool for queue in hooks.queues_of(allocator)]
+        self._pools = [queue.pool for queue in queues_of(allocator)]
         self._on_gpu = torch.device(allocator.device).type != "cpu"
         sides = [part for part in vars(allocator).values() if isinstance(part, BaseTokenToKVPoolAllocator)]
         for part in filter(None, (allocator, *sides, allocator.state_slots)):

@@ -1,5 +1,7 @@
 """`fusedpool doctor`."""
 
+import difflib
+import os
 import platform
 from dataclasses import asdict, dataclass
 from typing import Annotated
@@ -17,9 +19,11 @@ from fusedpool.kernels.identity import hardware_of, version_of
 from fusedpool.kernels.layout import OPERATIONS
 from fusedpool.kernels.lookup import choose, first_line, name_tables, sources_for
 from fusedpool.pools.selfcheck import check_backend
+from fusedpool.profiles.ranges import SWITCH
 from fusedpool.sglang import status
 
 _CHECKED = tuple(name for name in BACKENDS if name != "reference")
+_VARIABLES = (*status.VARIABLES, SWITCH, "FUSEDPOOL_TUNED_DIR")
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,7 @@ def doctor(
 ) -> None:
     """Show what is installed, and check every back end that can run here against the reference.
 
-    Exits with 1 if one differs from it or fails.
+    Exits with 1 if one differs from it or fails, or if the environment asks for what a server would not do.
 
     \b
     Example:
@@ -71,14 +75,30 @@ def doctor(
         for name, check in report.backends.items()
         if check.status == "failed"
     ]
+    unmet = _unmet_settings(devices)
     if as_json:
-        described = [asdict(report) for report in reports]
-        print_json({"ok": not failures, "versions": _versions(), "sglang": status.describe(), "devices": described})
+        found = {"versions": _versions(), "sglang": status.describe(), "unmet_settings": unmet}
+        print_json({"ok": not failures and not unmet, **found, "devices": [asdict(report) for report in reports]})
     else:
         _print(reports)
-    if failures:
-        print_error(f"a check failed for {'; '.join(failures)}")
+    if problems := [f"a check failed for {'; '.join(failures)}"] * bool(failures) + unmet:
+        print_error("; ".join(problems))
         raise typer.Exit(1)
+
+
+def _unmet_settings(devices: list[Device]) -> list[str]:
+    unmet = status.unmet_settings()
+    if (backend := os.environ.get(status.BACKEND)) and not status.switched_on(status.DISABLE):
+        # A server takes the GPUs, where there are any.
+        for device in [device for device in devices if isinstance(device, GpuDevice)] or devices:
+            try:
+                variants_for(backend, device)
+            except BackendError as error:
+                unmet.append(f"{status.BACKEND}: {error}")
+    for name in sorted(os.environ.keys() - _VARIABLES):
+        if meant := difflib.get_close_matches(name.upper(), _VARIABLES, 1, cutoff=0.85):
+            unmet.append(f"{name} is not a setting; did you mean {meant[0]}?")
+    return list(dict.fromkeys(unmet))
 
 
 def _versions() -> dict[str, str | None]:

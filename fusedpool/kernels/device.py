@@ -19,6 +19,7 @@ class Device:
     def __init__(self, torch_device: torch.device) -> None:
         self.torch_device = torch_device
         self.uploads = 0
+        self.changed_stream = False  # set by `order`
         # (count, dtype=torch.int64). `new_empty` has the fewest arguments to parse.
         self.empty: Callable[..., torch.Tensor] = torch.empty(0, dtype=torch.int64, device=torch_device).new_empty
 
@@ -33,6 +34,17 @@ class Device:
     def begin_read(self, words: torch.Tensor) -> Read:
         values: list[int] = words.tolist()
         return lambda: values
+
+    def host_words(self, count: int) -> torch.Tensor:
+        """Zeroed int64 in the host's memory, which kernels can write to."""
+        return torch.zeros(count, dtype=torch.int64, device="cpu")
+
+    def record_event(self) -> Callable[[], None]:
+        """A function that waits for the calls ordered so far."""
+        return _nothing
+
+    def keep_alive(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Keep the memory of tensors that another stream made from reuse, until the current one is done with them."""
 
     def warm(self) -> None:
         """Prepare whatever uploads and reads would otherwise set up while serving."""
@@ -61,7 +73,7 @@ class GpuDevice(Device):
 
     def upload(self, packed: bytes) -> tuple[int, torch.Tensor]:
         # torch's pinned allocator records an event on the copy, and reuses the memory only once that has fired.
-        staging = _capture_staging.take(len(packed)) if cuda.is_current_stream_capturing() else _pinned(len(packed))
+        staging = _forever_pinned.take(len(packed)) if cuda.is_current_stream_capturing() else _pinned(len(packed))
         _planner.copy_to(staging.data_ptr(), packed)
         self.uploads += 1
         tensor = staging.to(self.torch_device, torch.uint8, True)  # non-blocking; a keyword costs more to parse
@@ -78,6 +90,20 @@ class GpuDevice(Device):
 
         return finish
 
+    def host_words(self, count: int) -> torch.Tensor:
+        # Pinned memory has the same address on the GPU. It is never given back, since a dropped pool's kernels may
+        # still be queued, and torch would not know to wait for them.
+        return _forever_pinned.take(8 * count).view(torch.int64).zero_()
+
+    def record_event(self) -> Callable[[], None]:
+        self.order()
+        wait: Callable[[], None] = self._stream.record_event().synchronize
+        return wait
+
+    def keep_alive(self, tensors: Iterable[torch.Tensor]) -> None:
+        for tensor in tensors:
+            tensor.record_stream(self._stream)
+
     def warm(self) -> None:
         # torch keeps freed pinned memory by size, in powers of two, and getting more from the driver can stall the GPU.
         spares = [_pinned(1 << bits) for bits in range(2, 17) for _ in range(8)]
@@ -91,9 +117,8 @@ class GpuDevice(Device):
             return
         stream = cuda.current_stream(self._index)
         stream.wait_stream(self._stream)
-        for tensor in self._shared:
-            tensor.record_stream(stream)  # Or a dropped pool's memory could be reused under a kernel still queued.
-        self._stream, self._handle = stream, stream.cuda_stream
+        self._stream, self._handle, self.changed_stream = stream, stream.cuda_stream, True
+        self.keep_alive(self._shared)  # Or a dropped pool's memory could be reused under a kernel still queued.
 
     def on_current_stream(self, launch: StreamLaunch) -> Launch:
         """Bind `launch` to whichever stream is current on this GPU at each call."""
@@ -112,12 +137,16 @@ class GpuDevice(Device):
         return cuda.get_device_properties(self._index)
 
 
+def _nothing() -> None:
+    pass
+
+
 def _pinned(count: int, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
     return torch.empty(count, dtype=dtype, device="cpu", pin_memory=True)
 
 
-class _CaptureStaging:
-    """Pinned memory that is never reused, since a CUDA graph copies from it again at every replay."""
+class _ForeverPinned:
+    """Pinned memory that is never reused. A CUDA graph, for one, copies from its staging again at every replay."""
 
     CHUNK_BYTES = 1 << 20
 
@@ -127,17 +156,19 @@ class _CaptureStaging:
 
     def reserve(self, num_bytes: int = CHUNK_BYTES // 2) -> None:
         if not self._chunks or self._used + num_bytes > len(self._chunks[-1]):
-            self._chunks.append(_pinned(max(num_bytes, self.CHUNK_BYTES)))
+            with torch.inference_mode(False):
+                self._chunks.append(_pinned(max(num_bytes, self.CHUNK_BYTES)))
             self._used = 0
 
     def take(self, num_bytes: int) -> torch.Tensor:
         self.reserve(num_bytes)
-        self._used += num_bytes
-        return self._chunks[-1][self._used - num_bytes : self._used]
+        start = self._used
+        self._used += num_bytes + -num_bytes % 8
+        return self._chunks[-1][start : start + num_bytes]
 
 
-_capture_staging = _CaptureStaging()
-reserve_capture_staging = _capture_staging.reserve
+_forever_pinned = _ForeverPinned()
+reserve_capture_staging = _forever_pinned.reserve
 
 
 def resolve_device(device: str | int | torch.device) -> torch.device:

@@ -24,7 +24,11 @@ BLOCK_COUNTS = 12
 CONTROL_WORDS = BLOCK_COUNTS + MAX_BLOCKS
 
 # A view's descriptor, in int64 words. Each side is a ring, marks, counters, a capacity and a kind.
-PAGE_SIZE, PAGE_SHIFT, CONTROL, MAPPING, MEMORY, BLOCK_WORDS, MAIN_SIDE, PEER_SIDE = 0, 1, 2, 3, 4, 5, 6, 11
+PAGE_SIZE, PAGE_SHIFT, CONTROL, MAPPING, MEMORY, BLOCK_WORDS, MAIN_SIDE, PEER_SIDE, ALARMS = 0, 1, 2, 3, 4, 5, 6, 11, 16
+
+# The alarms, in host memory that only a faulting call writes to. For each kind of fault: the stamp and the page of the
+# first since the host last cleared them, and the stamp of the latest.
+ALARM_WORDS = 3
 
 WHOLE = 0  # the phase in which one block does all of an operation
 

@@ -73,9 +73,12 @@ class Reference:
         yield pool
         control = view.state.control.numpy()
         unread = control[layout.FAULT_STAMP] >> layout.OPERATION_BITS == stamp >> layout.OPERATION_BITS
-        if pool.faults and not unread:
+        if pool.faults:
             _, kind, page = min(pool.faults)
-            control[layout.FAULT_STAMP : layout.FAULT_PAGE + 1] = stamp, kind, page
+            if not unread:
+                control[layout.FAULT_STAMP : layout.FAULT_PAGE + 1] = stamp, kind, page
+            alarm = view.state.alarms.numpy().reshape(-1, layout.ALARM_WORDS)[kind]
+            alarm[:] = (*alarm[:2], stamp) if alarm[0] else (stamp, page, stamp)
 
     def alloc(self, view: View, stamp: int, num_pages: int, out: Tensor) -> None:
         with self._call(view, stamp) as pool:

@@ -73,6 +73,7 @@ class PoolState:
         ]
         self.mapping = self.allocate(mapped_slots + 1, torch.int64) if mapped_slots else None
         self.memory = self.allocate((capacities[0] + 1) * block_bytes, torch.uint8) if block_bytes else None
+        self.alarms = device.host_words((max(layout.Fault) + 1) * layout.ALARM_WORDS)
         self.readable = self.control[: layout.READ_WORDS]
         self.reset()
 
@@ -107,6 +108,7 @@ class PoolState:
             self.block_bytes // 8,
             *self._describe(main),
             *self._describe(peer),
+            self.alarms.data_ptr(),
         ]
         descriptor = self.allocate(len(words), torch.int64)
         descriptor.copy_(torch.frombuffer(array("q", words), dtype=torch.int64))

@@ -4,14 +4,14 @@ from fusedpool.kernels import layout
 from fusedpool.kernels.layout import Fault
 
 _MESSAGES = {
-    Fault.DOUBLE_FREE: "page {page} was freed twice ({where}); the second free was ignored and the pool is intact",
-    Fault.OUT_OF_RANGE: "page {page} is past the end of the pool ({where}); it was skipped and the pool is intact",
+    Fault.DOUBLE_FREE: "page {page} was freed twice ({where}); the second free was ignored",
+    Fault.OUT_OF_RANGE: "page {page} is past the end of the pool ({where}); it was skipped",
     Fault.NOT_HELD: "page {page} was used but is not held ({where}); it is untouched, and new slots are padding",
     Fault.EXHAUSTED: (
         "the device had fewer free pages than the host had counted ({where}), after a faulty free; "
         "the call took nothing and gave padding"
     ),
-    Fault.BAD_PEER: "the window peer of page {page} is not held ({where}); it was skipped and the pool is intact",
+    Fault.BAD_PEER: "the window peer of page {page} is not held ({where}); it was skipped",
     Fault.BAD_COPY: "the device's rows, bounds or entries differ from the host's ({where}); pass equal device copies",
 }
 
@@ -39,6 +39,10 @@ def read_fault(words: list[int], epoch: int, step: int) -> PoolFault | None:
     stamp, code, page = words[layout.FAULT_STAMP : layout.FAULT_PAGE + 1]
     if stamp >> layout.OPERATION_BITS != epoch:
         return None
-    kind, operation = Fault(code), layout.OPERATIONS[stamp % (1 << layout.OPERATION_BITS)]
+    return fault_of(Fault(code), page, stamp, step)
+
+
+def fault_of(kind: Fault, page: int, stamp: int, step: int) -> PoolFault:
+    operation = layout.OPERATIONS[stamp % (1 << layout.OPERATION_BITS)]
     message = _MESSAGES[kind].format(page=page, where=f"{operation}, step {step}")
     return PoolFault(message, kind.name.lower(), page, operation)

@@ -67,6 +67,12 @@ class Ledger:
             self._apply(self._reads.popleft())
         self.step += 1
 
+    def end_step(self) -> int:
+        """A tick that reads nothing, for a caller that watches the alarms. Returns a stamp above all so far."""
+        self.step += 1
+        self.stamp += 1 << OPERATION_BITS
+        return self.stamp
+
     def settle(self) -> None:
         """Make every account exact. Reads in flight are only searched for faults."""
         self.host_syncs += 1

@@ -39,7 +39,8 @@ def device_state(pool: Pool) -> list[bytes]:
     states = pool.states if isinstance(pool, UnifiedPool) else pool
     if isinstance(states, StatePool):
         tensors += [states.slots, states._entries.newest]
-    return [tensor.cpu().numpy().tobytes() for tensor in tensors]
+    # The alarms come last: only a wait for the device makes them final.
+    return [tensor.cpu().numpy().tobytes() for tensor in (*tensors, state.alarms)]
 
 
 def _exercise(device: DeviceChoice, backend: BackendChoice, num_rows: int) -> Iterator[Observation]:

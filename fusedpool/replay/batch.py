@@ -39,6 +39,11 @@ class Batch:
             for request, row, length, start, evicted in zip(*fields, strict=True)
         }
 
+    def growing(self) -> Ints:
+        """Rows for the decode reserve. A trace gives each request's end, as `ignore_eos` does."""
+        lens, none = np.maximum(self.lens, self.prefill_lens), np.zeros_like(self.lens)
+        return np.stack([self.evicted, lens, lens, none, none, self.final_lens - lens, none + 1], axis=1)
+
     def __len__(self) -> int:
         return len(self.ids)
 

@@ -7,10 +7,12 @@ since each takes memory or completes a turn.
 """
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from fusedpool import AdmissionBudget, Holding, Quote
+from fusedpool.pools.reserve import DecodeReserve, Forecast, Growing
 from fusedpool.replay.batch import Batch
 from fusedpool.replay.cache import PrefixCache
 from fusedpool.replay.config import Config
@@ -37,6 +39,9 @@ class Scheduler:
         self._prefix_lens = trace.prompts // config.turns // BLOCK_TOKENS * BLOCK_TOKENS // page * page
         # Requests that fit only without the window pages and checkpoint that a cached prefix would pin.
         self._uncached: set[int] = set()
+        reserves = config.windowed and config.decode_reserve
+        self._reserve = DecodeReserve(page, config.window, 1 + config.draft_tokens) if reserves else None
+        self._forecast: Forecast | None = None  # of the admission pass under way, once it is needed
         self.cache = PrefixCache(trace, config, memory)
         self.running = Batch.of([])  # only the last can be half prefilled
         self.now = 0.0
@@ -84,9 +89,11 @@ class Scheduler:
         if resuming:
             row, held = int(running.rows[-1]), int(running.lens[-1])
             prefill_len, final_len = int(running.prefill_lens[-1]), int(running.final_lens[-1])
-            if not self._debit(budget, _quote(budget, prefill_len, final_len, held, row)):
+            quote = _quote(budget, prefill_len, final_len, held, row)
+            if not (self._make_room(budget, quote) and budget.admit(quote)):
                 raise Stalled("a half-prefilled request was refused the pages set aside for it")
             room -= min(prefill_len - held, room)
+        self._forecast = None
         self._admit(budget, room)
         if len(self.running) == first:
             return None
@@ -117,7 +124,7 @@ class Scheduler:
                     self._record.reject(request, reason)
                 continue
             prefill_len, final_len = waiting.lens(request)
-            holding = self._claim(budget, request, prefill_len, final_len)
+            holding = self._claim(budget, request, prefill_len, final_len, alone=not self.running and not admitted)
             if holding is None:
                 if not self.running and not admitted and self._clear_way(request):
                     continue
@@ -129,29 +136,46 @@ class Scheduler:
         if admitted:
             self.running += Batch.of(admitted)
 
-    def _claim(self, budget: AdmissionBudget, request: int, prefill_len: int, final_len: int) -> Holding | None:
+    def _claim(
+        self, budget: AdmissionBudget, request: int, prefill_len: int, final_len: int, *, alone: bool
+    ) -> Holding | None:
         """Debit a request and give it its session's row, or a new one with its cached prefix. None if it must wait."""
         memory = self._memory
         if request in memory.sessions:
             held = memory.idle()[request]
-            fits = self._debit(budget, _quote(budget, prefill_len, final_len, held.length, held.row))
+            quote = _quote(budget, prefill_len, final_len, held.length, held.row)
+            fits = self._start(budget, quote, _growing(held.evicted or 0, held.length, prefill_len, final_len), alone)
             return memory.resume(request) if fits else None
         if not memory.free_rows:
             return None
         # At least one token is left to prefill, since the first output comes of it.
         most = 0 if request in self._uncached else min(prefill_len - 1, int(self._prefix_lens[request]))
         cached, on_device = self.cache.match(request, most)
-        if not self._debit(budget, _quote(budget, prefill_len, final_len, on_device, memory.free_rows[-1])):
+        quote = _quote(budget, prefill_len, final_len, on_device, memory.free_rows[-1])
+        if not self._start(budget, quote, _growing(on_device, on_device, prefill_len, final_len), alone):
             self.cache.let_go(request)
             return None
         return Holding(row=memory.free_rows.pop(), length=cached, start=cached, evicted=cached)
 
-    def _debit(self, budget: AdmissionBudget, quote: Quote) -> bool:
+    def _start(self, budget: AdmissionBudget, quote: Quote, request: Growing, alone: bool) -> bool:
+        """Debit a request, if it fits and leaves the decode reserve. One that would run alone always leaves it."""
+        if not self._make_room(budget, quote):
+            return False
+        if self._reserve:
+            if self._forecast is None:
+                self._forecast = self._reserve.forecast(self.running.growing())
+            reserving = replace(quote, window_tokens=self._forecast.tokens_with(request))
+            if not alone and not self._make_room(budget, reserving):
+                return False
+            self._forecast.add(request)
+        return budget.admit(quote)
+
+    def _make_room(self, budget: AdmissionBudget, quote: Quote) -> bool:
         while pool := budget.short_of(quote):
             if not self.cache.evict(pool):
                 self._record.ran_short = True
                 return False
-        return budget.admit(quote)
+        return True
 
     def _clear_way(self, request: int) -> bool:
         """Nothing runs, yet `request` cannot: close a session, or bar it from the cache. False if neither helps."""
@@ -259,10 +283,14 @@ class Scheduler:
             running_lens=lens,
             remaining_tokens=final_lens - lens,
             decode_tokens=1 + config.draft_tokens,
-            decode_reserve=config.decode_reserve,
+            decode_reserve=False,  # `_start` keeps one that also covers growth.
             output_ratio=config.output_ratio,
             sliding_window=config.window,
         )
+
+
+def _growing(start: int, held: int, prefill_len: int, final_len: int) -> Growing:
+    return Growing(start, held, prefill_len, locked=0, written=0, left=final_len - prefill_len, ignores_eos=True)
 
 
 def _quote(budget: AdmissionBudget, prefill_len: int, final_len: int, held: int = 0, row: int | None = None) -> Quote:

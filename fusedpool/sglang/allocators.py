@@ -19,6 +19,7 @@ class Adapter(BaseTokenToKVPoolAllocator):  # type: ignore[misc]
     """What all KV adapters share. `_target` says which side of the pool, or both, this one stands for."""
 
     frees: FreeQueue
+    rank: Any = None  # a `Rank`, once the scheduler's event loop has started
     free_group: list[torch.Tensor] | None
     page_size: int
     _target: Target

@@ -7,6 +7,7 @@ from sglang.srt.mem_cache.kv.alloc.demand import retained_window_tokens, window_
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
 from fusedpool.sglang.frees import FreeQueue
+from fusedpool.sglang.storage import WINDOW
 
 
 def evict_decoding(frees: FreeQueue, cache: Any, reqs: Sequence[Any], interval: int) -> bool:
@@ -14,11 +15,7 @@ def evict_decoding(frees: FreeQueue, cache: Any, reqs: Sequence[Any], interval: 
     ((name, window),) = cache.window_lengths()
     page_size, shares = frees.page_size, cache.supports_prefix_sharing()
     kept = retained_window_tokens(window, page_size, supports_prefix_sharing=shares)
-    # State checkpoints and replayed tails hold back more than the window, by an amount that depends on the request.
-    only_window = (
-        type(cache) is UnifiedRadixCache and not cache.is_mamba_enabled and not cache.window_reprefill_tail_tokens(None)
-    )
-    due_after = window + interval
+    only_window, due_after = keeps_only_window(cache), window + interval
     ranges = []
     for req in reqs:
         kv = req.kv
@@ -47,3 +44,24 @@ def evict_decoding(frees: FreeQueue, cache: Any, reqs: Sequence[Any], interval: 
         cursors[name] = start
     frees.evict(ranges)
     return bool(ranges)
+
+
+def unlock_prompts(cache: Any, reqs: Sequence[Any]) -> bool:
+    """Let the prefix cache evict the window pages of the prompts that decoding has left behind. True if there were any.
+
+    SGLang otherwise keeps them locked until the request ends, which can double what it holds.
+    """
+    if not keeps_only_window(cache):
+        return False
+    before, window = cache.window_protected_size(WINDOW), cache.swa_retain_window
+    for req in reqs:
+        if req.decode_batch_idx >= window and req.kv.holds_kv:
+            cache.release_swa_prefix_lock(req)
+    return bool(cache.window_protected_size(WINDOW) < before)
+
+
+def keeps_only_window(cache: Any) -> bool:
+    """State checkpoints and replayed tails hold back more than the window, by an amount that depends on the request."""
+    return (
+        type(cache) is UnifiedRadixCache and not cache.is_mamba_enabled and not cache.window_reprefill_tail_tokens(None)
+    )

@@ -4,19 +4,19 @@ It is flushed before anything could see or spoil a queued free: an allocation, a
 queued table row, a row's reissue, or a forward pass.
 """
 
-import logging
 import threading
 from collections import Counter
+from contextlib import suppress
 from enum import IntEnum
 from typing import Any
 
 import torch
 
+from fusedpool.pools.alarms import Alarms
 from fusedpool.pools.faults import PoolFault
 from fusedpool.pools.page import PagePool
 from fusedpool.pools.window import WindowPool
 
-logger = logging.getLogger("fusedpool")
 _PIECE_TOKENS = 1 << 18
 
 
@@ -38,7 +38,7 @@ class FreeQueue:
         self.requests = requests  # SGLang's request table, whose rows `release` and `evict` name
         self.sides = (pool.full, pool.window) if isinstance(pool, WindowPool) else (pool,)
         self.page_size = pool.page_size
-        self._logged: set[tuple[str, str]] = set()
+        self.device, self.alarms = pool._core.device, Alarms(pool)
         self._unsure = False  # whether there are frees, queued or launched, that only the device can count
         self._thread = threading.get_ident()
         self._forget()
@@ -66,6 +66,7 @@ class FreeQueue:
     def add_run(self, target: Target, slots: torch.Tensor, *, owned: bool = False) -> None:
         """Queue slots that begin a page. Unless they are `owned`, the caller may overwrite them, so they are copied."""
         if num_pages := -(-slots.numel() // self.page_size):
+            self.device.order()
             self._runs.setdefault(target, []).append(slots if owned else slots.to(torch.int64, copy=True))
             for side in _SIDES[target]:
                 self._num_pages[side] += num_pages
@@ -76,6 +77,7 @@ class FreeQueue:
         if self.page_size == 1:
             self.add_run(target, slots)
         elif slots.numel():
+            self.device.order()
             self._loose.setdefault(target, []).append(slots.to(torch.int64, copy=True))
             self._pending = self._unsure = True
 
@@ -128,6 +130,9 @@ class FreeQueue:
         pool, runs, loose = self.pool, self._runs, self._loose
         evictions, releases = self._evictions, self._releases
         self._forget()
+        self.device.order()
+        if self.device.changed_stream:  # Their memory may be another stream's, which would reuse it once they go.
+            self.device.keep_alive(tensor for tensors in (*runs.values(), *loose.values()) for tensor in tensors)
         if isinstance(pool, WindowPool):
             if evictions:
                 pool.evict(self.requests.req_to_token, *zip(*evictions, strict=True))
@@ -153,21 +158,19 @@ class FreeQueue:
         for target, tensors in loose.items():
             self.sides[target is Target.WINDOW].free(_joined(tensors))
 
-    def tick(self) -> None:
+    def tick(self) -> int:
+        """End a step, on the scheduler's own thread and stream. Returns a stamp above those of all calls so far."""
         self._thread = threading.get_ident()
         self.flush()
-        try:
-            self.pool.tick()
-        except PoolFault as fault:
-            self._log(fault)
+        self.device.order()
+        self.device.changed_stream = False
+        return self.pool._core.ledger.end_step()
 
     def settle(self) -> None:
         self.flush()
         self._unsure = False
-        try:
+        with suppress(PoolFault):  # The alarms have it.
             self.pool.settle()
-        except PoolFault as fault:
-            self._log(fault)
 
     def free_pages(self, side: int = 0) -> torch.Tensor:
         self.flush()
@@ -184,12 +187,6 @@ class FreeQueue:
         for side, wanted in zip(self.sides, num_tokens, strict=True):
             if (num_pages := wanted // self.page_size) < side.num_pages:
                 _hold_all_but(side, num_pages)
-
-    def _log(self, fault: PoolFault) -> None:
-        # A bug that strikes at every step would otherwise bury the log.
-        if (cause := (fault.kind, fault.operation)) not in self._logged:
-            self._logged.add(cause)
-            logger.error("fusedpool contained a fault: %s", "; ".join([str(fault), *getattr(fault, "__notes__", ())]))
 
 
 def _hold_all_but(pool: PagePool, num_pages: int) -> None:

@@ -2,6 +2,7 @@
 
 import pkgutil
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from sglang.srt.environ import envs
@@ -9,8 +10,8 @@ from sglang.srt.mem_cache.kv.alloc.demand import window_retire_interval, windows
 from sglang.srt.plugins.hook_registry import HookRegistry, HookSource, HookType
 
 from fusedpool.sglang.allocators import Adapter
-from fusedpool.sglang.eviction import evict_decoding
-from fusedpool.sglang.frees import FreeQueue
+from fusedpool.sglang.eviction import evict_decoding, unlock_prompts
+from fusedpool.sglang.rank import Rank
 from fusedpool.sglang.slots import SlotAdapter
 from fusedpool.sglang.status import NAME
 from fusedpool.sglang.storage import release_row
@@ -19,22 +20,58 @@ from fusedpool.sglang.window import WindowAdapter
 Method = Callable[..., Any]
 
 
-def queues_of(allocator: Any) -> list[FreeQueue]:
-    """The KV pool's queue and the state pool's, or none where stock serves."""
-    if not isinstance(allocator, Adapter):
-        return []
-    slots = allocator.state_slots
-    return [allocator.frees, slots.frees] if isinstance(slots, SlotAdapter) else [allocator.frees]
+def rank_of(owner: Any) -> Rank | None:
+    """The plugin's state for the scheduler that `owner` works for, or None where stock serves."""
+    return getattr(owner.token_to_kv_pool_allocator, "rank", None)
 
 
-def tick(allocator: Any) -> None:
-    for queue in queues_of(allocator):
-        queue.tick()
+def run_event_loop(original: Method, scheduler: Any) -> None:
+    if isinstance(allocator := scheduler.token_to_kv_pool_allocator, Adapter):
+        allocator.rank = Rank(scheduler)
+    original(scheduler)
 
 
-def run_batch(original: Method, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
-    tick(scheduler.token_to_kv_pool_allocator)
-    return original(scheduler, *args, **kwargs)
+def get_next_batch_to_run(original: Method, scheduler: Any, running_batch: Any, last_batch: Any) -> Any:
+    if rank := rank_of(scheduler):
+        rank.recovery.before_scheduling(running_batch, last_batch)
+        rank.publish(idle=False)
+    return original(scheduler, running_batch, last_batch)
+
+
+def _get_new_batch_prefill_raw(original: Method, scheduler: Any, *, running_batch: Any, **kwargs: Any) -> Any:
+    if (rank := rank_of(scheduler)) and rank.recovery.under_way:
+        return None, running_batch
+    return original(scheduler, running_batch=running_batch, **kwargs)
+
+
+def run_batch(original: Method, scheduler: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+    if (rank := rank_of(scheduler)) and not rank.pipelined:
+        rank.recovery.tick(batch)
+    return original(scheduler, batch, *args, **kwargs)
+
+
+def _pp_launch_batch(original: Method, scheduler: Any, mb_id: int, batch: Any, *args: Any) -> Any:
+    """A pipeline calls `run_batch` on the forward stream, and the queued frees belong on the scheduler's."""
+    if rank := rank_of(scheduler):
+        rank.recovery.tick(batch)
+    return original(scheduler, mb_id, batch, *args)
+
+
+def _rows_still_in_batch(original: Method, processor: Any, batch: Any) -> Any:
+    rows, rank = original(processor, batch), rank_of(processor)
+    return rank.recovery.rows_to_commit(batch, rows) if rank else rows
+
+
+def _check_prefill_budget(original: Method, adder: Any, req: Any, **kwargs: Any) -> Any:
+    if (rank := rank_of(adder)) and rank.admission:
+        return rank.admission.judge(adder, req, partial(original, adder, req, **kwargs))
+    return original(adder, req, **kwargs)
+
+
+def release(original: Method, retirer: Any, req: Any, **kwargs: Any) -> None:
+    if (rank := rank_of(retirer.tree_cache)) and rank.admission:
+        rank.admission.note_finish(req)
+    original(retirer, req, **kwargs)
 
 
 def maybe_evict_swa(original: Method, batch: Any) -> None:
@@ -57,12 +94,11 @@ def check_decode_mem(original: Method, batch: Any, selected_indices: list[int] |
     if original(batch, selected_indices):
         return True
     allocator, cache = batch.token_to_kv_pool_allocator, batch.tree_cache
-    return (
-        isinstance(allocator, WindowAdapter)
-        and cache.supports_swa()
-        and evict_decoding(allocator.frees, cache, batch.reqs, 1)
-        and original(batch, selected_indices)
-    )
+    if not (isinstance(allocator, WindowAdapter) and cache.supports_swa()):
+        return False
+    if evict_decoding(allocator.frees, cache, batch.reqs, 1) and original(batch, selected_indices):
+        return True
+    return unlock_prompts(cache, batch.reqs) and original(batch, selected_indices)
 
 
 def free_kv_row(original: Method, cache: Any, kv: Any, ranges: list[tuple[int, int]], **kwargs: Any) -> None:
@@ -98,20 +134,28 @@ def _free_slot_mamba(original: Method, sessions: Any, slot: Any) -> None:
 
 
 def _check_all_pools(original: Method, checker: Any, stats: Any, *args: Any, **kwargs: Any) -> Any:
-    """The host counts a faulty free until a read corrects it, so ask the device before a leak alarm is raised."""
+    """The host counts a faulty free until the device is asked, so ask it before a leak alarm is raised."""
     leaks, messages = original(checker, stats, *args, **kwargs)
-    queues = queues_of(checker.token_to_kv_pool_allocator) if leaks else []
-    if not queues or not queues[0].on_scheduler_thread():
+    rank = rank_of(checker)
+    if not (rank and checker.token_to_kv_pool_allocator.frees.on_scheduler_thread()):
         return leaks, messages
-    for queue in queues:
-        queue.settle()
-    return original(checker, checker.pool_stats_observer.get_pool_stats(), *args, **kwargs)
+    if rank.recovery.look_when_idle(leaks=leaks):
+        leaks, messages = original(checker, checker.pool_stats_observer.get_pool_stats(), *args, **kwargs)
+    rank.publish(idle=True)
+    return leaks, messages
 
 
 HOOKS: dict[str, Method] = {
     f"sglang.srt.{owner}.{hook.__name__}": hook
     for owner, hook in (
+        ("managers.scheduler.Scheduler", run_event_loop),
+        ("managers.scheduler.Scheduler", get_next_batch_to_run),
+        ("managers.scheduler.Scheduler", _get_new_batch_prefill_raw),
         ("managers.scheduler.Scheduler", run_batch),
+        ("managers.scheduler.Scheduler", _pp_launch_batch),
+        ("managers.scheduler_components.batch_result_processor.SchedulerBatchResultProcessor", _rows_still_in_batch),
+        ("managers.scheduler_components.prefill_admission.PrefillAdder", _check_prefill_budget),
+        ("managers.scheduler_components.request_retirer.RequestRetirer", release),
         ("managers.schedule_batch.ScheduleBatch", maybe_evict_swa),
         ("managers.schedule_batch.ScheduleBatch", check_decode_mem),
         ("managers.scheduler_components.invariant_checker.SchedulerInvariantChecker", _check_all_pools),

@@ -1,6 +1,6 @@
 """The entry point. SGLang calls `register` in each of its processes, and `activate` runs on each rank.
 
-Nothing else is hooked or even imported until a rank has built its pools and found them covered.
+Nothing else is hooked or even imported until a rank has built its pools.
 """
 
 import itertools
@@ -11,7 +11,16 @@ from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 
-from fusedpool.sglang.status import sglang_version, switched_on, untested
+from fusedpool.sglang.status import (
+    BACKEND,
+    DISABLE,
+    DISABLE_RESERVE,
+    NAME,
+    STRICT,
+    sglang_version,
+    switched_on,
+    untested,
+)
 from fusedpool.sglang.vote import Undecided, agree
 
 if TYPE_CHECKING:
@@ -20,6 +29,7 @@ if TYPE_CHECKING:
 logger = logging.getLogger("fusedpool")
 
 POOLS_BUILT = "sglang.srt.mem_cache.kv_cache_configurator.KVCacheConfigurator.configure"
+STATE_ASKED = "sglang.srt.managers.scheduler.Scheduler.get_internal_state"
 DISABLED = "FUSEDPOOL_DISABLE is set"
 _rounds = itertools.count()  # so that pools built a second time get a verdict of their own
 
@@ -53,7 +63,9 @@ def activate(built: Any, configurator: Any, *_: Any, **__: Any) -> None:
         except Exception as error:  # a compiler, a driver, memory: stock needs none of what has failed
             logger.debug("fusedpool could not start", exc_info=True)
             reason = f"start-up failed: {_one_line(error)}"
-    if (reason := _ask_other_ranks(reason)) is not None:
+    reason = _ask_other_ranks(reason)
+    _publish(reason)
+    if reason is not None:
         _step_aside(reason)
         return
     assert takeover is not None
@@ -67,7 +79,7 @@ def _prepare(built: Any, configurator: Any) -> "Takeover":
     from fusedpool.sglang.takeover import Takeover
 
     allocator, requests = built.token_to_kv_pool_allocator, built.req_to_token_pool
-    backend = os.environ.get("FUSEDPOOL_BACKEND") or "auto"
+    backend = os.environ.get(BACKEND) or "auto"
     if reason := (
         coverage.uncovered_options()
         or coverage.uncovered_pools(allocator, requests)
@@ -88,6 +100,9 @@ def _ask_other_ranks(reason: str | None) -> str | None:
     try:
         shared = dist.distributed_c10d._get_default_store()
         store = dist.PrefixStore(str(next(_rounds)), shared)  # type: ignore[attr-defined]
+        reserve = "off" if switched_on(DISABLE_RESERVE) else "on"
+        if reason is None and store.compare_set("fusedpool/reserve", "", reserve).decode() != reserve:
+            reason = f"{DISABLE_RESERVE} differs between the ranks, which would then admit different requests"
         return agree(store, dist.get_rank(), dist.get_world_size(), reason)
     except Undecided:
         raise
@@ -95,14 +110,39 @@ def _ask_other_ranks(reason: str | None) -> str | None:
         return reason or f"the ranks could not compare notes: {_one_line(error)}"
 
 
+def _publish(reason: str | None) -> None:
+    """Say in `/server_info` and `/metrics` whether the plugin serves."""
+
+    def add_status(answer: Any, scheduler: Any, *_: Any, **__: Any) -> None:
+        rank = getattr(scheduler.token_to_kv_pool_allocator, "rank", None)
+        answer.internal_state["fusedpool"] = {
+            "active": reason is None,
+            "reason": reason,
+            **(rank.figures() if rank else {}),
+        }
+
+    try:
+        from sglang.srt.plugins.hook_registry import HookRegistry, HookSource, HookType
+        from sglang.srt.runtime_context import get_observability
+
+        from fusedpool.sglang.metrics import publish_status
+
+        if get_observability().enable_metrics:
+            publish_status(reason)
+        HookRegistry.register(STATE_ASKED, add_status, HookType.AFTER, source=HookSource(NAME, NAME))
+        HookRegistry.apply_hooks()
+    except Exception as error:  # Another version of SGLang may have none of these, and must still start.
+        logger.warning("fusedpool cannot publish its status: %s", _one_line(error))
+
+
 def _ruled_out() -> str | None:
-    return DISABLED if switched_on("FUSEDPOOL_DISABLE") else untested(sglang_version())
+    return DISABLED if switched_on(DISABLE) else untested(sglang_version())
 
 
 def _step_aside(reason: str) -> None:
-    disabled = switched_on("FUSEDPOOL_DISABLE")
+    disabled = switched_on(DISABLE)
     logger.log(logging.INFO if disabled else logging.WARNING, "fusedpool inactive: %s", reason)
-    if switched_on("FUSEDPOOL_STRICT") and not disabled:
+    if switched_on(STRICT) and not disabled:
         raise SteppedAside(f"FUSEDPOOL_STRICT is set, and fusedpool cannot serve: {reason}")
 
 

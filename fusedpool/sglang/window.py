@@ -31,7 +31,9 @@ class WindowAdapter(Adapter, SWATokenToKVPoolAllocator):  # type: ignore[misc]
     def swa_available_size(self) -> int:
         return self.frees.available(1)
 
-    def create_prefill_budget(self, tree_cache: Any, *, num_mixed_decode_tokens: int = 0) -> ReservingBudget:
+    def create_prefill_budget(self, tree_cache: Any, *, num_mixed_decode_tokens: int = 0) -> Any:
+        if self.rank is None or self.rank.admission is None:
+            return super().create_prefill_budget(tree_cache, num_mixed_decode_tokens=num_mixed_decode_tokens)
         return ReservingBudget(self, tree_cache, num_mixed_decode_tokens=num_mixed_decode_tokens)
 
     def alloc_extend_swa_tail(

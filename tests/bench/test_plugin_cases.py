@@ -7,7 +7,8 @@ from fusedpool.bench.plugin_cases import PLUGIN_CASES
 from fusedpool.bench.runner import run_cases
 from fusedpool.bench.timing import Effort
 from fusedpool.cli import main
-from tests.sglang.run_engine import ENVIRONMENT, SERVER, model_path
+from tests.sglang.engines import SERVER, model_path
+from tests.sglang.forked import ENVIRONMENT
 
 # The most that a call through the adapters may launch, where that is not 1.
 LAUNCHES = {
@@ -65,7 +66,7 @@ def test_with_sglang_the_baseline_is_stock_and_targets_are_judged(capsys):
 def test_over_an_engine_run_the_plugin_launches_less_and_never_waits(capsys, monkeypatch):
     pytest.importorskip("sgl_cpu_shim", reason="an engine runs on CPU only under the test shim")
     for name, value in ENVIRONMENT.items():
-        monkeypatch.setenv(name, "0" if "CHECK" in name else value)
+        monkeypatch.setenv(name, value)
     server = {**SERVER, "page_size": 16, "max_total_tokens": 8192, "max_running_requests": 16}
     settings = [f"--engine-arg={name}={value}" for name, value in server.items()]
     assert main(["bench", "--json", "--engine", model_path("swa"), *settings]) == 0

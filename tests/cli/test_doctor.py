@@ -3,6 +3,7 @@ import json
 import pytest
 
 from fusedpool.kernels.settings import Setting
+from fusedpool.sglang import status as plugin_status
 from tests.rig.tables import plant, tables  # noqa: F401
 
 SHORT = Setting("cpu", stretch=8)
@@ -50,3 +51,40 @@ def test_a_corrupt_table_is_named_and_is_no_failure(doctor, tables):  # noqa: F8
 def test_a_bad_device_is_one_line_and_status_2(run):
     status, out, err = run("doctor --device tpu")
     assert (status, out, err.count("\n")) == (2, "", 1)
+
+
+@pytest.fixture
+def beside_sglang(monkeypatch):
+    monkeypatch.setattr(plugin_status, "sglang_version", lambda: "1.0.1")
+    monkeypatch.setattr(plugin_status.metadata, "entry_points", lambda **_: ["ours"])
+
+
+@pytest.mark.usefixtures("beside_sglang")
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ("FUSEDPOOL_STRICT=1 SGLANG_PLUGINS=other", "FUSEDPOOL_STRICT asks for the plugin, but the plugin is left out"),
+        ("FUSEDPOOL_STOP_ON_FAULT=1 SGLANG_PLUGINS=other", "FUSEDPOOL_STOP_ON_FAULT asks for the plugin"),
+        ("FUSEDPOOL_STRICT=1 SGLANG_DEBUG_MEMORY_POOL=1", "steps aside for SGLANG_DEBUG_MEMORY_POOL"),
+        ("FUSEDPOOL_STRICT=1 FUSEDPOOL_DISABLE=1", "turned off by FUSEDPOOL_DISABLE"),
+        ("FUSEDPOOL_BACKEND=cudaa", "FUSEDPOOL_BACKEND: there is no back end 'cudaa'"),
+        ("FUSEDPOOL_BACKEND=hip", "it needs an AMD GPU"),
+        ("FUSEDPOOL_STRIKT=1", "did you mean FUSEDPOOL_STRICT?"),
+        ("FUSEDPOOL_STRICT=1 FUSEDPOOL_BACKEND=cpu FUSEDPOOL_DISABLE_RESERVE=1 SGLANG_PLUGINS=a,fusedpool", None),
+        ("FUSEDPOOL_DISABLE=1 FUSEDPOOL_BACKEND=hip FUSEDPOOL_HOME=anywhere", None),
+        ("SGLANG_PLUGINS=other", None),
+    ],
+)
+def test_settings_that_ask_for_what_will_not_happen_are_status_1(doctor, monkeypatch, settings, words):
+    for setting in settings.split():
+        monkeypatch.setenv(*setting.split("="))
+    status, out, err = doctor("--json")
+    assert (status, json.loads(out)["ok"], err.count("\n")) == ((1, False, 1) if words else (0, True, 0))
+    assert words is None or words in err
+
+
+@pytest.mark.parametrize("version", [None, "0.9"])
+def test_strict_needs_an_sglang_that_the_plugin_serves(doctor, monkeypatch, version):
+    monkeypatch.setattr(plugin_status, "sglang_version", lambda: version)
+    monkeypatch.setenv("FUSEDPOOL_STRICT", "1")
+    assert doctor().status == 1

@@ -89,7 +89,7 @@ def test_the_tick_that_reads_a_fault_raises_it_once():
     pool.tick()
     with pytest.raises(PoolFault) as raised:
         pool.tick()
-    message = "page 17 was freed twice (free, step 1); the second free was ignored and the pool is intact"
+    message = "page 17 was freed twice (free, step 1); the second free was ignored"
     copy = pickle.loads(pickle.dumps(raised.value))
     assert (str(copy), copy.kind, copy.page, copy.operation) == (message, "double_free", 17, "free")
     pool.tick()

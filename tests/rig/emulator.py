@@ -103,7 +103,9 @@ class Emulated(Device):
         elif isinstance(value, View):
             self._note(value.descriptor, holds_addresses=True)
             state = value.state
-            self._note([state.control, state.mapping, state.memory, [(r.ids, r.marks) for r in state.rings]])
+            self._note(
+                [state.control, state.alarms, state.mapping, state.memory, [(r.ids, r.marks) for r in state.rings]]
+            )
         elif isinstance(value, Entries):
             self._note([value.slots, value.newest])
         elif isinstance(value, dict | list | tuple):

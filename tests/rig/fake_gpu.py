@@ -57,7 +57,7 @@ class FakeGpu:
         patch(torch.cuda, "get_device_properties", lambda index: SimpleNamespace(warp_size=warp_size))
         patch(torch.Tensor, "record_stream", lambda tensor, stream: None)
         patch(device, "_pinned", self._pinned)
-        patch(device, "_capture_staging", device._CaptureStaging())
+        patch(device, "_forever_pinned", device._ForeverPinned())
         patch(markers, "open_device", lambda name: self.open())
         patch(markers, "_backend", markers.cache(markers._backend.__wrapped__))
         patch(backends, "why_unusable", lambda name, where: None)

@@ -14,7 +14,7 @@ from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from fusedpool.bench.counting import OperatorCounter, watch_pools
 from fusedpool.bench.scheduler import make_cache, make_decode_batch, make_request
 from fusedpool.bench.trial import Counts
-from fusedpool.sglang.hooks import queues_of
+from fusedpool.sglang.rank import queues_of
 from fusedpool.sglang.takeover import Takeover
 
 
@@ -84,7 +84,7 @@ class Parts:
         for queue in queues_of(self.allocator):
             queue.flush()
             queue.pool.audit()
-            assert queue.pool.stats().faults == 0
+            assert not queue.alarms.take()
         assert counted == [len(side.get_all_free_pages()) * self.page_size for side in self.sides]
 
 

@@ -70,14 +70,14 @@ def install_kernels():
     sgl_cpu_shim.KERNELS.update({name: kernel for name, kernel in globals().items() if name.endswith("_cpu")})
 
 
-def install_for(server_args):
-    if server_args.speculative_algorithm:
+def install_for(server):
+    if server.get("speculative_algorithm"):
         from sglang.kernels.ops.speculative import reconstruct_tree
         from sglang.srt.speculative import ngram_worker
 
         ngram_worker._is_cpu = False  # Its mask for CPUs is too short for Triton attention, the only one that verifies.
         reconstruct_tree.reconstruct_indices_from_tree_mask = reconstruct_tree.reconstruct_indices_from_tree_mask_triton
-    if server_args.enable_hierarchical_cache:
+    if server.get("enable_hierarchical_cache"):
         from sglang.srt.mem_cache.pool_host import common, mha
 
         common._cuda_host_register = common._cuda_host_unregister = lambda *args, **kwargs: None

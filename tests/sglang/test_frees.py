@@ -1,7 +1,6 @@
 """What a deferred free must not do, and what a batch of frees may cost."""
 
 import copy
-import logging
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -16,6 +15,7 @@ from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 from sglang.srt.session.streaming_session import SessionSlot
 
 from fusedpool.sglang import hooks
+from fusedpool.sglang.rank import queues_of
 from fusedpool.sglang.storage import WINDOW
 from tests.sglang.parts import Parts, sizes
 
@@ -104,17 +104,17 @@ def test_an_allocation_can_take_what_is_only_queued(window_pages, verb):
     parts.audit()
 
 
-def test_the_queue_is_launched_when_a_group_closes_and_before_a_forward_pass():
+def test_the_queue_is_launched_when_a_group_closes_and_at_a_tick():
     parts = Parts(4, 2, states=2)
     allocator, slots = parts.allocator, parts.allocator.state_slots
-    pages, pools = allocator.alloc(8).split(4), [queue.pool for queue in hooks.queues_of(allocator)]
+    pages, pools = allocator.alloc(8).split(4), [queue.pool for queue in queues_of(allocator)]
     slots.free(slots.alloc(2))
     in_a_group(parts, lambda page: allocator.free_segment(page, start_pos=0), pages[:1])
     allocator.free_segment(pages[1], start_pos=0)
     assert [pool.available() for pool in pools] == [4, 0]
-    scheduler = SimpleNamespace(token_to_kv_pool_allocator=allocator)
-    seen = hooks.run_batch(lambda _: [(pool.available(), pool.stats().steps) for pool in pools], scheduler)
-    assert seen == [(8, 1), (2, 1)]
+    for queue in queues_of(allocator):
+        queue.tick()
+    assert [(pool.available(), pool.stats().steps) for pool in pools] == [(8, 1), (2, 1)]
 
 
 def admit(parts, lengths, *, same_prompt=False):
@@ -226,45 +226,21 @@ def test_a_lazy_checkpoint_is_given_back_at_a_track_boundary():
     assert (slots.free_slots.tolist(), kv.mamba_ping_pong_track_buffer.tolist()) == ([2], [1, -1])
 
 
-def idle_check(parts):
-    """SGLang's idle leak check, on the state slots alone."""
-    slots = parts.allocator.state_slots
-    observer = SimpleNamespace(get_pool_stats=slots.available_size)
-    checker = SimpleNamespace(token_to_kv_pool_allocator=parts.allocator, pool_stats_observer=observer)
-    return hooks._check_all_pools(lambda _, free: (free != slots.size, []), checker, slots.available_size())[0]
-
-
-def test_a_freed_minus_one_is_harmless_and_raises_no_leak_alarm():
-    parts = Parts(1, 1, states=8)
-    slots = parts.allocator.state_slots
+def test_a_freed_minus_one_is_skipped_and_counted_until_the_device_is_asked():
+    slots = Parts(1, 1, states=8).allocator.state_slots
     working, checkpoint = slots.alloc(2).tolist()
     slots.free(torch.tensor([checkpoint, -1]))
     slots.free(torch.tensor([working]))
-    assert slots.available_size() == 9  # counted on the host, as stock counts it
-    assert not idle_check(parts)
-    assert sorted(slots.free_slots.tolist()) == list(range(1, 9))
-    slots.alloc(1)
-    assert idle_check(parts)  # A true leak is still one.
+    assert slots.available_size() == 9  # as stock counts it
+    slots.frees.settle()
+    assert slots.available_size() == 8 and sorted(slots.free_slots.tolist()) == list(range(1, 9))
 
 
-def test_a_contained_fault_is_logged_once_and_the_count_is_corrected(caplog):
-    parts = Parts(4, 8)
-    slots = parts.allocator.alloc(8)[:4]
-    with caplog.at_level(logging.ERROR, "fusedpool"):
-        for step in range(10):
-            if step in (0, 1, 5):
-                parts.allocator.free_segment(slots, start_pos=0)
-            hooks.tick(parts.allocator)
-    (line,) = caplog.messages
-    assert line.startswith("fusedpool contained a fault: page 1 was freed twice (free_segments, step 1)")
-    assert parts.available() == [28]
-
-
-def test_a_fault_found_while_counting_is_logged_and_not_raised(caplog):
+def test_a_fault_found_while_counting_is_left_to_the_alarms():
     allocator = Parts(4, 8).allocator
     allocator.free(torch.tensor([4]))
     assert allocator.available_size() == 32
-    assert "page 1 was freed twice (free, step 0)" in caplog.text
+    assert [(kind.name, alarm.page) for kind, alarm in allocator.frees.alarms.take().items()] == [("DOUBLE_FREE", 1)]
 
 
 @pytest.mark.parametrize("window_pages", [None, 4])
@@ -342,11 +318,12 @@ def test_the_watchdogs_thread_neither_waits_nor_launches():
     parts.allocator.state_slots.alloc(1)
     allocator = parts.allocator
     allocator.free(parts.table[1, :4])
+    allocator.rank, checker = object(), SimpleNamespace(token_to_kv_pool_allocator=allocator)
     before = allocator.frees.pool.stats()
     with ThreadPoolExecutor(1) as watchdog:
         assert watchdog.submit(allocator.get_all_free_pages).result() is None
         assert watchdog.submit(allocator.available_size).result() == 24
-        assert watchdog.submit(idle_check, parts).result()
+        assert watchdog.submit(hooks._check_all_pools, lambda *_: (True, []), checker, None).result() == (True, [])
     assert allocator.frees.pool.stats() == before
     assert (len(allocator.get_all_free_pages()), allocator.available_size()) == (7, 28)
 
@@ -354,7 +331,7 @@ def test_the_watchdogs_thread_neither_waits_nor_launches():
 def test_the_scheduler_is_whichever_thread_ticks():
     with ThreadPoolExecutor(1) as builder:
         allocator = builder.submit(Parts, 4, 8).result().allocator
-    hooks.tick(allocator)
+    allocator.frees.tick()
     assert len(allocator.get_all_free_pages()) == 8
 
 

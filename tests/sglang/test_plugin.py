@@ -174,11 +174,24 @@ def test_pools_built_a_second_time_get_a_verdict_of_their_own():
     assert [plugin._ask_other_ranks(reason) for reason in ("first", "second")] == ["first (rank 1)", "second (rank 1)"]
 
 
+@pytest.mark.usefixtures("second_of_two_ranks")
+def test_ranks_that_differ_on_the_reserve_step_aside(start, monkeypatch):
+    monkeypatch.setattr(plugin, "_rounds", iter([0, 0]))
+    monkeypatch.setattr(plugin, "agree", lambda store, rank, world_size, reason: reason)
+    assert plugin._ask_other_ranks(None) is None
+    monkeypatch.setenv("FUSEDPOOL_DISABLE_RESERVE", "1")
+    start.steps_aside("FUSEDPOOL_DISABLE_RESERVE differs between the ranks")
+
+
 def lose_the_store(monkeypatch, method):
     def lost(*args):
         raise ConnectionError("reset")
 
-    monkeypatch.setattr(dist, "PrefixStore", lambda *args: SimpleNamespace(**{"add": lambda *args: 2, method: lost}))
+    def compare_set(key, expected, value):
+        return lost() if method == "compare_set" and key.endswith("verdict") else value.encode()
+
+    store = SimpleNamespace(add=lost if method == "add" else lambda *args: 2, compare_set=compare_set)
+    monkeypatch.setattr(dist, "PrefixStore", lambda *args: store)
 
 
 @pytest.mark.usefixtures("second_of_two_ranks")

@@ -1,4 +1,4 @@
-"""Window eviction and the decode reserve, on SGLang's own batch and budget."""
+"""Window eviction, on SGLang's own batch."""
 
 from unittest.mock import patch
 
@@ -7,10 +7,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from sglang.srt.environ import envs
 from sglang.srt.managers import schedule_batch
-from sglang.srt.managers.req_types import FINISH_LENGTH
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
-from fusedpool.sglang import hooks, reserve
+from fusedpool.sglang import hooks
 from fusedpool.sglang.storage import WINDOW
 from tests.sglang.parts import Parts
 
@@ -109,61 +108,3 @@ def test_nothing_is_evicted_early_while_the_step_fits():
     parts = Parts(4, 32, 12).with_cache(8)
     assert parts.run([20, 20]).check_decode_mem()
     assert parts.available()[1] == 8
-
-
-def reserve_for(parts, reqs, tokens_left):
-    budget = parts.allocator.create_prefill_budget(parts.cache)
-    before = budget.remaining_window_tokens
-    budget.reserve_running_windows(reqs, max_new_tokens=[tokens_left] * len(reqs))
-    return budget, before - budget.remaining_window_tokens
-
-
-@pytest.mark.parametrize(
-    ("length", "cached", "tokens_left", "pages"),
-    [
-        (16, 16, 0.4, 1),  # the next decode opens a page, however little is expected
-        (17, 16, 3, 0),  # it ends inside its page
-        (16, 16, 5, 2),
-        (16, 16, 500, 4),  # the window's two pages, and two more while the oldest is not yet behind it
-        (40, 0, 500, 1),  # it can evict as it grows
-        (41, 0, 500, 0),
-    ],
-)
-def test_the_reserve_is_the_growth_until_a_request_ends_or_can_evict(length, cached, tokens_left, pages):
-    parts = Parts(4, 64, 64).with_cache(8)
-    reqs = parts.run([length] * 3).reqs
-    for req in reqs:
-        req.kv.cache_protected_len = cached
-    assert reserve_for(parts, reqs, tokens_left)[1] == 3 * pages * 4
-
-
-def test_the_reserve_counts_from_the_eviction_point():
-    parts = Parts(4, 64, 64).with_cache(8)
-    (req,) = parts.run([40]).reqs
-    req.kv.set_evicted_seqlen(WINDOW, 32)
-    assert reserve_for(parts, [req], 500)[1] == 8
-
-
-@pytest.mark.parametrize(("allocated", "pages"), [(16, 2), (20, 1), (28, 0)])
-def test_the_reserve_covers_draft_tokens_that_are_not_yet_allocated(allocated, pages, monkeypatch):
-    monkeypatch.setattr(reserve, "get_decode_ahead", lambda: 6)
-    parts = Parts(4, 64, 64).with_cache(8)
-    (req,) = parts.run([16]).reqs
-    req.kv.kv_allocated_len = allocated
-    assert reserve_for(parts, [req], 1)[1] == pages * 4
-
-
-def test_a_finished_request_needs_no_reserve():
-    parts = Parts(4, 64, 64).with_cache(8)
-    (req,) = parts.run([16]).reqs
-    req.finished_reason = FINISH_LENGTH(1)
-    assert reserve_for(parts, [req], 500)[1] == 0
-
-
-def test_a_preempted_request_gives_up_its_reserve():
-    parts = Parts(4, 64, 64).with_cache(8)
-    reqs = parts.run([16, 16]).reqs
-    budget, _ = reserve_for(parts, reqs, 1)
-    before = budget.remaining_window_tokens
-    parts.requests.free(reqs[0])
-    assert budget.remaining_window_tokens == before + 4

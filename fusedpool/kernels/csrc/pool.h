@@ -27,6 +27,10 @@ struct Control {
   i64 block_counts[kMaxBlocks];
 };
 
+struct Alarm {
+  i64 first_stamp, page, last_stamp;
+};
+
 struct Side {
   i32* ring;   // [capacity]
   i32* marks;  // [capacity + 1]
@@ -65,6 +69,7 @@ struct Pool {
   i64* memory;   // null unless several kinds share one buffer
   i64 block_words;
   Side main, peer;  // `peer.capacity` is 0 where an operation serves one side only
+  Alarm* alarms;    // by kind of fault, in the host's memory
 
   FP_FN bool has_peer() const { return peer.capacity != 0; }
   FP_FN bool shares_ring() const { return main.ring == peer.ring; }
@@ -82,11 +87,18 @@ struct Pool {
   FP_FN void publish_fault(i64 stamp) const {
     const i64 low = load_relaxed(&control->pending_low);
     if (low == kNoFault) return;
+    const i64 kind = high_half(low) & 7, page = pack(low_half(low), low_half(load_relaxed(&control->pending_high)));
     if (control->fault_stamp >> kOperationBits != stamp >> kOperationBits) {
       control->fault_stamp = stamp;
-      control->fault_kind = high_half(low) & 7;
-      control->fault_page = pack(low_half(low), low_half(load_relaxed(&control->pending_high)));
+      control->fault_kind = kind;
+      control->fault_page = page;
     }
+    Alarm& alarm = alarms[kind];
+    if (!load_relaxed(&alarm.first_stamp)) {
+      alarm.first_stamp = stamp;
+      alarm.page = page;
+    }
+    alarm.last_stamp = stamp;
     control->pending_low = control->pending_high = kNoFault;
   }
 

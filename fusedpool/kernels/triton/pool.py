@@ -28,6 +28,8 @@ _MEMORY = tl.constexpr(layout.MEMORY)
 _BLOCK_WORDS = tl.constexpr(layout.BLOCK_WORDS)
 _MAIN_SIDE = tl.constexpr(layout.MAIN_SIDE)
 _PEER_SIDE = tl.constexpr(layout.PEER_SIDE)
+_ALARMS = tl.constexpr(layout.ALARMS)
+_ALARM_WORDS = tl.constexpr(layout.ALARM_WORDS)
 _FAULT_STAMP = tl.constexpr(layout.FAULT_STAMP)
 _FAULT_KIND = tl.constexpr(layout.FAULT_KIND)
 _FAULT_PAGE = tl.constexpr(layout.FAULT_PAGE)
@@ -57,6 +59,7 @@ class Pool(NamedTuple):
     shares_ring: tl.tensor
     main: Side
     peer: Side
+    alarms: tl.tensor  # [kinds of fault, 3] int64, in the host's memory
 
 
 @triton.jit
@@ -86,6 +89,7 @@ def open_pool(pool_ptr: tl.tensor) -> Pool:
         tl.load(words + _MAIN_SIDE) == tl.load(words + _PEER_SIDE),
         _open_side(words + _MAIN_SIDE),
         peer,
+        tl.load(words + _ALARMS).to(tl.pointer_type(tl.int64)),
     )
 
 
@@ -178,10 +182,15 @@ def publish_fault(pool: Pool, stamp: tl.tensor) -> None:
     low = tl.load(pool.control + _PENDING_LOW, volatile=True)
     high = tl.load(pool.control + _PENDING_HIGH, volatile=True)
     unread = tl.load(pool.control + _FAULT_STAMP) >> _OPERATION_BITS == stamp >> _OPERATION_BITS
+    faulted, kind, page = low != _NO_FAULT, low >> 32 & 7, low & 0xFFFFFFFF | high << 32
+    alarm = pool.alarms + kind * _ALARM_WORDS
+    first = tl.load(alarm, faulted, other=1, volatile=True) == 0
     tl.debug_barrier()
-    faulted = low != _NO_FAULT
+    tl.store(alarm, stamp, first)
+    tl.store(alarm + 1, page, first)
+    tl.store(alarm + 2, stamp, faulted)
     tl.store(pool.control + _FAULT_STAMP, stamp, faulted & ~unread)
-    tl.store(pool.control + _FAULT_KIND, low >> 32 & 7, faulted & ~unread)
-    tl.store(pool.control + _FAULT_PAGE, low & 0xFFFFFFFF | high << 32, faulted & ~unread)
+    tl.store(pool.control + _FAULT_KIND, kind, faulted & ~unread)
+    tl.store(pool.control + _FAULT_PAGE, page, faulted & ~unread)
     tl.store(pool.control + _PENDING_LOW, _NO_FAULT, faulted)
     tl.store(pool.control + _PENDING_HIGH, _NO_FAULT, faulted)

@@ -150,6 +150,15 @@ def _():
     torch.ops.sgl_kernel.fused_sigmoid_gating_delta_rule_update_cpu = _delta_update
 
 
+@post("sglang.kernels.ops.elementwise.elementwise")
+def _(m):
+    # In Triton's interpreter this takes a program per token, and most of a run's time.
+    def add_shared_expert(hidden, gate_weight, shared, out):
+        out += (hidden @ gate_weight).sigmoid()[:, None] * shared
+
+    m.fused_gate_sigmoid_mul_add = add_shared_expert
+
+
 @post("sglang.srt.arg_groups.mamba_hook")
 def _(m):
     # SGLang allows extra_buffer[_lazy] on GPUs only; its snapshot kernels run here under TRITON_INTERPRET=1.

@@ -1,46 +1,11 @@
-"""python -m tests.sglang.run_engine SPEC: a real sglang.Engine on CPU, its greedy tokens held against transformers.
+"""A client of a real `sglang.Engine` on a CPU, whose greedy tokens are held against transformers'."""
 
-SPEC is JSON: `model`, `server` (arguments), `scripts` (names from below, run in turn), `count` requests of `new`
-tokens, and `report`, the file to write.
-"""
-
-import json
-import os
 import random
-import sys
 import time
-from pathlib import Path
+from dataclasses import asdict
 
-ENVIRONMENT = {
-    "OMP_NUM_THREADS": "1",
-    "SGLANG_HOST_IP": "127.0.0.1",
-    "GLOO_SOCKET_IFNAME": "lo",
-    "HF_HUB_OFFLINE": "1",
-    "SGLANG_USE_CPU_ENGINE": "1",
-    "TORCHDYNAMO_DISABLE": "1",
-    "SGLANG_MAMBA_CONV_DTYPE": "float32",
-    "SGLANG_CHECK_KV_PAGE_INVARIANTS": "1",
-    "SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_BUSY": "1",
-    "SGLANG_CPU_OMP_THREADS_BIND": "0",
-}
-SERVER = {
-    "device": "cpu",
-    "dtype": "float32",
-    "host": "127.0.0.1",
-    "skip_tokenizer_init": True,
-    "attention_backend": "torch_native",
-    "sampling_backend": "pytorch",
-    "grammar_backend": "none",
-    "max_total_tokens": 2048,
-    "max_running_requests": 8,
-    "context_length": 512,
-    "mem_fraction_static": 0.5,
-    "log_level": "info",
-}
-
-
-def model_path(name):
-    return str(Path(sys.prefix, "models", name))
+from tests.sglang import stand_ins
+from tests.sglang.engines import around, model_path, running_engine
 
 
 def count_matches(model, answers):
@@ -57,17 +22,18 @@ def count_matches(model, answers):
 
 
 class Client:
-    def __init__(self, engine, count, new):
-        self.engine, self.count = engine, count
+    def __init__(self, engine, count, new, seed):
+        self.engine, self.count, self.new = engine, count, new
         self.sampling = {"temperature": 0, "max_new_tokens": new, "ignore_eos": True}
-        self.random = random.Random(0)
+        self.random = random.Random(seed)
         self.answers, self.details = [], []
 
     def tokens(self, count):
         return [self.random.randrange(3, 512) for _ in range(count)]
 
-    def generate(self, prompts):
-        results = self.engine.generate(input_ids=prompts, sampling_params=self.sampling)
+    def generate(self, prompts, sampling=None):
+        rids = [f"{len(self.answers) + place}/{len(prompts)}" for place in range(len(prompts))]
+        results = self.engine.generate(input_ids=prompts, rid=rids, sampling_params=sampling or self.sampling)
         return [self.keep(prompt, result) for prompt, result in zip(prompts, results, strict=True)]
 
     def keep(self, prompt, result):
@@ -93,6 +59,15 @@ class Client:
         self.generate(prompts)
         self.burst()
         self.generate(prompts)
+
+    def waves(self):
+        """Prompts fill the prefix cache, others push them out, and then those go on from what they left there."""
+        for _ in range(2):
+            prompts = [self.tokens(self.random.randrange(48, 80)) for _ in range(self.count)]
+            lengths = [self.random.randrange(self.new // 2, self.new) for _ in prompts]
+            sampling = [{**self.sampling, "max_new_tokens": length} for length in lengths]
+            histories = self.generate(prompts, sampling)
+        self.generate([[*history, 7] for history in histories], {**self.sampling, "max_new_tokens": 4})
 
     def burst(self):
         self.generate([self.tokens(128) for _ in range(self.count)])
@@ -127,42 +102,71 @@ class Client:
                 self.details.append(chunk["meta_info"])
 
     def flush(self):
-        time.sleep(0.5)  # The scheduler checks for leaks whenever it is idle.
         while not self.engine.flush_cache().success:
-            time.sleep(0.1)
+            time.sleep(0.05)
 
 
-def main():
-    spec = json.loads(sys.argv[1])
-    os.environ.update({**ENVIRONMENT, **os.environ, "WATCH_REPORT": spec["report"]})
-    from sglang.srt.entrypoints.engine import Engine
+def serve(model, scripts, count, new, server, seed=0, prepare=None):
+    """Call in a forked process. Runs the `Client` methods named in `scripts`, after `prepare()`."""
+    from sglang.srt.managers.scheduler import Scheduler
 
-    from tests.sglang.watch import run_watched_scheduler
+    stand_ins.install_for(server)
+    if prepare:
+        prepare()
+    decode_sizes, steps, arrived = [], [], []
 
-    class WatchedEngine(Engine):
-        run_scheduler_process_func = staticmethod(run_watched_scheduler)
+    def counting(run_batch, scheduler, batch, *args, **kwargs):
+        steps.append(batch.forward_mode)
+        decode_sizes.extend([batch.batch_size()] * batch.forward_mode.is_decode())
+        return run_batch(scheduler, batch, *args, **kwargs)
 
-    engine = WatchedEngine(model_path=model_path(spec["model"]), **{**SERVER, **spec["server"]})
-    client = Client(engine, spec["count"], spec["new"])
-    for script in (*spec["scripts"], "flush"):
-        getattr(client, script)()
-    engine.shutdown()
+    def report(scheduler):
+        return {**_audit(scheduler), "steps": len(steps), "peak_batch": max(decode_sizes, default=0)}
 
-    report = {
+    def together(add_to_queue, scheduler, req, *args, **kwargs):
+        """The requests of one `generate` join the queue at once, so that a run repeats exactly."""
+        if "/" not in req.rid or req.retraction_count:
+            return add_to_queue(scheduler, req, *args, **kwargs)
+        arrived.append(req)
+        if len(arrived) == int(req.rid.split("/")[1]):
+            while arrived:
+                add_to_queue(scheduler, arrived.pop(0))
+
+    around(Scheduler, "run_batch", counting)
+    around(Scheduler, "_add_request_to_queue", together)
+    with running_engine(model, server, report) as (engine, reports):
+        client = Client(engine, count, new, seed)
+        for script in scripts:
+            getattr(client, script)()
+        ranks = reports()
+    return {
+        "ranks": ranks,
         "outputs": [output for _, output in client.answers],
-        "matched": count_matches(spec["model"], client.answers),
+        "matched": count_matches(model, client.answers),
         "cached": sum(detail.get("cached_tokens", 0) for detail in client.details),
         "loaded_back": sum((detail.get("cached_tokens_details") or {}).get("host", 0) for detail in client.details),
         "retractions": sum(detail.get("num_retractions", 0) for detail in client.details),
         "aborted": sum(detail["finish_reason"]["type"] == "abort" for detail in client.details),
         "drafts_accepted": sum(detail.get("spec_accept_length", 0) > 1 for detail in client.details),
     }
-    Path(spec["report"]).write_text(json.dumps(report))
 
 
-if __name__ == "__mp_main__":  # a process that the engine has spawned
-    from tests.sglang.stand_ins import install_kernels
+def _audit(scheduler):
+    """Inside an idle scheduler: check the pools, and say what they have done."""
+    from sglang.srt.runtime_context import get_schedule
 
-    install_kernels()
-elif __name__ == "__main__":
-    main()
+    from fusedpool.sglang.rank import queues_of
+
+    allocator = scheduler.token_to_kv_pool_allocator
+    scheduler.invariant_checker._check_idle_pools()
+    seen = {
+        "allocators": [type(part).__name__ for part in (allocator, allocator.state_slots) if part is not None],
+        "pools": [asdict(queue.pool.stats()) for queue in queues_of(allocator)],
+        "overlap": get_schedule().launches_before_result,
+        "padding_cached": bool((scheduler.tree_cache.all_values_flatten() < allocator.page_size).any()),
+        **(allocator.rank.figures() if queues_of(allocator) else {}),
+    }
+    for queue in queues_of(allocator):
+        queue.settle()
+        queue.pool.audit()
+    return seen

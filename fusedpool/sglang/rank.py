@@ -1,0 +1,58 @@
+"""What the plugin keeps for one scheduler, once its event loop starts."""
+
+from typing import Any
+
+from sglang.srt.runtime_context import get_observability, get_parallel
+
+from fusedpool.sglang.allocators import Adapter
+from fusedpool.sglang.frees import FreeQueue
+from fusedpool.sglang.metrics import Metrics
+from fusedpool.sglang.recovery import Recovery
+from fusedpool.sglang.reserve import Admission
+from fusedpool.sglang.slots import SlotAdapter
+from fusedpool.sglang.status import DISABLE_RESERVE, STOP_ON_FAULT, switched_on
+
+_STEPS_BETWEEN_METRICS = 32
+
+
+def queues_of(allocator: Any) -> list[FreeQueue]:
+    """The KV pool's queue and the state pool's, or none where stock serves."""
+    if not isinstance(allocator, Adapter):
+        return []
+    slots = allocator.state_slots
+    return [allocator.frees, slots.frees] if isinstance(slots, SlotAdapter) else [allocator.frees]
+
+
+class Rank:
+    def __init__(self, scheduler: Any) -> None:
+        allocator = scheduler.token_to_kv_pool_allocator
+        self._queues = queues_of(allocator)
+        self.pipelined: bool = get_parallel().pp_size > 1
+        self.recovery = Recovery(scheduler, self._queues, stop_on_fault=switched_on(STOP_ON_FAULT))
+        reserves = (
+            allocator.has_window_pool and scheduler.tree_cache.supports_swa() and not switched_on(DISABLE_RESERVE)
+        )
+        self.admission = Admission(scheduler) if reserves else None
+        self._scheduler = scheduler
+        self._metrics = Metrics() if get_observability().enable_metrics else None
+        self._published_at = -1  # a step
+
+    def figures(self) -> dict[str, Any]:
+        stats = [queue.pool.stats() for queue in self._queues]
+        return {
+            "decode_reserve": self.admission is not None,
+            "reserve_tokens": self.admission.reserve_tokens if self.admission and self._scheduler.running_reqs else 0,
+            "faults": dict(self.recovery.faults),
+            "recomputed_requests": self.recovery.num_recomputed,
+            "resets": self.recovery.num_resets,
+            "launches": sum(pool.launches for pool in stats),
+            "host_syncs": sum(pool.host_syncs for pool in stats),
+        }
+
+    def publish(self, *, idle: bool) -> None:
+        """Update the metrics every few steps, and once more when the work runs out."""
+        if self._metrics is not None:
+            step = self._scheduler.forward_ct
+            if step >= self._published_at + _STEPS_BETWEEN_METRICS or (idle and step != self._published_at):
+                self._metrics.publish(self.figures())
+                self._published_at = step

@@ -1,0 +1,173 @@
+"""Bugs to plant in a scheduler. Each takes effect at the `nth` chance, and then at no other unless `every` is set."""
+
+from itertools import count
+
+from tests.sglang.engines import around
+
+
+def _at(nth, every=False):
+    calls = count(1)
+    return lambda: (call := next(calls)) == nth or (every and call > nth)
+
+
+def evict_twice(nth, every=False):
+    """The prefix cache frees an evicted node's pages twice."""
+    from fusedpool.sglang.storage import BatchingStorage
+
+    due = _at(nth, every)
+
+    def faulty(free_units, storage, sub_pool, slots, **options):
+        if due():
+            free_units(storage, sub_pool, slots.clone(), **options)
+        free_units(storage, sub_pool, slots, **options)
+
+    around(BatchingStorage, "free_units", faulty)
+
+
+def release_twice(nth):
+    """A request's own pages are freed twice as it ends."""
+    from fusedpool.sglang.frees import FreeQueue
+
+    due = _at(nth)
+
+    def faulty(release, queue, row, start, end, *evicted):
+        for _ in range(1 + (start < end and due())):
+            release(queue, row, start, end, *evicted)
+
+    around(FreeQueue, "release", faulty)
+
+
+def slide_twice(nth):
+    """The pages that have left their windows are freed twice."""
+    from fusedpool.sglang.frees import FreeQueue
+
+    due = _at(nth)
+    around(FreeQueue, "evict", lambda evict, queue, ranges: evict(queue, ranges * (1 + (bool(ranges) and due()))))
+
+
+def free_state_twice(nth):
+    """The prefix cache frees a checkpoint's slot twice."""
+    from fusedpool.sglang.storage import BatchingStorage
+
+    due = _at(nth)
+
+    def faulty(free_state_slots, storage, sub_pool, slots):
+        for _ in range(1 + due()):
+            free_state_slots(storage, sub_pool, slots.clone())
+
+    around(BatchingStorage, "free_state_slots", faulty)
+
+
+def free_past_the_pool(nth):
+    """The prefix cache frees slots past the pool in place of a node's own, which are lost."""
+    from fusedpool.sglang.storage import BatchingStorage
+
+    due = _at(nth)
+    around(
+        BatchingStorage,
+        "free_units",
+        lambda free, storage, pool, slots, **_: free(storage, pool, slots + (due() << 20)),
+    )
+
+
+def free_states_past_the_pool(nth):
+    from fusedpool.sglang.storage import BatchingStorage
+
+    due = _at(nth)
+    around(
+        BatchingStorage,
+        "free_state_slots",
+        lambda free, storage, pool, slots: free(storage, pool, slots + (due() << 20)),
+    )
+
+
+def lose_the_last_release(num_requests):
+    """The last request's row is overwritten with slots past the pool just before it is freed."""
+    from fusedpool.sglang.frees import FreeQueue
+
+    due = _at(num_requests)
+
+    def faulty(release, queue, row, *bounds):
+        queue.requests.req_to_token[row] += (bounds[0] < bounds[1] and due()) << 20
+        release(queue, row, *bounds)
+
+    around(FreeQueue, "release", faulty)
+
+
+def _run_dry(queue):
+    """Leave the device nothing for the next allocation, as a double free in a pool that is full of cache does."""
+    queue.flush()
+    pool = queue.pool
+    slots = pool.alloc(pool.available())
+    pool.free_segments([slots * 0], **({"peers_live": True} if len(queue.sides) > 1 else {}))
+
+    def give_back(tick):
+        del queue.tick
+        pool.free(slots)
+        return tick()
+
+    around(queue, "tick", give_back)
+
+
+def pad_a_decode(nth):
+    at_decode(nth, lambda allocator, batch: _run_dry(allocator.frees))
+
+
+def pad_beside_a_finish():
+    """Pad the step that is in flight as a request stops, whose last slot the prefix cache is thus given."""
+    from sglang.srt.managers.req_types import FINISH_MATCHED_TOKEN
+
+    def bug(allocator, batch):
+        batch.reqs[0].request_finish(FINISH_MATCHED_TOKEN(0))
+        _run_dry(allocator.frees)
+
+    at_decode(5, bug)
+
+
+def pad_state_slots():
+    from fusedpool.sglang.storage import BatchingStorage
+
+    due = _at(2)
+
+    def faulty(acquire, storage, reqs):
+        if due():
+            _run_dry(storage._allocator.state_slots.frees)
+        return acquire(storage, reqs)
+
+    around(BatchingStorage, "acquire", faulty)
+
+
+def at_decode(nth, bug):
+    """Call `bug(allocator, batch)` just before a decode step allocates."""
+    from sglang.srt.managers.schedule_batch import ScheduleBatch
+
+    due = _at(nth)
+
+    def faulty(check_decode_mem, batch, *args, **kwargs):
+        if due():
+            bug(batch.token_to_kv_pool_allocator, batch)
+        return check_decode_mem(batch, *args, **kwargs)
+
+    around(ScheduleBatch, "check_decode_mem", faulty)
+
+
+def free_a_free_page(allocator, batch):
+    allocator.free_segment(allocator.free_pages[-1:] * allocator.page_size, start_pos=0)
+
+
+def free_minus_ones(allocator, batch):
+    allocator.free_segment(allocator.free_pages.new_full([64 * allocator.page_size], -1), start_pos=0)
+
+
+def _partial_page(allocator, batch):
+    kv = next(req.kv for req in batch.reqs if req.kv.kv_allocated_len % allocator.page_size)
+    return batch.req_to_token_pool.req_to_token[kv.req_pool_idx, kv.kv_allocated_len - 1].reshape(1)
+
+
+def free_a_page_in_use(allocator, batch):
+    allocator.free_segment(_partial_page(allocator, batch), start_pos=0)
+
+
+def free_a_window_page_in_use(allocator, batch):
+    peer = allocator.translate_loc_from_full_to_swa(_partial_page(allocator, batch).long())
+    allocator.swa_attn_allocator.free_segment(peer, start_pos=0)
