@@ -85,12 +85,17 @@ class Forecast:
 
     def tokens_with(self, *joining: Growing) -> int:
         """How many tokens of the window pool must be free, for these to join: their prompts and everyone's growth."""
-        mean, variance = self._moments + self._growth(_columns(joining)) if joining else self._moments
-        peak = (mean + np.sqrt(variance)).max()  # A wider margin costs more forward passes than it saves.
+        moments = self._moments + self._growth(_columns(joining)) if joining else self._moments
+        mean, variance, spike = moments[0], moments[1], moments[2:].max(0)
+        peak = (mean + spike + np.sqrt(variance)).max()  # A wider margin costs more forward passes than it saves.
         return max(math.ceil(peak / _SURE), 0) * self._reserve.page_size
 
     def _growth(self, requests: Ints) -> Ints:
-        """[2, steps]: the mean and the variance of the pages that they hold, beyond those that they hold now."""
+        """[2 + page size, steps]: the pages that they hold, beyond those that they hold now.
+
+        The rows are the mean, the variance, and then the spikes: a sliding window may take its next page just before
+        it gives up its last, between two steps that are looked at. Requests in the same place in a page spike at once.
+        """
         reserve, survival, known = self._reserve, self._survival, len(self._survival) - 1
         page_size, kept = reserve.page_size, reserve.kept_tokens
         start, allocated, length, locked, written, left, certain = requests
@@ -100,12 +105,18 @@ class Forecast:
         first_kept = np.where(grown - kept >= locked, grown, locked) - kept
         first_kept[:, 0] = 0  # Nothing is evicted before a request's second decode.
         end = np.maximum(grown + reserve.decode_tokens * (left > 0), allocated)
-        pages = -(-end // page_size) - np.maximum(start, first_kept) // page_size
+        first_page = np.maximum(start, first_kept) // page_size
+        pages = -(-end // page_size) - first_page
+        widest = (kept + reserve.decode_tokens - 2) // page_size + 2
+        spikes = (pages < widest) & (np.diff(first_page, prepend=first_page[:, :1]) > 0)
 
         going_on = survival[np.minimum(written + reserve.first_steps, known)] / survival[np.minimum(written, known)]
         chance = (np.where(certain, 1, going_on) * _SURE).astype(np.int64) * (reserve.first_steps < np.maximum(left, 1))
         expected, held = pages * chance, -(-allocated // page_size) - start // page_size
-        return np.stack([expected.sum(0) - held.sum() * _SURE, (expected * pages * (_SURE - chance)).sum(0)])
+        mean, variance = expected.sum(0) - held.sum() * _SURE, (expected * pages * (_SURE - chance)).sum(0)
+        cells = length % page_size * len(mean) + np.arange(len(mean))
+        by_place = np.bincount(cells.ravel(), (spikes * chance).ravel(), page_size * len(mean))
+        return np.vstack([mean, variance, by_place.astype(np.int64).reshape(page_size, -1)])
 
 
 def _columns(requests: Requests) -> Ints:

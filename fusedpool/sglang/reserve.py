@@ -7,6 +7,7 @@ from sglang.srt.managers.req_types import FINISH_ABORT, FINISH_LENGTH
 from sglang.srt.mem_cache.allocation_sizing import get_decode_ahead
 from sglang.srt.mem_cache.kv.alloc.demand import retained_window_tokens
 from sglang.srt.mem_cache.prefill_budget import SWAPrefillBudget
+from sglang.srt.runtime_context import get_schedule
 
 from fusedpool.pools.reserve import DecodeReserve, Forecast, Growing
 from fusedpool.sglang.storage import WINDOW
@@ -52,6 +53,7 @@ class Admission:
         self._shares = cache.supports_prefix_sharing()
         ((_, window),) = cache.window_lengths()
         kept = retained_window_tokens(window, cache.page_size, supports_prefix_sharing=self._shares)
+        kept += get_schedule().launches_before_result  # With overlap, eviction goes by a length that is a step old.
         self._reserve = DecodeReserve(cache.page_size, kept, get_decode_ahead())
         self.reserve_tokens = 0  # for the running requests, at the last look
         self._refused: tuple[str, int, int] | None = None

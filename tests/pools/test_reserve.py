@@ -32,6 +32,13 @@ def test_an_ignore_eos_request_is_followed_until_it_ends_or_slides(request_, exp
     assert expected - 8 <= tokens(DecodeReserve(4, 64), [request_]) <= expected
 
 
+def test_requests_that_turn_a_page_together_need_a_spare_one_each_and_others_share_it():
+    # With 257 tokens kept, each holds two pages, and a third for the one step at which it turns a page.
+    reserve = DecodeReserve(256, 257)
+    assert tokens(reserve, [running(740, 900, start=256, certain=True)] * 5) == 5 * 256
+    assert tokens(reserve, [running(700 + 7 * i, 900, start=256, certain=True) for i in range(5)]) <= 2 * 256
+
+
 def test_what_ends_first_makes_room_for_the_rest():
     reserve = DecodeReserve(1, 1024)
     late, early = running(10, 100, certain=True), running(200, 2, certain=True)
@@ -70,10 +77,10 @@ def test_a_joining_request_needs_its_prompt_and_one_that_was_added_only_its_grow
 @pytest.mark.parametrize("seed", range(40))
 def test_the_reserve_covers_the_true_peak_of_requests_whose_ends_are_certain(seed):
     rng = random.Random(seed)
-    page, kept = rng.choice([(1, 32), (4, 32), (16, 128), (64, 128)])
+    page, kept = rng.choice([(1, 32), (4, 32), (16, 128), (64, 128), (64, 129), (256, 257)])
     requests = [
         running(rng.randrange(1, 300), rng.randrange(1, 300), certain=True) for _ in range(rng.randrange(1, 20))
-    ]
+    ] * rng.choice([1, 5])
 
     def pages(request, step):
         evicted = max(request.length + step - kept, 0) // page if step else 0

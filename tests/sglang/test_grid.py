@@ -36,6 +36,11 @@ def test_a_prompts_window_pages_are_given_up_before_anyone_is_retracted():
     assert ours["retractions"] == 0 < stock["retractions"]
 
 
+def test_equal_requests_in_pages_larger_than_their_window_are_never_retracted():
+    stock, ours = compare(Traffic(24, 32, 500, 300, "ignore_eos", 128, 256, window_tokens=6400, spread=False))
+    assert ours["retractions"] == 0 < stock["retractions"]
+
+
 @pytest.mark.parametrize("ranks", ["tp_size", "pp_size"])
 def test_two_ranks_keep_the_same_reserve(ranks):
     assert not shortfalls(*compare(replace(CHAT[1], count=192, server={ranks: 2})))

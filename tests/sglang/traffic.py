@@ -25,6 +25,7 @@ class Traffic:
     full_tokens: int = 1 << 20
     ask: int = 2048
     long_tail: bool = False  # log-normal lengths, for uniform ones
+    spread: bool = field(default=True, repr=False)  # or every length is the average
     shared: int = 0  # tokens that all prompts begin with
     priorities: bool = False
     steps_between: float = 0  # mean forward passes between two arrivals; at 0 all are queued at the start
@@ -47,6 +48,8 @@ class Traffic:
         return arguments, [rng.randrange(3) * 20 for _ in prompts]
 
     def _length(self, rng, mean):
+        if not self.spread:
+            return mean
         if self.long_tail:
             return min(max(round(rng.lognormvariate(math.log(mean) - 0.32, 0.8)), 2), 6 * mean)
         return rng.randrange(mean // 2, mean * 3 // 2)
