@@ -106,7 +106,7 @@ def replay(
         float, Option(min=0, max=1e9, callback=_number, metavar="X", help="Pause between a session's turns.")
     ] = Config.think_ms,
     no_decode_reserve: Annotated[
-        bool, Option("--no-decode-reserve", help="Let admission take the window pages that the next decode needs.")
+        bool, Option("--no-decode-reserve", help="Let admission take the window pages that running requests need.")
     ] = False,
     output_ratio: Annotated[
         float, Option(callback=_share, metavar="X", help="Share of future output that admission sets aside.")

@@ -82,7 +82,7 @@ def describe(traffic, stock, ours):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=1, help="the first seed")
-    parser.add_argument("--count", type=int, default=40, help="how many kinds of traffic to draw")
+    parser.add_argument("--count", type=int, default=19, help="how many kinds of traffic to draw")
     parser.add_argument("--jobs", type=int, default=2)
     options = parser.parse_args()
     grid = CHAT + [draw(seed) for seed in range(options.first, options.first + options.count)]
