@@ -73,7 +73,8 @@ class PoolState:
         ]
         self.mapping = self.allocate(mapped_slots + 1, torch.int64) if mapped_slots else None
         self.memory = self.allocate((capacities[0] + 1) * block_bytes, torch.uint8) if block_bytes else None
-        self.alarms = device.host_words((max(layout.Fault) + 1) * layout.ALARM_WORDS)
+        with torch.inference_mode(False):
+            self.alarms = device.host_words((max(layout.Fault) + 1) * layout.ALARM_WORDS)
         self.readable = self.control[: layout.READ_WORDS]
         self.reset()
 
@@ -86,6 +87,7 @@ class PoolState:
 
     def reset(self) -> None:
         self.control.zero_()
+        self.alarms.zero_()
         self.control[layout.PENDING_LOW : layout.PENDING_HIGH + 1].fill_(layout.NO_FAULT)
         for ring in self.rings:
             torch.arange(1, ring.capacity + 1, out=ring.ids, device=ring.ids.device)

@@ -35,7 +35,7 @@ class Rank:
         self.admission = Admission(scheduler) if reserves else None
         self._scheduler = scheduler
         self._metrics = Metrics() if get_observability().enable_metrics else None
-        self._published_at = -1  # a step
+        self._published = -1, 0  # the step, and if it was idle, a count that rises with each fault
 
     def figures(self) -> dict[str, Any]:
         stats = [queue.pool.stats() for queue in self._queues]
@@ -50,9 +50,10 @@ class Rank:
         }
 
     def publish(self, *, idle: bool) -> None:
-        """Update the metrics every few steps, and once more when the work runs out."""
+        """Update the metrics every few steps, and when the work runs out or a fault is found then."""
         if self._metrics is not None:
             step = self._scheduler.forward_ct
-            if step >= self._published_at + _STEPS_BETWEEN_METRICS or (idle and step != self._published_at):
+            now = step, idle and self.recovery.faults.total() + self.recovery.num_resets + 1
+            if step >= self._published[0] + _STEPS_BETWEEN_METRICS or (idle and now != self._published):
                 self._metrics.publish(self.figures())
-                self._published_at = step
+                self._published = now

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from sglang.srt.managers.schedule_batch import retract_all
 from sglang.srt.managers.scheduler_components.request_list import move
+from sglang.srt.mem_cache.base_prefix_cache import CacheRequestOutcome
 from sglang.srt.runtime_context import get_parallel
 
 from fusedpool.kernels.layout import Fault
@@ -154,6 +155,8 @@ class Recovery:
         ):
             return
         if self._reset_due:
+            for req in scheduler.waiting_queue:  # Only admission would end a prefetch, and admission waits for us.
+                scheduler.tree_cache.finish(req.cache_request_handle, CacheRequestOutcome.ABORT)
             if scheduler.tree_cache.transfers_in_flight():
                 return
             self._reset()
@@ -176,11 +179,14 @@ class Recovery:
         if not reqs:
             return
         lost = retract_all(reqs=reqs, request_retirer=scheduler.request_retirer)
+        limit, scheduler.max_queued_requests = scheduler.max_queued_requests, None  # They were let in already.
         for req in reqs:
             if req in lost:
                 scheduler.request_retirer.abort_retracted(req, reason=req.to_finish)
             else:
                 scheduler._add_request_to_queue(req, is_retracted=True)
+        scheduler.max_queued_requests = limit
+        scheduler.waiting_queue.reorder(sorted(scheduler.waiting_queue, key=lambda req: req not in spoilt))
         self.num_recomputed += len(reqs) - len(lost)
         aborted = f", and aborted {len(lost)} that SGLang cannot resume" * bool(lost)
         logger.warning(
@@ -190,10 +196,15 @@ class Recovery:
     def _reset(self) -> None:
         scheduler = self._scheduler
         self._diagnose()
+        for req in scheduler.waiting_queue:
+            if req.kv.holds_kv:  # A session's turn borrows its row while it waits.
+                req.detach_kv()
         scheduler.tree_cache.reset()
         scheduler.req_to_token_pool.clear()
         scheduler.token_to_kv_pool_allocator.clear()
         scheduler.req_to_token_pool.reset_aux_cache_allocator()
+        if scheduler.draft_worker:
+            scheduler.draft_worker.clear_cache_pool()
         self.num_resets += 1
         logger.warning("fusedpool emptied the pools and the prefix cache, which a fault may have reached")
 

@@ -56,6 +56,14 @@ def test_growth_is_learnt_from_where_requests_stop_and_not_from_what_they_ask():
     assert tokens(reserve, [running(30, 2048)] * 10) == 10 * 5
 
 
+def test_a_few_requests_of_uncertain_length_get_more_each_than_many():
+    reserve = DecodeReserve(1, 1024)
+    for length in (10, 200) * 100:
+        reserve.note_finish(length, stopped=True)
+    few, many = (tokens(reserve, [running(1, 2048)] * count) / count for count in (4, 400))
+    assert 95 < many < 110 < 140 < few
+
+
 def test_requests_that_were_cut_short_show_growth_but_no_end():
     reserve = DecodeReserve(1, 1024)
     for length in (10, 200) * 50:

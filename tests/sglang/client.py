@@ -1,5 +1,6 @@
 """A client of a real `sglang.Engine` on a CPU, whose greedy tokens are held against transformers'."""
 
+import asyncio
 import random
 import time
 from dataclasses import asdict
@@ -86,6 +87,33 @@ class Client:
                 self.abort(self.tokens(20), 200, session_params={"id": session})
         for session in histories:
             self.engine.close_session(session)
+
+    def waiting_turn(self):
+        """A session's second turn finds the pool taken by a long request."""
+        engine, short = self.engine, {**self.sampling, "max_new_tokens": self.new // 2}
+        session = {"id": engine.open_session(4096, streaming=True)}
+        first, other, second = self.tokens(60), self.tokens(40), self.tokens(150)
+        history = self.keep(
+            first, engine.generate(None, {**short, "max_new_tokens": 10}, first, session_params=session)
+        )
+
+        async def turn():
+            await asyncio.sleep(0.2)
+            self.keep(history + second, await engine.async_generate(None, short, second, session_params=session))
+
+        async def both():
+            long, _ = await asyncio.gather(engine.async_generate(None, self.sampling, other), turn())
+            self.keep(other, long)
+
+        engine.loop.run_until_complete(both())
+        engine.close_session(session["id"])
+
+    def stored(self):
+        """A prompt that is only in storage comes back, behind another request."""
+        prompt = self.tokens(300)
+        self.generate([prompt], {**self.sampling, "max_new_tokens": 5})
+        self.flush()
+        self.generate([self.tokens(30), prompt])
 
     def aborts(self):
         self.abort([self.tokens(60) for _ in range(self.count + 4)], 400)  # more than can run, so some are queued

@@ -113,6 +113,44 @@ def pad_a_decode(nth):
     at_decode(nth, lambda allocator, batch: _run_dry(allocator.frees))
 
 
+def _once_when(condition, bug):
+    from sglang.srt.managers.scheduler import Scheduler
+
+    due = _at(1)
+
+    def faulty(update_running_batch, scheduler, batch):
+        if condition(scheduler) and due():
+            bug(scheduler, batch)
+        return update_running_batch(scheduler, batch)
+
+    around(Scheduler, "update_running_batch", faulty)
+
+
+def pad_a_decode_with_a_full_queue():
+    def bug(scheduler, batch):
+        scheduler.max_queued_requests = 1
+        _run_dry(batch.token_to_kv_pool_allocator.frees)
+
+    _once_when(lambda scheduler: len(scheduler.running_reqs) == 4, bug)
+
+
+def pad_beside_a_prefetch():
+    _once_when(
+        lambda scheduler: scheduler.tree_cache.buffer_pipeline.staged_prefetches,
+        lambda scheduler, batch: _run_dry(batch.token_to_kv_pool_allocator.frees),
+    )
+
+
+def spoil_beside_a_waiting_turn():
+    _once_when(
+        lambda scheduler: (
+            any(req.kv.holds_kv for req in scheduler.waiting_queue)
+            and any(req.kv.kv_allocated_len % 16 for req in scheduler.running_reqs)
+        ),
+        lambda scheduler, batch: free_a_page_in_use(batch.token_to_kv_pool_allocator, batch),
+    )
+
+
 def pad_beside_a_finish():
     """Pad the step that is in flight as a request stops, whose last slot the prefix cache is thus given."""
     from sglang.srt.managers.req_types import FINISH_MATCHED_TOKEN

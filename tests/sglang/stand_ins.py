@@ -82,3 +82,9 @@ def install_for(server):
 
         common._cuda_host_register = common._cuda_host_unregister = lambda *args, **kwargs: None
         mha.transfer_kv_direct = transfer_kv_direct
+    if server.get("hicache_storage_backend"):
+        import torch
+
+        mha.MHATokenToKVPoolHost.get_dummy_flat_data_page = lambda pool: torch.zeros(  # Its own is pinned.
+            2 * pool.layer_num * pool.page_size * pool.head_num * pool.head_dim, dtype=pool.dtype
+        )

@@ -30,8 +30,7 @@ def test_a_prefix_that_is_not_cached_yet_is_prefilled_no_more_often_than_by_stoc
     assert ours["prefilled"] <= stock["prefilled"]
 
 
-def test_a_prompts_window_pages_are_given_up_before_anyone_is_retracted():
-    # Each holds two windows in stock. The pool is a little over one for each.
+def test_pages_outside_the_window_are_given_up_before_anyone_is_retracted():
     stock, ours = compare(Traffic(8, 8, 64, 200, "exact", 32, 1, window_tokens=640))
     assert ours["retractions"] == 0 < stock["retractions"]
 

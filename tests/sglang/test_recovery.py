@@ -48,6 +48,13 @@ def test_a_double_free_gives_no_wrong_token(model, plant, nth, options):
     assert serve_with(model, plant, nth, **options).figures["faults"]["double_free"] == 1
 
 
+@pytest.mark.parametrize("nth", [3, 12])
+@pytest.mark.parametrize(("model", "options"), [("swa", SLIDING), ("gdn", MAMBA)])
+def test_a_padded_decode_gives_no_wrong_token_in_a_window_or_mamba_model(model, options, nth):
+    figures = serve_with(model, plants.pad_a_decode, nth, page_size=1, **options).figures
+    assert figures["faults"]["exhausted"] and figures["recomputed_requests"]
+
+
 @pytest.mark.parametrize("overlap", [True, False])
 def test_the_requests_of_a_padded_step_are_computed_again_and_the_cache_is_kept(overlap):
     run = serve_with("dense", plants.evict_twice, 2, page_size=1, disable_overlap_schedule=not overlap)
@@ -128,6 +135,26 @@ def test_drafts_that_ran_on_padding_are_computed_again():
 def test_a_streaming_session_goes_on_after_its_turn_ran_on_padding():
     options = {"count": 1, "new": 30, "page_size": 1, "enable_streaming_session": True}
     assert serve_with("dense", plants.pad_a_decode, 100, scripts=["sessions"], **options).figures["resets"] == 1
+
+
+def test_recomputed_requests_pass_a_full_queue():
+    run = serve_with("dense", plants.pad_a_decode_with_a_full_queue, scripts=["burst"], page_size=1, count=4)
+    assert run.figures["recomputed_requests"] == 4
+
+
+def test_a_reset_takes_back_the_row_of_a_turn_that_waits():
+    options = {"max_total_tokens": 640, "enable_streaming_session": True, "count": 2, "new": 400}
+    assert serve_with("dense", plants.spoil_beside_a_waiting_turn, scripts=["waiting_turn"], **options).figures[
+        "resets"
+    ]
+
+
+def test_a_reset_does_not_wait_for_a_prefetch_that_only_admission_would_end(tmp_path):
+    storage = {"hicache_storage_backend": "file", "hicache_storage_prefetch_policy": "wait_complete", **HOST_CACHE}
+    options = {"hicache_host_memory_mode": "buffer_only", "max_running_requests": 1, "page_size": 1, "count": 2}
+    env = {"SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": str(tmp_path)}
+    run = serve_with("dense", plants.pad_beside_a_prefetch, scripts=["stored"], new=200, env=env, **storage, **options)
+    assert run.figures["resets"] == 1
 
 
 def test_a_fault_can_be_made_to_stop_the_server():
