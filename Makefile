@@ -8,7 +8,7 @@ JOBS ?= 2
 GPU := $(shell (nvidia-smi -L || test -e /dev/kfd) >/dev/null 2>&1 && echo yes)
 TORCH := $(if $(GPU),torch,torch==2.13.0)
 KERNEL_TOOLS := $(if $(GPU),,$(if $(filter Linux,$(shell uname)),triton==3.9.0 cupy-cuda13x==14.2.0 nvidia-cuda-nvrtc))
-CPP := $(wildcard fusedpool/kernels/csrc/* fusedpool/kernels/host/*) setup.py
+CPP := $(shell find fusedpool -name "*.h" -o -name "*.cpp") fusedpool/kernels/ops.py setup.py
 BURST := --burst 256x4096x3072 --model swa --window 128 --page-size 256 --full-tokens 2000128 --window-tokens 230400
 
 .PHONY: help run test test-triton-3.6 test-sglang test-install grid soak tools lint format gpu-check bench bench-sglang

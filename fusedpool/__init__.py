@@ -1,18 +1,19 @@
 """KV page, sliding-window and Mamba state pools for LLM servers, on fused device kernels."""
 
-from fusedpool.kernels.backends import BackendError
-from fusedpool.kernels.markers import count_mismatches, fill_slots, warm_up
+from fusedpool.pools import selfcheck as _selfcheck  # noqa: F401 - it vets outdated tuned tables
 from fusedpool.pools.admission import AdmissionBudget, Quote
 from fusedpool.pools.blocks import KVLayout, StateLayout
 from fusedpool.pools.faults import PoolFault
 from fusedpool.pools.leaks import Balance
-from fusedpool.pools.page import PagePool
+from fusedpool.pools.pages import PagePool
 from fusedpool.pools.sessions import Holding, Sessions
 from fusedpool.pools.state import StatePool
 from fusedpool.pools.stats import PoolStats, RingStats
 from fusedpool.pools.unified import UnifiedPool
 from fusedpool.pools.window import WindowPool
 from fusedpool.profiles.ranges import profile_ranges
+from fusedpool.runtime.device import BackendError
+from fusedpool.runtime.markers import count_mismatches, fill_slots, warm_up
 
 __version__ = "0.1.0"
 

@@ -13,6 +13,6 @@ def test_a_slice_of_the_soak_reports_every_fault_and_loses_nothing(kind, start):
 
 
 def test_the_soak_notices_a_free_that_is_dropped(monkeypatch):
-    monkeypatch.setattr("fusedpool.kernels.launcher.Launcher.free_segments", lambda *args: None)
+    monkeypatch.setattr("fusedpool.runtime.launcher.Launcher.free_segments", lambda *args: None)
     with pytest.raises(AssertionError):
         Soak("pages", 0, seed=0).run(4000)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 
-from fusedpool.kernels.settings import ANY_WORK, Bucket, Setting, setting_for
+from fusedpool.tuning.settings import ANY_WORK, Bucket, Setting, setting_for
 
 NEIGHBOURS = 16  # Two sizes within this ratio share the range between them.
 _REACH = 2  # Otherwise a measurement speaks for sizes within this ratio, and the defaults hold beyond.

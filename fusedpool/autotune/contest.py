@@ -7,14 +7,14 @@ from dataclasses import dataclass
 import torch
 
 from fusedpool.autotune.workloads import Workload, forms_of
-from fusedpool.bench.timing import Effort, Time, time_trials
 from fusedpool.bench.trial import Calls, Trial
-from fusedpool.kernels.backends import load_kernel
-from fusedpool.kernels.device import Device, open_device
-from fusedpool.kernels.launcher import Launcher
-from fusedpool.kernels.lookup import first_line
-from fusedpool.kernels.settings import ANY_WORK, Bucket, Setting, default_tuning
 from fusedpool.pools.selfcheck import check_backend
+from fusedpool.profiles.timing import Effort, Time, time_trials
+from fusedpool.runtime.backends import load_kernel
+from fusedpool.runtime.device import Device, open_device
+from fusedpool.runtime.launcher import Launcher
+from fusedpool.tuning.lookup import first_line
+from fusedpool.tuning.settings import ANY_WORK, Bucket, Setting, default_tuning
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,10 @@ from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
 from typing import Self
 
-from fusedpool.kernels.cupy_build import options_for, source_of
-from fusedpool.kernels.lookup import first_line
-from fusedpool.kernels.settings import Setting
 from fusedpool.profiles.sinks import rocm_root
+from fusedpool.runtime.cupy_compiler import options_for, source_of
+from fusedpool.tuning.lookup import first_line
+from fusedpool.tuning.settings import Setting
 
 _MAX_WORKERS = 8  # Each holds torch and a compiler: about half a gigabyte.
 
@@ -110,7 +110,7 @@ def _triton(target: Target, operation: str, setting: Setting) -> Resources:
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from fusedpool.kernels.triton.build import compile_for
+    from fusedpool.runtime.triton_compiler import compile_for
 
     backend, arch = ("hip", target.arch) if target.amd else ("cuda", int(target.arch[3:]))
     compiled = compile_for(GPUTarget(backend, arch, target.warp_size), operation, setting)

@@ -10,11 +10,11 @@ import torch
 from fusedpool.autotune.buckets import NEIGHBOURS, Winner, make_buckets
 from fusedpool.autotune.contest import Contest, Score
 from fusedpool.autotune.space import candidates
-from fusedpool.bench.timing import Effort
-from fusedpool.kernels.device import Device
 from fusedpool.kernels.layout import PHASES
-from fusedpool.kernels.settings import Setting, default_buckets, setting_for
-from fusedpool.kernels.table import Choices
+from fusedpool.profiles.timing import Effort
+from fusedpool.runtime.device import Device
+from fusedpool.tuning.files import Choices
+from fusedpool.tuning.settings import Setting, default_buckets, setting_for
 
 FULL, QUICK = Effort(seconds=0.25, turns=5), Effort(seconds=0.02, turns=2)
 LEAST_GAIN = 0.03  # However quiet the samples, two builds can differ by this much through code placement alone.

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from fusedpool.kernels import _host
 from fusedpool.kernels.layout import ONE_BLOCK, PHASES
-from fusedpool.kernels.settings import STRETCHES, Setting
+from fusedpool.tuning.settings import STRETCHES, Setting
 
 # (items, threads) of a block: one AMD wave, the default, two items a thread, and the widest that a GPU allows.
 _TRITON_SHAPES = ((256, 256), (64, 64), (512, 256), (1024, 1024))

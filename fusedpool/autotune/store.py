@@ -7,8 +7,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from fusedpool.kernels.identity import Key
-from fusedpool.kernels.table import Choices, NewerTable, Table, TableError, format_table, read_table
+from fusedpool.runtime.identity import Key
+from fusedpool.tuning.files import Choices, NewerTable, Table, TableError, format_table, read_table
 
 _LOCK_SECONDS = 60  # It is held only while writing.
 

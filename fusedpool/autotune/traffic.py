@@ -7,12 +7,12 @@ from collections.abc import Iterable
 import torch
 
 from fusedpool.autotune.workloads import MAX_SIZE
-from fusedpool.kernels.arguments import Step
-from fusedpool.kernels.backends import load_kernel
-from fusedpool.kernels.device import Device, Launch
-from fusedpool.kernels.launcher import Launcher, reclaiming
-from fusedpool.kernels.settings import default_tuning
 from fusedpool.kernels.state import View
+from fusedpool.runtime.backends import load_kernel
+from fusedpool.runtime.checks import Step
+from fusedpool.runtime.device import Device, Launch
+from fusedpool.runtime.launcher import Launcher, reclaiming
+from fusedpool.tuning.settings import default_tuning
 
 _QUANTILES = (0.05, 0.5, 0.95, 1.0)
 # Operations that a server may use in place of one that a replay calls, for calls of the same size.

@@ -12,16 +12,16 @@ import numpy as np
 import torch
 
 from fusedpool.bench.trial import Call
-from fusedpool.kernels.backends import BackendChoice
-from fusedpool.kernels.device import Device
 from fusedpool.kernels.layout import WORDS_PER_ITEM
-from fusedpool.kernels.markers import count_mismatches, fill_slots
 from fusedpool.pools.base import Pool
 from fusedpool.pools.blocks import KVLayout, StateLayout
 from fusedpool.pools.selfcheck import device_state
 from fusedpool.pools.state import StatePool
 from fusedpool.pools.unified import UnifiedPool
 from fusedpool.pools.window import WindowPool
+from fusedpool.runtime.backends import BackendChoice
+from fusedpool.runtime.device import Device
+from fusedpool.runtime.markers import count_mismatches, fill_slots
 
 Form = Callable[[Device, BackendChoice], "Workload"]
 SetUp = Callable[[WindowPool, torch.Tensor], Call]  # takes an empty pool and request table, and gives the timed call

@@ -15,23 +15,23 @@ from sglang.srt.mem_cache.kv.state_storage import StateStorage
 from sglang.srt.runtime_context import get_context
 
 from fusedpool.bench import scheduler
+from fusedpool.bench.allocator import LIVE_REQUESTS, Ranges, Shape
 from fusedpool.bench.counting import watch_pools
-from fusedpool.bench.side import LIVE_REQUESTS, Ranges, Shape
-from fusedpool.bench.stock import StockSide, load_sglang
+from fusedpool.bench.stock import StockAllocator, load_sglang
 from fusedpool.bench.trial import Call, Calls, Counts, Trial
 from fusedpool.bench.workloads import BATCH_REQUESTS, EVICT_TOKENS
-from fusedpool.pools.page import PagePool
+from fusedpool.pools.pages import PagePool
 from fusedpool.sglang import hooks
-from fusedpool.sglang.frees import FreeQueue
+from fusedpool.sglang.frees import SchedulerQueue
+from fusedpool.sglang.mamba import SlotAdapter
 from fusedpool.sglang.rank import queues_of
-from fusedpool.sglang.slots import SlotAdapter
 from fusedpool.sglang.takeover import Takeover
 
 WINDOW = 512
 STATE_SLOTS = 1024
 
 
-class SchedulerSide(StockSide):
+class ScheduledAllocator(StockAllocator):
     """Frees start where the scheduler's do. With a `backend`, the plugin takes the allocator over."""
 
     def __init__(self, shape: Shape, device: torch.device, backend: str | None) -> None:
@@ -106,7 +106,7 @@ def state_trial(verb: str, device: torch.device, backend: str | None) -> Trial:
     """Lazy Mamba requests, each with a working slot and one checkpoint: `verb` is "alloc" or "release"."""
     state = StateStorage.empty("mamba")
     state.slots = slots = MambaSlotAllocator(STATE_SLOTS, str(device))
-    frees = None if backend is None else FreeQueue(PagePool(STATE_SLOTS, 1, device=device, backend=backend))
+    frees = None if backend is None else SchedulerQueue(PagePool(STATE_SLOTS, 1, device=device, backend=backend))
     if frees:
         SlotAdapter.adopt(slots, frees)
     table = SimpleNamespace(enable_mamba_extra_buffer=True, mamba_ping_pong_track_buffer_size=2)

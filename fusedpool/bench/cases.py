@@ -7,8 +7,8 @@ from functools import partial
 import torch
 
 from fusedpool.bench import markers, sessions, workloads
-from fusedpool.bench.ours import OurSide
-from fusedpool.bench.side import LIVE_REQUESTS, LIVE_TOKENS, POOL_TOKENS, Shape, Side
+from fusedpool.bench.allocator import LIVE_REQUESTS, LIVE_TOKENS, POOL_TOKENS, Allocator, Shape
+from fusedpool.bench.ours import OurAllocator
 from fusedpool.bench.trial import Trial
 from fusedpool.bench.workloads import BATCH_REQUESTS, EVICT_TOKENS, EXTEND_TOKENS, NUM_SLOTS, Workload
 
@@ -24,7 +24,7 @@ class Rig:
     device: torch.device
     backend: str
     baseline: str  # "sglang" or "plain"
-    open_baseline: Callable[[Shape, torch.device], Side]
+    open_baseline: Callable[[Shape, torch.device], Allocator]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,14 +49,14 @@ def cases_by_shape(
 
 def _pool_cases(workload: Workload, work: str, targets: Targets) -> list[Case]:
     def build(shape: Shape, rig: Rig) -> tuple[Trial, Trial]:
-        ours, baseline = OurSide(shape, rig.device, rig.backend), rig.open_baseline(shape, rig.device)
+        ours, baseline = OurAllocator(shape, rig.device, rig.backend), rig.open_baseline(shape, rig.device)
         return workloads.start(workload, ours), workloads.start(workload, baseline)
 
     return cases_by_shape(workload.__name__, work, build, targets)
 
 
 def _session_trials(shape: Shape, rig: Rig) -> tuple[Trial, Trial]:
-    ours = sessions.ours(OurSide(shape, rig.device, rig.backend), rig.backend)
+    ours = sessions.ours(OurAllocator(shape, rig.device, rig.backend), rig.backend)
     return ours, sessions.baseline(rig.open_baseline(shape, rig.device))
 
 

@@ -10,14 +10,14 @@ from time import perf_counter_ns
 import numpy as np
 import torch
 
-from fusedpool.kernels.backends import Backend, load_kernel
-from fusedpool.kernels.device import Device, Launch
-from fusedpool.kernels.launcher import Launcher
-from fusedpool.kernels.markers import count_mismatches, fill_slots
-from fusedpool.kernels.settings import Setting, default_tuning
-from fusedpool.pools.page import PagePool
+from fusedpool.pools.pages import PagePool
 from fusedpool.pools.state import StatePool
 from fusedpool.pools.window import WindowPool
+from fusedpool.runtime.backends import Backend, load_kernel
+from fusedpool.runtime.device import Device, Launch
+from fusedpool.runtime.launcher import Launcher
+from fusedpool.runtime.markers import count_mismatches, fill_slots
+from fusedpool.tuning.settings import Setting, default_tuning
 
 TARGET = 4  # times a copy
 NUM_ROWS, ROW_TOKENS = 256, 1024

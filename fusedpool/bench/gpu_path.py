@@ -12,11 +12,11 @@ import numpy as np
 import torch
 
 from fusedpool.kernels import device as devices
-from fusedpool.kernels.backends import Backend
-from fusedpool.kernels.launcher import Launcher
-from fusedpool.kernels.settings import default_tuning
 from fusedpool.pools.state import StatePool
 from fusedpool.pools.window import WindowPool
+from fusedpool.runtime.backends import Backend
+from fusedpool.runtime.launcher import Launcher
+from fusedpool.tuning.settings import default_tuning
 
 TARGET_US = 15
 BATCH = 256

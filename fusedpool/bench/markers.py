@@ -8,8 +8,8 @@ import torch
 
 from fusedpool.bench.trial import Call, Calls, Counts, Snapshot, Trial
 from fusedpool.kernels import markers
-from fusedpool.kernels.backends import open_backend
-from fusedpool.kernels.device import open_device
+from fusedpool.runtime.backends import open_backend
+from fusedpool.runtime.device import open_device
 
 NUM_BUFFERS = 64
 NUM_SLOTS = 32

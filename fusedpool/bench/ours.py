@@ -5,14 +5,14 @@ from functools import partial
 
 import torch
 
+from fusedpool.bench.allocator import Allocator, Ranges, Shape
 from fusedpool.bench.counting import watch_pools
-from fusedpool.bench.side import Ranges, Shape, Side
 from fusedpool.bench.trial import Call, Counts
-from fusedpool.pools.page import PagePool
+from fusedpool.pools.pages import PagePool
 from fusedpool.pools.window import WindowPool
 
 
-class OurSide(Side):
+class OurAllocator(Allocator):
     def __init__(self, shape: Shape, device: torch.device, backend: str) -> None:
         super().__init__(shape, device)
         self.pool = (

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import torch
 
-from fusedpool.bench.side import Column, Ranges, Shape, Side
+from fusedpool.bench.allocator import Allocator, Column, Ranges, Shape
 from fusedpool.bench.trial import Call
 
 
@@ -21,7 +21,7 @@ class _FreeList:
         self.page_ids = torch.cat((self.page_ids, page_ids))
 
 
-class PlainSide(Side):
+class PlainAllocator(Allocator):
     """It checks nothing: the workloads never exhaust it or free a page twice."""
 
     def __init__(self, shape: Shape, device: torch.device) -> None:

@@ -4,8 +4,8 @@ from functools import partial
 from typing import Any
 
 from fusedpool.bench import workloads
+from fusedpool.bench.allocator import LIVE_REQUESTS, LIVE_TOKENS, Allocator, Ranges, Shape
 from fusedpool.bench.cases import PAGE_1, PAGE_64, WINDOW_1, WINDOW_64, Case, Rig, Targets, cases_by_shape
-from fusedpool.bench.side import LIVE_REQUESTS, LIVE_TOKENS, Ranges, Shape, Side
 from fusedpool.bench.trial import Calls, Trial
 from fusedpool.bench.workloads import BATCH_REQUESTS, EVICT_TOKENS, EXTEND_TOKENS, NUM_SLOTS, Workload
 
@@ -14,9 +14,9 @@ OPERATION = "sglang"
 
 def _kv_cases(call: str, workload: Workload, work: str, targets: Targets) -> list[Case]:
     def build(shape: Shape, rig: Rig) -> tuple[Trial, Trial]:
-        from fusedpool.bench.adapted import SchedulerSide
+        from fusedpool.bench.adapted import ScheduledAllocator
 
-        ours, stock = SchedulerSide(shape, rig.device, rig.backend), SchedulerSide(shape, rig.device, None)
+        ours, stock = ScheduledAllocator(shape, rig.device, rig.backend), ScheduledAllocator(shape, rig.device, None)
         return workloads.start(workload, ours), workloads.start(workload, stock)
 
     return cases_by_shape(f"{OPERATION}.{call}", work, build, targets)
@@ -32,16 +32,16 @@ def _state_case(verb: str) -> Case:
     return Case(operation=f"{OPERATION}.mamba_{verb}", work=work, setting="lazy", build=build)
 
 
-def _evict_none(side: Side) -> Calls:
-    call = side.evict(Ranges([], [], []))
+def _evict_none(allocator: Allocator) -> Calls:
+    call = allocator.evict(Ranges([], [], []))
     call()  # Now nobody is due, as at most steps.
     while True:
         yield call
 
 
-def _available_size(side: Any) -> Calls:
+def _available_size(allocator: Any) -> Calls:
     while True:
-        yield side.available_size
+        yield allocator.available_size
 
 
 _PAGED = dict.fromkeys((PAGE_64, WINDOW_64))

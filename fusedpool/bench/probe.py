@@ -17,7 +17,7 @@ from fusedpool.bench.counting import OperatorCounter, watch_pools, watch_triton
 from fusedpool.bench.engine import REPORT_VARIABLE
 from fusedpool.bench.trial import Counts
 from fusedpool.sglang import hooks
-from fusedpool.sglang.frees import FreeQueue
+from fusedpool.sglang.frees import SchedulerQueue
 from fusedpool.sglang.rank import queues_of
 
 WARMING, TIMING, COUNTING = range(3)
@@ -43,7 +43,7 @@ class Probe:
         self._watch(scheduler.tree_cache, "free_kv_row")
         self._watch(ScheduleBatch, "maybe_evict_swa")
         for name in ("flush", "tick"):
-            self._watch(FreeQueue, name)
+            self._watch(SchedulerQueue, name)
         self._watch(hooks, "evict_decoding")
 
     def _watch(self, owner: Any, name: str) -> None:

@@ -11,12 +11,12 @@ import torch
 
 from fusedpool.bench.cases import Case, Rig
 from fusedpool.bench.counting import count
-from fusedpool.bench.plain import PlainSide
-from fusedpool.bench.stock import StockSide, serving_on
-from fusedpool.bench.timing import Effort, Time, time_trials
+from fusedpool.bench.plain import PlainAllocator
+from fusedpool.bench.stock import StockAllocator, serving_on
 from fusedpool.bench.trial import Snapshot, Trial
-from fusedpool.kernels.identity import cpu_name
 from fusedpool.pools.faults import PoolFault
+from fusedpool.profiles.timing import Effort, Time, time_trials
+from fusedpool.runtime.identity import cpu_name
 
 
 class WorkDiffers(Exception):
@@ -58,10 +58,10 @@ def open_rig(device: torch.device, backend: str, sglang: SimpleNamespace | None)
         if device.type != "cpu":
             stack.enter_context(torch.cuda.device(device))  # Events and stock's Triton launches go to the current GPU.
         if sglang is None:
-            yield Rig(device, backend, "plain", PlainSide)
+            yield Rig(device, backend, "plain", PlainAllocator)
         else:
             stack.enter_context(serving_on(sglang, device))
-            yield Rig(device, backend, "sglang", partial(StockSide, sglang, gpu_paths=device.type != "cpu"))
+            yield Rig(device, backend, "sglang", partial(StockAllocator, sglang, gpu_paths=device.type != "cpu"))
 
 
 def run_cases(cases: Sequence[Case], rig: Rig, effort: Effort, on_progress: Callable[[int], None]) -> list[Row]:

@@ -4,9 +4,9 @@ from functools import partial
 
 import torch
 
+from fusedpool.bench.allocator import LIVE_REQUESTS, LIVE_TOKENS, Allocator, Ranges
 from fusedpool.bench.counting import watch_pools
-from fusedpool.bench.ours import OurSide
-from fusedpool.bench.side import LIVE_REQUESTS, LIVE_TOKENS, Ranges, Side
+from fusedpool.bench.ours import OurAllocator
 from fusedpool.bench.trial import Calls, Snapshot, Trial
 from fusedpool.pools.sessions import Holding, Sessions
 from fusedpool.pools.state import StatePool
@@ -16,12 +16,12 @@ _ROWS = list(range(LIVE_REQUESTS))
 _ALL = Ranges(_ROWS, [0] * LIVE_REQUESTS, [LIVE_TOKENS] * LIVE_REQUESTS)
 
 
-def ours(side: OurSide, backend: str) -> Trial:
-    states = StatePool(NUM_STATE_SLOTS, LIVE_REQUESTS, policy="lazy", device=side.device, backend=backend)
-    sessions, keys = Sessions(side.table, side.pool, states), [f"session {row}" for row in _ROWS]
+def ours(allocator: OurAllocator, backend: str) -> Trial:
+    states = StatePool(NUM_STATE_SLOTS, LIVE_REQUESTS, policy="lazy", device=allocator.device, backend=backend)
+    sessions, keys = Sessions(allocator.table, allocator.pool, states), [f"session {row}" for row in _ROWS]
 
     def calls() -> Calls:
-        prefill = side.extend(_ALL)
+        prefill = allocator.extend(_ALL)
         while True:
             prefill()
             states.acquire(_ROWS)
@@ -34,16 +34,16 @@ def ours(side: OurSide, backend: str) -> Trial:
 
     def snapshot() -> Snapshot:
         states.audit()
-        return _snapshot(side, states.available())
+        return _snapshot(allocator, states.available())
 
-    watch = partial(watch_pools, pools=[side.pool, states])
-    return Trial(calls(), snapshot=snapshot, watch=watch, bytes_per_page=side.bytes_per_page())
+    watch = partial(watch_pools, pools=[allocator.pool, states])
+    return Trial(calls(), snapshot=snapshot, watch=watch, bytes_per_page=allocator.bytes_per_page())
 
 
-def baseline(side: Side) -> Trial:
+def baseline(allocator: Allocator) -> Trial:
     """One session at a time, as SGLang closes them: its row, its working slot, and each checkpoint that it holds."""
-    allocator = side.state_allocator(NUM_STATE_SLOTS)
-    free_rows = [side.release_alone(row, LIVE_TOKENS) for row in _ROWS]
+    allocator = allocator.state_allocator(NUM_STATE_SLOTS)
+    free_rows = [allocator.release_alone(row, LIVE_TOKENS) for row in _ROWS]
 
     def close(working: list[torch.Tensor], pairs: list[torch.Tensor]) -> None:
         for free_row, slot, pair in zip(free_rows, working, pairs, strict=True):
@@ -52,14 +52,14 @@ def baseline(side: Side) -> Trial:
             allocator.free(pair[0:1])
 
     def calls() -> Calls:
-        prefill = side.extend(_ALL)
+        prefill = allocator.extend(_ALL)
         while True:
             prefill()
             working, checkpoints = allocator.alloc(2 * LIVE_REQUESTS).view(2, -1)
             yield partial(close, list(working), list(torch.stack([checkpoints, torch.full_like(checkpoints, -1)], 1)))
 
-    return Trial(calls(), snapshot=lambda: _snapshot(side, allocator.available_size()), watch=side.watch)
+    return Trial(calls(), snapshot=lambda: _snapshot(allocator, allocator.available_size()), watch=allocator.watch)
 
 
-def _snapshot(side: Side, free_slots: int) -> Snapshot:
-    return {**side.snapshot(), "free state slots": torch.tensor(free_slots)}
+def _snapshot(allocator: Allocator, free_slots: int) -> Snapshot:
+    return {**allocator.snapshot(), "free state slots": torch.tensor(free_slots)}

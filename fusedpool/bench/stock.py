@@ -15,8 +15,8 @@ from unittest.mock import patch
 
 import torch
 
+from fusedpool.bench.allocator import Allocator, Ranges, Shape
 from fusedpool.bench.counting import watch_triton
-from fusedpool.bench.side import Ranges, Shape, Side
 from fusedpool.bench.trial import Call, Counts
 
 SGLANG_VERSION = "1.0.1"
@@ -27,7 +27,7 @@ class StockUnavailable(Exception):
 
 
 def load_sglang() -> SimpleNamespace:
-    """The parts of SGLang that `StockSide` calls."""
+    """The parts of SGLang that `StockAllocator` calls."""
     try:
         version = importlib.metadata.version("sglang")
     except importlib.metadata.PackageNotFoundError:
@@ -65,7 +65,7 @@ def serving_on(sglang: SimpleNamespace, device: torch.device) -> Iterator[None]:
         yield
 
 
-class StockSide(Side):
+class StockAllocator(Allocator):
     """Call it inside `serving_on`. With `gpu_paths`, SGLang uses the Triton kernels that its platform has."""
 
     def __init__(self, sglang: SimpleNamespace, shape: Shape, device: torch.device, *, gpu_paths: bool) -> None:

@@ -1,4 +1,4 @@
-"""The work of each pool operation, written once for every side.
+"""The work of each pool operation, written once for every allocator.
 
 A workload yields the call to measure, and then undoes it with the opposite operation of the same allocator.
 """
@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 import torch
 
-from fusedpool.bench.side import LIVE_REQUESTS, LIVE_TOKENS, Ranges, Side
+from fusedpool.bench.allocator import LIVE_REQUESTS, LIVE_TOKENS, Allocator, Ranges
 from fusedpool.bench.trial import Calls, Trial
 
-Workload = Callable[[Side], Calls]
+Workload = Callable[[Allocator], Calls]
 
 NUM_SLOTS = 4096
 BATCH_REQUESTS = 32
@@ -18,85 +18,85 @@ EXTEND_TOKENS = 256
 EVICT_TOKENS = 128
 
 
-def start(workload: Workload, side: Side) -> Trial:
+def start(workload: Workload, allocator: Allocator) -> Trial:
     """Prefill the live requests, and give the trial that runs `workload` among them."""
-    side.extend(_ranges(LIVE_REQUESTS, 0, LIVE_TOKENS))()
+    allocator.extend(_ranges(LIVE_REQUESTS, 0, LIVE_TOKENS))()
     return Trial(
-        workload(side),
-        snapshot=side.snapshot,
-        watch=side.watch,
-        host_tensors=lambda: side.host_tensors,
-        bytes_per_page=side.bytes_per_page(),
+        workload(allocator),
+        snapshot=allocator.snapshot,
+        watch=allocator.watch,
+        host_tensors=lambda: allocator.host_tensors,
+        bytes_per_page=allocator.bytes_per_page(),
     )
 
 
-def alloc(side: Side) -> Calls:
-    call = side.alloc(NUM_SLOTS)
+def alloc(allocator: Allocator) -> Calls:
+    call = allocator.alloc(NUM_SLOTS)
     while True:
         slots = yield call
-        side.free_segments([slots])()
+        allocator.free_segments([slots])()
 
 
-def extend(side: Side) -> Calls:
+def extend(allocator: Allocator) -> Calls:
     ranges = _ranges(BATCH_REQUESTS, LIVE_TOKENS, LIVE_TOKENS + EXTEND_TOKENS)
-    call, undo = side.extend(ranges), side.release(ranges)
+    call, undo = allocator.extend(ranges), allocator.release(ranges)
     while True:
         yield call
         undo()
 
 
-def decode(side: Side) -> Calls:
-    call = side.decode(_ranges(LIVE_REQUESTS, LIVE_TOKENS, LIVE_TOKENS + 1))
+def decode(allocator: Allocator) -> Calls:
+    call = allocator.decode(_ranges(LIVE_REQUESTS, LIVE_TOKENS, LIVE_TOKENS + 1))
     while True:
         slots = yield call
-        side.free(slots)()
-        side.settle()
+        allocator.free(slots)()
+        allocator.settle()
 
 
-def release(side: Side, num_rows: int = BATCH_REQUESTS) -> Calls:
+def release(allocator: Allocator, num_rows: int = BATCH_REQUESTS) -> Calls:
     ranges = _ranges(num_rows, 0, LIVE_TOKENS)
-    call, undo = side.release(ranges), side.extend(ranges)
+    call, undo = allocator.release(ranges), allocator.extend(ranges)
     while True:
         yield call
         undo()
 
 
-def free_segments(side: Side) -> Calls:
+def free_segments(allocator: Allocator) -> Calls:
     ranges = _ranges(BATCH_REQUESTS, 0, LIVE_TOKENS)
-    undo, slots = side.extend(ranges), _slots(side, ranges)
+    undo, slots = allocator.extend(ranges), _slots(allocator, ranges)
     while True:
-        yield side.free_segments(list(slots.split(LIVE_TOKENS)))
+        yield allocator.free_segments(list(slots.split(LIVE_TOKENS)))
         slots = undo()
 
 
-def free(side: Side) -> Calls:
+def free(allocator: Allocator) -> Calls:
     ranges = _ranges(NUM_SLOTS // LIVE_TOKENS, 0, LIVE_TOKENS)
-    undo, slots, order = side.extend(ranges), _slots(side, ranges), _shuffle(side)
+    undo, slots, order = allocator.extend(ranges), _slots(allocator, ranges), _shuffle(allocator)
     while True:
-        yield side.free(slots[order])
-        side.settle()
+        yield allocator.free(slots[order])
+        allocator.settle()
         slots = undo()
 
 
-def evict(side: Side) -> Calls:
+def evict(allocator: Allocator) -> Calls:
     ranges = _ranges(LIVE_REQUESTS, 0, EVICT_TOKENS)
-    call, slots = side.evict(ranges), _slots(side, ranges)
+    call, slots = allocator.evict(ranges), _slots(allocator, ranges)
     while True:
         yield call
-        side.restore_window(slots)
+        allocator.restore_window(slots)
 
 
-def free_window(side: Side) -> Calls:
-    slots = _slots(side, _ranges(NUM_SLOTS // LIVE_TOKENS, 0, LIVE_TOKENS))
-    call = side.free_window(slots[_shuffle(side)])
+def free_window(allocator: Allocator) -> Calls:
+    slots = _slots(allocator, _ranges(NUM_SLOTS // LIVE_TOKENS, 0, LIVE_TOKENS))
+    call = allocator.free_window(slots[_shuffle(allocator)])
     while True:
         yield call
-        side.settle()
-        side.restore_window(slots)
+        allocator.settle()
+        allocator.restore_window(slots)
 
 
-def translate(side: Side) -> Calls:
-    call = side.translate(_slots(side, _ranges(NUM_SLOTS // LIVE_TOKENS, 0, LIVE_TOKENS)))
+def translate(allocator: Allocator) -> Calls:
+    call = allocator.translate(_slots(allocator, _ranges(NUM_SLOTS // LIVE_TOKENS, 0, LIVE_TOKENS)))
     while True:
         yield call
 
@@ -106,9 +106,9 @@ def _ranges(num_rows: int, start: int, end: int) -> Ranges:
     return Ranges(list(range(0, LIVE_REQUESTS, LIVE_REQUESTS // num_rows)), [start] * num_rows, [end] * num_rows)
 
 
-def _slots(side: Side, ranges: Ranges) -> torch.Tensor:
-    return torch.cat([side.table[row, start:end] for row, start, end in zip(*ranges, strict=True)]).long()
+def _slots(allocator: Allocator, ranges: Ranges) -> torch.Tensor:
+    return torch.cat([allocator.table[row, start:end] for row, start, end in zip(*ranges, strict=True)]).long()
 
 
-def _shuffle(side: Side) -> torch.Tensor:
-    return torch.randperm(NUM_SLOTS, generator=torch.Generator().manual_seed(0)).to(side.device)
+def _shuffle(allocator: Allocator) -> torch.Tensor:
+    return torch.randperm(NUM_SLOTS, generator=torch.Generator().manual_seed(0)).to(allocator.device)

@@ -8,9 +8,9 @@ import typer
 from fusedpool.autotune.resources import Job, Resources, Target, compile_all, why_no_compiler
 from fusedpool.autotune.space import builds
 from fusedpool.cli._terminal import InputError, print_columns, print_error, print_json, print_lines, progress, warn
-from fusedpool.kernels.device import Device, GpuDevice
-from fusedpool.kernels.identity import key_of
-from fusedpool.kernels.table import describe_setting
+from fusedpool.runtime.device import Device, GpuDevice
+from fusedpool.runtime.identity import key_of
+from fusedpool.tuning.files import describe_setting
 
 Compiled = Mapping[Job, Resources | str]  # a string says why that kernel did not compile
 

@@ -14,8 +14,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
-from fusedpool.kernels.backends import BACKENDS
-from fusedpool.kernels.device import Device, open_device
+from fusedpool.runtime.backends import BACKENDS
+from fusedpool.runtime.device import Device, open_device
 
 JsonFlag = Annotated[
     bool, typer.Option("--json", help="Print one JSON object on standard output, and all else on standard error.")

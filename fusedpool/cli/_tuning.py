@@ -6,12 +6,12 @@ from typing import Any
 
 from fusedpool.autotune import search
 from fusedpool.cli._terminal import print_columns, print_json, print_lines
-from fusedpool.kernels.backends import variants_for
-from fusedpool.kernels.device import Device
-from fusedpool.kernels.identity import Key, key_of
-from fusedpool.kernels.lookup import choose, name_tables, sources_for
-from fusedpool.kernels.settings import ANY_WORK
-from fusedpool.kernels.table import describe_bucket, describe_setting
+from fusedpool.runtime.backends import variants_for
+from fusedpool.runtime.device import Device
+from fusedpool.runtime.identity import Key, key_of
+from fusedpool.tuning.files import describe_bucket, describe_setting
+from fusedpool.tuning.lookup import choose, name_tables, sources_for
+from fusedpool.tuning.settings import ANY_WORK
 
 
 def describe_tuned(tuned: search.Tuned) -> dict[str, Any]:

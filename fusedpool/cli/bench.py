@@ -8,13 +8,12 @@ import typer
 from typer import Option
 
 from fusedpool.bench import floors, gpu_path
+from fusedpool.bench.allocator import LIVE_REQUESTS, LIVE_TOKENS, POOL_TOKENS
 from fusedpool.bench.cases import CASES, OPERATIONS
 from fusedpool.bench.plugin_cases import OPERATION, PLUGIN_CASES
+from fusedpool.bench.report import summary_lines, table_lines
 from fusedpool.bench.runner import WorkDiffers, describe_device, open_rig, run_cases
-from fusedpool.bench.side import LIVE_REQUESTS, LIVE_TOKENS, POOL_TOKENS
 from fusedpool.bench.stock import StockUnavailable, load_sglang
-from fusedpool.bench.table import summary_lines, table_lines
-from fusedpool.bench.timing import FULL, QUICK
 from fusedpool.cli._engine import bench_engine
 from fusedpool.cli._terminal import (
     Backend,
@@ -29,7 +28,8 @@ from fusedpool.cli._terminal import (
     progress,
     warn,
 )
-from fusedpool.pools.page import PagePool
+from fusedpool.pools.pages import PagePool
+from fusedpool.profiles.timing import FULL, QUICK
 
 CHOICES = (*OPERATIONS, OPERATION)
 

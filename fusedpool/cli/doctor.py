@@ -13,14 +13,14 @@ from typer import Option
 import fusedpool
 from fusedpool.cli._terminal import JsonFlag, open_device_option, print_error, print_json, print_lines, progress
 from fusedpool.kernels import _host
-from fusedpool.kernels.backends import BACKENDS, BackendError, variants_for, why_unusable
-from fusedpool.kernels.device import Device, GpuDevice
-from fusedpool.kernels.identity import hardware_of, version_of
-from fusedpool.kernels.layout import OPERATIONS
-from fusedpool.kernels.lookup import choose, first_line, name_tables, sources_for
+from fusedpool.kernels.ops import OPERATIONS
 from fusedpool.pools.selfcheck import check_backend
 from fusedpool.profiles.ranges import SWITCH
+from fusedpool.runtime.backends import BACKENDS, BackendError, variants_for, why_unusable
+from fusedpool.runtime.device import Device, GpuDevice
+from fusedpool.runtime.identity import hardware_of, version_of
 from fusedpool.sglang import status
+from fusedpool.tuning.lookup import choose, first_line, name_tables, sources_for
 
 _CHECKED = tuple(name for name in BACKENDS if name != "reference")
 _VARIABLES = (*status.VARIABLES, SWITCH, "FUSEDPOOL_TUNED_DIR")

@@ -23,9 +23,9 @@ from fusedpool.cli._terminal import (
 from fusedpool.replay.config import MAX_POOL_TOKENS, MAX_STATE_SLOTS, Config
 from fusedpool.replay.fit import Fit, fit_sizes
 from fusedpool.replay.flags import sglang_flags
-from fusedpool.replay.reader import read_trace
 from fusedpool.replay.report import Report, run_replay
 from fusedpool.replay.trace import MAX_TOKENS, ReplayError, Trace, burst
+from fusedpool.replay.traces.reader import read_trace
 
 
 class Model(StrEnum):

@@ -15,7 +15,6 @@ from typer import Option
 from fusedpool.autotune import search, store
 from fusedpool.autotune.traffic import Traffic
 from fusedpool.autotune.workloads import sizes_for
-from fusedpool.bench.timing import Effort
 from fusedpool.cli._compile import choose_target, compile_candidates, report_resources
 from fusedpool.cli._terminal import (
     InputError,
@@ -30,15 +29,16 @@ from fusedpool.cli._terminal import (
 )
 from fusedpool.cli._tuning import describe_tuned, print_in_use, print_tuned
 from fusedpool.cli.replay import TimeUnit
-from fusedpool.kernels.backends import variants_for
-from fusedpool.kernels.device import Device, GpuDevice, open_device
-from fusedpool.kernels.identity import key_of
-from fusedpool.kernels.layout import OPERATIONS
-from fusedpool.kernels.lookup import first_line, sources_for
+from fusedpool.kernels.ops import OPERATIONS
+from fusedpool.profiles.timing import Effort
 from fusedpool.replay.config import Config
-from fusedpool.replay.reader import read_trace
 from fusedpool.replay.report import run_replay
 from fusedpool.replay.trace import ReplayError
+from fusedpool.replay.traces.reader import read_trace
+from fusedpool.runtime.backends import variants_for
+from fusedpool.runtime.device import Device, GpuDevice, open_device
+from fusedpool.runtime.identity import key_of
+from fusedpool.tuning.lookup import first_line, sources_for
 
 _TRACE_REQUESTS, _QUICK_TRACE_REQUESTS = 2000, 200
 _TRACE_PAGE_SIZES = (1, 16)

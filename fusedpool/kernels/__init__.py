@@ -1,1 +1,1 @@
-"""The operations, on every back end. Private: import the public names from `fusedpool`."""
+"""What runs on a device, and what it means. Start at `ops.py`."""

@@ -1,36 +1,20 @@
-"""Where each word of a pool's device state lives. `csrc/pool.h` mirrors this file.
+"""The words of a pool's device state. `csrc/pool.h` has the same structures, under the same names.
 
-A **mark** is one int32 per page. Its top bits hold the kind that holds the page, or 0 if it is free. The rest is
+A page's **status** is one int32. Its top bits hold the kind that holds the page, or 0 if it is free. The rest is
 UNCLAIMED for a held page, the kind that held it last for a free one, and an item's index while a free claims it.
 """
 
+from ctypes import POINTER, Structure, c_int32, c_int64
 from enum import IntEnum
+from typing import Any
 
 KIND_SHIFT = 28
 UNCLAIMED = (1 << KIND_SHIFT) - 1
 MAX_ITEMS = (1 << 28) - 1  # per call, and pages per pool: an index must fit in a claim and in a fault key
 MAX_SLOTS = (1 << 31) - 1  # tables are int32
 MAX_BLOCKS = 512
-WORDS_PER_ITEM = 8  # Clearing this many mapping entries or buffer words counts as one item of work.
 NO_FAULT = (1 << 63) - 1
-OPERATION_BITS = 5  # A stamp is `read epoch << OPERATION_BITS | operation`.
-
-# The control block, in int64 words. It opens with a head and a tail for each of two rings.
-FAULT_STAMP, FAULT_KIND, FAULT_PAGE = 4, 5, 6
-READ_WORDS = 7  # what the host reads back
-PENDING_LOW, PENDING_HIGH = 7, 8  # the running call's first fault: `index << 35 | kind << 32 | half of the page`
-START, PEER_START, GRANTED = 9, 10, 11  # what one launch of a spread operation leaves for the next
-BLOCK_COUNTS = 12
-CONTROL_WORDS = BLOCK_COUNTS + MAX_BLOCKS
-
-# A view's descriptor, in int64 words. Each side is a ring, marks, counters, a capacity and a kind.
-PAGE_SIZE, PAGE_SHIFT, CONTROL, MAPPING, MEMORY, BLOCK_WORDS, MAIN_SIDE, PEER_SIDE, ALARMS = 0, 1, 2, 3, 4, 5, 6, 11, 16
-
-# The alarms, in host memory that only a faulting call writes to. For each kind of fault: the stamp and the page of the
-# first since the host last cleared them, and the stamp of the latest.
-ALARM_WORDS = 3
-
-WHOLE = 0  # the phase in which one block does all of an operation
+OPERATION_BITS = 6  # A stamp is `epoch << OPERATION_BITS | the operation's code`.
 
 
 class Kind(IntEnum):
@@ -49,38 +33,60 @@ class Fault(IntEnum):
     BAD_COPY = 6
 
 
-ONE_BLOCK = 0  # in place of a count of phases: this kernel never spreads
-
-# Each kernel, with the launches that it takes when spread over many blocks. Its place here is its number in a stamp.
-PHASES = {
-    "alloc": 2,
-    "extend": 2,
-    "append": 2,
-    "decode": 2,
-    "step": ONE_BLOCK,
-    "release": 3,
-    "evict": 3,
-    "free": 3,
-    "free_window": 3,
-    "free_segments": 3,
-    "remap": 2,
-    "acquire": 2,
-    "track": 2,
-    "commit": ONE_BLOCK,
-    "donate": ONE_BLOCK,
-    "release_states": ONE_BLOCK,
-    "held": ONE_BLOCK,
-    "translate": 1,
-    "fill_slots": 1,
-    "count_mismatches": 1,
-}
-OPERATIONS = tuple(PHASES)
-OPERATION_CODES = {name: code for code, name in enumerate(OPERATIONS)}
+def _words(names: str) -> list[tuple[str, Any]]:
+    return [(name, c_int64) for name in names.split()]
 
 
-def restamp(stamp: int, operation: str) -> int:
-    return stamp >> OPERATION_BITS << OPERATION_BITS | OPERATION_CODES[operation]
+class Counters(Structure):
+    _fields_ = _words("head tail")  # ids ever taken from a ring, and ever put in
 
 
-def held_mark(kind: int) -> int:
+class Control(Structure):
+    _fields_ = (
+        ("counters", Counters * 2),
+        *_words("fault_stamp fault_kind fault_page"),  # The host reads back as far as here.
+        *_words("pending_low pending_high"),  # the running call's first fault: `index << 35 | kind << 32 | half a page`
+        *_words("start peer_start granted"),  # what one launch of a spread operation leaves for the next
+        ("block_counts", c_int64 * MAX_BLOCKS),
+    )
+
+
+class Alarm(Structure):
+    """One for each kind of fault, in host memory that only a faulting call writes to."""
+
+    _fields_ = _words("first_stamp page last_stamp")
+
+
+class Ring(Structure):
+    """A first-in first-out ring of free ids, and the kind that an operation holds them as."""
+
+    _fields_ = (
+        ("ids", POINTER(c_int32)),  # [capacity]
+        ("status", POINTER(c_int32)),  # [capacity + 1]
+        ("counters", POINTER(Counters)),
+        *_words("capacity kind"),
+    )
+
+
+class Pool(Structure):
+    """All that an operation may touch of a pool."""
+
+    _fields_ = (
+        *_words("page_size page_shift"),  # The shift is -1 where the size is no power of two.
+        ("control", POINTER(Control)),
+        ("mapping", POINTER(c_int64)),  # from full slots to window slots; null without a window side
+        ("memory", POINTER(c_int64)),  # null unless several kinds share one buffer
+        ("block_words", c_int64),
+        ("pages", Ring),
+        ("peers", Ring),  # of capacity 0 where an operation serves one side only
+        ("alarms", POINTER(Alarm)),
+    )
+
+
+def word_of(field: Any) -> int:
+    """Where a field, such as `Control.start`, lies in its structure."""
+    return int(field.offset) // 8
+
+
+def held_status(kind: int) -> int:
     return kind << KIND_SHIFT | UNCLAIMED

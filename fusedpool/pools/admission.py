@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from fusedpool.kernels.arguments import HostInts, check_count
-from fusedpool.pools.page import PagePool
+from fusedpool.pools.pages import PagePool
 from fusedpool.pools.state import StatePool
 from fusedpool.pools.unified import UnifiedPool
 from fusedpool.pools.window import WindowPool
+from fusedpool.runtime.checks import HostInts, check_count
 
 
 @dataclass(frozen=True, kw_only=True)

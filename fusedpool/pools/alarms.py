@@ -6,7 +6,7 @@ calls up to some stamp, and looks only at those, sees the same on every rank.
 
 from typing import NamedTuple
 
-from fusedpool.kernels.layout import ALARM_WORDS, Fault
+from fusedpool.kernels.layout import Fault
 from fusedpool.pools.base import Pool
 
 
@@ -20,7 +20,7 @@ class Alarm(NamedTuple):
 
 class Alarms:
     def __init__(self, pool: Pool) -> None:
-        self._words = pool._core.state.alarms.numpy().reshape(-1, ALARM_WORDS)
+        self._words = pool._core.state.alarms.numpy().reshape(-1, len(Alarm._fields))
         self._silence = bytes(self._words.nbytes)
 
     def raised_before(self, stamp: int) -> bool:

@@ -1,6 +1,5 @@
 """Checks every invariant of a pool's device state, on a copy on the host."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,8 +7,9 @@ import numpy.typing as npt
 
 from fusedpool.kernels import layout
 from fusedpool.kernels.layout import Kind
-from fusedpool.kernels.state import PoolState, Ring, View
 from fusedpool.pools.faults import PoolFault
+from fusedpool.pools.mirror import StateRows
+from fusedpool.pools.rings import Ring, Rings, View
 
 Array = npt.NDArray[Any]
 
@@ -30,52 +30,55 @@ def repeats(ids: Array) -> Array:
 
 
 def held_ids(ring: Ring, kind: Kind) -> Array:
-    return np.flatnonzero(ring.marks.cpu().numpy() == layout.held_mark(kind))
+    return np.flatnonzero(ring.status.cpu().numpy() == layout.held_status(kind))
 
 
-def audit_rings(state: PoolState, names: Sequence[str]) -> None:
-    """Each id is either in its ring, once, or marked held."""
+def audit_rings(state: Rings) -> None:
+    """Each id is either in its ring, once, or held."""
     control = state.control.tolist()
-    if control[layout.PENDING_LOW] != layout.NO_FAULT:
+    if control[layout.word_of(layout.Control.pending_low)] != layout.NO_FAULT:
         raise refuse("an operation was left half done")
-    for ring, name in zip(state.rings, names, strict=True):
-        head, tail = control[2 * ring.number : 2 * ring.number + 2]
+    for ring in state.rings:
+        name, (head, tail) = ring.name, control[2 * ring.number : 2 * ring.number + 2]
         if not 0 <= tail - head <= ring.capacity:
             raise refuse(f"the {name} ring of {ring.capacity} counts {tail - head} free")
         free = np.roll(ring.ids.cpu().numpy(), -(head % ring.capacity))[: tail - head]
-        marks = ring.marks.cpu().numpy()
+        status = ring.status.cpu().numpy()
         expect_none(free[(free < 1) | (free > ring.capacity)], f"id {{}} is in the {name} ring but not in the pool")
         expect_none(repeats(free), f"id {{}} is in the {name} ring twice")
-        held = np.isin(marks, [layout.held_mark(kind) for kind in Kind])
-        expect_none(np.flatnonzero(~held & ((marks < 0) | (marks > max(Kind)))), f"{name} id {{}} has a broken mark")
+        held = np.isin(status, [layout.held_status(kind) for kind in Kind])
+        expect_none(
+            np.flatnonzero(~held & ((status < 0) | (status > max(Kind)))), f"{name} id {{}} has a broken status"
+        )
         expect_none(free[held[free]], f"{name} id {{}} is both free and held")
         expect_none(np.flatnonzero(held[:1]), f"{name} id {{}}, the padding, is held")
         held[free] = held[0] = True
         expect_none(np.flatnonzero(~held), f"{name} id {{}} is lost: neither free nor held")
 
 
-def audit_mapping(view: View, *, allow_unmapped: bool) -> None:
+def audit_mapping(state: Rings, view: View, *, allow_unmapped: bool) -> None:
     """Held pages map, slot for slot, to held window pages that nothing else maps to."""
-    assert view.mapping is not None and view.peer is not None
-    mapping, size = view.mapping.cpu().numpy(), view.page_size
+    assert state.mapping is not None and view.peers is not None
+    mapping, size = state.mapping.cpu().numpy(), view.page_size
     if mapping[-1] != -1:
         raise refuse(f"the mapping ends in {mapping[-1]}, not -1")
     entries = mapping[:-1].reshape(-1, size)
     pages = np.flatnonzero(entries.any(axis=1))
     entries = entries[pages]
     peers = entries[:, 0] // size
-    expect_none(np.setdiff1d(pages, held_ids(view.main.ring, view.main.kind)), "page {} is mapped but not held")
+    expect_none(np.setdiff1d(pages, held_ids(view.pages, view.kind)), "page {} is mapped but not held")
     strays = (entries != 0) & (entries != peers[:, None] * size + np.arange(size))
     expect_none(pages[strays.any(axis=1) | (peers <= 0)], "the slots of page {} do not map to one window page")
-    held_peers = held_ids(view.peer.ring, view.peer.kind)
+    held_peers = held_ids(view.peers, Kind.WINDOW)
     expect_none(pages[~np.isin(peers, held_peers)], "page {} maps to a window page that is not held")
     expect_none(repeats(peers), "window page {} is the peer of two pages")
     if not allow_unmapped:
         expect_none(np.setdiff1d(held_peers, peers), "window page {} is held, but no page maps to it")
 
 
-def audit_entries(slots: Array, ring: Ring, differing_rows: Array) -> None:
-    """The rows hold exactly the slots that are marked as theirs, once each, as the host's mirror has it."""
+def audit_entries(rows: StateRows, ring: Ring) -> None:
+    """The rows hold exactly the slots that are held as theirs, once each, as the host's mirror has it."""
+    slots, differing_rows = rows.entries.cpu().numpy(), np.flatnonzero(rows.compare()[1])
     named, held = slots[slots != -1], held_ids(ring, Kind.STATE)
     expect_none(np.setdiff1d(named, held), "a row names state slot {}, which is not held by a row")
     expect_none(repeats(named), "state slot {} is held twice")

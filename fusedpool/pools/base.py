@@ -1,4 +1,4 @@
-"""What every pool has: device state, a back end and a ledger, and the verbs that keep them in step."""
+"""What every pool has: rings on a device, a launcher and a ledger, and the calls that keep them in step."""
 
 import functools
 import threading
@@ -7,23 +7,23 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from fusedpool.kernels._guard import Guarded, as_method
-from fusedpool.kernels.backends import BackendChoice, open_backend
-from fusedpool.kernels.device import Device, Read, open_device
-from fusedpool.kernels.interrupts import uninterrupted
-from fusedpool.kernels.layout import OPERATION_CODES
-from fusedpool.kernels.state import PoolState
-from fusedpool.pools.audit import audit_rings
+from fusedpool.kernels.ops import WHOLE, Operation
+from fusedpool.pools.audit import audit_entries, audit_mapping, audit_rings
 from fusedpool.pools.ledger import Ledger
+from fusedpool.pools.mirror import StateRows
+from fusedpool.pools.rings import Rings, View
 from fusedpool.pools.stats import PoolStats, RingStats
 from fusedpool.profiles import ranges
+from fusedpool.runtime.backends import BackendChoice, open_backend
+from fusedpool.runtime.checks import check_count
+from fusedpool.runtime.device import Device, Read, open_device
 
 DeviceChoice = str | int | torch.device | Device
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 class Core:
-    """Shared by all the faces of one pool, such as a window pool and its two sides."""
+    """Shared by all the objects of one pool, such as a window pool and its two sides."""
 
     def __init__(
         self,
@@ -36,14 +36,11 @@ class Core:
         block_bytes: int = 0,
     ) -> None:
         self.device = opened = open_device(device)
-        self.backend = open_backend(backend, opened, operations)
+        self.launcher = open_backend(backend, opened, operations)
         opened.warm()
-        self.ring_names = tuple(capacities)
-        sizes = tuple(capacities.values())
-        self.state = state = PoolState(opened, sizes, mapped_slots=mapped_slots, block_bytes=block_bytes)
-        self.audits: list[Callable[[Core], None]] = []  # each face's own invariants
-        self.resets: list[Callable[[], None]] = []  # and what it keeps besides the shared state
-        self.recoveries: list[Callable[[], None]] = []  # and how it relearns that after a Ctrl-C
+        self.state = state = Rings(opened, capacities, mapped_slots, block_bytes)
+        self.window_view: View | None = None
+        self.state_rows: StateRows | None = None
         self.lock = threading.RLock()
         self.sides_apart = False  # whether callers may hold window pages that no full page maps to
 
@@ -51,41 +48,59 @@ class Core:
             opened.order()
             return opened.begin_read(state.readable)
 
-        self.ledger = Ledger(sizes, begin_read)
+        self.ledger = Ledger(list(capacities.values()), begin_read)
 
     def fetch(self, tensor: torch.Tensor) -> torch.Tensor:
         """A host copy of what the pool's stream leaves in `tensor`. This waits for the device."""
         self.ledger.host_syncs += 1
         return tensor.cpu()
 
+    def reset(self, capacities: Mapping[int, int]) -> None:
+        """Free everything, and give these rings other capacities."""
+        self.device.order()
+        if capacities:
+            self.state.resize(capacities)
+        self.state.reset()
+        self.ledger.reset([ring.capacity for ring in self.state.rings])
+        self.sides_apart = False
+        if self.state_rows:
+            self.state_rows.reset()
+
     def recover(self) -> None:
-        """An interrupt may have come between a launch and the host's note of it, so ask the device."""
-        with uninterrupted():
-            self.ledger.settle()
-            for recovery in self.recoveries:
-                recovery()
+        """A Ctrl-C may have come between two launches, or between a launch and the host's note of it."""
+        self.launcher.finish()
+        self.ledger.settle()
+        if self.state_rows:
+            self.state_rows.relearn()
 
 
-def verb(method: Method) -> Method:
+def pool_call(method: Method) -> Method:
     """A public call on a pool: one thread at a time, safe to interrupt, and a named range when profiling."""
     operation = "release_states" if method.__qualname__ == "StatePool.release" else method.__name__  # as its kernel
-    guarded = Guarded(method, ranges.ranged(operation, method), ranges)
-    return cast(Method, as_method(functools.update_wrapper(guarded, method)))
+    ranged = ranges.ranged(operation, method)
+
+    @functools.wraps(method)
+    def call(self: "Pool", *args: Any, **kwargs: Any) -> Any:
+        with self._core.lock:
+            try:
+                return (ranged if ranges.active else method)(self, *args, **kwargs)
+            except KeyboardInterrupt:
+                self._core.recover()
+                raise
+
+    return cast(Method, call)
 
 
 class Pool:
     def __init__(self, core: Core) -> None:
-        self._core = core
-        self._ledger = core.ledger
-        self._backend = core.backend
-        self._device = core.device.torch_device
+        self._core, self._ledger, self._launcher, self._device = core, core.ledger, core.launcher, core.device
         self._empty = core.device.empty
 
     @property
     def device(self) -> torch.device:
-        return self._device
+        return self._device.torch_device
 
-    @verb
+    @pool_call
     def tick(self) -> None:
         """Call once a step: start a read of the device's counts, and credit the one begun two ticks ago.
 
@@ -94,52 +109,59 @@ class Pool:
         self._ledger.tick()
         self._ledger.raise_fault()
 
-    @verb
+    @pool_call
     def settle(self) -> None:
         """Wait for the device, so that `available()` is exact. Raises `PoolFault` for a fault not yet raised."""
         self._ledger.settle()
         self._ledger.raise_fault()
 
-    @verb
+    @pool_call
     def clear(self) -> None:
         """Free everything and forget any faults. Buffers keep their addresses."""
-        core = self._core
-        with uninterrupted():
-            core.device.order()
-            core.state.reset()
-            core.ledger.reset()
-            core.sides_apart = False
-            for reset in core.resets:
-                reset()
+        self._reset()
 
-    @verb
+    @pool_call
     def audit(self) -> None:
         """Settle, then check every invariant. Raises `PoolFault` if one fails."""
         self.settle()
-        audit_rings(self._core.state, self._core.ring_names)
-        for check in self._core.audits:
-            check(self._core)
+        core = self._core
+        audit_rings(core.state)
+        if core.window_view:
+            audit_mapping(core.state, core.window_view, allow_unmapped=core.sides_apart)
+        if core.state_rows:
+            audit_entries(core.state_rows, core.state.rings[0])
 
     def stats(self) -> PoolStats:
         """What the host knows now. Reads nothing from the device, and credits nothing."""
-        core, ledger = self._core, self._ledger
+        state, ledger = self._core.state, self._ledger
         return PoolStats(
-            backend=core.backend.name,
-            tuning=core.backend.tuning,
-            device=str(self._device),
+            backend=self._launcher.name,
+            tuning=self._launcher.tuning,
+            device=str(self.device),
             rings=tuple(
-                RingStats(name=name, capacity=ring.capacity, available=ledger.available(ring.number))
-                for name, ring in zip(core.ring_names, core.state.rings, strict=True)
+                RingStats(name=ring.name, capacity=ring.capacity, available=ledger.available(ring.number))
+                for ring in state.rings
             ),
-            steps=ledger.step,
-            launches=core.backend.launches,
-            uploads=core.device.uploads,
+            steps=ledger.ticks,
+            launches=self._launcher.launches,
+            uploads=self._device.uploads,
             host_syncs=ledger.host_syncs,
             faults=ledger.num_faults,
-            bookkeeping_bytes=core.state.num_bytes(),
+            bookkeeping_bytes=state.num_bytes(),
         )
 
-    def _begin(self, operation: str) -> int:
-        """Order a call that changes the pool behind the last one, and return its stamp."""
-        self._core.device.order()
-        return self._ledger.stamp | OPERATION_CODES[operation]
+    def _launch(self, op: Operation, view: View, *args: Any, named: Operation | None = None) -> None:
+        """Launch `op` behind the last call that changed the pool. A fault is put down to `named`, or else to `op`."""
+        self._device.order()
+        call = WHOLE, view.address, self._ledger.stamp | (named or op).code
+        self._launcher.launch(op, view.weights, (call, *args))
+
+    def _reset(self, **capacities: tuple[int, int]) -> None:
+        """Each keyword is a caller's argument: a ring's number, and its capacity from now on."""
+        rings = self._core.state.rings
+        checked = {
+            number: check_count(name, capacity, 1, len(rings[number].all_ids))
+            for name, (number, capacity) in capacities.items()
+        }
+        self._launcher.unfinished = [functools.partial(self._core.reset, checked)]
+        self._launcher.finish()

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
-from fusedpool.kernels.arguments import check_count
+from fusedpool.runtime.checks import check_count
 
 ALIGNMENT = 16  # bytes: the widest vector load
 

@@ -1,7 +1,8 @@
 """What the pools raise for a fault that the device found and contained."""
 
 from fusedpool.kernels import layout
-from fusedpool.kernels.layout import Fault
+from fusedpool.kernels.layout import Control, Fault
+from fusedpool.kernels.ops import OPERATIONS
 
 _MESSAGES = {
     Fault.DOUBLE_FREE: "page {page} was freed twice ({where}); the second free was ignored",
@@ -36,13 +37,13 @@ class PoolFault(RuntimeError):
 
 def read_fault(words: list[int], epoch: int, step: int) -> PoolFault | None:
     """The fault that a read of the control block shows, unless an earlier read showed it."""
-    stamp, code, page = words[layout.FAULT_STAMP : layout.FAULT_PAGE + 1]
+    stamp, code, page = words[layout.word_of(Control.fault_stamp) :]
     if stamp >> layout.OPERATION_BITS != epoch:
         return None
     return fault_of(Fault(code), page, stamp, step)
 
 
 def fault_of(kind: Fault, page: int, stamp: int, step: int) -> PoolFault:
-    operation = layout.OPERATIONS[stamp % (1 << layout.OPERATION_BITS)]
+    operation = list(OPERATIONS)[stamp % (1 << layout.OPERATION_BITS)]
     message = _MESSAGES[kind].format(page=page, where=f"{operation}, step {step}")
     return PoolFault(message, kind.name.lower(), page, operation)

@@ -1,4 +1,4 @@
-"""The idle leak check: holds what the owners claim against what the device has marked, id by id."""
+"""The idle leak check: holds what the owners claim against what the device has as held, id by id."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,15 +7,15 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from fusedpool.kernels.arguments import check_index
 from fusedpool.kernels.layout import KIND_SHIFT, Kind
-from fusedpool.kernels.state import Ring
 from fusedpool.pools.audit import Array
 from fusedpool.pools.base import Core
 from fusedpool.pools.faults import PoolFault
-from fusedpool.pools.page import PagePool
+from fusedpool.pools.pages import PagePool
+from fusedpool.pools.rings import Ring
 from fusedpool.pools.state import StatePool
 from fusedpool.pools.window import WindowPool
+from fusedpool.runtime.checks import describe_vector
 
 _IDS_SHOWN = 16
 
@@ -39,7 +39,6 @@ class Owner(NamedTuple):
 
 
 class _Tally(NamedTuple):
-    core: Core
     ring: Ring
     kinds: tuple[Kind, ...]
     ids: list[torch.Tensor]  # of each owner; those at or below 0 are nothing
@@ -52,33 +51,31 @@ def check_balances(
     core, view, size = pages._core, pages._view, pages.page_size
     core.device.order()
     slots = [_page_starts(table, pages, owner) for owner in owners]
-    accounts = {"full": _Tally(core, view.main.ring, (view.main.kind,), [each // size for each in slots])}
-    if isinstance(pages, WindowPool) and view.peer:
+    accounts = {"full": _Tally(view.pages, (view.kind,), [each // size for each in slots])}
+    if isinstance(pages, WindowPool) and view.peers:
         peers = [pages.translate(each) // size for each in slots]
-        accounts["window"] = _Tally(core, view.peer.ring, (Kind.WINDOW,), peers)
+        accounts["window"] = _Tally(view.peers, (Kind.WINDOW,), peers)
     if states is not None:
         states._core.device.order()
         ids = [_state_slots(states, owner) for owner in owners]
-        accounts["state"] = _Tally(states._core, states._view.main.ring, (Kind.STATE, Kind.DONATED), ids)
+        accounts["state"] = _Tally(states._view.pages, (Kind.STATE, Kind.DONATED), ids)
 
     parts = [
-        part
-        for account in accounts.values()
-        for part in (account.core.state.control[2 * account.ring.number :][:2], account.ring.marks, *account.ids)
+        part for account in accounts.values() for part in (account.ring.counters, account.ring.status, *account.ids)
     ]
     fetched = iter(core.fetch(torch.cat(parts)).split([len(part) for part in parts]))
     balances, faults = {}, []
     for name, account in accounts.items():
-        (head, tail), marks, *claimed = (next(fetched).numpy() for _ in range(2 + len(owners)))
+        (head, tail), status, *claimed = (next(fetched).numpy() for _ in range(2 + len(owners)))
         claimed = [each[each > 0] for each in claimed]
-        held = np.isin(marks >> KIND_SHIFT, account.kinds)
+        held = np.isin(status >> KIND_SHIFT, account.kinds)
         balances[name] = Balance(
             capacity=account.ring.capacity,
             free=int(tail - head),
             cached=len(claimed[0]),
             running=len(claimed[1]),
             sessions=len(claimed[2]),
-            other_kinds=int(np.count_nonzero(marks >> KIND_SHIFT) - held.sum()),
+            other_kinds=int(np.count_nonzero(status >> KIND_SHIFT) - held.sum()),
         )
         if fault := _mismatch(name, balances[name], np.flatnonzero(held), np.concatenate(claimed)):
             faults.append(fault)
@@ -98,13 +95,13 @@ def _page_starts(table: torch.Tensor, pages: PagePool | WindowPool, owner: Owner
     columns = [np.arange(-(-start // size) * size, length, size) for _, start, length in owner.ranges]
     rows = np.repeat([row for row, _, _ in owner.ranges], [len(each) for each in columns] or 0)
     in_table = table[_indices(pages._core, rows), _indices(pages._core, np.concatenate([[], *columns]))].long()
-    cached = [check_index("each of cached_slots", run, pages.device)[::size].long() for run in owner.segments]
+    cached = [describe_vector("each of cached_slots", run, pages.device)[2][::size].long() for run in owner.segments]
     return torch.cat([in_table, *cached])
 
 
 def _state_slots(states: StatePool, owner: Owner) -> torch.Tensor:
     in_rows = states.slots[_indices(states._core, np.array([row for row, _, _ in owner.ranges]))]
-    cached = [check_index("each of cached_states", slots, states.device).long() for slots in owner.states]
+    cached = [describe_vector("each of cached_states", slots, states.device)[2].long() for slots in owner.states]
     return torch.cat([in_rows.flatten(), *cached])
 
 

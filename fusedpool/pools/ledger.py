@@ -7,9 +7,9 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from fusedpool.kernels.device import Read
 from fusedpool.kernels.layout import OPERATION_BITS
 from fusedpool.pools.faults import PoolFault, read_fault
+from fusedpool.runtime.device import Read
 
 READ_DELAY = 2  # ticks from beginning a read to crediting it, by when it has nearly always landed
 
@@ -19,7 +19,7 @@ QUIET_TICKS = 32
 
 class _Pending(NamedTuple):
     finish: Read
-    step: int
+    tick: int
     epoch: int
     net: list[int]
 
@@ -28,20 +28,20 @@ class Ledger:
     """The counts of every ring of one pool. An epoch is the time between the beginnings of two reads."""
 
     def __init__(self, capacities: Sequence[int], begin_read: Callable[[], Read]) -> None:
-        self.capacities = tuple(capacities)
         self._begin_read = begin_read
-        self.step = 0
+        self.ticks = 0
         self.host_syncs = 0
         self.num_faults = 0
         self.stamp = 1 << OPERATION_BITS  # the epoch, as kernels take it
-        self.reset()
+        self.reset(capacities)
 
-    def reset(self) -> None:
+    def reset(self, capacities: Sequence[int]) -> None:
+        self.capacities = tuple(capacities)
         self.base = list(self.capacities)  # the last credited read, less `net` as it stood when that began
         self.net = [0] * len(self.capacities)  # counted frees less allocations, ever
         self._uncounted = [0] * len(self.capacities)  # the stamp of the latest free that only the device can count
         self._credited = 0  # the stamp of the last credited read
-        self.read_due: int | None = None  # the step whose tick starts the next read
+        self.read_due: int | None = None  # the tick that starts the next read
         self._reads: deque[_Pending] = deque()
         self._faults: list[PoolFault] = []
 
@@ -55,21 +55,21 @@ class Ledger:
             self.settle()
         return count <= self.available(ring)
 
-    def doubt(self, ring: int) -> None:
+    def note_uncounted(self, ring: int) -> None:
         """Note that the ring may hold more than the host has counted."""
         self._uncounted[ring] = self.stamp
-        self.read_due = self.step
+        self.read_due = self.ticks
 
     def tick(self) -> None:
-        if self.read_due is not None and self.read_due <= self.step:
+        if self.read_due is not None and self.read_due <= self.ticks:
             self._start_read()
-        if self._reads and self._reads[0].step <= self.step - READ_DELAY:
+        if self._reads and self._reads[0].tick <= self.ticks - READ_DELAY:
             self._apply(self._reads.popleft())
-        self.step += 1
+        self.ticks += 1
 
-    def end_step(self) -> int:
-        """A tick that reads nothing, for a caller that watches the alarms. Returns a stamp above all so far."""
-        self.step += 1
+    def tick_without_reading(self) -> int:
+        """For a caller that watches the alarms. Returns a stamp above all so far."""
+        self.ticks += 1
         self.stamp += 1 << OPERATION_BITS
         return self.stamp
 
@@ -92,7 +92,7 @@ class Ledger:
             raise first
 
     def _start_read(self) -> None:
-        self._reads.append(_Pending(self._begin_read(), self.step, self.stamp >> OPERATION_BITS, self.net.copy()))
+        self._reads.append(_Pending(self._begin_read(), self.ticks, self.stamp >> OPERATION_BITS, self.net.copy()))
         self.stamp += 1 << OPERATION_BITS
         self.read_due = None
 
@@ -103,15 +103,15 @@ class Ledger:
             base = words[2 * ring + 1] - words[2 * ring] - net
             if base < self.base[ring]:
                 # The host had counted too much, so an allocation since may have been debited and taken nothing.
-                self.doubt(ring)
+                self.note_uncounted(ring)
             self.base[ring] = base
-        if fault := read_fault(words, read.epoch, read.step):
+        if fault := read_fault(words, read.epoch, read.tick):
             self._faults.append(fault)
             self.num_faults += 1
 
 
 class Account:
-    """One face's dealings with the ledger, in pages of `ring` and their peers.
+    """One pool object's dealings with the ledger, in pages of `ring` and their peers.
 
     The peers come from another ring, from the same one, or from none, and then their counts are ignored.
     """
@@ -155,23 +155,14 @@ class Account:
         if self._peer_ring is not None:
             ledger.net[self._peer_ring] -= peers
         if ledger.read_due is None:
-            ledger.read_due = ledger.step + QUIET_TICKS
+            ledger.read_due = ledger.ticks + QUIET_TICKS
 
-    def credit(self, pages: int, peers: int | None = 0) -> None:
-        """`peers` is None where only the device knows."""
+    def credit(self, pages: int | None, peers: int | None = 0) -> None:
+        """A count is None where only the device knows it."""
         ledger = self._ledger
-        ledger.net[self._ring] += pages
-        if peers is None:
-            self.doubt_peers()
-        elif self._peer_ring is not None:
-            ledger.net[self._peer_ring] += peers
-        ledger.read_due = ledger.step
-
-    def doubt(self) -> None:
-        """Note a free of pages and peers that only the device can count."""
-        self._ledger.doubt(self._ring)
-        self.doubt_peers()
-
-    def doubt_peers(self) -> None:
-        if self._peer_ring is not None:
-            self._ledger.doubt(self._peer_ring)
+        for ring, count in ((self._ring, pages), (self._peer_ring, peers)):
+            if ring is not None and count is None:
+                ledger.note_uncounted(ring)
+            elif ring is not None and count:
+                ledger.net[ring] += count
+        ledger.read_due = ledger.ticks

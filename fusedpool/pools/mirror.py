@@ -1,6 +1,6 @@
-"""The host's mirror of a state pool: which entries each row occupies, never their ids.
+"""A state pool's rows, and the host's mirror of them: which entries each row occupies, never their ids.
 
-A row is five bits, so each verb is a pair of tables for `bytes.translate`: the row's next bits, and the entries
+A row is five bits, so each operation is a pair of look-ups for `bytes.translate`: the row's next bits, and the entries
 that it takes or frees.
 """
 
@@ -9,6 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
+import torch
+
+from fusedpool.kernels.ops import States
+from fusedpool.pools.rings import Rings
 
 WORKING, PING, PONG, PONG_IS_NEWEST, TRACKED = 1, 2, 4, 8, 16
 OCCUPIED = WORKING | PING | PONG
@@ -46,9 +50,27 @@ RELEASE = _tabulate(lambda row: 0)
 IS_UNTRACKED = bytes(not row & TRACKED for row in range(256))
 
 
-def bits_of(slots: npt.NDArray[np.int64], newest: npt.NDArray[np.int32]) -> npt.NDArray[np.uint8]:
-    """What the mirror should say of the device's entries, but for TRACKED, which only the host keeps."""
-    bits: npt.NDArray[np.uint8] = ((slots >= 0) @ np.array([WORKING, PING, PONG]) + newest * PONG_IS_NEWEST).astype(
-        np.uint8
-    )
-    return bits
+class StateRows:
+    def __init__(self, rings: Rings, max_rows: int, *, eager: bool) -> None:
+        with torch.inference_mode(False):
+            self.entries = rings.allocate(3 * max_rows, torch.int64).view(max_rows, 3)
+        self.newest = rings.allocate(max_rows, torch.int32)
+        self.words = States(self.entries.data_ptr(), self.newest.data_ptr(), max_rows, int(eager))
+        self.mirror = bytearray(max_rows)
+        self._bits = np.frombuffer(self.mirror, np.uint8)
+        self.reset()
+
+    def reset(self) -> None:
+        self.entries.fill_(-1)
+        self.newest.zero_()
+        self._bits[:] = 0
+
+    def compare(self) -> tuple[npt.NDArray[np.uint8], npt.NDArray[np.bool_]]:
+        """What the mirror should say but for TRACKED, which only the host keeps, and where it does not."""
+        occupied = (self.entries.cpu().numpy() >= 0) @ np.array([WORKING, PING, PONG])
+        actual = (occupied + self.newest.cpu().numpy() * PONG_IS_NEWEST).astype(np.uint8)
+        return actual, actual != self._bits & (TRACKED - 1)
+
+    def relearn(self) -> None:
+        actual, differs = self.compare()
+        self._bits[differs] = actual[differs]

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 import torch
 
 from fusedpool.kernels import layout
-from fusedpool.kernels.backends import BackendChoice
-from fusedpool.kernels.markers import count_mismatches, fill_slots
 from fusedpool.pools.base import DeviceChoice, Pool
 from fusedpool.pools.blocks import KVLayout, StateLayout
 from fusedpool.pools.faults import PoolFault
-from fusedpool.pools.state import StatePool
 from fusedpool.pools.unified import UnifiedPool
 from fusedpool.pools.window import WindowPool
+from fusedpool.runtime import backends
+from fusedpool.runtime.backends import BackendChoice
+from fusedpool.runtime.markers import count_mismatches, fill_slots
 
 Observation = tuple[str, object]
 _PAGE = 8
@@ -31,14 +31,19 @@ def check_backend(device: DeviceChoice = "cpu", backend: BackendChoice = "auto")
     return None
 
 
+backends.start_up_check = check_backend
+
+
 def device_state(pool: Pool) -> list[bytes]:
     """All that lasts on the device between calls."""
     state = pool._core.state
-    tensors = [state.control[: layout.START], *(tensor for ring in state.rings for tensor in (ring.ids, ring.marks))]
+    tensors = [
+        state.control[: layout.word_of(layout.Control.start)],
+        *(tensor for ring in state.rings for tensor in (ring.ids, ring.status)),
+    ]
     tensors += [tensor for tensor in (state.mapping, state.memory) if tensor is not None]
-    states = pool.states if isinstance(pool, UnifiedPool) else pool
-    if isinstance(states, StatePool):
-        tensors += [states.slots, states._entries.newest]
+    if rows := pool._core.state_rows:
+        tensors += [rows.entries, rows.newest]
     # The alarms come last: only a wait for the device makes them final.
     return [tensor.cpu().numpy().tobytes() for tensor in (*tensors, state.alarms)]
 
@@ -84,6 +89,8 @@ def _pages(whole: Pool, pool: WindowPool, num_rows: int) -> Iterator[Observation
     yield _seen("append", whole, pool.append(loose[2::_PAGE], [3] * num_rows, [_PAGE + 1] * num_rows))
     pool.free_window(loose[: 2 * _PAGE].flip(0))
     yield _seen("free_window", whole)
+    pool.evict_segments([loose[3 * _PAGE : 4 * _PAGE + 1].int(), loose[6 * _PAGE :]])
+    yield _seen("evict_segments", whole)
     peers = pool.window.alloc(_PAGE)
     pool.remap(loose[:_PAGE], loose[:_PAGE] * 0 if peers is None else peers)
     yield _seen("remap", whole)

@@ -6,12 +6,12 @@ from types import MappingProxyType
 
 import torch
 
-from fusedpool.kernels.arguments import check_count, check_table
 from fusedpool.pools.leaks import Balance, Owner, check_balances
-from fusedpool.pools.page import PagePool
+from fusedpool.pools.pages import PagePool
 from fusedpool.pools.state import StatePool
 from fusedpool.pools.window import WindowPool
 from fusedpool.profiles import ranges
+from fusedpool.runtime.checks import check_count, describe_table
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -35,7 +35,7 @@ class Sessions:
             raise TypeError("Sessions takes a PagePool or WindowPool and perhaps a StatePool; a UnifiedPool has both")
         if states is not None and states.device != pages.device:
             raise ValueError(f"the pages are on {pages.device}, but the states are on {states.device}")
-        check_table(table, pages.device)
+        describe_table(table, pages.device)
         self._table, self._pages, self._states = table, pages, states
         self._num_rows = len(table) if states is None else min(len(table), states.max_requests)
         self._idle: dict[Hashable, Holding] = {}
@@ -113,10 +113,7 @@ class Sessions:
             Owner([], cached_slots, cached_states),
             *(Owner([(h.row, h.start, h.length) for h in group], (), ()) for group in (running, self._idle.values())),
         ]
-        arguments = self._table, self._pages, self._states, owners
-        if ranges.active:
-            return ranges.within("check_leaks", None, check_balances, *arguments)
-        return check_balances(*arguments)
+        return ranges.within("check_leaks", None, check_balances, self._table, self._pages, self._states, owners)
 
     def _check_bounds(self, holding: Holding) -> None:
         if not isinstance(holding, Holding):
@@ -134,10 +131,7 @@ class Sessions:
             raise ValueError(f"session {key!r} holds row {self._rows[key]}, not row {holding.row}")
 
     def _end(self, ending: Mapping[Hashable, Holding]) -> None:
-        if ranges.active:
-            ranges.within("end_sessions", ending, self._release, ending)
-        else:
-            self._release(ending)
+        ranges.within("end_sessions", ending, self._release, ending)
 
     def _release(self, ending: Mapping[Hashable, Holding]) -> None:
         holdings = ending.values()

@@ -1,32 +1,27 @@
 """Recurrent state slots: a working slot and a ping-pong pair of checkpoints per request."""
 
-from functools import partial
 from typing import Literal, Self
 
-import numpy as np
-import numpy.typing as npt
 import torch
 
-from fusedpool.kernels import layout
-from fusedpool.kernels._planner import translate_rows
-from fusedpool.kernels.arguments import HostInts, StateRows, check_count, check_index, plan_rows, plan_segments
-from fusedpool.kernels.backends import BackendChoice
+from fusedpool.kernels import layout, ops
 from fusedpool.kernels.layout import Kind
-from fusedpool.kernels.state import Entries, Ring, Side
+from fusedpool.kernels.ops import Index, Operation
 from fusedpool.pools import mirror
-from fusedpool.pools.audit import audit_entries
-from fusedpool.pools.base import Core, DeviceChoice, Pool, verb
+from fusedpool.pools.base import Core, DeviceChoice, Pool, pool_call
 from fusedpool.pools.ledger import Account
+from fusedpool.runtime._native import plan_rows, plan_segments, store_rows, vector
+from fusedpool.runtime.backends import BackendChoice
+from fusedpool.runtime.checks import MAX_ROWS, HostInts, check_count
 
 Policy = Literal["lazy", "eager"]
 STATE_OPERATIONS = ("acquire", "track", "commit", "donate", "release_states", "held", "alloc", "free", "free_segments")
-MAX_REQUESTS = 1 << 24
 
 
 def check_requests(max_requests: int, policy: Policy) -> int:
     if not isinstance(policy, str) or policy not in mirror.ACQUIRE:
         raise ValueError(f"policy must be 'lazy' or 'eager', not {policy!r}")
-    return check_count("max_requests", max_requests, 1, MAX_REQUESTS)
+    return check_count("max_requests", max_requests, 1, MAX_ROWS)
 
 
 class StatePool(Pool):
@@ -63,21 +58,13 @@ class StatePool(Pool):
         state, ring = core.state, core.state.rings[0]
         self._policy: Policy = policy
         self._account = Account(core.ledger, ring.number)
-        self._view = state.view(1, Side(ring, Kind.STATE))
-        self._donated = state.view(1, Side(ring, Kind.DONATED))
-        with torch.inference_mode(False):
-            slots = state.allocate(3 * max_requests, torch.int64).view(max_requests, 3)
-        self._entries = Entries(slots, state.allocate(max_requests, torch.int32), policy == "eager")
-        self._mirror = bytearray(max_requests)
-        bits = np.frombuffer(self._mirror, np.uint8)
-        core.resets.append(partial(_reset, self._entries, bits))
-        core.audits.append(partial(_audit, self._entries, bits, ring))
-        core.recoveries.append(partial(_relearn, self._entries, bits))
-        core.resets[-1]()
+        self._view, self._donated = state.view(1, ring, Kind.STATE), state.view(1, ring, Kind.DONATED)
+        self._rows = core.state_rows = mirror.StateRows(state, max_requests, eager=policy == "eager")
+        self._mirror = self._rows.mirror
 
     @property
     def num_slots(self) -> int:
-        return self._view.main.ring.capacity
+        return self._view.pages.capacity
 
     @property
     def max_requests(self) -> int:
@@ -95,91 +82,91 @@ class StatePool(Pool):
     @property
     def slots(self) -> torch.Tensor:
         """[max_requests, 3] int64: working slot, ping, pong; -1 where nothing is held. Read it, but never write it."""
-        return self._entries.slots
+        return self._rows.entries
 
     def available(self) -> int:
         """A lower bound on the free slots; exact after `settle()`."""
         return self._account.available()
 
-    @verb
+    @pool_call
     def fits(self, n: int) -> bool:
         """Whether `n` slots are free. Waits for the device only before a no that might be wrong."""
         return self._account.fits(check_count("n", n))
 
-    @verb
+    @pool_call
     def needs(self, rows: HostInts) -> int:
         """How many slots `acquire(rows)` would take."""
-        return mirror.ACQUIRE[self._policy].moved(plan_rows(self._mirror, self._device, rows, None, distinct=True).bits)
+        return mirror.ACQUIRE[self._policy].moved(plan_rows(self._device, self._mirror, rows, None, True)[1])
 
-    @verb
+    @pool_call
     def acquire(self, rows: HostInts, *, rows_device: torch.Tensor | None = None) -> bool:
         """Give each row a working slot and its checkpoints, less what it holds already. False if those do not fit."""
-        planned = plan_rows(self._mirror, self._device, rows, rows_device, distinct=True)
+        packed, bits, copy = plan_rows(self._device, self._mirror, rows, rows_device, True)
         transition = mirror.ACQUIRE[self._policy]
-        count = transition.moved(planned.bits)
+        count = transition.moved(bits)
         if not self._account.fits(count):
             return False
         if count:
-            self._backend.acquire(self._view, self._begin("acquire"), self._entries, planned, count)
+            self._launch_on_rows(ops.acquire, packed, copy, count)
             self._account.debit(count)
-            translate_rows(self._mirror, planned.packed, transition.after)
+            store_rows(self._mirror, packed, bits.translate(transition.after))
         return True
 
-    @verb
+    @pool_call
     def track(self, rows: HostInts, *, rows_device: torch.Tensor | None = None) -> torch.Tensor | None:
         """At a track boundary: the slot for each row's next checkpoint, taken now where it has none. Or None."""
-        planned = plan_rows(self._mirror, self._device, rows, rows_device, distinct=True)
-        count = mirror.TRACK.moved(planned.bits)
+        packed, bits, copy = plan_rows(self._device, self._mirror, rows, rows_device, True)
+        count = mirror.TRACK.moved(bits)
         if not self._account.fits(count):
             return None
-        out = self._empty(planned.num_rows)
-        if planned.num_rows:
-            self._backend.track(self._view, self._begin("track"), self._entries, planned, count, out)
+        out = self._empty(len(bits))
+        if bits:
+            self._launch_on_rows(ops.track, packed, copy, count, out.data_ptr())
             self._account.debit(count)
-            translate_rows(self._mirror, planned.packed, mirror.TRACK.after)
+            store_rows(self._mirror, packed, bits.translate(mirror.TRACK.after))
         return out
 
-    @verb
+    @pool_call
     def commit(self, rows: HostInts, *, rows_device: torch.Tensor | None = None) -> None:
         """Each row's tracked entry is now its newest checkpoint. A lazy pool frees the old one."""
-        planned = plan_rows(self._mirror, self._device, rows, rows_device, distinct=True)
-        if not planned.num_rows:
-            return
-        if (untracked := planned.bits.translate(mirror.IS_UNTRACKED).find(1)) >= 0:
-            row = memoryview(planned.packed).cast("i")[untracked]
-            raise ValueError(f"row {row} has no tracked checkpoint; call track first")
-        self._backend.commit(self._view, self._begin("commit"), self._entries, planned)
-        self._note_free(mirror.COMMIT[self._policy], planned)
+        packed, bits, copy = plan_rows(self._device, self._mirror, rows, rows_device, True)
+        if (untracked := bits.translate(mirror.IS_UNTRACKED).find(1)) >= 0:
+            raise ValueError(
+                f"row {memoryview(packed).cast('i')[untracked]} has no tracked checkpoint; call track first"
+            )
+        if bits:
+            self._launch_on_rows(ops.commit, packed, copy)
+            self._note_free(mirror.COMMIT[self._policy], packed, bits)
 
-    @verb
+    @pool_call
     def donate(self, rows: HostInts, *, rows_device: torch.Tensor | None = None) -> torch.Tensor:
         """Take each row's newest checkpoint out of it, for a prefix cache; -1 where it has none."""
-        planned = plan_rows(self._mirror, self._device, rows, rows_device, distinct=True)
-        out = self._empty(planned.num_rows)
-        if planned.num_rows:
-            self._backend.donate(self._view, self._begin("donate"), self._entries, planned, out)
-            translate_rows(self._mirror, planned.packed, mirror.DONATE.after)
+        packed, bits, copy = plan_rows(self._device, self._mirror, rows, rows_device, True)
+        out = self._empty(len(bits))
+        if bits:
+            self._launch_on_rows(ops.donate, packed, copy, out.data_ptr())
+            store_rows(self._mirror, packed, bits.translate(mirror.DONATE.after))
         return out
 
-    @verb
+    @pool_call
     def release(self, rows: HostInts, *, rows_device: torch.Tensor | None = None) -> None:
         """Free all that the rows hold. Where nothing is held, nothing is done."""
-        planned = plan_rows(self._mirror, self._device, rows, rows_device, distinct=False)
-        if planned.bits.count(0) < planned.num_rows:
-            self._backend.release_states(self._view, self._begin("release"), self._entries, planned)
-            self._note_free(mirror.RELEASE, planned)
+        packed, bits, copy = plan_rows(self._device, self._mirror, rows, rows_device, False)
+        if bits.count(0) < len(bits):
+            self._launch_on_rows(ops.release_states, packed, copy, named=ops.release)
+            self._note_free(mirror.RELEASE, packed, bits)
 
-    @verb
+    @pool_call
     def held(self, rows: HostInts, *, rows_device: torch.Tensor | None = None) -> torch.Tensor:
         """How many slots the rows hold, counted on the device: a scalar tensor."""
-        planned = plan_rows(self._mirror, self._device, rows, rows_device, distinct=False)
+        packed, bits, copy = plan_rows(self._device, self._mirror, rows, rows_device, False)
         out = self._empty(1)
-        if not planned.num_rows:
+        if not bits:
             return out.zero_()[0]
-        self._backend.held(self._view, self._begin("held"), self._entries, planned, out)
+        self._launch_on_rows(ops.held, packed, copy, out.data_ptr())
         return out[0]
 
-    @verb
+    @pool_call
     def alloc(self, num_slots: int) -> torch.Tensor | None:
         """Slots that belong to no row, like donated ones. Or None."""
         num_slots = check_count("num_slots", num_slots)
@@ -187,43 +174,31 @@ class StatePool(Pool):
             return None
         out = self._empty(num_slots)
         if num_slots:
-            self._backend.alloc(self._donated, self._begin("alloc"), num_slots, out)
+            self._launch(ops.alloc, self._donated, num_slots, num_slots, 0, out.data_ptr())
             self._account.debit(num_slots)
         return out
 
-    @verb
+    @pool_call
     def free(self, slots: torch.Tensor, *, counted: bool = False) -> None:
         """Take donated slots back; -1 is skipped. A slot that a row still holds is a fault, and stays with its row.
 
         `counted` promises that every entry is a different donated slot, so that they count at once.
         """
-        slots = check_index("slots", slots, self._device)
-        count = slots.numel()
+        index, count, flat = vector(self._device, "slots", slots)
         if count and counted:
-            self._backend.free_segments(self._donated, self._begin("free"), plan_segments((slots,), 1, self._device))
+            self._launch(ops.free_segments, self._donated, plan_segments(self._device, 1, [flat])[0], named=ops.free)
             self._account.credit(count)
         elif count:
-            self._account.doubt()
-            self._backend.free(self._donated, self._begin("free"), slots)
+            self._account.credit(None)
+            self._launch(ops.free, self._donated, index, count)
 
-    def _note_free(self, transition: mirror.Transition, planned: StateRows) -> None:
-        if count := transition.moved(planned.bits):
+    def _launch_on_rows(
+        self, op: Operation, packed: bytes, copy: Index | None, *args: int, named: Operation | None = None
+    ) -> None:
+        rows = copy or (self._device.upload(packed), 4)
+        self._launch(op, self._view, self._rows.words, rows, len(packed) // 4, *args, named=named)
+
+    def _note_free(self, transition: mirror.Transition, packed: bytes, bits: bytes) -> None:
+        if count := transition.moved(bits):
             self._account.credit(count)
-        translate_rows(self._mirror, planned.packed, transition.after)
-
-
-def _reset(entries: Entries, bits: npt.NDArray[np.uint8]) -> None:
-    entries.slots.fill_(-1)
-    entries.newest.zero_()
-    bits[:] = 0
-
-
-def _audit(entries: Entries, bits: npt.NDArray[np.uint8], ring: Ring, _: Core) -> None:
-    slots = entries.slots.cpu().numpy()
-    differing = np.flatnonzero(mirror.bits_of(slots, entries.newest.cpu().numpy()) != bits & (mirror.TRACKED - 1))
-    audit_entries(slots, ring, differing)
-
-
-def _relearn(entries: Entries, bits: npt.NDArray[np.uint8]) -> None:
-    actual = mirror.bits_of(entries.slots.cpu().numpy(), entries.newest.cpu().numpy())
-    np.copyto(bits, actual, where=actual != bits & (mirror.TRACKED - 1))
+        store_rows(self._mirror, packed, bits.translate(transition.after))

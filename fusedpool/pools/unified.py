@@ -4,23 +4,21 @@ from collections.abc import Mapping
 
 import torch
 
-from fusedpool.kernels.arguments import check_count
-from fusedpool.kernels.backends import BackendChoice
 from fusedpool.kernels.layout import Kind
-from fusedpool.kernels.state import Side
 from fusedpool.pools import blocks
-from fusedpool.pools.base import Core, DeviceChoice, Pool, verb
+from fusedpool.pools.base import Core, DeviceChoice, Pool, pool_call
 from fusedpool.pools.blocks import KVLayout, Record, StateLayout
-from fusedpool.pools.page import PagePool
-from fusedpool.pools.paged import PAGE_OPERATIONS, check_pages
+from fusedpool.pools.pages import PAGE_OPERATIONS, PagePool, check_pages
 from fusedpool.pools.state import STATE_OPERATIONS, Policy, StatePool, check_requests
 from fusedpool.pools.window import WINDOW_OPERATIONS, WindowPool
+from fusedpool.runtime.backends import BackendChoice
+from fusedpool.runtime.checks import check_count
 
 
 class UnifiedPool(Pool):
     """Up to `num_bytes` of equal blocks in one ring. A block is a full page, a window page or a state slot.
 
-    `pages` and `states` have the verbs of the static pools. What one frees serves the other at once, and a block that
+    `pages` and `states` have the calls of the static pools. What one frees serves the other at once, and a block that
     changes kind is zeroed by the launch that takes it. Unless given, `page_size` is the multiple of `page_multiple`
     that wastes least.
     """
@@ -64,7 +62,7 @@ class UnifiedPool(Pool):
         super().__init__(core)
         self._pages: PagePool | WindowPool
         if window is None:
-            self._pages = PagePool._over(core, core.state.view(page_size, Side(core.state.rings[0], Kind.FULL)))
+            self._pages = PagePool._over(core, core.state.view(page_size, core.state.rings[0], Kind.FULL))
         else:
             self._pages = WindowPool._over(core, page_size)
         self._states = StatePool._over(core, max_requests, policy)
@@ -111,7 +109,7 @@ class UnifiedPool(Pool):
         """A lower bound on the tokens that fit, were all free blocks to become pages."""
         return self._pages.available()
 
-    @verb
+    @pool_call
     def fits(self, n: int, *, window_tokens: int | None = None, state_slots: int = 0) -> bool:
         """Whether `n` tokens and the rest fit together. With a window side, `window_tokens` is `n` unless given."""
         windowed = len(self._kv) > 1

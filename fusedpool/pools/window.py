@@ -1,37 +1,30 @@
 """Full-attention pages, each with a sliding-window peer that can be given up early."""
 
 from collections.abc import Iterable, Sequence
-from typing import Self
+from typing import Any, Self
 
 import torch
 
-from fusedpool.kernels.arguments import EVICT, Copies, HostInts, check_count, check_index, plan_batch
-from fusedpool.kernels.backends import BackendChoice
+from fusedpool.kernels import ops
 from fusedpool.kernels.layout import Kind
-from fusedpool.kernels.state import Side
-from fusedpool.pools.audit import audit_mapping
-from fusedpool.pools.base import Core, DeviceChoice, verb
-from fusedpool.pools.page import PagePool
-from fusedpool.pools.paged import PAGE_OPERATIONS, PagedPool, check_pages
+from fusedpool.pools.base import Core, DeviceChoice, pool_call
+from fusedpool.pools.pages import PAGE_OPERATIONS, KVPool, PagePool, check_pages
 from fusedpool.profiles import ranges
+from fusedpool.runtime._native import EVICT, plan, vector
+from fusedpool.runtime.backends import BackendChoice
+from fusedpool.runtime.checks import HostInts, check_count
 
-WINDOW_OPERATIONS = (*PAGE_OPERATIONS, "evict", "free_window", "remap", "translate")
-
-
-def _tail_copy(window_starts: HostInts | None, copy: torch.Tensor | None) -> Copies:
-    if window_starts is None and copy is not None:
-        raise ValueError("window_starts_device needs window_starts, its host copy")
-    return () if window_starts is None else (copy,)
+WINDOW_OPERATIONS = (*PAGE_OPERATIONS, "evict", "evict_segments", "free_window", "remap", "translate")
 
 
 class _OneSide(PagePool):
-    def _begin(self, operation: str) -> int:
+    def _launch(self, *args: Any, **kwargs: Any) -> None:
         self._core.sides_apart = True
-        return super()._begin(operation)
+        super()._launch(*args, **kwargs)
 
 
-class WindowPool(PagedPool):
-    """The verbs of `PagePool` on both sides at once. Slots are full slots; `translate` gives their window slots.
+class WindowPool(KVPool):
+    """The calls of `PagePool` on both sides at once. Slots are full slots; `translate` gives their window slots.
 
     `full` and `window` are each side alone, as a `PagePool` in that side's own slots.
     """
@@ -62,14 +55,13 @@ class WindowPool(PagedPool):
 
     def _attach(self, core: Core, page_size: int) -> None:
         state = core.state
-        full, window = Side(state.rings[0], Kind.FULL), Side(state.rings[-1], Kind.WINDOW)
-        view = state.view(page_size, full, window, mapped=True)
-        super().__init__(core, view)
+        full, window = state.rings[0], state.rings[-1]
+        core.window_view = state.view(page_size, full, Kind.FULL, window, mapped=True)
+        super().__init__(core, core.window_view)
         assert state.mapping is not None
         self._mapping = state.mapping
-        self._full = _OneSide._over(core, state.view(page_size, full, mapped=True))
-        self._window = _OneSide._over(core, state.view(page_size, window))
-        core.audits.append(lambda audited: audit_mapping(view, allow_unmapped=audited.sides_apart))
+        self._full = _OneSide._over(core, state.view(page_size, full, Kind.FULL, mapped=True))
+        self._window = _OneSide._over(core, state.view(page_size, window, Kind.WINDOW))
 
     @property
     def full(self) -> PagePool:
@@ -86,11 +78,16 @@ class WindowPool(PagedPool):
         """What `translate` reads: int64, one entry per full slot, then a -1. Read it, but never write it."""
         return self._mapping
 
-    @verb
+    @pool_call
+    def resize(self, full_pages: int, window_pages: int) -> None:
+        """`clear()`, and use only the first so many pages from now on: at most as many as the pool was built with."""
+        self._reset(window_pages=(self._window._view.pages.number, window_pages), full_pages=(0, full_pages))
+
+    @pool_call
     def extend(
         self,
         table: torch.Tensor,
-        rows: HostInts,
+        rows: HostInts | None,
         old_lens: HostInts,
         new_lens: HostInts,
         *,
@@ -104,12 +101,10 @@ class WindowPool(PagedPool):
 
         With `window_starts`, only a row's tail gets window pages: its fresh pages from `floor(window_start / P)` on.
         """
-        copies: Copies = (rows_device, old_lens_device, new_lens_device)
-        if window_starts is not None or window_starts_device is not None:
-            copies += _tail_copy(window_starts, window_starts_device)
-        return self._extend(table, rows, old_lens, new_lens, window_starts, copies)
+        lens = (old_lens, old_lens_device), (new_lens, new_lens_device)
+        return self._extend(table, (rows, rows_device), *lens, (window_starts, window_starts_device))
 
-    @verb
+    @pool_call
     def append(
         self,
         last_slots: torch.Tensor,
@@ -122,10 +117,10 @@ class WindowPool(PagedPool):
         window_starts_device: torch.Tensor | None = None,
     ) -> torch.Tensor | None:
         """`extend` with no table. A row's last slot is read only where its old length ends inside a page."""
-        copies = (old_lens_device, new_lens_device, *_tail_copy(window_starts, window_starts_device))
-        return self._append(last_slots, old_lens, new_lens, window_starts, copies)
+        lens = (old_lens, old_lens_device), (new_lens, new_lens_device)
+        return self._append(last_slots, *lens, (window_starts, window_starts_device))
 
-    @verb
+    @pool_call
     def step(
         self,
         table: torch.Tensor,
@@ -140,13 +135,13 @@ class WindowPool(PagedPool):
         `release` is (rows, starts, ends), and perhaps `evicted`; `evict` is (rows, starts, ends). If the decode does
         not fit, the result is None and the frees are done all the same.
         """
-        return self._step(table, rows, new_lens, release, evict)
+        return self._step(table, (rows, None), (new_lens, None), release, evict)
 
-    @verb
+    @pool_call
     def release(
         self,
         table: torch.Tensor,
-        rows: HostInts,
+        rows: HostInts | None,
         starts: HostInts,
         ends: HostInts,
         *,
@@ -159,21 +154,22 @@ class WindowPool(PagedPool):
 
         `evicted` gives each row's eviction point, so that its peers count at once and not two ticks later.
         """
-        self._release(table, rows, starts, ends, evicted, (rows_device, starts_device, ends_device))
+        self._release(table, (rows, rows_device), (starts, starts_device), (ends, ends_device), evicted=evicted)
 
-    @verb
+    @pool_call
     def free_segments(self, tensors: Iterable[torch.Tensor], *, peers_live: bool = False) -> None:
         """Free runs of slots that each begin a page, and the window peers that they still have.
 
         `peers_live` promises that none was evicted, so that the peers count at once.
         """
-        self._free_segments(tensors, peers_live=peers_live)
+        if num_pages := self._launch_on_segments(ops.free_segments, tensors):
+            self._account.credit(num_pages, num_pages if peers_live else None)
 
-    @verb
+    @pool_call
     def evict(
         self,
         table: torch.Tensor,
-        rows: HostInts,
+        rows: HostInts | None,
         starts: HostInts,
         ends: HostInts,
         *,
@@ -182,48 +178,49 @@ class WindowPool(PagedPool):
         ends_device: torch.Tensor | None = None,
     ) -> None:
         """Free the window peers of pages `floor(start / P)` up to `floor(end / P)` of each row."""
-        copies = (rows_device, starts_device, ends_device)
-        batch = plan_batch(EVICT, self._page_size, self._device, table, rows, starts, ends, None, copies)
+        part = EVICT, (rows, rows_device), (starts, starts_device), (ends, ends_device)
+        words, batch = plan(self._device, self._page_size, self._windowed, table, part)
         if batch.num_pages:
-            self._backend.evict(self._view, self._begin("evict"), table, batch, copies)
+            self._launch(ops.evict, self._view, words, batch)
             self._account.credit(0, batch.num_pages)
 
-    @verb
+    @pool_call
+    def evict_segments(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Free the window peers of runs of slots that each begin a page. They count at once."""
+        if num_pages := self._launch_on_segments(ops.evict_segments, tensors):
+            self._account.credit(0, num_pages)
+
+    @pool_call
     def free_window(self, slots: torch.Tensor) -> None:
         """Free the window peer of each page that `slots` touch, where it still has one."""
-        slots = check_index("slots", slots, self._device)
-        if slots.numel():
-            self._account.doubt_peers()
-            self._backend.free_window(self._view, self._begin("free_window"), slots)
+        index, count, _kept = vector(self._device, "slots", slots)
+        if count:
+            self._account.credit(0, None)
+            self._launch(ops.free_window, self._view, index, count)
 
-    @verb
+    @pool_call
     def remap(self, slots: torch.Tensor, window_slots: torch.Tensor) -> None:
         """Point each page that `slots` touch at the page of the matching window slot, or at nothing for a 0.
 
         No other page may map to that window page; only `audit()` can tell if one does.
         A former peer stays held: free it first with `free_window`, or afterwards through `window`.
         """
-        slots = check_index("slots", slots, self._device)
-        window_slots = check_index("window_slots", window_slots, self._device)
-        if slots.numel() != window_slots.numel():
-            raise ValueError(f"window_slots has {window_slots.numel()} entries, but slots has {slots.numel()}")
-        if slots.numel():
+        index, count, _kept = vector(self._device, "slots", slots)
+        window_index, window_count, _also_kept = vector(self._device, "window_slots", window_slots)
+        if count != window_count:
+            raise ValueError(f"window_slots has {window_count} entries, but slots has {count}")
+        if count:
             self._core.sides_apart = True
-            self._backend.remap(self._view, self._begin("remap"), slots, window_slots)
+            self._launch(ops.remap, self._view, index, window_index, count)
 
     def translate(self, slots: torch.Tensor) -> torch.Tensor:
         """The window slots of `slots`, in the same shape: 0 where evicted, -1 for -1. Orders no streams."""
-        if ranges.active:
-            return ranges.within("translate", slots, self._translate, slots)
-        return self._translate(slots)
-
-    def _translate(self, slots: torch.Tensor) -> torch.Tensor:
-        flat = check_index("slots", slots, self._device)
-        count = flat.numel()
-        out = self._empty(count)
-        if count:
-            self._backend.translate(self._mapping, flat, out)
-        return out if flat is slots else out.view(slots.shape)
+        return ranges.within("translate", slots, self._peers_of, slots)
 
     def _peers_of(self, slots: torch.Tensor) -> torch.Tensor:
-        return self.translate(slots)
+        index, count, flat = vector(self._device, "slots", slots)
+        out = self._empty(count)
+        if count:
+            args = self._mapping.data_ptr(), self._mapping.numel() - 1, index, count, out.data_ptr()
+            self._launcher.launch(ops.translate, self._view.weights, args)
+        return out if flat is slots else out.view(slots.shape)

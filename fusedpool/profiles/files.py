@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 
-from fusedpool.profiles.kineto import GZIP_MAGIC, read_kineto
-from fusedpool.profiles.nsys import read_nsys
-from fusedpool.profiles.rocprof import process_of, read_rocprof
+from fusedpool.profiles.readers.kineto import GZIP_MAGIC, read_kineto
+from fusedpool.profiles.readers.nsys import read_nsys
+from fusedpool.profiles.readers.rocprof import process_of, read_rocprof
 from fusedpool.profiles.summary import Summary, Tally
 from fusedpool.profiles.timeline import NotAProfile, ProfileError, Timeline
 

@@ -1,7 +1,4 @@
-"""Opens a range named `fusedpool.<operation>`, with the call's size, in every profiler that may be listening.
-
-Callers test `ranges.active` themselves, before any call into this module, so that ranges cost one test when off.
-"""
+"""Opens a range named `fusedpool.<operation>`, with the call's size, in every profiler that may be listening."""
 
 import inspect
 import operator
@@ -40,7 +37,9 @@ def profile_ranges() -> Iterator[None]:
 
 
 def within(operation: str, sized: object, function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
-    """Call `function` inside a range whose size is that of `sized`."""
+    """Call `function` inside a range whose size is that of `sized`, if ranges are on."""
+    if not active:
+        return function(*args, **kwargs)
     name, size = PREFIX + operation, _size_of(sized)
     closers = []
     try:

@@ -6,9 +6,9 @@ from typing import TypeVar
 
 import numpy as np
 
-from fusedpool.kernels.backends import BackendChoice
 from fusedpool.pools.state import Policy
 from fusedpool.replay.trace import Ints, ReplayError, Trace
+from fusedpool.runtime.backends import BackendChoice
 
 MAX_POOL_TOKENS = 1 << 27
 MAX_STATE_SLOTS = 1 << 20

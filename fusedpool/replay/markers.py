@@ -4,10 +4,10 @@ import numpy as np
 import torch
 
 from fusedpool import WindowPool, count_mismatches, fill_slots
-from fusedpool.kernels.backends import BackendChoice
 from fusedpool.replay.batch import Batch
 from fusedpool.replay.pools import Pools
 from fusedpool.replay.trace import Ints
+from fusedpool.runtime.backends import BackendChoice
 
 
 class Markers:

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 
 from fusedpool import KVLayout, PagePool, StateLayout, StatePool, UnifiedPool, WindowPool
-from fusedpool.kernels.device import resolve_device
 from fusedpool.replay.config import Config, Sizes
 from fusedpool.replay.trace import ReplayError
+from fusedpool.runtime.device import resolve_device
 
 # The least that a token can take: one int64 each of K and V, aligned to 16 bytes.
 _TOKEN = KVLayout(layers=1, heads=1, head_dim=1, dtype=torch.int64)

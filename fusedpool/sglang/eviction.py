@@ -6,11 +6,11 @@ from typing import Any
 from sglang.srt.mem_cache.kv.alloc.demand import retained_window_tokens, window_retire_to
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
-from fusedpool.sglang.frees import FreeQueue
+from fusedpool.sglang.frees import SchedulerQueue
 from fusedpool.sglang.storage import WINDOW
 
 
-def evict_decoding(frees: FreeQueue, cache: Any, reqs: Sequence[Any], interval: int) -> bool:
+def evict_decoding(frees: SchedulerQueue, cache: Any, reqs: Sequence[Any], interval: int) -> bool:
     """Queue the pages behind the window of each request that is `interval` tokens past it. True if there were any."""
     ((name, window),) = cache.window_lengths()
     page_size, shares = frees.page_size, cache.supports_prefix_sharing()

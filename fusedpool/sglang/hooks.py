@@ -9,13 +9,13 @@ from sglang.srt.environ import envs
 from sglang.srt.mem_cache.kv.alloc.demand import window_retire_interval, windows_retire_by_forward
 from sglang.srt.plugins.hook_registry import HookRegistry, HookSource, HookType
 
-from fusedpool.sglang.allocators import Adapter
 from fusedpool.sglang.eviction import evict_decoding, unlock_prompts
+from fusedpool.sglang.mamba import SlotAdapter
+from fusedpool.sglang.pages import Adapter
 from fusedpool.sglang.rank import Rank
-from fusedpool.sglang.slots import SlotAdapter
 from fusedpool.sglang.status import NAME
 from fusedpool.sglang.storage import release_row
-from fusedpool.sglang.window import WindowAdapter
+from fusedpool.sglang.swa import WindowAdapter
 
 Method = Callable[..., Any]
 

@@ -4,18 +4,18 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_observability, get_parallel
 
-from fusedpool.sglang.allocators import Adapter
-from fusedpool.sglang.frees import FreeQueue
+from fusedpool.sglang.frees import SchedulerQueue
+from fusedpool.sglang.mamba import SlotAdapter
 from fusedpool.sglang.metrics import Metrics
+from fusedpool.sglang.pages import Adapter
 from fusedpool.sglang.recovery import Recovery
 from fusedpool.sglang.reserve import Admission
-from fusedpool.sglang.slots import SlotAdapter
 from fusedpool.sglang.status import DISABLE_RESERVE, STOP_ON_FAULT, switched_on
 
 _STEPS_BETWEEN_METRICS = 32
 
 
-def queues_of(allocator: Any) -> list[FreeQueue]:
+def queues_of(allocator: Any) -> list[SchedulerQueue]:
     """The KV pool's queue and the state pool's, or none where stock serves."""
     if not isinstance(allocator, Adapter):
         return []

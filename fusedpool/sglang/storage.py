@@ -10,7 +10,8 @@ from sglang.srt.mem_cache.base_swa_memory_pool import BaseSWAKVPool
 from sglang.srt.mem_cache.kv.advance import advance_tracking, coalesce_ranges, retire_window_rows
 from sglang.srt.mem_cache.static_kv_storage import StaticKVStorage
 
-from fusedpool.sglang.frees import FreeQueue, Target
+from fusedpool.pools.free_queue import Target
+from fusedpool.sglang.frees import SchedulerQueue
 
 WINDOW: str = BaseSWAKVPool.WINDOW_SUB_POOL
 
@@ -74,7 +75,7 @@ class BatchingStorage(StaticKVStorage):  # type: ignore[misc]
         self._allocator.frees.add_run(target, slots, owned=slots.dtype is torch.int64)
 
 
-def release_row(frees: FreeQueue, kv: Any, ranges: list[tuple[int, int]]) -> bool:
+def release_row(frees: SchedulerQueue, kv: Any, ranges: list[tuple[int, int]]) -> bool:
     """Queue these ranges of a request's row. False, with nothing queued, if a bound is not one that stock accepts."""
     page_size, width = frees.page_size, frees.requests.req_to_token.shape[1]
     ranges = [(start, end) for start, end in coalesce_ranges(ranges) if start < end]

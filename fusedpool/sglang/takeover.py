@@ -5,12 +5,12 @@ from typing import Any
 from sglang.srt.mem_cache.allocator.token import TokenToKVPoolAllocator
 from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 
-from fusedpool.pools.page import PagePool
+from fusedpool.pools.pages import PagePool
 from fusedpool.pools.window import WindowPool
-from fusedpool.sglang.allocators import PagedAdapter, TokenAdapter
-from fusedpool.sglang.frees import FreeQueue
-from fusedpool.sglang.slots import SlotAdapter
-from fusedpool.sglang.window import WindowAdapter
+from fusedpool.sglang.frees import SchedulerQueue
+from fusedpool.sglang.mamba import SlotAdapter
+from fusedpool.sglang.pages import PagedAdapter, TokenAdapter
+from fusedpool.sglang.swa import WindowAdapter
 
 
 class Takeover:
@@ -29,7 +29,7 @@ class Takeover:
 
     def commit(self) -> None:
         allocator, requests = self._allocator, self._requests
-        requests.fusedpool_frees = frees = FreeQueue(self._kv, requests)
+        requests.fusedpool_frees = frees = SchedulerQueue(self._kv, requests)
         if allocator.has_window_pool:
             WindowAdapter.adopt(allocator, frees)
         elif isinstance(allocator, TokenToKVPoolAllocator):
@@ -37,7 +37,7 @@ class Takeover:
         else:
             PagedAdapter.adopt(allocator, frees)
         if self._states is not None:
-            SlotAdapter.adopt(allocator.state_slots, FreeQueue(self._states))
+            SlotAdapter.adopt(allocator.state_slots, SchedulerQueue(self._states))
         allocator._static_kv_storage = kv_storage_of(requests, allocator)  # The adapter makes it a batching one.
 
     def describe(self) -> str:

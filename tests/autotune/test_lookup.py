@@ -5,7 +5,7 @@ import torch
 
 from fusedpool import BackendError, PagePool, StatePool
 from fusedpool.kernels import backends, identity, lookup
-from fusedpool.kernels.settings import ANY_WORK, Bucket, Setting
+from fusedpool.tuning.settings import ANY_WORK, Bucket, Setting
 from tests.rig import tools
 from tests.rig.tables import A100, H100, MI300X, described_gpu, watch_launches
 

@@ -12,7 +12,7 @@ from tests.rig.tools import ROOT
 PARENT = """
 import os, signal
 from fusedpool.autotune.resources import Target, compile_all
-from fusedpool.kernels.settings import Setting
+from fusedpool.tuning.settings import Setting
 for _ in compile_all(Target("sm_90"), [("free", Setting("cpu"))]):
     print("ready", flush=True)
     os.kill(os.getpid(), signal.SIGKILL)

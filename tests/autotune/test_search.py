@@ -13,12 +13,12 @@ from fusedpool.autotune.contest import Contest
 from fusedpool.autotune.space import candidates
 from fusedpool.autotune.traffic import Traffic
 from fusedpool.autotune.workloads import forms_of, sizes_for
-from fusedpool.kernels.backends import load_kernel
-from fusedpool.kernels.device import open_device
-from fusedpool.kernels.launcher import Launcher
 from fusedpool.kernels.layout import ONE_BLOCK, OPERATIONS, PHASES
-from fusedpool.kernels.settings import ANY_WORK, Bucket, Setting, default_buckets, setting_for
 from fusedpool.pools.selfcheck import device_state
+from fusedpool.runtime.backends import load_kernel
+from fusedpool.runtime.device import open_device
+from fusedpool.runtime.launcher import Launcher
+from fusedpool.tuning.settings import ANY_WORK, Bucket, Setting, default_buckets, setting_for
 from tests.rig import tools
 from tests.rig.tables import H100, MI300X, described_gpu, plant, rig_clock
 
@@ -157,7 +157,7 @@ def test_the_reset_and_the_set_up_are_outside_the_timed_region(monkeypatch):
 
         return replace
 
-    monkeypatch.setattr("fusedpool.bench.timing.perf_counter_ns", lambda: now[0])
+    monkeypatch.setattr("fusedpool.profiles.timing.perf_counter_ns", lambda: now[0])
     plant(monkeypatch, "extend", DEFAULT, costs(1_000_000))
     plant(monkeypatch, "free", DEFAULT, costs(7000))
     plant(monkeypatch, "free", SHORT, costs(3000))

@@ -10,10 +10,10 @@ import pytest
 
 from fusedpool import PagePool
 from fusedpool.autotune import store
-from fusedpool.kernels.device import open_device
-from fusedpool.kernels.identity import key_of
-from fusedpool.kernels.settings import ANY_WORK, Bucket, Setting
-from fusedpool.kernels.table import read_table
+from fusedpool.runtime.device import open_device
+from fusedpool.runtime.identity import key_of
+from fusedpool.tuning.files import read_table
+from fusedpool.tuning.settings import ANY_WORK, Bucket, Setting
 
 KEY = key_of(open_device("cpu"))
 CHOICES = {"cpu": (Bucket(ANY_WORK, Setting("cpu", stretch=8)),)}

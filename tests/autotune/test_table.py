@@ -11,9 +11,9 @@ import pytest
 
 from fusedpool import PagePool, WindowPool
 from fusedpool.kernels import lookup
-from fusedpool.kernels.identity import Key
-from fusedpool.kernels.settings import ANY_WORK, Bucket, Setting
-from fusedpool.kernels.table import Table, TableError, format_table, parse_table, read_table
+from fusedpool.runtime.identity import Key
+from fusedpool.tuning.files import Table, TableError, format_table, parse_table, read_table
+from fusedpool.tuning.settings import ANY_WORK, Bucket, Setting
 from tests.rig.tables import plant
 
 VERSION_1 = Path(__file__).with_name("format-1.json")  # Never rewrite it: it stands for the tables that users have.

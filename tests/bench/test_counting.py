@@ -3,7 +3,7 @@ import torch
 
 from fusedpool.bench.counting import OperatorCounter, watch_pools, watch_triton
 from fusedpool.bench.trial import Counts
-from fusedpool.pools.page import PagePool
+from fusedpool.pools.pages import PagePool
 from tests.rig.tools import package
 
 

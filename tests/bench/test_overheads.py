@@ -1,7 +1,7 @@
 import json
 
 from fusedpool.cli import main
-from fusedpool.kernels.layout import OPERATIONS
+from fusedpool.kernels.ops import OPERATIONS
 
 
 def test_overheads_cover_every_kernel(capsys):

@@ -5,8 +5,8 @@ import pytest
 from fusedpool.bench.counting import count
 from fusedpool.bench.plugin_cases import PLUGIN_CASES
 from fusedpool.bench.runner import run_cases
-from fusedpool.bench.timing import Effort
 from fusedpool.cli import main
+from fusedpool.profiles.timing import Effort
 from tests.sglang.engines import SERVER, model_path
 from tests.sglang.forked import ENVIRONMENT
 
@@ -42,10 +42,10 @@ def test_the_adapted_side_evicts_through_the_plugins_own_loop(stock_rig, monkeyp
 
 @pytest.mark.sglang
 def test_the_adapted_side_leaves_sglangs_classes_as_they_were(stock_rig):
-    from fusedpool.bench.adapted import SchedulerSide
+    from fusedpool.bench.adapted import ScheduledAllocator
 
     case = PLUGIN_CASES[1]
-    stock = SchedulerSide(case.shape, stock_rig.device, None)
+    stock = ScheduledAllocator(case.shape, stock_rig.device, None)
     classes = [type(part) for part in (stock._stock, stock._batch, stock._requests, *stock._members)]
     before = [dict(vars(kind)) for kind in classes]
     assert count(case.build(stock_rig)[0], stock_rig.device).launches == 1

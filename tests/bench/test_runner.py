@@ -5,10 +5,10 @@ import torch
 
 from fusedpool.bench import cases, runner
 from fusedpool.bench.cases import CASES, MAX_BYTES_PER_PAGE
-from fusedpool.bench.ours import OurSide
-from fusedpool.bench.plain import PlainSide
+from fusedpool.bench.ours import OurAllocator
+from fusedpool.bench.plain import PlainAllocator
 from fusedpool.bench.runner import WorkDiffers, open_rig, run_cases
-from fusedpool.bench.timing import Effort, Time
+from fusedpool.profiles.timing import Effort, Time
 
 ONE_TURN = Effort(seconds=0, turns=1)
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.operation}-{case.setting}")
@@ -76,23 +76,23 @@ def test_every_fill_has_slots_left_to_mark(plain_rig):
             assert not torch.equal(before, trial.snapshot()["buffers"])
 
 
-class FreesLess(PlainSide):
+class FreesLess(PlainAllocator):
     def free(self, slots):
         return super().free(slots[1:])
 
 
-class ForgetsTheTable(PlainSide):
+class ForgetsTheTable(PlainAllocator):
     def decode(self, ranges):
         return self.alloc(len(ranges.rows))
 
 
-class ReturnsOtherSlots(PlainSide):
+class ReturnsOtherSlots(PlainAllocator):
     def alloc(self, num_tokens):
         call = super().alloc(num_tokens)
         return lambda: call().flip(0)
 
 
-class NeverRestores(PlainSide):
+class NeverRestores(PlainAllocator):
     def free_segments(self, segments):
         return lambda: None
 
@@ -112,12 +112,12 @@ def test_a_baseline_that_does_other_work_gets_no_row(side, operation, setting, c
 
 
 def test_a_failed_audit_gets_no_row(plain_rig, monkeypatch):
-    class FreesTwice(OurSide):
+    class FreesTwice(OurAllocator):
         def release(self, ranges):
             call = super().release(ranges)
             return lambda: call() or call()
 
-    monkeypatch.setattr(cases, "OurSide", FreesTwice)
+    monkeypatch.setattr(cases, "OurAllocator", FreesTwice)
     with pytest.raises(WorkDiffers, match="freed twice"):
         measure(find("release", "page 64"), plain_rig)
 

@@ -55,13 +55,13 @@ def test_stock_is_charged_for_its_unique_and_masks_but_not_for_reading_host_leng
 # SGLang reads its platform and Triton its mode at import, so this needs a process of its own.
 GPU_PATHS = """
 import json, torch
-from fusedpool.bench.ours import OurSide
-from fusedpool.bench.side import Ranges, Shape
-from fusedpool.bench.stock import StockSide, load_sglang, serving_on
+from fusedpool.bench.ours import OurAllocator
+from fusedpool.bench.allocator import Ranges, Shape
+from fusedpool.bench.stock import StockAllocator, load_sglang, serving_on
 from fusedpool.bench.trial import Counts
 
 sglang, cpu, shape = load_sglang(), torch.device("cpu"), Shape(4, windowed=True, num_tokens=256)
-ours, stock = OurSide(shape, cpu, "auto"), StockSide(sglang, shape, cpu, gpu_paths=True)
+ours, stock = OurAllocator(shape, cpu, "auto"), StockAllocator(sglang, shape, cpu, gpu_paths=True)
 report = []
 with serving_on(sglang, torch.device("cuda")):
     for verb, ranges in [

@@ -1,6 +1,6 @@
+from fusedpool.bench.report import summary_lines, table_lines
 from fusedpool.bench.runner import Cost, Row
-from fusedpool.bench.table import summary_lines, table_lines
-from fusedpool.bench.timing import Time
+from fusedpool.profiles.timing import Time
 
 
 def row(setting, ratio, target=None, *, device_us=None, bytes_per_page=8.0):

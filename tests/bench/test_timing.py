@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from fusedpool.bench import timing
-from fusedpool.bench.timing import CALLS_PER_TURN, Effort, Time, summarise, time_trials
 from fusedpool.bench.trial import Trial
+from fusedpool.profiles.timing import CALLS_PER_TURN, Effort, Time, summarise, time_trials
 
 CPU = torch.device("cpu")
 

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from fusedpool.kernels.settings import Setting
 from fusedpool.sglang import status as plugin_status
+from fusedpool.tuning.settings import Setting
 from tests.rig.tables import plant, tables  # noqa: F401
 
 SHORT = Setting("cpu", stretch=8)

@@ -11,7 +11,7 @@ import torch
 
 from fusedpool.cli import main
 from fusedpool.profiles.capture import default_tool
-from fusedpool.profiles.kineto import read_kineto
+from fusedpool.profiles.readers.kineto import read_kineto
 from tests.profiles.calls import RANGES
 from tests.profiles.samples import write_nsys, write_rocprofv3
 from tests.profiles.workers import SIZES

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from fusedpool import PagePool
-from fusedpool.kernels.settings import Setting
-from fusedpool.kernels.table import read_table
+from fusedpool.tuning.files import read_table
+from fusedpool.tuning.settings import Setting
 from tests.rig import tools
 from tests.rig.tables import plant, rig_clock, tables, watch_launches  # noqa: F401
 

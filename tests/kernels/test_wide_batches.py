@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fusedpool import PagePool, StatePool, WindowPool
-from fusedpool.kernels.cupy_build import CSRC
+from fusedpool.runtime.cupy_compiler import CSRC
 from tests.rig import emulator
 from tests.rig.targets import COMPILED, Rig, Target, params, small_unified
 from tests.rig.twins import TABLE, Twins, settle_fault

@@ -9,9 +9,9 @@ import weakref
 
 import pytest
 import torch
+from fusedpool.kernels.interrupts import uninterrupted
 
 from fusedpool import PagePool
-from fusedpool.kernels.interrupts import uninterrupted
 from tests.rig.fake_gpu import FakeGpu
 from tests.rig.targets import small_unified
 

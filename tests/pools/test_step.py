@@ -97,5 +97,5 @@ def test_the_self_check_passes_a_sound_back_end(rig):
 
 @pytest.mark.parametrize("operation", ["evict", "release_states", "fill_slots"])
 def test_the_self_check_names_a_kernel_that_does_nothing(operation, monkeypatch):
-    monkeypatch.setattr(f"fusedpool.kernels.launcher.Launcher.{operation}", lambda *args: None)
+    monkeypatch.setattr(f"fusedpool.runtime.launcher.Launcher.{operation}", lambda *args: None)
     assert check_backend("cpu", Rig(CPU).backend) == f"{operation} differs from the reference"

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from fusedpool import PagePool, Sessions, profile_ranges
-from fusedpool.kernels.layout import OPERATIONS
+from fusedpool.kernels.ops import OPERATIONS
 from fusedpool.profiles import ranges, sinks
 from fusedpool.profiles.files import summarize_paths
-from fusedpool.profiles.kineto import read_kineto
+from fusedpool.profiles.readers.kineto import read_kineto
 from fusedpool.profiles.timeline import label
 from tests.profiles.calls import RANGES, make_every_call
 from tests.rig.tools import ROOT, package, program

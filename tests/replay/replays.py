@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from fusedpool.replay.cells import parse_prefixes
 from fusedpool.replay.config import Config, choose_sizes
 from fusedpool.replay.memory import Memory
 from fusedpool.replay.record import Record
 from fusedpool.replay.report import run_replay
 from fusedpool.replay.scheduler import Scheduler
 from fusedpool.replay.trace import Trace
+from fusedpool.replay.traces.cells import parse_prefixes
 
 
 def trace_of(*requests):

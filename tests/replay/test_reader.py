@@ -12,8 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fusedpool.replay import reader
-from fusedpool.replay.reader import read_trace
 from fusedpool.replay.trace import ReplayError, burst
+from fusedpool.replay.traces.reader import read_trace
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
 ROWS = ["2024-03-01 09:00:00.0000000,1200,30\n", "2024-03-01 09:00:01.5000000,7,0\n", "2024-03-01 09:01:00,64,9\n"]

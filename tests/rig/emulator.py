@@ -13,9 +13,9 @@ from pathlib import Path
 
 import torch
 
-from fusedpool.kernels.cupy_build import CSRC
-from fusedpool.kernels.device import Device
-from fusedpool.kernels.state import Entries, View
+from fusedpool.pools.rings import View
+from fusedpool.runtime.cupy_compiler import CSRC
+from fusedpool.runtime.device import Device
 from tests.rig import tools
 
 LANES = Path(__file__).parent / "lanes"

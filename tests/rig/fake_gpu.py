@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusedpool.kernels import _host, backends, cupy_build, device, layout, markers
-from fusedpool.kernels.settings import Setting
+from fusedpool.tuning.settings import Setting
 
 POISON = -(1 << 40)
 
@@ -62,7 +62,7 @@ class FakeGpu:
         patch(markers, "_backend", markers.cache(markers._backend.__wrapped__))
         patch(backends, "why_unusable", lambda name, where: None)
         if variant == "triton":
-            patch("fusedpool.kernels.triton.build._load_on", self._load_triton)
+            patch("fusedpool.runtime.triton_compiler._load_on", self._load_triton)
         else:
             monkeypatch.setitem(sys.modules, "cupy", self._cupy())
             patch(cupy_build, "_compile", cupy_build._compile.__wrapped__)
@@ -93,7 +93,7 @@ class FakeGpu:
             on_host(1, (layout.WHOLE, *words[1:]))
 
     def _load_triton(self, index, operation, setting):
-        from fusedpool.kernels.triton.build import kernel_of
+        from fusedpool.runtime.triton_compiler import kernel_of
 
         gpu = self
         self.compiled.append((operation, setting))

@@ -2,7 +2,7 @@
 
 import torch
 
-from fusedpool.kernels.device import Device, GpuDevice
+from fusedpool.runtime.device import Device, GpuDevice
 
 GUARD_BYTES = 4096
 PATTERN = 0xA5  # As an id or a slot this is far out of range, so a stray read shows too.
@@ -31,8 +31,7 @@ def guarded_device(guards, torch_device):
             return self.empty(len(packed), torch.uint8).copy_(plain.to_tensor(packed))
 
         def upload(self, packed):
-            tensor = self.to_tensor(packed)
-            return tensor.data_ptr(), tensor
+            return self.to_tensor(packed).data_ptr()
 
     device = Guarded(torch_device)
     device.empty = lambda count, dtype=torch.int64: guards.empty(count, dtype, torch_device)

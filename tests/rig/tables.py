@@ -8,9 +8,9 @@ import torch
 from fusedpool.autotune import contest
 from fusedpool.autotune.contest import Contest, Score
 from fusedpool.kernels import backends, identity, lookup
-from fusedpool.kernels.device import open_device
-from fusedpool.kernels.settings import ANY_WORK, Bucket
-from fusedpool.kernels.table import Table, format_table
+from fusedpool.runtime.device import open_device
+from fusedpool.tuning.files import Table, format_table
+from fusedpool.tuning.settings import ANY_WORK, Bucket
 from tests.rig.fake_gpu import FakeGpu
 
 # As torch.cuda.get_device_properties names them.
@@ -60,7 +60,7 @@ def described_gpu(monkeypatch, properties, memory="meta"):
     why_unusable = backends.why_unusable
     gpu = FakeGpu(monkeypatch, "hip" if amd else "cuda", memory)
     gpu.properties = properties
-    monkeypatch.setattr("fusedpool.kernels.triton.build._load_on", gpu._load_triton)
+    monkeypatch.setattr("fusedpool.runtime.triton_compiler._load_on", gpu._load_triton)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda index: gpu.properties)
     monkeypatch.setattr(torch.version, "hip", "7.0.0" if amd else None)
     monkeypatch.setattr(

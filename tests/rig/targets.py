@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import fusedpool
-from fusedpool.kernels.backends import cupy_variant, load_kernel
-from fusedpool.kernels.launcher import Launcher
-from fusedpool.kernels.settings import ANY_WORK, Bucket, Setting
+from fusedpool.runtime.backends import cupy_variant, load_kernel
+from fusedpool.runtime.launcher import Launcher
+from fusedpool.tuning.settings import ANY_WORK, Bucket, Setting
 from tests.rig import emulator, tools
 from tests.rig.guards import Guards, guarded_device
 
@@ -58,8 +58,8 @@ class _FixedGrid(Launcher):
 
     blocks = 1
 
-    def _choose(self, operation, work):
-        return super()._choose(operation, work)[0], self.blocks
+    def choose(self, op, size):
+        return super().choose(op, size)[0], self.blocks if op.phases else 1
 
 
 class Rig:

@@ -12,7 +12,7 @@ from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 
 from fusedpool.bench.counting import OperatorCounter, watch_pools
-from fusedpool.bench.scheduler import make_cache, make_decode_batch, make_request
+from fusedpool.bench.sglang_objects import make_cache, make_decode_batch, make_request
 from fusedpool.bench.trial import Counts
 from fusedpool.sglang.rank import queues_of
 from fusedpool.sglang.takeover import Takeover

@@ -26,7 +26,7 @@ def evict_twice(nth, every=False):
 
 def release_twice(nth):
     """A request's own pages are freed twice as it ends."""
-    from fusedpool.sglang.frees import FreeQueue
+    from fusedpool.sglang.frees import SchedulerQueue
 
     due = _at(nth)
 
@@ -34,15 +34,15 @@ def release_twice(nth):
         for _ in range(1 + (start < end and due())):
             release(queue, row, start, end, *evicted)
 
-    around(FreeQueue, "release", faulty)
+    around(SchedulerQueue, "release", faulty)
 
 
 def slide_twice(nth):
     """The pages that have left their windows are freed twice."""
-    from fusedpool.sglang.frees import FreeQueue
+    from fusedpool.sglang.frees import SchedulerQueue
 
     due = _at(nth)
-    around(FreeQueue, "evict", lambda evict, queue, ranges: evict(queue, ranges * (1 + (bool(ranges) and due()))))
+    around(SchedulerQueue, "evict", lambda evict, queue, ranges: evict(queue, ranges * (1 + (bool(ranges) and due()))))
 
 
 def free_state_twice(nth):
@@ -83,7 +83,7 @@ def free_states_past_the_pool(nth):
 
 def lose_the_last_release(num_requests):
     """The last request's row is overwritten with slots past the pool just before it is freed."""
-    from fusedpool.sglang.frees import FreeQueue
+    from fusedpool.sglang.frees import SchedulerQueue
 
     due = _at(num_requests)
 
@@ -91,7 +91,7 @@ def lose_the_last_release(num_requests):
         queue.requests.req_to_token[row] += (bounds[0] < bounds[1] and due()) << 20
         release(queue, row, *bounds)
 
-    around(FreeQueue, "release", faulty)
+    around(SchedulerQueue, "release", faulty)
 
 
 def _run_dry(queue):

@@ -96,7 +96,7 @@ def note_streams():
     import torch
     from sglang.srt.managers.scheduler import Scheduler
 
-    from fusedpool.kernels.device import Device
+    from fusedpool.runtime.device import Device
 
     state = SimpleNamespace(scheduler=None, processing=None)
 

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from fusedpool import PagePool
-from fusedpool.sglang.frees import FreeQueue, Target
+from fusedpool.pools.free_queue import Target
+from fusedpool.sglang.frees import SchedulerQueue
 from tests.rig.fake_gpu import FakeGpu, TorchCalls
 
 SCHEDULE, FORWARD = 7, 8
@@ -23,7 +24,7 @@ def gpu(monkeypatch):
 @pytest.mark.parametrize("queued_on", [SCHEDULE, FORWARD])
 @pytest.mark.parametrize("launched_on", [SCHEDULE, FORWARD])
 def test_queued_slots_outlive_a_launch_on_another_stream(gpu, queued_on, launched_on):
-    queue = FreeQueue(gpu.build(PagePool, 8, 4))
+    queue = SchedulerQueue(gpu.build(PagePool, 8, 4))
     slots = queue.pool.alloc(8)
     queue.tick()
     gpu.switch_stream(queued_on)
@@ -36,7 +37,7 @@ def test_queued_slots_outlive_a_launch_on_another_stream(gpu, queued_on, launche
 
 
 def test_a_tick_after_a_free_copies_nothing_back_and_never_waits(gpu):
-    queue = FreeQueue(gpu.build(PagePool, 8, 4))
+    queue = SchedulerQueue(gpu.build(PagePool, 8, 4))
     slots = queue.pool.alloc(8)
     with TorchCalls() as seen:
         queue.add_run(Target.FULL, slots, owned=True)

@@ -3,20 +3,9 @@
 
 namespace fusedpool {
 
-struct AllocArgs {
-  Call call;
-  Demand demand;
-  i64 out;  // [num_tokens] int64
-};
-
-// Hand out `num_tokens` slots on fresh pages.
-FP_FN void alloc(const AllocArgs& args) {
-  const Pool pool = args.call.open();
-  const auto growth_of = [&](i64) FP_INLINE { return Growth{0, 0, args.demand.num_tokens, 0}; };
-  take(args.call, pool, args.demand, [&]() FP_INLINE {
-    return grow_rows<false>(pool, Table{0, 0, 0, 1, args.demand.num_tokens}, 1, growth_of, args.demand, pointer_to<i64>(args.out));
-  });
+FP_FN void alloc(const Call& call, i64 num_tokens, i64 num_pages, i64 num_peers, i64* out) {
+  const auto growth_of = [&](i64) FP_INLINE { return Growth{0, 0, num_tokens, 0}; };
+  grow_rows<false>(call, Table{0, 0, 0, 1, num_tokens}, 1, growth_of, {num_tokens, num_pages, num_peers}, out);
 }
-FP_KERNEL(alloc, AllocArgs)
 
 }  // namespace fusedpool

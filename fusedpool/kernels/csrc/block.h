@@ -1,8 +1,7 @@
 // The block vocabulary: all that a kernel may know of the machine it runs on.
 //
-// On a GPU it maps to warp primitives. FP_THREADS (block size) and FP_WARP (32 or 64) come from the compiler's
-// command line. On the host a block is one thread, and every collective folds away. With FP_LANES_HEADER, that header
-// supplies the primitives instead, so that tests can run the GPU's code on real threads.
+// FP_THREADS (block size) and FP_WARP (32 or 64) come from the compiler's command line. Off a GPU, FP_BLOCK_HEADER
+// supplies the primitives instead: cpu/block.h makes a block one thread, and tests run the GPU's code on real threads.
 //
 // There are no standard headers here, since NVRTC and hipRTC have none.
 #pragma once
@@ -13,17 +12,14 @@ using i64 = long long;
 using u64 = unsigned long long;
 }  // namespace fusedpool
 
-#if defined(FP_LANES_HEADER)
-#include FP_LANES_HEADER
-
-#elif defined(__CUDACC__) || defined(__HIP__) || defined(__HIPCC__)
+#ifdef FP_BLOCK_HEADER
+#include FP_BLOCK_HEADER
+#else
 #define FP_FN __device__ inline __attribute__((always_inline))
 #define FP_SHARED(Type, name) __shared__ Type name
 // The 1 says that one resident block is enough. Without it, ptxas spills to gain occupancy that these grids cannot use.
-#define FP_KERNEL(name, Args)                                                                          \
-  extern "C" __global__ void __launch_bounds__(FP_THREADS, 1) fusedpool_##name(const Args arguments) { \
-    name(arguments);                                                                                   \
-  }
+#define FP_ENTRY(name, call) \
+  extern "C" __global__ void __launch_bounds__(FP_THREADS, 1) fusedpool_##name(const name##_args args) { call; }
 
 namespace fusedpool {
 FP_FN int thread_index() { return threadIdx.x; }
@@ -44,41 +40,15 @@ FP_FN T load_relaxed(const T* word) { return *const_cast<const volatile T*>(word
 template <class T>
 FP_FN void store_relaxed(T* word, T value) { *const_cast<volatile T*>(word) = value; }
 }  // namespace fusedpool
-
-#else
-#define FP_THREADS 1
-#define FP_WARP 1
-#define FP_FN inline __attribute__((always_inline))
-#define FP_SHARED(Type, name) Type name
-
-namespace fusedpool {
-constexpr int thread_index() { return 0; }
-constexpr int block_index() { return 0; }
-constexpr int num_blocks() { return 1; }
-FP_FN void barrier() {}
-FP_FN i64 shuffle_up(i64 value, int) { return value; }
-template <class T>
-FP_FN void atomic_min(T* word, T value) { *word = value < *word ? value : *word; }
-FP_FN void atomic_add(i64* word, i64 value) { *word += value; }
-template <class T>
-FP_FN T load_relaxed(const T* word) { return *word; }
-template <class T>
-FP_FN void store_relaxed(T* word, T value) { *word = value; }
-}  // namespace fusedpool
 #endif
 
-#ifndef FP_KERNEL
-#define FP_KERNEL(name, Args)
-#endif
 #define FP_INLINE __attribute__((always_inline))
-#define FP_LIKELY(condition) __builtin_expect(!!(condition), 1)
 #define FP_UNLIKELY(condition) __builtin_expect(!!(condition), 0)
 
 namespace fusedpool {
 
 constexpr int kThreads = FP_THREADS;
 constexpr int kWarp = FP_WARP;
-constexpr bool kSerial = kThreads == 1;
 static_assert(kThreads % kWarp == 0, "a block is a whole number of warps");
 
 template <class T>
@@ -100,29 +70,25 @@ struct Scan {
 
 // Collective: every thread of the block must call it. It is also a barrier.
 FP_FN Scan block_scan(i64 value) {
-  if constexpr (kSerial) {
-    return {0, value};
-  } else {
-    struct WarpSums {
-      i64 of[kThreads / kWarp];
-    };
-    FP_SHARED(WarpSums, sums);
-    const int lane = thread_index() % kWarp, warp = thread_index() / kWarp;
-    i64 inclusive = value;
-    for (int delta = 1; delta < kWarp; delta *= 2) {
-      const i64 earlier = shuffle_up(inclusive, delta);
-      if (lane >= delta) inclusive += earlier;
-    }
-    if (lane == kWarp - 1) sums.of[warp] = inclusive;
-    barrier();
-    Scan scan{inclusive - value, 0};
-    for (int other = 0; other < kThreads / kWarp; ++other) {
-      if (other < warp) scan.before += sums.of[other];
-      scan.total += sums.of[other];
-    }
-    barrier();  // The next scan reuses `sums`.
-    return scan;
+  struct WarpSums {
+    i64 of[kThreads / kWarp];
+  };
+  FP_SHARED(WarpSums, sums);
+  const int lane = thread_index() % kWarp, warp = thread_index() / kWarp;
+  i64 inclusive = value;
+  for (int delta = 1; delta < kWarp; delta *= 2) {
+    const i64 earlier = shuffle_up(inclusive, delta);
+    if (lane >= delta) inclusive += earlier;
   }
+  if (lane == kWarp - 1) sums.of[warp] = inclusive;
+  barrier();
+  Scan scan{inclusive - value, 0};
+  for (int other = 0; other < kThreads / kWarp; ++other) {
+    if (other < warp) scan.before += sums.of[other];
+    scan.total += sums.of[other];
+  }
+  barrier();  // The next scan reuses `sums`.
+  return scan;
 }
 
 FP_FN i64 block_sum(i64 value) { return block_scan(value).total; }

@@ -3,12 +3,10 @@
 
 namespace fusedpool {
 
-// Make each row's other entry its newest checkpoint. If lazy, free the old one.
-FP_FN void commit(const StateArgs& args) {
+FP_FN void commit(const Call& call, const States& states, Index rows, i64 num_rows) {
   free_entries(
-      args, args.eager ? 0 : 1, [](StateRow row) FP_INLINE { return row.newest_entry(); },
+      call, {states, rows, num_rows}, states.eager ? 0 : 1, [](StateRow row) FP_INLINE { return row.newest_entry(); },
       [](StateRow row) FP_INLINE { *row.newest ^= 1; });
 }
-FP_KERNEL(commit, StateArgs)
 
 }  // namespace fusedpool

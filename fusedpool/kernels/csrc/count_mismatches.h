@@ -3,11 +3,10 @@
 
 namespace fusedpool {
 
-// Add to `total` the elements of the slots whose bits differ from the marker's.
-FP_FN void count_mismatches(const MarkerArgs& args) {
-  const i64 count = block_sum(visit_buffers(args, [](auto* element, auto marker) FP_INLINE { return *element != marker; }));
-  if (thread_index() == 0 && count) atomic_add(pointer_to<i64>(args.total), count);
+FP_FN void count_mismatches(const i64* buffers, i64 num_buffers, Index slots, i64 count, i64* total) {
+  const auto differs = [](auto* element, auto marker) FP_INLINE { return *element != marker; };
+  const i64 found = block_sum(visit_buffers(buffers, num_buffers, slots, count, differs));
+  if (thread_index() == 0 && found) atomic_add(total, found);
 }
-FP_KERNEL(count_mismatches, MarkerArgs)
 
 }  // namespace fusedpool

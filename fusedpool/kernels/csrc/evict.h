@@ -3,10 +3,9 @@
 
 namespace fusedpool {
 
-// Free the window peers of pages floor(start / P) up to floor(end / P) of each row.
-FP_FN void evict(const RangeArgs& args) {
-  reclaim_ranges<Rule</*kFreesPage=*/false, /*kStrict=*/true>, /*kRoundsUp=*/false>(args);
+FP_FN void evict(const Call& call, const Table& table, const Batch& batch) {
+  const Pool pool = *call.pool;
+  reclaim<kPeerOnly | kStrict>(call, pool, page_starts(pool, table, batch, /*rounding=*/0), batch.num_pages);
 }
-FP_KERNEL(evict, RangeArgs)
 
 }  // namespace fusedpool

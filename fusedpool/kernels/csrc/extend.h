@@ -3,27 +3,11 @@
 
 namespace fusedpool {
 
-struct ExtendArgs {
-  Call call;
-  Table table;
-  Index rows, old_lens, new_lens;  // [num_rows]
-  Index window_starts;             // [num_rows], or address 0: fresh pages that end by here get no window peer
-  i64 num_rows;
-  Demand demand;
-  i64 out;  // [num_tokens] int64
-};
-
-// Grow each row from its old length to its new one, filling its partial page first.
-FP_FN void extend(const ExtendArgs& args) {
-  const Pool pool = args.call.open();
+FP_FN void extend(const Call& call, const Table& table, const Batch& batch, i64* out) {
   const auto growth_of = [&](i64 r) FP_INLINE {
-    const i64 window_start = args.window_starts.address ? args.window_starts[r] : 0;
-    return Growth{args.rows[r], args.old_lens[r], args.new_lens[r], window_start};
+    return Growth{batch.rows[r], batch.starts[r], batch.ends[r], batch.window_start(r)};
   };
-  take(args.call, pool, args.demand, [&]() FP_INLINE {
-    return grow_rows<true>(pool, args.table, args.num_rows, growth_of, args.demand, pointer_to<i64>(args.out));
-  });
+  grow_rows<true>(call, table, batch.num_rows, growth_of, demand_of(batch), out);
 }
-FP_KERNEL(extend, ExtendArgs)
 
 }  // namespace fusedpool

@@ -3,13 +3,11 @@
 
 namespace fusedpool {
 
-// Write the marker to every element of the slots, in every buffer.
-FP_FN void fill_slots(const MarkerArgs& args) {
-  visit_buffers(args, [](auto* element, auto marker) FP_INLINE {
+FP_FN void fill_slots(const i64* buffers, i64 num_buffers, Index slots, i64 count) {
+  visit_buffers(buffers, num_buffers, slots, count, [](auto* element, auto marker) FP_INLINE {
     store_relaxed(element, marker);  // A slot may be named twice.
     return 0;
   });
 }
-FP_KERNEL(fill_slots, MarkerArgs)
 
 }  // namespace fusedpool

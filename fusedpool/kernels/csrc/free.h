@@ -3,10 +3,8 @@
 
 namespace fusedpool {
 
-// Free each page that the slots touch, and its window peer.
-FP_FN void free(const SlotArgs& args) {
-  reclaim<Rule</*kFreesPage=*/true, /*kStrict=*/false>>(args.call, args.call.open(), FlatSlots{args.run}, args.run.count);
+FP_FN void free(const Call& call, Index slots, i64 count) {
+  reclaim<kFreesPage>(call, Pool(*call.pool), FlatSlots{{slots, count}}, count);
 }
-FP_KERNEL(free, SlotArgs)
 
 }  // namespace fusedpool

@@ -3,10 +3,8 @@
 
 namespace fusedpool {
 
-// Free the window peer of each page that the slots touch, where it still has one.
-FP_FN void free_window(const SlotArgs& args) {
-  reclaim<Rule</*kFreesPage=*/false, /*kStrict=*/false>>(args.call, args.call.open(), FlatSlots{args.run}, args.run.count);
+FP_FN void free_window(const Call& call, Index slots, i64 count) {
+  reclaim<kPeerOnly>(call, Pool(*call.pool), FlatSlots{{slots, count}}, count);
 }
-FP_KERNEL(free_window, SlotArgs)
 
 }  // namespace fusedpool

@@ -3,16 +3,14 @@
 
 namespace fusedpool {
 
-// Write to `out` how many slots the rows hold.
-FP_FN void held(const StateArgs& args) {
+FP_FN void held([[maybe_unused]] const Call& call, const States& states, Index rows, i64 num_rows, i64* out) {
   i64 count = 0;
-  for (i64 r = thread_index(); r < args.num_rows; r += kThreads) {
-    const StateRow row = args.row(r);
-    if (row.entries) count += row.num_held();
+  for (i64 r = thread_index(); r < num_rows; r += kThreads) {
+    const i64* entries = StateRows{states, rows, num_rows}[r].entries;
+    if (entries) count += (entries[0] >= 0) + (entries[1] >= 0) + (entries[2] >= 0);
   }
   count = block_sum(count);
-  if (is_leader()) *pointer_to<i64>(args.out) = count;
+  if (is_leader()) *out = count;
 }
-FP_KERNEL(held, StateArgs)
 
 }  // namespace fusedpool

@@ -3,10 +3,9 @@
 
 namespace fusedpool {
 
-// Free pages ceil(start / P) up to ceil(end / P) of each row, and those of their window peers that are left.
-FP_FN void release(const RangeArgs& args) {
-  reclaim_ranges<Rule</*kFreesPage=*/true, /*kStrict=*/true>, /*kRoundsUp=*/true>(args);
+FP_FN void release(const Call& call, const Table& table, const Batch& batch) {
+  const Pool pool = *call.pool;
+  reclaim<kFreesPage | kStrict>(call, pool, page_starts(pool, table, batch, pool.page_size - 1), batch.num_pages);
 }
-FP_KERNEL(release, RangeArgs)
 
 }  // namespace fusedpool

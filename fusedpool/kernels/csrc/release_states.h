@@ -3,10 +3,10 @@
 
 namespace fusedpool {
 
-// Free all that the rows hold, masking the entries that are -1.
-FP_FN void release_states(const StateArgs& args) {
-  free_entries(args, kEntries, [](StateRow) FP_INLINE { return 0; }, [](StateRow row) FP_INLINE { *row.newest = 0; });
+FP_FN void release_states(const Call& call, const States& states, Index rows, i64 num_rows) {
+  free_entries(
+      call, {states, rows, num_rows}, kEntries, [](StateRow) FP_INLINE { return 0; },
+      [](StateRow row) FP_INLINE { *row.newest = 0; });
 }
-FP_KERNEL(release_states, StateArgs)
 
 }  // namespace fusedpool

@@ -1,35 +1,15 @@
-// The caller's tensors, and the walk that deals ragged runs out to threads one item each.
+// Runs of slots, and the walk that deals ragged runs out to threads one item each.
 #pragma once
-#include "block.h"
+#include "arguments.h"
 
 namespace fusedpool {
 
-// A strided int32 or int64 vector. Strides are multiples of 4 bytes, which leaves bit 0 of `step` to say "int64".
-struct Index {
-  i64 address, step;
-
-  FP_FN i64 operator[](i64 position) const {
-    const i64 element = address + position * (step & ~1LL);
-    return step & 1 ? *pointer_to<const i64>(element) : *pointer_to<const i32>(element);
-  }
-};
-
-// [num_rows, width] int32 slots. Steps are in bytes.
-struct Table {
-  i64 address, row_step, column_step, num_rows, width;
-
-  FP_FN i64 cell(i64 row, i64 column) const { return address + row * row_step + column * column_step; }
-  // The host has checked its own copy of the bounds; this keeps a device copy that differs inside the table.
-  FP_FN bool covers(i64 row, i64 start, i64 end) const {
-    return u64(row) < u64(num_rows) && 0 <= start && start <= end && end <= width;
-  }
-};
+static_assert((kThreads & (kThreads - 1)) == 0, "the search over runs needs a power of two");
 
 // Collective: visit the items in `share` of runs laid end to end, in order, and return how many items there are.
 //
 // `load(r)` gives run r, with its `count`; it is called by all threads, also past `num_runs`, and so may scan.
-// `visit(live, index, run, offset, most)` is called by all threads too, with `live` false for those with no item.
-// A serial block may deal with up to `most` items at once; `visit` returns how many it did.
+// `visit(live, index, run, offset)` is called by all threads too, with `live` false for those with no item.
 template <class Load, class Visit>
 FP_FN i64 walk_runs(i64 num_runs, Span share, Load load, Visit visit) {
   using Run = decltype(load(0));
@@ -43,14 +23,13 @@ FP_FN i64 walk_runs(i64 num_runs, Span share, Load load, Visit visit) {
     starts.of[thread_index()] = base + scan.before;
     barrier();
     const i64 end = lesser(base + scan.total, share.end);
-    for (i64 first = greater(base, share.begin); first < end;) {
+    for (i64 first = greater(base, share.begin); first < end; first += kThreads) {
       const i64 index = first + thread_index();
       int found = 0;  // the last run that starts at or before `index`, which passes over empty ones
       for (int half = kThreads / 2; half; half /= 2) {
         if (starts.of[found + half] <= index) found += half;
       }
-      const i64 done = visit(index < end, index, runs.of[found], index - starts.of[found], end - index);
-      first += kSerial ? done : kThreads;
+      visit(index < end, index, runs.of[found], index - starts.of[found]);
     }
     barrier();
     base += scan.total;
@@ -58,6 +37,63 @@ FP_FN i64 walk_runs(i64 num_runs, Span share, Load load, Visit visit) {
   return base;
 }
 
-static_assert((kThreads & (kThreads - 1)) == 0, "the search over runs needs a power of two");
+struct SlotRun {
+  Index slots;
+  i64 count;
+};
+
+// The two kinds of input to a free. `each(share, visit)` is collective: it calls `visit(index, slot)` on every thread,
+// with slot 0 where a thread has no item, and returns how many items the input holds.
+struct FlatSlots {
+  SlotRun run;
+  static constexpr i64 num_runs = 1;
+
+  FP_FN SlotRun run_of(i64) const { return run; }
+
+  template <class Visit>
+  FP_FN i64 each(Span share, Visit visit) const {
+    for (i64 index = share.begin + thread_index(); index - thread_index() < share.end; index += kThreads) {
+      visit(index, index < share.end ? run.slots[index] : 0);
+    }
+    return run.count;
+  }
+};
+
+template <class RunOf>
+struct RaggedSlots {
+  i64 num_runs;
+  RunOf run_of;
+
+  template <class Visit>
+  FP_FN i64 each(Span share, Visit visit) const {
+    return walk_runs(
+        num_runs, share, [&](i64 r) FP_INLINE { return r < num_runs ? run_of(r) : SlotRun{}; },
+        [&](bool live, i64 index, const SlotRun& run, i64 nth) FP_INLINE { visit(index, live ? run.slots[nth] : 0); });
+  }
+};
+
+template <class RunOf>
+FP_FN RaggedSlots<RunOf> ragged(i64 num_runs, RunOf run_of) { return {num_runs, run_of}; }
+
+// The first slots of each row's pages, from its start up to its end once `rounding` is added to both.
+FP_FN auto page_starts(const Pool& pool, const Table& table, const Batch& batch, i64 rounding) {
+  return ragged(batch.num_rows, [&pool, &table, &batch, rounding](i64 r) FP_INLINE {
+    const i64 row = batch.rows[r], start = batch.starts[r], end = batch.ends[r];
+    if (!table.covers(row, start, end)) return SlotRun{};
+    const i64 first = pool.floor(start + rounding), count = pool.floor(end + rounding) - first;
+    return SlotRun{{table.cell(row, first * pool.page_size), table.column_stride * pool.page_size}, count};
+  });
+}
+
+FP_FN auto page_starts(const Segments& segments) {
+  return ragged(segments.num_segments, [&segments](i64 r) FP_INLINE {
+    SlotRun run{segments.first, segments.first_count};
+    if (r) run = reinterpret_cast<const SlotRun*>(segments.others)[r - 1];
+    return run;
+  });
+}
+
+// What a free does is a set of these. Without kFreesPage only the window peer is freed; with kStrict a repeat is a fault.
+constexpr int kPeerOnly = 0, kFreesPage = 1, kStrict = 2;
 
 }  // namespace fusedpool

@@ -3,10 +3,9 @@
 
 namespace fusedpool {
 
-// Write to `out` each row's other checkpoint entry, which takes a slot where it is -1.
-FP_FN void track(const StateArgs& args) {
-  take_entries(args, 1, [](StateRow row, int entry) FP_INLINE { return entry && entry == row.other_entry(); });
+FP_FN void track(const Call& call, const States& states, Index rows, i64 num_rows, i64 num_slots, i64* out) {
+  const auto wanted = [](StateRow row, int entry) FP_INLINE { return entry && entry == row.other_entry(); };
+  take_entries(call, {states, rows, num_rows}, wanted, num_slots, out);
 }
-FP_KERNEL(track, StateArgs)
 
 }  // namespace fusedpool

@@ -1,22 +1,10 @@
 import triton
 import triton.language as tl
 
-from fusedpool.kernels.triton.pool import open_pool
+from fusedpool.kernels.ops import Call, Index
 from fusedpool.kernels.triton.reclaim import FREES_PAGE, reclaim
-from fusedpool.kernels.triton.runs import Index
 
 
 @triton.jit
-def fusedpool_free(
-    phase: tl.int64,
-    pool_ptr: tl.int64,  # the view's descriptor
-    stamp: tl.int64,
-    slots_ptr: tl.int64,  # [count]
-    slots_step: tl.int64,
-    count: tl.int64,
-    BLOCK: tl.constexpr,
-) -> None:
-    """Free each page that the slots touch, and its window peer."""
-    reclaim(
-        phase, open_pool(pool_ptr), stamp, Index(slots_ptr, slots_step), None, 1, count, RULE=FREES_PAGE, BLOCK=BLOCK
-    )
+def fusedpool_free(call: Call, slots: Index, count: int, BLOCK: tl.constexpr) -> None:
+    reclaim(call, slots, None, 1, count, FREES_PAGE, BLOCK)

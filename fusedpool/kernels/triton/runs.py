@@ -1,40 +1,23 @@
 """The caller's tensors, and the search that deals ragged runs out one item per lane."""
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
-
-class Index(NamedTuple):
-    """A strided int32 or int64 vector. Its step is in bytes, and bit 0 of that says int64."""
-
-    address: tl.tensor
-    step: tl.tensor
-
-
-class Table(NamedTuple):
-    """[num_rows, width] int32 slots. Steps are in bytes."""
-
-    address: tl.tensor
-    row_step: tl.tensor
-    column_step: tl.tensor
-    num_rows: tl.tensor
-    width: tl.tensor
+from fusedpool.kernels.ops import Index, Table
 
 
 @triton.jit
 def load_index(vector: Index, position: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """`vector[position]` as int64, or 0 where masked."""
-    wide = vector.step & 1
-    element = vector.address + position * (vector.step - wide)
+    wide = vector.stride & 1
+    element = vector.address + position * (vector.stride - wide)
     as_wide = tl.load(element.to(tl.pointer_type(tl.int64)), tl.where(wide == 1, mask, False), other=0)
     return as_wide + tl.load(element.to(tl.pointer_type(tl.int32)), tl.where(wide == 0, mask, False), other=0)
 
 
 @triton.jit
 def cell(table: Table, row: tl.tensor, column: tl.tensor) -> tl.tensor:
-    return table.address + row * table.row_step + column * table.column_step
+    return table.address + row * table.row_stride + column * table.column_stride
 
 
 @triton.jit

@@ -1,6 +1,7 @@
 """What every allocation shares: grow rows by fresh pages from the head of the ring, on both sides at once.
 
-FILL writes slots and changes nothing that it reads. COMMIT marks the pages held and moves the heads.
+FILL writes slots and changes nothing that it reads. COMMIT sets the pages held and moves the heads.
+A phase that is launched twice in a row does no more than once, which is how an interrupted call is finished.
 """
 
 from typing import NamedTuple
@@ -9,6 +10,7 @@ import triton
 import triton.language as tl
 
 from fusedpool.kernels import layout
+from fusedpool.kernels.ops import Batch, Call, Index, Table
 from fusedpool.kernels.triton.pool import (
     BAD_COPY,
     EXHAUSTED,
@@ -16,24 +18,26 @@ from fusedpool.kernels.triton.pool import (
     PEER_START,
     START,
     Pool,
-    Side,
+    Ring,
     counters_of,
     holds,
-    mark_held,
+    open_pool,
     peer_of,
     publish_fault,
     report,
     report_call,
     ring_at,
+    set_held,
+    wrapped,
 )
-from fusedpool.kernels.triton.runs import Index, Table, cell, covers, find_run, load_index, program_share
+from fusedpool.kernels.triton.runs import cell, covers, find_run, load_index, program_share
 
 FILL, COMMIT = tl.constexpr(1), tl.constexpr(2)
-# READ_ONLY leaves the table alone, which may then be an Index of last slots in disguise, with no step between columns.
+# READ_ONLY leaves the table alone, which may then be an Index of last slots in disguise, with no stride between columns.
 # With ONE_EACH every row grows by one token, so there is nothing to search for.
 READ_ONLY, RAGGED, ONE_EACH = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 _STATE = tl.constexpr(layout.Kind.STATE.value)
-GRANTED = tl.constexpr(layout.GRANTED)
+GRANTED = tl.constexpr(layout.word_of(layout.Control.granted))
 _PIECE_WORDS = tl.constexpr(4096)
 
 
@@ -46,7 +50,9 @@ class Demand(NamedTuple):
 
 
 class Grant(NamedTuple):
-    start: tl.tensor  # ring positions of the first page and the first peer
+    head: tl.tensor  # the counters at the first page and the first peer
+    peer_head: tl.tensor
+    start: tl.tensor  # the same, as ring positions
     peer_start: tl.tensor
     granted: tl.tensor
 
@@ -65,26 +71,26 @@ class Growth(NamedTuple):
 @triton.jit
 def decide(pool: Pool, demand: Demand, agrees: tl.tensor) -> Grant:
     """Is there room, and does the device's sum agree with the host's?"""
-    head, tail = counters_of(pool.main)
-    peer_head, peer_tail = counters_of(pool.peer)
+    head, tail = counters_of(pool.pages)
+    peer_head, peer_tail = counters_of(pool.peers)
     fits = demand.num_pages + tl.where(pool.shares_ring, demand.num_peers, 0) <= tail - head
     fits &= demand.num_peers <= peer_tail - peer_head
     report_call(pool, tl.where(agrees, EXHAUSTED, BAD_COPY), ~(fits & agrees))
     peer_head += tl.where(pool.shares_ring, demand.num_pages, 0)
-    return Grant(head % pool.main.capacity, peer_head % tl.maximum(pool.peer.capacity, 1), fits & agrees)
+    return Grant(head, peer_head, wrapped(pool.pages, head), wrapped(pool.peers, peer_head), fits & agrees)
 
 
 @triton.jit
-def _scrub(pool: Pool, side: Side, start: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
+def _zero_blocks(pool: Pool, ring: Ring, start: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
     """Zero each of the `count` blocks about to be taken that another kind held last: old state can read as NaN keys."""
     pieces = (pool.block_words + _PIECE_WORDS - 1) // _PIECE_WORDS
     task = tl.program_id(0).to(tl.int64)
     while task < count * pieces:
-        page = tl.load(ring_at(side, start + task // pieces)).to(tl.int64)
-        last_kind = tl.load(side.marks + page)
+        page = tl.load(ring_at(ring, start + task // pieces)).to(tl.int64)
+        last_kind = tl.load(ring.status + page)
         first = task % pieces * _PIECE_WORDS
         end = tl.where(
-            (last_kind == 0) | (tl.minimum(last_kind, _STATE) == tl.minimum(side.kind, _STATE)),
+            (last_kind == 0) | (tl.minimum(last_kind, _STATE) == tl.minimum(ring.kind, _STATE)),
             0,
             tl.minimum(first + _PIECE_WORDS, pool.block_words),
         )
@@ -98,49 +104,49 @@ def _scrub(pool: Pool, side: Side, start: tl.tensor, count: tl.tensor, BLOCK: tl
 @triton.jit
 def end_fill(pool: Pool, demand: Demand, grant: Grant, BLOCK: tl.constexpr) -> None:
     if grant.granted & (pool.block_words != 0):
-        _scrub(pool, pool.main, grant.start, demand.num_pages, BLOCK)
-        _scrub(pool, pool.peer, grant.peer_start, demand.num_peers, BLOCK)
+        _zero_blocks(pool, pool.pages, grant.start, demand.num_pages, BLOCK)
+        _zero_blocks(pool, pool.peers, grant.peer_start, demand.num_peers, BLOCK)
     leader = tl.program_id(0) == 0
-    tl.store(pool.control + START, grant.start, leader)
-    tl.store(pool.control + PEER_START, grant.peer_start, leader)
+    tl.store(pool.control + START, grant.head, leader)
+    tl.store(pool.control + PEER_START, grant.peer_head, leader)
     tl.store(pool.control + GRANTED, tl.where(grant.granted, demand.num_pages, -1), leader)
     tl.debug_barrier()
 
 
 @triton.jit
-def _mark_taken(side: Side, start: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
+def _set_taken(ring: Ring, head: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
     first, end = program_share(count)
+    start = wrapped(ring, head)
     while first < end:
         rank = first + tl.arange(0, BLOCK)
-        mark_held(side, tl.load(ring_at(side, start + rank), rank < end, other=0), rank < end)
+        set_held(ring, tl.load(ring_at(ring, start + rank), rank < end, other=0), rank < end)
         first += BLOCK
-    tl.atomic_add(side.counters, count, (tl.program_id(0) == 0) & (count > 0), sem="relaxed")
 
 
 @triton.jit
 def commit_take(pool: Pool, stamp: tl.tensor, num_peers: tl.tensor, BLOCK: tl.constexpr) -> None:
     granted = tl.load(pool.control + GRANTED, volatile=True)
-    _mark_taken(pool.main, tl.load(pool.control + START, volatile=True), tl.maximum(granted, 0), BLOCK)
-    _mark_taken(
-        pool.peer, tl.load(pool.control + PEER_START, volatile=True), tl.where(granted < 0, 0, num_peers), BLOCK
-    )
+    head, peer_head = tl.load(pool.control + START, volatile=True), tl.load(pool.control + PEER_START, volatile=True)
+    pages, peers = tl.maximum(granted, 0), tl.where(granted < 0, 0, num_peers)
+    _set_taken(pool.pages, head, pages, BLOCK)
+    _set_taken(pool.peers, peer_head, peers, BLOCK)
     if tl.program_id(0) == 0:
+        tl.store(pool.pages.counters, head + pages + tl.where(pool.shares_ring, peers, 0))
+        tl.store(pool.peers.counters, peer_head + peers, pool.has_peers & ~pool.shares_ring)
         publish_fault(pool, stamp)
 
 
 @triton.jit
-def _measure(
-    pool: Pool, table: Table, rows: tl.tuple, GROWTH_OF: tl.constexpr, r: tl.tensor, num_rows: tl.tensor
-) -> Growth:
-    row, old_len, new_len, window_start = GROWTH_OF(rows, r, r < num_rows)
-    valid = (r < num_rows) & covers(table, row, old_len, new_len)
+def _measure(pool: Pool, table: Table, batch: Batch, GROWTH_OF: tl.constexpr, r: tl.tensor) -> Growth:
+    row, old_len, new_len, window_start = GROWTH_OF(batch, r, r < batch.num_rows)
+    valid = (r < batch.num_rows) & covers(table, row, old_len, new_len)
     # From here on 32 bits are enough, and they divide much faster.
     size = pool.page_size.to(tl.int32)
     window_start = tl.minimum(tl.maximum(window_start, 0), 0x7FFFFFFF).to(tl.int32)
     old_len, new_len = tl.where(valid, old_len, 0).to(tl.int32), tl.where(valid, new_len, 0).to(tl.int32)
     first_page = tl.where(old_len > 0, (old_len - 1) // size + 1, 0)
     end_page = tl.where(new_len > 0, (new_len - 1) // size + 1, 0)
-    first_peer = tl.where(pool.has_peer, tl.minimum(tl.maximum(first_page, window_start // size), end_page), end_page)
+    first_peer = tl.where(pool.has_peers, tl.minimum(tl.maximum(first_page, window_start // size), end_page), end_page)
     return Growth(row.to(tl.int32), old_len, new_len - old_len, first_page, first_peer, end_page)
 
 
@@ -165,14 +171,14 @@ def _write_tokens(
     offset = position - nth_page * size
     given = tl.where(grant.granted, live, False)
     fresh = position - offset >= old_len
-    page = tl.load(ring_at(pool.main, grant.start + page_rank + nth_page), given & fresh, other=0)
+    page = tl.load(ring_at(pool.pages, grant.start + page_rank + nth_page), given & fresh, other=0)
     peer = tl.load(
-        ring_at(pool.peer, grant.peer_start + peer_rank + nth_page), given & (nth_page >= first_peer), other=0
+        ring_at(pool.peers, grant.peer_start + peer_rank + nth_page), given & (nth_page >= first_peer), other=0
     )
 
-    last = load_index(Index(cell(table, 0, old_len - 1), table.row_step), row, given & ~fresh)
+    last = load_index(Index(cell(table, 0, old_len - 1), table.row_stride), row, given & ~fresh)
     partial = tl.maximum(last // pool.page_size, 0)
-    held = holds(pool.main, partial, given & ~fresh)
+    held = holds(pool.pages, partial, given & ~fresh)
     report(pool, index, NOT_HELD, partial, given & ~fresh & ~held)
     page = tl.where(held, partial, page)
     peer = tl.where(held, peer_of(pool, partial, held), peer)
@@ -189,19 +195,18 @@ def _write_tokens(
 def _fill(
     pool: Pool,
     table: Table,
-    rows: tl.tuple,
+    batch: Batch,
     GROWTH_OF: tl.constexpr,
-    num_rows: tl.tensor,
-    demand: Demand,
     out: tl.tensor,
     STYLE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    lanes = tl.arange(0, BLOCK)
+    lanes, num_rows = tl.arange(0, BLOCK), batch.num_rows
+    demand = Demand(batch.num_tokens, batch.num_pages, batch.num_peers)
     zero = num_rows * 0
     tokens, pages, peers, tile = zero, zero, zero, zero
     while tile < num_rows:
-        growth = _measure(pool, table, rows, GROWTH_OF, tile + lanes, num_rows)
+        growth = _measure(pool, table, batch, GROWTH_OF, tile + lanes)
         tokens += tl.sum(growth.count.to(tl.int64))
         pages += tl.sum((growth.end_page - growth.first_page).to(tl.int64))
         peers += tl.sum((growth.end_page - growth.first_peer).to(tl.int64))
@@ -217,7 +222,7 @@ def _fill(
     # The sums are the host's now, which fit in 32 bits.
     tokens, pages, peers, tile = zero, zero, zero, zero
     while agrees & (tile < num_rows) & (tokens < end):
-        growth = _measure(pool, table, rows, GROWTH_OF, tile + lanes, num_rows)
+        growth = _measure(pool, table, batch, GROWTH_OF, tile + lanes)
         new_pages, new_peers = growth.end_page - growth.first_page, growth.end_page - growth.first_peer
         page_rank = pages.to(tl.int32) + tl.cumsum(new_pages, 0) - growth.end_page
         peer_rank = peers.to(tl.int32) + tl.cumsum(new_peers, 0) - growth.end_page
@@ -252,20 +257,23 @@ def _fill(
 
 @triton.jit
 def grow_rows(
-    phase: tl.tensor,
-    pool: Pool,
-    stamp: tl.tensor,
+    call: Call,
     table: Table,
-    rows: tl.tuple,  # whatever GROWTH_OF needs
-    GROWTH_OF: tl.constexpr,  # (rows, r, mask) -> row, old length, new length, window start
-    num_rows: tl.tensor,
-    demand: Demand,
-    out_ptr: tl.tensor,
+    batch: Batch,
+    GROWTH_OF: tl.constexpr,  # (batch, r, mask) -> row, old length, new length, window start
+    out: tl.tensor,
     STYLE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
     """Write the rows' new slots to `out` and to the table, and take their fresh pages."""
-    if phase != COMMIT:
-        _fill(pool, table, rows, GROWTH_OF, num_rows, demand, out_ptr.to(tl.pointer_type(tl.int64)), STYLE, BLOCK)
-    if phase != FILL:
-        commit_take(pool, stamp, demand.num_peers, BLOCK)
+    pool = open_pool(call)
+    if call.phase != COMMIT:
+        _fill(pool, table, batch, GROWTH_OF, out, STYLE, BLOCK)
+    if call.phase != FILL:
+        commit_take(pool, call.stamp, batch.num_peers, BLOCK)
+
+
+@triton.jit
+def bounds_of(batch: Batch, r: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, ...]:
+    window_start = load_index(batch.window_starts, r, tl.where(batch.window_starts.address != 0, mask, False))
+    return load_index(batch.starts, r, mask), load_index(batch.ends, r, mask), window_start

@@ -1,8 +1,7 @@
 import triton
 import triton.language as tl
 
-from fusedpool.kernels.triton.pool import open_pool
-from fusedpool.kernels.triton.runs import Index
+from fusedpool.kernels.ops import Call, Index, Pointer, States
 from fusedpool.kernels.triton.states import Rows, Tile, take_entries
 
 
@@ -13,20 +12,6 @@ def _wanted(tile: Tile, eager: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def fusedpool_track(
-    phase: tl.int64,
-    pool_ptr: tl.int64,  # the view's descriptor
-    stamp: tl.int64,
-    entries_ptr: tl.int64,  # [max_rows, 3] int64
-    newest_ptr: tl.int64,  # [max_rows] int32
-    max_rows: tl.int64,
-    rows_ptr: tl.int64,  # [num_rows]
-    rows_step: tl.int64,
-    num_rows: tl.int64,
-    eager: tl.int64,
-    count: tl.int64,  # the slots that the host expects to be taken
-    out_ptr: tl.int64,  # [num_rows] int64
-    BLOCK: tl.constexpr,
+    call: Call, states: States, rows: Index, num_rows: int, num_slots: int, out: Pointer, BLOCK: tl.constexpr
 ) -> None:
-    """Write to `out` each row's other checkpoint entry, which takes a slot where it is -1."""
-    rows = Rows(entries_ptr, newest_ptr, max_rows, Index(rows_ptr, rows_step), num_rows, eager)
-    take_entries(phase, open_pool(pool_ptr), stamp, rows, _wanted, count, out_ptr, BLOCK)
+    take_entries(call, Rows(states, rows, num_rows), _wanted, num_slots, out, BLOCK)

@@ -1,0 +1,288 @@
+"""Every operation, declared once: its arguments, its phases and the size of its work.
+
+An operation has three bodies, which take these arguments under these names: `reference.NAME`, `triton/NAME.py` and
+`csrc/NAME.h`. Every argument is made of int64 words, and a tensor travels as its address and strides. So no size,
+stride or index type can specialise a kernel. P is the page size.
+
+`setup.py` runs this file before the package is built, so it imports only the standard library.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Annotated, Any, NamedTuple, TypeAlias
+
+Pointer: TypeAlias = Annotated[int, "the address of int64 words"]
+
+WHOLE = 0  # the phase in which one block does all of an operation
+# How many launches an operation takes when it is spread over many blocks. `csrc/take.h` and `reclaim.h` name them.
+NEVER_SPREAD, STATELESS, TAKE, RECLAIM = 0, 1, 2, 3
+WORDS_PER_ITEM = 8  # Clearing this many mapping entries or buffer words counts as one item of work.
+
+
+class Call(NamedTuple):
+    """The first argument of every operation on a pool."""
+
+    phase: int  # WHOLE, or which launch of a spread operation this is
+    pool: Pointer  # a `layout.Pool`
+    stamp: int  # names this call in a fault record
+
+
+class Index(NamedTuple):
+    """A vector of int32 or int64, or nothing if its address is 0."""
+
+    address: int
+    stride: int  # in bytes, plus 1 for int64
+
+
+class Table(NamedTuple):
+    """The request table: [num_rows, width] int32 slots. Strides are in bytes."""
+
+    address: int
+    row_stride: int
+    column_stride: int
+    num_rows: int
+    width: int
+
+
+class Batch(NamedTuple):
+    """For each request, a row of the table and its positions from `start` up to `end`. The counts are the host's."""
+
+    rows: Index  # [num_rows]
+    starts: Index  # [num_rows]; absent in a decode
+    ends: Index  # [num_rows]
+    window_starts: Index  # [num_rows], or absent: fresh pages that end by here get no window peer
+    num_rows: int
+    num_tokens: int
+    num_pages: int
+    num_peers: int
+
+
+class Segments(NamedTuple):
+    """Runs of slots that each begin a page. Each is given as the first slots of its pages."""
+
+    first: Index  # [first_count]; passed by value, so that a lone segment needs no upload
+    first_count: int
+    others: Pointer  # [num_segments - 1, 3]: the same three words for each
+    num_segments: int
+    num_pages: int
+
+
+class States(NamedTuple):
+    """Which state slots each row holds."""
+
+    entries: Pointer  # [max_rows, 3]: working slot, ping, pong; -1 where nothing is held
+    newest: int  # the address of [max_rows] int32: 0 if ping is the newest checkpoint, 1 if pong is
+    max_rows: int
+    eager: int
+
+
+class Buffer(NamedTuple):
+    """What a marker operation visits: [num_slots, num_lines, line_length] elements. Strides are in elements."""
+
+    address: int
+    num_slots: int
+    slot_stride: int
+    num_lines: int
+    line_stride: int
+    line_length: int
+    element_stride: int
+    element_size: int
+    marker: int  # the marker's bits, or the address of one marker per slot
+    marker_stride: int  # -1 where `marker` holds the bits
+
+
+class Weights(NamedTuple):
+    """What an operation's size depends on, besides its arguments."""
+
+    mapped_slots: int = 0  # to clear for each page that is freed
+    zeroing: int = 0  # items of work for each block that is taken from a unified pool
+    slot_elements: int = 0  # of one slot, over all of a marker call's buffers
+
+    def taking(self, batch: Batch) -> int:
+        return batch.num_tokens + (batch.num_pages + batch.num_peers) * self.zeroing
+
+    def freeing(self, num_pages: int) -> int:
+        return num_pages + num_pages * self.mapped_slots // WORDS_PER_ITEM
+
+
+class Operation:
+    """Made from a function whose parameters, after the weights, are the kernel's. It returns the size of the work."""
+
+    def __init__(self, size: Callable[..., int], phases: int) -> None:
+        self.name, self.size, self.phases, self.code = size.__name__, size, phases, len(OPERATIONS)
+        self.parameters: dict[str, Any] = dict(list(size.__annotations__.items())[1:-1])
+        OPERATIONS[self.name] = self
+
+    def typed(self, args: Iterable[Any], word: Callable[[Any, int], Any] = lambda kind, value: value) -> list[Any]:
+        """`args` in their declared tuple types, with `word(its type, its value)` for each word."""
+
+        def convert(kind: Any, value: Any) -> Any:
+            return word(kind, value) if kind in (int, Pointer) else kind(*map(convert, fields_of(kind), value))
+
+        return [convert(kind, value) for kind, value in zip(self.parameters.values(), args, strict=True)]
+
+
+OPERATIONS: dict[str, Operation] = {}
+
+
+def fields_of(kind: Any) -> Iterable[Any]:
+    return list(kind.__annotations__.values())
+
+
+def cpp_entries(operations: Iterable[Operation]) -> str:
+    """C++ that includes these operations, and gives each an entry point that takes one struct."""
+    lines = []
+    for op in (operations := list(operations)):
+        types = [{int: "i64", Pointer: "i64*"}.get(kind, kind.__name__) for kind in op.parameters.values()]
+        fields = " ".join(f"{kind} {name};" for kind, name in zip(types, op.parameters, strict=True))
+        call = f"{op.name}({', '.join(f'args.{name}' for name in op.parameters)})"
+        lines += [f'#include "{op.name}.h"', f"namespace fusedpool {{ struct {op.name}_args {{ {fields} }};"]
+        lines += [f"FP_ENTRY({op.name}, {call}) }}"]
+    return "\n".join([*lines, f"#define FP_EACH_KERNEL(X) {' '.join(f'X({op.name})' for op in operations)}\n"])
+
+
+def _operation(phases: int) -> Callable[[Callable[..., int]], Operation]:
+    return lambda size: Operation(size, phases)
+
+
+@_operation(TAKE)
+def alloc(weights: Weights, call: Call, num_tokens: int, num_pages: int, num_peers: int, out: Pointer) -> int:
+    """Write `num_tokens` slots on fresh pages to `out`."""
+    return num_tokens + (num_pages + num_peers) * weights.zeroing
+
+
+@_operation(TAKE)
+def extend(weights: Weights, call: Call, table: Table, batch: Batch, out: Pointer) -> int:
+    """Grow each row from its start to its end, filling its partial page first. `out` gets the new slots too."""
+    return weights.taking(batch)
+
+
+@_operation(TAKE)
+def append(weights: Weights, call: Call, batch: Batch, out: Pointer) -> int:
+    """Extend with no table. In place of each row, the batch has its last slot, which names its partial page."""
+    return weights.taking(batch)
+
+
+@_operation(TAKE)
+def decode(weights: Weights, call: Call, table: Table, batch: Batch, out: Pointer) -> int:
+    """Grow each row by one token, to its end."""
+    return weights.taking(batch)
+
+
+@_operation(NEVER_SPREAD)
+def step(
+    weights: Weights,
+    call: Call,  # its stamp is the release's
+    evict_stamp: int,
+    decode_stamp: int,
+    table: Table,
+    released: Batch,
+    evicted: Batch,
+    decoded: Batch,
+    out: Pointer,  # [decoded.num_rows]
+    window_out: Pointer,  # the same; written only where there is a window side
+) -> int:
+    """Release, evict, decode and translate, one after another in one block."""
+    return released.num_pages + evicted.num_pages + decoded.num_rows
+
+
+@_operation(RECLAIM)
+def release(weights: Weights, call: Call, table: Table, batch: Batch) -> int:
+    """Free pages ceil(start / P) up to ceil(end / P) of each row, and those of their window peers that are left."""
+    return weights.freeing(batch.num_pages)
+
+
+@_operation(RECLAIM)
+def evict(weights: Weights, call: Call, table: Table, batch: Batch) -> int:
+    """Free the window peers of pages floor(start / P) up to floor(end / P) of each row."""
+    return weights.freeing(batch.num_pages)
+
+
+@_operation(RECLAIM)
+def free(weights: Weights, call: Call, slots: Index, count: int) -> int:
+    """Free each page that the slots touch, and its window peer."""
+    return count
+
+
+@_operation(RECLAIM)
+def free_window(weights: Weights, call: Call, slots: Index, count: int) -> int:
+    """Free the window peer of each page that the slots touch, where it still has one."""
+    return count
+
+
+@_operation(RECLAIM)
+def free_segments(weights: Weights, call: Call, segments: Segments) -> int:
+    """Free the pages of each segment, and those of their window peers that are left."""
+    return weights.freeing(segments.num_pages)
+
+
+@_operation(RECLAIM)
+def evict_segments(weights: Weights, call: Call, segments: Segments) -> int:
+    """Free the window peers of the pages of each segment."""
+    return weights.freeing(segments.num_pages)
+
+
+@_operation(phases=2)
+def remap(weights: Weights, call: Call, slots: Index, window_slots: Index, count: int) -> int:
+    """Point each page that the slots touch at the page of the matching window slot, or at nothing for page 0."""
+    return count
+
+
+# One block does the rows of a state operation, however many. Only zeroing a unified pool's blocks is worth spreading.
+
+
+@_operation(TAKE)
+def acquire(weights: Weights, call: Call, states: States, rows: Index, num_rows: int, num_slots: int) -> int:
+    """Give each row a working slot and both checkpoints if eager, or one if lazy, less what it holds."""
+    return 1 + num_slots * weights.zeroing
+
+
+@_operation(TAKE)
+def track(
+    weights: Weights, call: Call, states: States, rows: Index, num_rows: int, num_slots: int, out: Pointer
+) -> int:
+    """Write to `out` each row's other checkpoint entry, which takes a slot where it is -1."""
+    return 1 + num_slots * weights.zeroing
+
+
+@_operation(NEVER_SPREAD)
+def commit(weights: Weights, call: Call, states: States, rows: Index, num_rows: int) -> int:
+    """Make each row's other entry its newest checkpoint. If lazy, free the old one."""
+    return 1
+
+
+@_operation(NEVER_SPREAD)
+def donate(weights: Weights, call: Call, states: States, rows: Index, num_rows: int, out: Pointer) -> int:
+    """Move each row's newest checkpoint, or its -1, to `out`. The slot stays held, as a cache's."""
+    return 1
+
+
+@_operation(NEVER_SPREAD)
+def release_states(weights: Weights, call: Call, states: States, rows: Index, num_rows: int) -> int:
+    """Free all that the rows hold, masking the entries that are -1."""
+    return 1
+
+
+@_operation(NEVER_SPREAD)
+def held(weights: Weights, call: Call, states: States, rows: Index, num_rows: int, out: Pointer) -> int:
+    """Write to `out` how many slots the rows hold."""
+    return 1
+
+
+@_operation(STATELESS)
+def translate(weights: Weights, mapping: Pointer, num_slots: int, slots: Index, count: int, out: Pointer) -> int:
+    """Look up window slots: -1 for a negative slot, and padding for one past the pool."""
+    return count
+
+
+@_operation(STATELESS)
+def fill_slots(weights: Weights, buffers: Pointer, num_buffers: int, slots: Index, count: int) -> int:
+    """Write the marker to every element of the slots, in each `Buffer`."""
+    return count * weights.slot_elements
+
+
+@_operation(STATELESS)
+def count_mismatches(
+    weights: Weights, buffers: Pointer, num_buffers: int, slots: Index, count: int, total: Pointer
+) -> int:
+    """Add to `total` the elements of the slots whose bits differ from the marker's."""
+    return count * weights.slot_elements

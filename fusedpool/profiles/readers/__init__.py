@@ -1,0 +1,1 @@
+"""One reader for each profiler's files. `files.py` chooses among them."""

@@ -1,0 +1,1 @@
+"""Reads request logs: one file for each format."""

@@ -1,0 +1,1 @@
+"""Gets a call to its kernel: argument checks, uploads and streams, the compilers, and the launcher."""
