@@ -16,8 +16,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from fusedpool.profiles.sinks import rocm_root
+from fusedpool.runtime.backends import first_line
 from fusedpool.runtime.cupy_compiler import options_for, source_of
-from fusedpool.tuning.lookup import first_line
 from fusedpool.tuning.settings import Setting
 
 _MAX_WORKERS = 8  # Each holds torch and a compiler: about half a gigabyte.
