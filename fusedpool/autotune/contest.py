@@ -7,14 +7,11 @@ from dataclasses import dataclass
 import torch
 
 from fusedpool.autotune.workloads import Workload, forms_of
-from fusedpool.bench.trial import Calls, Trial
-from fusedpool.pools.selfcheck import check_backend
-from fusedpool.profiles.timing import Effort, Time, time_trials
-from fusedpool.runtime.backends import load_kernel
+from fusedpool.profiles.timing import Calls, Effort, Repeated, Time, time_trials
+from fusedpool.runtime.backends import first_line, load_kernel, why_unsound, with_settings
 from fusedpool.runtime.device import Device, open_device
 from fusedpool.runtime.launcher import Launcher
-from fusedpool.tuning.lookup import first_line
-from fusedpool.tuning.settings import ANY_WORK, Bucket, Setting, default_tuning
+from fusedpool.tuning.settings import ANY_WORK, Bucket, Setting
 
 
 @dataclass(frozen=True)
@@ -56,7 +53,7 @@ class Contest:
 
         # A new function each time, since the marker functions remember the back end that a function gave them.
         def backend(device: Device, operations: Iterable[str]) -> Launcher:
-            self._launchers.append(self._default_backend(device, operations))
+            self._launchers.append(with_settings(self._variant, {})(device, set(operations) - {self.operation}))
             return self._launchers[-1]
 
         self._workloads = [form(self._new_device(), backend) for form in forms]
@@ -80,26 +77,16 @@ class Contest:
 
     def vet(self, setting: Setting) -> bool:
         """Whether it also passes the self-check, which has the faults, repeats and partial pages that trials lack."""
-
-        def backend(device: Device, operations: Iterable[str]) -> Launcher:
-            launcher = self._default_backend(device, operations)
-            launcher.use(self.operation, [Bucket(ANY_WORK, setting)])
-            return launcher
-
         if setting not in self._vetted:
             self._vetted.add(setting)
-            try:
-                difference = check_backend(self._new_device(), backend)
-            except Exception as error:
-                difference = first_line(error)
-            if difference is not None:
+            if difference := why_unsound(self._new_device(), self._variant, {self.operation: setting}):
                 self.dropped[setting] = f"fails the self-check: {difference}"
                 self._check_device(setting)
         return setting not in self.dropped
 
     def time(self, settings: Sequence[Setting], effort: Effort) -> dict[Setting, Score]:
         """Time them in turns, so that a change in the machine's speed falls on all alike."""
-        trials = [Trial(self._calls(w, setting), snapshot=dict) for setting in settings for w in self._workloads]
+        trials = [Repeated(self._calls(w, setting)) for setting in settings for w in self._workloads]
         times, count = time_trials(trials, self._place, effort), len(self._workloads)
         scores = {}
         for index, setting in enumerate(settings):
@@ -127,7 +114,3 @@ class Contest:
     def _use(self, setting: Setting) -> None:
         for launcher in self._launchers:
             launcher.use(self.operation, [Bucket(ANY_WORK, setting)])
-
-    def _default_backend(self, device: Device, operations: Iterable[str]) -> Launcher:
-        others = default_tuning(self._variant, (name for name in operations if name != self.operation))
-        return Launcher(self._variant, device, others, load_kernel)

@@ -10,7 +10,6 @@ import torch
 from fusedpool.autotune.buckets import NEIGHBOURS, Winner, make_buckets
 from fusedpool.autotune.contest import Contest, Score
 from fusedpool.autotune.space import candidates
-from fusedpool.kernels.layout import PHASES
 from fusedpool.profiles.timing import Effort
 from fusedpool.runtime.device import Device
 from fusedpool.tuning.files import Choices
@@ -88,15 +87,14 @@ def tune_operation(
             for outcome in outcomes
             if outcome.backend == backend and outcome.winner not in contest.dropped
         }
-        choices[backend] = make_buckets(winners, default_buckets(members[0], PHASES[operation]))
+        choices[backend] = make_buckets(winners, default_buckets(members[0], operation))
     return Tuned(operation, choices, outcomes, contest.dropped)
 
 
 def _measure(
     contest: Contest, size: int, settings: Sequence[Setting], backends: Mapping[str, Sequence[str]], effort: Effort
 ) -> list[Outcome]:
-    phases = PHASES[contest.operation]
-    defaults = {name: setting_for(default_buckets(members[0], phases), size) for name, members in backends.items()}
+    defaults = {name: setting_for(default_buckets(own[0], contest.operation), size) for name, own in backends.items()}
     contest.set_size(size)
     admitted = [setting for setting in dict.fromkeys([*defaults.values(), *settings]) if contest.admit(setting)]
     scores = contest.time(admitted, effort) if admitted else {}

@@ -7,8 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from fusedpool.runtime.identity import Key
-from fusedpool.tuning.files import Choices, NewerTable, Table, TableError, format_table, read_table
+from fusedpool.tuning.files import Choices, Key, NewerTable, TunedTable, TunedTableError, format_table, read_table
 
 _LOCK_SECONDS = 60  # It is held only while writing.
 
@@ -25,10 +24,10 @@ def check_writable(path: Path, key: Key) -> None:
         _draft_of(path).unlink()
 
 
-def save(path: Path, key: Key, operations: Mapping[str, Choices]) -> None:
-    """Replace these operations in the table at `path`, and keep the others if they are for the same key."""
+def save(path: Path, key: Key, operations: Mapping[str, Choices], vetted: TunedTable | None = None) -> None:
+    """Replace these operations in the table at `path`, and keep the others if it is for `key`, or is `vetted`."""
     with _locked(path):
-        text = format_table(Table(key, {**_kept(path, key), **operations}))
+        text = format_table(TunedTable(key, {**_kept(path, key, vetted), **operations}))
         with _draft_of(path).open("wb") as draft:
             draft.write(text)
             draft.flush()
@@ -41,16 +40,16 @@ def _draft_of(path: Path) -> Path:
     return path.with_suffix(".draft")
 
 
-def _kept(path: Path, key: Key) -> Mapping[str, Choices]:
+def _kept(path: Path, key: Key, vetted: TunedTable | None = None) -> Mapping[str, Choices]:
     if path.is_dir():
         raise StoreError(f"{path} is a folder, where the table should go; remove it")
     try:
         table = read_table(path)
     except NewerTable as problem:
         raise StoreError(f"tuned table {path} {problem}; remove it, or set FUSEDPOOL_TUNED_DIR elsewhere") from None
-    except TableError:
+    except TunedTableError:
         return {}
-    return table.operations if table is not None and table.key == key else {}
+    return table.operations if table is not None and (table.key == key or table == vetted) else {}
 
 
 @contextmanager

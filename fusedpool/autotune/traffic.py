@@ -3,20 +3,18 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-
-import torch
+from typing import Any
 
 from fusedpool.autotune.workloads import MAX_SIZE
-from fusedpool.kernels.state import View
+from fusedpool.kernels import ops
 from fusedpool.runtime.backends import load_kernel
-from fusedpool.runtime.checks import Step
-from fusedpool.runtime.device import Device, Launch
-from fusedpool.runtime.launcher import Launcher, reclaiming
-from fusedpool.tuning.settings import default_tuning
+from fusedpool.runtime.device import Device
+from fusedpool.runtime.launcher import Launcher
+from fusedpool.tuning.settings import default_buckets
 
 _QUANTILES = (0.05, 0.5, 0.95, 1.0)
 # Operations that a server may use in place of one that a replay calls, for calls of the same size.
-_STANDS_IN_FOR = {"alloc": "extend", "append": "extend", "free_segments": "release"}
+_STANDS_IN_FOR = {"alloc": "extend", "append": "extend", "free_segments": "release", "evict_segments": "evict"}
 
 
 class Traffic:
@@ -29,21 +27,17 @@ class Traffic:
         calls = self.calls
 
         class Recording(Launcher):
-            def _choose(self, operation: str, work: int) -> tuple[Launch, int]:
-                calls[operation][work] += 1
-                return super()._choose(operation, work)
+            def launch(self, op: ops.Operation, weights: ops.Weights, args: tuple[Any, ...]) -> None:
+                calls[op.name][op.size(weights, *args)] += 1
+                if op is ops.step:  # A server may make its three calls apart.
+                    call, _, _, table, released, evicted, decoded, out, _ = args
+                    parts = {ops.release: (released,), ops.evict: (evicted,), ops.decode: (decoded, out)}
+                    for part, own in parts.items():
+                        if size := part.size(weights, call, table, *own):
+                            calls[part.name][size] += 1
+                super().launch(op, weights, args)
 
-            def step(
-                self, view: View, stamp: int, table: torch.Tensor, step: Step, out: torch.Tensor, peers: torch.Tensor
-            ) -> None:
-                """A server may make a step's three calls apart."""
-                works = reclaiming(view, step.released_pages), reclaiming(view, step.evicted_pages), step.num_rows
-                for operation, work in zip(("release", "evict", "decode"), works, strict=True):
-                    if work:
-                        calls[operation][work] += 1
-                super().step(view, stamp, table, step, out, peers)
-
-        return Recording("cpu", device, default_tuning("cpu", operations), load_kernel)
+        return Recording("cpu", device, {name: default_buckets("cpu", name) for name in operations}, load_kernel)
 
     def sizes(self) -> dict[str, tuple[int, ...]]:
         """For each operation that was called: small, usual, large and largest calls, as the nearest powers of two."""

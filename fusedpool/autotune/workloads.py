@@ -11,14 +11,14 @@ from functools import partial
 import numpy as np
 import torch
 
-from fusedpool.bench.trial import Call
-from fusedpool.kernels.layout import WORDS_PER_ITEM
+from fusedpool.kernels.ops import WORDS_PER_ITEM
 from fusedpool.pools.base import Pool
 from fusedpool.pools.blocks import KVLayout, StateLayout
 from fusedpool.pools.selfcheck import device_state
 from fusedpool.pools.state import StatePool
 from fusedpool.pools.unified import UnifiedPool
 from fusedpool.pools.window import WindowPool
+from fusedpool.profiles.timing import Call
 from fusedpool.runtime.backends import BackendChoice
 from fusedpool.runtime.device import Device
 from fusedpool.runtime.markers import count_mismatches, fill_slots
@@ -108,7 +108,7 @@ def _long_rows(
     operation: str, size: int, page_size: int, scattered: bool, device: Device, backend: BackendChoice
 ) -> Workload:
     num_tokens = size
-    if operation in ("release", "evict", "free_segments"):  # Their work is pages, and the unmapping of each.
+    if operation in ("release", "evict") or operation.endswith("_segments"):  # Their work is pages, and unmapping.
         num_tokens = max(size * WORDS_PER_ITEM // (WORDS_PER_ITEM + page_size), 1) * page_size
     num_rows = min(-(-num_tokens // 2048), 64)
     width = num_tokens // num_rows
@@ -130,8 +130,8 @@ def _long_rows(
         slots = _taken(pool.extend(table, rows, zeros, ends))
         if operation in ("release", "evict"):
             return partial(getattr(pool, operation), table, rows, zeros, ends)
-        if operation == "free_segments":
-            return partial(pool.free_segments, list(slots.view(num_rows, width)))
+        if operation.endswith("_segments"):
+            return partial(getattr(pool, operation), list(slots.view(num_rows, width)))
         if scattered:
             slots = slots[order]
         if operation == "remap":

@@ -1,6 +1,6 @@
 """SGLang's own calls, on its stock allocators or through the plugin's adapters. Needs SGLang.
 
-Hooks go on this side's own objects, never on SGLang's classes, so every stock side in the process stays stock.
+Hooks go on this allocator's own objects, never on SGLang's classes, so every stock one in the process stays stock.
 """
 
 from collections.abc import Iterator
@@ -14,13 +14,14 @@ from sglang.srt.mem_cache.allocator.mamba import MambaSlotAllocator
 from sglang.srt.mem_cache.kv.state_storage import StateStorage
 from sglang.srt.runtime_context import get_context
 
-from fusedpool.bench import scheduler
 from fusedpool.bench.allocator import LIVE_REQUESTS, Ranges, Shape
 from fusedpool.bench.counting import watch_pools
+from fusedpool.bench.sglang_objects import make_cache, make_decode_batch, make_request
 from fusedpool.bench.stock import StockAllocator, load_sglang
-from fusedpool.bench.trial import Call, Calls, Counts, Trial
+from fusedpool.bench.trial import Counts, Trial
 from fusedpool.bench.workloads import BATCH_REQUESTS, EVICT_TOKENS
 from fusedpool.pools.pages import PagePool
+from fusedpool.profiles.timing import Call, Calls
 from fusedpool.sglang import hooks
 from fusedpool.sglang.frees import SchedulerQueue
 from fusedpool.sglang.mamba import SlotAdapter
@@ -40,9 +41,9 @@ class ScheduledAllocator(StockAllocator):
             Takeover(self._stock, self._requests, backend).commit()
         self._queues = queues_of(self._stock)
         with get_context().override_server_args(page_size=shape.page_size):
-            self._cache = scheduler.make_cache(self._stock, self._requests, WINDOW if shape.windowed else None)
-            self._reqs = [scheduler.make_request(row, WINDOW + EVICT_TOKENS) for row in range(LIVE_REQUESTS)]
-            self._batch = scheduler.make_decode_batch(self._cache, self._reqs, device)
+            self._cache = make_cache(self._stock, self._requests, WINDOW if shape.windowed else None)
+            self._reqs = [make_request(row, WINDOW + EVICT_TOKENS) for row in range(LIVE_REQUESTS)]
+            self._batch = make_decode_batch(self._cache, self._reqs, device)
         if backend is not None:
             for owner, hook in (
                 (self._batch, hooks.maybe_evict_swa),

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fusedpool.bench.trial import Call, Counts, Snapshot
+from fusedpool.bench.trial import Counts, Snapshot
+from fusedpool.profiles.timing import Call
 
 POOL_TOKENS = 1 << 20
 LIVE_REQUESTS = 256

@@ -71,7 +71,7 @@ class OperatorCounter(TorchDispatchMode):
         self._counts = counts
         self._on_gpu = on_gpu
         self._host: dict[int, torch.Tensor] = {}  # kept alive, so that no address is used twice
-        self._mark_host(host_tensors)
+        self._note_host(host_tensors)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -79,7 +79,7 @@ class OperatorCounter(TorchDispatchMode):
         name = func.overloadpacket.__name__
         inputs, outputs = list(_tensors([*args, *kwargs.values()])), list(_tensors([result]))
         if not self._on_gpu and (name == "lift_fresh" or (inputs and all(map(self._is_host, inputs)))):
-            self._mark_host(outputs)
+            self._note_host(outputs)
         places = {self._is_host(tensor) for tensor in (*inputs, *outputs)}
         if False not in places or func.is_view or name in _NO_KERNEL:
             return result
@@ -103,5 +103,5 @@ class OperatorCounter(TorchDispatchMode):
     def _is_host(self, tensor: torch.Tensor) -> bool:
         return tensor.is_cpu if self._on_gpu else tensor.untyped_storage().data_ptr() in self._host
 
-    def _mark_host(self, tensors: Iterable[torch.Tensor]) -> None:
+    def _note_host(self, tensors: Iterable[torch.Tensor]) -> None:
         self._host.update((tensor.untyped_storage().data_ptr(), tensor) for tensor in tensors)

@@ -12,10 +12,10 @@ import tempfile
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-REPORT_VARIABLE = "FUSEDPOOL_BENCH_REPORT"
 PROMPT_TOKENS = 128
 NEW_TOKENS = 192  # enough for a window eviction to fall due
 NUM_REQUESTS = 16
@@ -48,8 +48,8 @@ def _run_engine(model: str, server: Mapping[str, Any], switches: Mapping[str, st
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.json")
         done = subprocess.run(
-            [sys.executable, "-m", __name__, json.dumps({"model_path": model, **server})],
-            env={**os.environ, **switches, REPORT_VARIABLE: str(report)},
+            [sys.executable, "-m", __name__, json.dumps({"model_path": model, **server}), report],
+            env={**os.environ, **switches},
             capture_output=True,
             text=True,
         )
@@ -62,14 +62,14 @@ def _run_engine(model: str, server: Mapping[str, Any], switches: Mapping[str, st
     return EngineCost(**found)
 
 
-def _serve(server: Mapping[str, Any]) -> None:
+def _serve(server: Mapping[str, Any], report: Path) -> None:
     """Serve the workload after a warm-up, once to time it and once to count. A cache flush ends each pass."""
     from sglang.srt.entrypoints.engine import Engine
 
     from fusedpool.bench.probe import run_probed_scheduler
 
     class ProbedEngine(Engine):  # type: ignore[misc]
-        run_scheduler_process_func = staticmethod(run_probed_scheduler)
+        run_scheduler_process_func = staticmethod(partial(run_probed_scheduler, report))
 
     rng = random.Random(0)
     prompts = [[rng.randrange(3, 256) for _ in range(PROMPT_TOKENS)] for _ in range(NUM_REQUESTS)]
@@ -86,9 +86,8 @@ def _serve(server: Mapping[str, Any]) -> None:
 
     _, timed, _ = map(one_pass, (_WARM_UP_TOKENS, NEW_TOKENS, NEW_TOKENS))
     engine.shutdown()
-    report = Path(os.environ[REPORT_VARIABLE])
     report.write_text(json.dumps({**json.loads(report.read_text()), **timed}))
 
 
 if __name__ == "__main__":
-    _serve(json.loads(sys.argv[1]))
+    _serve(json.loads(sys.argv[1]), Path(sys.argv[2]))

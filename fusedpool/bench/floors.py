@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter_ns
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,11 +14,11 @@ import torch
 from fusedpool.pools.pages import PagePool
 from fusedpool.pools.state import StatePool
 from fusedpool.pools.window import WindowPool
-from fusedpool.runtime.backends import Backend, load_kernel
-from fusedpool.runtime.device import Device, Launch
+from fusedpool.runtime.backends import load_kernel
+from fusedpool.runtime.device import Device, Kernel
 from fusedpool.runtime.launcher import Launcher
 from fusedpool.runtime.markers import count_mismatches, fill_slots
-from fusedpool.tuning.settings import Setting, default_tuning
+from fusedpool.tuning.settings import Setting, default_buckets
 
 TARGET = 4  # times a copy
 NUM_ROWS, ROW_TOKENS = 256, 1024
@@ -53,15 +54,15 @@ class _Stopwatch:
     def __init__(self) -> None:
         self.last_ns = 0
 
-    def __call__(self, device: Device, operations: Iterable[str]) -> Backend:
-        return Launcher("cpu", device, default_tuning("cpu", operations), self._load)
+    def __call__(self, device: Device, operations: Iterable[str]) -> Launcher:
+        return Launcher("cpu", device, {op: default_buckets("cpu", op) for op in operations}, self._load)
 
-    def _load(self, device: Device, operation: str, setting: Setting) -> Launch:
+    def _load(self, device: Device, operation: str, setting: Setting) -> Kernel:
         launch = load_kernel(device, operation, setting)
 
-        def timed(blocks: int, words: tuple[int, ...]) -> None:
+        def timed(blocks: int, args: tuple[Any, ...]) -> None:
             began = perf_counter_ns()
-            launch(blocks, words)
+            launch(blocks, args)
             self.last_ns = perf_counter_ns() - began
 
         return timed
@@ -70,8 +71,8 @@ class _Stopwatch:
 def _pages(pool: PagePool | WindowPool, table: torch.Tensor) -> Script:
     size, windowed = pool.page_size, isinstance(pool, WindowPool)
     num_pages = NUM_TOKENS // size
-    side = 8 * num_pages  # a ring entry and a mark for each page
-    own = side + windowed * (side + 8 * NUM_TOKENS)  # and the same for its peer, with the mapping
+    ring = 8 * num_pages  # a ring entry and a status for each page
+    own = ring + windowed * (ring + 8 * NUM_TOKENS)  # and the same for its peer, with the mapping
     table_heads, slot_heads = (num_pages * min(width * size, CACHE_LINE) for width in (4, 8))
     rows, zeros, ends = np.arange(NUM_ROWS), np.zeros(NUM_ROWS, int), np.full(NUM_ROWS, ROW_TOKENS)
 
@@ -82,7 +83,7 @@ def _pages(pool: PagePool | WindowPool, table: torch.Tensor) -> Script:
         peers = pool.translate(slots)
         yield "translate", 24 * NUM_TOKENS
         pool.remap(slots, peers)
-        yield "remap", 24 * NUM_TOKENS + side
+        yield "remap", 24 * NUM_TOKENS + ring
     pool.free(slots)
     yield "free", 8 * NUM_TOKENS + own
     slots = pool.append(torch.zeros(NUM_ROWS, dtype=torch.int64), zeros, ends)
@@ -97,12 +98,17 @@ def _pages(pool: PagePool | WindowPool, table: torch.Tensor) -> Script:
     if isinstance(pool, WindowPool):
         pool.extend(table, rows, zeros, ends)
         pool.evict(table, rows, zeros, ends)
-        yield "evict", table_heads + own - side // 2
+        yield "evict", table_heads + own - ring // 2
         pool.release(table, rows, zeros, ends)
         slots = pool.alloc(NUM_TOKENS)
         assert slots is not None
         pool.free_window(slots)
-        yield "free_window", 8 * NUM_TOKENS + own - side // 2
+        yield "free_window", 8 * NUM_TOKENS + own - ring // 2
+        pool.free(slots)
+        slots = pool.alloc(NUM_TOKENS)
+        assert slots is not None
+        pool.evict_segments([slots])
+        yield "evict_segments", slot_heads + own - ring // 2
         pool.free(slots)
 
 
@@ -116,7 +122,7 @@ def _markers(buffers: list[torch.Tensor], watch: _Stopwatch) -> Script:
 
 def _rows(pool: PagePool, table: torch.Tensor, states: StatePool) -> Script:
     rows, zeros, ones = np.arange(PER_ROW_ROWS), np.zeros(PER_ROW_ROWS, int), np.ones(PER_ROW_ROWS, int)
-    decoding = PER_ROW_ROWS * (CACHE_LINE + 24)  # a line of the table; the arguments, the result, ring and mark
+    decoding = PER_ROW_ROWS * (CACHE_LINE + 24)  # a line of the table; the arguments, the result, ring and status
     pool.decode(table, rows, ones)
     yield "decode", decoding
     pool.step(table, rows, ones, release=(rows, zeros, ones))

@@ -11,12 +11,11 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from fusedpool.kernels import device as devices
 from fusedpool.pools.state import StatePool
 from fusedpool.pools.window import WindowPool
-from fusedpool.runtime.backends import Backend
+from fusedpool.runtime import device as devices
 from fusedpool.runtime.launcher import Launcher
-from fusedpool.tuning.settings import default_tuning
+from fusedpool.tuning.settings import default_buckets
 
 TARGET_US = 15
 BATCH = 256
@@ -46,10 +45,10 @@ def _stubbed_runtime() -> Iterator[None]:
         yield
 
 
-def _no_launches(device: devices.Device, operations: Iterable[str]) -> Backend:
+def _no_launches(device: devices.Device, operations: Iterable[str]) -> Launcher:
     assert isinstance(device, devices.GpuDevice)
-    launch = device.on_current_stream(lambda blocks, words, stream: None)
-    return Launcher("stub", device, default_tuning("triton", operations), lambda *_: launch)
+    launch = device.on_current_stream(lambda blocks, args, stream: None)
+    return Launcher("stub", device, {op: default_buckets("triton", op) for op in operations}, lambda *_: launch)
 
 
 def _round(pool: WindowPool, states: StatePool) -> list[tuple[str, Callable[[], object]]]:

@@ -6,8 +6,9 @@ from functools import partial
 
 import torch
 
-from fusedpool.bench.trial import Call, Calls, Counts, Snapshot, Trial
-from fusedpool.kernels import markers
+from fusedpool.bench.trial import Counts, Snapshot, Trial
+from fusedpool.profiles.timing import Call, Calls
+from fusedpool.runtime import markers
 from fusedpool.runtime.backends import open_backend
 from fusedpool.runtime.device import open_device
 

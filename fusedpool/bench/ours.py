@@ -1,4 +1,4 @@
-"""fusedpool's side, through its public calls."""
+"""fusedpool, through its public calls."""
 
 from contextlib import AbstractContextManager
 from functools import partial
@@ -7,9 +7,10 @@ import torch
 
 from fusedpool.bench.allocator import Allocator, Ranges, Shape
 from fusedpool.bench.counting import watch_pools
-from fusedpool.bench.trial import Call, Counts
+from fusedpool.bench.trial import Counts
 from fusedpool.pools.pages import PagePool
 from fusedpool.pools.window import WindowPool
+from fusedpool.profiles.timing import Call
 
 
 class OurAllocator(Allocator):

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import torch
 
 from fusedpool.bench.allocator import Allocator, Column, Ranges, Shape
-from fusedpool.bench.trial import Call
+from fusedpool.profiles.timing import Call
 
 
 class _FreeList:

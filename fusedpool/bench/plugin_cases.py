@@ -6,8 +6,9 @@ from typing import Any
 from fusedpool.bench import workloads
 from fusedpool.bench.allocator import LIVE_REQUESTS, LIVE_TOKENS, Allocator, Ranges, Shape
 from fusedpool.bench.cases import PAGE_1, PAGE_64, WINDOW_1, WINDOW_64, Case, Rig, Targets, cases_by_shape
-from fusedpool.bench.trial import Calls, Trial
+from fusedpool.bench.trial import Trial
 from fusedpool.bench.workloads import BATCH_REQUESTS, EVICT_TOKENS, EXTEND_TOKENS, NUM_SLOTS, Workload
+from fusedpool.profiles.timing import Calls
 
 OPERATION = "sglang"
 

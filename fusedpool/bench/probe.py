@@ -1,7 +1,6 @@
 """Measures allocator work inside a scheduler process, the same way with the plugin and without. Needs SGLang."""
 
 import json
-import os
 from collections.abc import Callable
 from functools import wraps
 from pathlib import Path
@@ -14,7 +13,6 @@ from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.mem_cache.allocator.base import BaseTokenToKVPoolAllocator
 
 from fusedpool.bench.counting import OperatorCounter, watch_pools, watch_triton
-from fusedpool.bench.engine import REPORT_VARIABLE
 from fusedpool.bench.trial import Counts
 from fusedpool.sglang import hooks
 from fusedpool.sglang.frees import SchedulerQueue
@@ -26,7 +24,8 @@ _HOST_LENGTHS = {"alloc_extend": (1, 3), "alloc_decode": (1,)}  # which argument
 
 
 class Probe:
-    def __init__(self, scheduler: Any) -> None:
+    def __init__(self, scheduler: Any, report: Path) -> None:
+        self._report = report
         self._phase, self._inside = WARMING, False
         self._nanoseconds = self._steps = 0
         self._counts = Counts()
@@ -78,15 +77,15 @@ class Probe:
         self._phase += 1
         if self._phase > COUNTING and torch.distributed.get_rank() == 0:
             found = {"active": bool(self._pools), "allocator_ms": self._nanoseconds / 1e6, "steps": self._steps}
-            Path(os.environ[REPORT_VARIABLE]).write_text(json.dumps({**found, **vars(self._counts)}))
+            self._report.write_text(json.dumps({**found, **vars(self._counts)}))
 
 
-def run_probed_scheduler(*args: Any, **kwargs: Any) -> None:
+def run_probed_scheduler(report: Path, *args: Any, **kwargs: Any) -> None:
     kind = scheduler_module.Scheduler
     run_event_loop, flush_cache = kind.run_event_loop, kind.flush_cache
 
     def probed_loop(scheduler: Any) -> None:
-        scheduler.probe, run_batch = Probe(scheduler), scheduler.run_batch
+        scheduler.probe, run_batch = Probe(scheduler, report), scheduler.run_batch
 
         def counted_batch(*args: Any, **kwargs: Any) -> Any:
             scheduler.probe.step()

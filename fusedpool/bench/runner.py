@@ -1,4 +1,4 @@
-"""Runs cases: check that both sides do the same work, count, and only then time."""
+"""Runs cases: check that both allocators do the same work, count, and only then time."""
 
 import platform
 from collections.abc import Callable, Iterator, Sequence
@@ -20,7 +20,7 @@ from fusedpool.runtime.identity import cpu_name
 
 
 class WorkDiffers(Exception):
-    """The two sides of a row did not do the same work, so their times cannot be compared."""
+    """The two allocators of a row did not do the same work, so their times cannot be compared."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,9 +7,10 @@ import torch
 from fusedpool.bench.allocator import LIVE_REQUESTS, LIVE_TOKENS, Allocator, Ranges
 from fusedpool.bench.counting import watch_pools
 from fusedpool.bench.ours import OurAllocator
-from fusedpool.bench.trial import Calls, Snapshot, Trial
+from fusedpool.bench.trial import Snapshot, Trial
 from fusedpool.pools.sessions import Holding, Sessions
 from fusedpool.pools.state import StatePool
+from fusedpool.profiles.timing import Calls
 
 NUM_STATE_SLOTS = 1024
 _ROWS = list(range(LIVE_REQUESTS))
@@ -42,23 +43,23 @@ def ours(allocator: OurAllocator, backend: str) -> Trial:
 
 def baseline(allocator: Allocator) -> Trial:
     """One session at a time, as SGLang closes them: its row, its working slot, and each checkpoint that it holds."""
-    allocator = allocator.state_allocator(NUM_STATE_SLOTS)
+    states = allocator.state_allocator(NUM_STATE_SLOTS)
     free_rows = [allocator.release_alone(row, LIVE_TOKENS) for row in _ROWS]
 
     def close(working: list[torch.Tensor], pairs: list[torch.Tensor]) -> None:
         for free_row, slot, pair in zip(free_rows, working, pairs, strict=True):
             free_row()
-            allocator.free(slot.unsqueeze(0))
-            allocator.free(pair[0:1])
+            states.free(slot.unsqueeze(0))
+            states.free(pair[0:1])
 
     def calls() -> Calls:
         prefill = allocator.extend(_ALL)
         while True:
             prefill()
-            working, checkpoints = allocator.alloc(2 * LIVE_REQUESTS).view(2, -1)
+            working, checkpoints = states.alloc(2 * LIVE_REQUESTS).view(2, -1)
             yield partial(close, list(working), list(torch.stack([checkpoints, torch.full_like(checkpoints, -1)], 1)))
 
-    return Trial(calls(), snapshot=lambda: _snapshot(allocator, allocator.available_size()), watch=allocator.watch)
+    return Trial(calls(), snapshot=lambda: _snapshot(allocator, states.available_size()), watch=allocator.watch)
 
 
 def _snapshot(allocator: Allocator, free_slots: int) -> Snapshot:

@@ -17,7 +17,8 @@ import torch
 
 from fusedpool.bench.allocator import Allocator, Ranges, Shape
 from fusedpool.bench.counting import watch_triton
-from fusedpool.bench.trial import Call, Counts
+from fusedpool.bench.trial import Counts
+from fusedpool.profiles.timing import Call
 
 SGLANG_VERSION = "1.0.1"
 

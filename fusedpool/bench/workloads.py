@@ -8,7 +8,8 @@ from collections.abc import Callable
 import torch
 
 from fusedpool.bench.allocator import LIVE_REQUESTS, LIVE_TOKENS, Allocator, Ranges
-from fusedpool.bench.trial import Calls, Trial
+from fusedpool.bench.trial import Trial
+from fusedpool.profiles.timing import Calls
 
 Workload = Callable[[Allocator], Calls]
 

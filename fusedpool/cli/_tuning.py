@@ -6,11 +6,11 @@ from typing import Any
 
 from fusedpool.autotune import search
 from fusedpool.cli._terminal import print_columns, print_json, print_lines
-from fusedpool.runtime.backends import variants_for
+from fusedpool.runtime.backends import tables_for, variants_for
 from fusedpool.runtime.device import Device
-from fusedpool.runtime.identity import Key, key_of
-from fusedpool.tuning.files import describe_bucket, describe_setting
-from fusedpool.tuning.lookup import choose, name_tables, sources_for
+from fusedpool.runtime.identity import key_of
+from fusedpool.tuning.files import Key, describe_bucket, describe_setting
+from fusedpool.tuning.lookup import choose, name_tables
 from fusedpool.tuning.settings import ANY_WORK
 
 
@@ -46,7 +46,8 @@ def print_tuned(key: Key, results: Sequence[search.Tuned], backend: str) -> None
 
 
 def print_in_use(device: Device, operations: Sequence[str], as_json: bool) -> None:
-    key, sources, variants = key_of(device), sources_for(device), variants_for("auto", device)
+    key, variants = key_of(device), variants_for("auto", device)
+    sources = tables_for(device, variants)
     chosen = {operation: choose(sources, operation, variants) for operation in operations}
     origins = {operation: one.source.origin if one.source else "default" for operation, one in chosen.items()}
     if as_json:

@@ -12,15 +12,14 @@ from typer import Option
 
 import fusedpool
 from fusedpool.cli._terminal import JsonFlag, open_device_option, print_error, print_json, print_lines, progress
-from fusedpool.kernels import _host
 from fusedpool.kernels.ops import OPERATIONS
 from fusedpool.pools.selfcheck import check_backend
 from fusedpool.profiles.ranges import SWITCH
-from fusedpool.runtime.backends import BACKENDS, BackendError, variants_for, why_unusable
-from fusedpool.runtime.device import Device, GpuDevice
-from fusedpool.runtime.identity import hardware_of, version_of
+from fusedpool.runtime.backends import BACKENDS, first_line, tables_for, variants_for, why_unusable
+from fusedpool.runtime.device import BackendError, Device, GpuDevice
+from fusedpool.runtime.identity import HOST_COMPILER, key_of, version_of
 from fusedpool.sglang import status
-from fusedpool.tuning.lookup import choose, first_line, name_tables, sources_for
+from fusedpool.tuning.lookup import choose, name_tables
 
 _CHECKED = tuple(name for name in BACKENDS if name != "reference")
 _VARIABLES = (*status.VARIABLES, SWITCH, "FUSEDPOOL_TUNED_DIR")
@@ -105,7 +104,7 @@ def _versions() -> dict[str, str | None]:
     return {
         "fusedpool": fusedpool.__version__,
         "python": platform.python_version(),
-        "host compiler": _host.compiler(),
+        "host compiler": HOST_COMPILER,
         "torch": str(torch.__version__),
         "cuda": torch.version.cuda,
         "rocm": torch.version.hip,
@@ -127,11 +126,13 @@ def _check(device: Device, backend: str) -> Check:
 
 
 def _describe(device: Device, checks: dict[str, Check]) -> DeviceReport:
-    sources = sources_for(device)
     variants = [] if checks["auto"].status == "unusable" else variants_for("auto", device)
+    key, sources = key_of(device), tables_for(device, variants)
     return DeviceReport(
         str(device.torch_device),
-        *hardware_of(device),
+        key.device,
+        key.architecture,
+        key.multiprocessors,
         warp_size=device.properties().warp_size if isinstance(device, GpuDevice) else None,
         tuning=name_tables(choose(sources, operation, variants) for operation in OPERATIONS if variants),
         ignored_tables=[f"{source.path} {source.problem}" for source in sources if source.problem],

@@ -5,7 +5,6 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from functools import partial
-from pathlib import Path
 from typing import Annotated
 
 import torch
@@ -35,10 +34,10 @@ from fusedpool.replay.config import Config
 from fusedpool.replay.report import run_replay
 from fusedpool.replay.trace import ReplayError
 from fusedpool.replay.traces.reader import read_trace
-from fusedpool.runtime.backends import variants_for
+from fusedpool.runtime.backends import first_line, tables_for, variants_for
 from fusedpool.runtime.device import Device, GpuDevice, open_device
 from fusedpool.runtime.identity import key_of
-from fusedpool.tuning.lookup import first_line, sources_for
+from fusedpool.tuning.lookup import Source
 
 _TRACE_REQUESTS, _QUICK_TRACE_REQUESTS = 2000, 200
 _TRACE_PAGE_SIZES = (1, 16)
@@ -82,7 +81,7 @@ def tune(
       fusedpool tune --show
       fusedpool tune --compile-only --target gfx942 --op evict
     """
-    check_operations(operations, OPERATIONS)
+    check_operations(operations, list(OPERATIONS))
     if show and compile_only:
         raise InputError("give --show or --compile-only, not both")
     if (show or compile_only) and (quick or trace is not None):
@@ -106,14 +105,14 @@ def tune(
 
 def _tune(device: Device, sizes: Sizes, quick: bool, as_json: bool) -> None:
     started, variants, key = time.monotonic(), variants_for("auto", device), key_of(device)
-    table, _shipped = sources_for(device)
+    table, _shipped = tables_for(device, variants)
     try:
         store.check_writable(table.path, key)
         if table.problem is not None:
             warn(f"tuned table {table.path} {table.problem}; all of it will be replaced")
         if isinstance(device, GpuDevice):
             _get_gpu_ready(device, list(sizes), variants)
-        results = _search_and_save(device, sizes, variants, search.QUICK if quick else search.FULL, table.path)
+        results = _search_and_save(device, sizes, variants, search.QUICK if quick else search.FULL, table)
     except store.StoreError as error:
         raise InputError(str(error)) from None
 
@@ -133,7 +132,7 @@ def _tune(device: Device, sizes: Sizes, quick: bool, as_json: bool) -> None:
 
 
 def _search_and_save(
-    device: Device, sizes: Sizes, variants: Sequence[str], effort: Effort, path: Path
+    device: Device, sizes: Sizes, variants: Sequence[str], effort: Effort, source: Source
 ) -> list[search.Tuned]:
     results, done = [], itertools.count(1)
     new_device = partial(open_device, device.torch_device)
@@ -146,7 +145,8 @@ def _search_and_save(
             except Exception as error:  # The kernels that set trials up, or the device itself, have failed.
                 print_error(f"tuning stopped at {operation}: {first_line(error)}; run `fusedpool doctor`")
                 raise typer.Exit(1) from None
-            store.save(path, key_of(device), {operation: tuned.choices})  # So an interrupted run keeps what it found.
+            # Saved at once, so that an interrupted run keeps what it found.
+            store.save(source.path, key_of(device), {operation: tuned.choices}, source.table)
             results.append(tuned)
     return results
 

@@ -2,17 +2,31 @@
 
 import gc
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from time import perf_counter_ns
+from typing import Any, TypeAlias
 
 import torch
 
-from fusedpool.bench.trial import Trial
+Call: TypeAlias = Callable[[], Any]
+# Yields a call to measure, is sent its result, puts the state back, and yields the next one, for ever.
+Calls: TypeAlias = Generator[Call, Any, None]
 
-CALLS_PER_TURN = 5  # after one that is not timed, which brings this side back into the caches
+CALLS_PER_TURN = 5  # after one that is not timed, which brings this trial back into the caches
 _STALL_CYCLES_PER_US = 6000  # twice the host's time, on a GPU clocked at 3 GHz
+
+
+class Repeated:
+    def __init__(self, calls: Calls) -> None:
+        self._calls = calls
+        self.result: Any = None
+
+    def prepare(self) -> Call:
+        """Undo the last call, whose value the caller has put in `result`, and give the next one."""
+        result, self.result = self.result, None
+        return self._calls.send(result)
 
 
 @dataclass(frozen=True)
@@ -41,7 +55,7 @@ def summarise(samples: Sequence[float]) -> Time:
     return Time(median, p25, p75, len(samples))
 
 
-def time_trials(trials: Sequence[Trial], device: torch.device, effort: Effort) -> list[tuple[Time, Time | None]]:
+def time_trials(trials: Sequence[Repeated], device: torch.device, effort: Effort) -> list[tuple[Time, Time | None]]:
     """Each trial's host time, and on a GPU its device time."""
     on_gpu = device.type != "cpu"
     host: list[list[float]] = [[] for _ in trials]
@@ -60,7 +74,7 @@ def time_trials(trials: Sequence[Trial], device: torch.device, effort: Effort) -
     return [(summarise(h), summarise(g) if on_gpu else None) for h, g in zip(host, gpu, strict=True)]
 
 
-def _host_us(trial: Trial, on_gpu: bool) -> float:
+def _host_us(trial: Repeated, on_gpu: bool) -> float:
     """Until the call returns. A GPU starts idle, and is waited for only if the call itself waits."""
     call = trial.prepare()
     if on_gpu:
@@ -72,7 +86,7 @@ def _host_us(trial: Trial, on_gpu: bool) -> float:
     return (ended - began) / 1e3
 
 
-def _device_us(trial: Trial, host_us: float) -> float:
+def _device_us(trial: Repeated, host_us: float) -> float:
     call = trial.prepare()
     began, ended = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
     # The stream stalls while the host queues the call. Otherwise the events would time the gaps between launches.

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from fusedpool import Holding, PoolFault, PoolStats, Sessions, WindowPool
+from fusedpool.pools.free_queue import FreeQueue
 from fusedpool.replay.batch import Batch
 from fusedpool.replay.config import Config, Sizes, whole_pages
 from fusedpool.replay.markers import Markers
@@ -32,7 +33,7 @@ class Memory:
         self.sessions = Sessions(self.table, self.pool, self.states)
         self.markers = Markers(pools, self.table, config.backend) if config.verify else None
         self.faults: list[str] = []
-        self._finished: Batch | None = None
+        self._frees = FreeQueue(self.pool, self.table)
 
     # A step
 
@@ -46,18 +47,12 @@ class Memory:
         For one token each, that and the release of finished requests are one fused step.
         """
         ends = batch.lens + num_tokens
+        if evict_to is not None:
+            self._queue_evictions(batch, evict_to)
         if num_tokens > 1:
             self.flush()
-            if evict_to is not None:
-                self.evict(batch, evict_to)
             return self.extend(batch, ends)
-        finished, self._finished = self._finished, None
-        release = None if finished is None else (finished.rows, finished.starts, finished.lens, finished.evicted)
-        if not isinstance(self.pool, WindowPool):
-            ranges = None if release is None else release[:3]  # With no window, nothing was evicted.
-            return self._took(batch, ends, self.pool.step(self.table, batch.rows, ends, release=ranges))
-        leaving = None if evict_to is None else self._leaving(batch, evict_to)
-        slots = self.pool.step(self.table, batch.rows, ends, release=release, evict=leaving)
+        slots = self._frees.step(batch.rows, ends)
         return slots is not None and self._took(batch, ends, *slots)
 
     def short_of(self, batch: Batch, num_tokens: int) -> str:
@@ -70,8 +65,8 @@ class Memory:
 
     def evict(self, batch: Batch, ends: Ints) -> None:
         """Give up each request's whole window pages before `ends`."""
-        if isinstance(self.pool, WindowPool) and (leaving := self._leaving(batch, ends)):
-            self.pool.evict(self.table, *leaving)
+        self._queue_evictions(batch, ends)
+        self.flush()
 
     def truncate(self, batch: Batch, lens: Ints) -> None:
         """Give back what each request holds past `lens`."""
@@ -86,7 +81,8 @@ class Memory:
         if in_session.any():
             self.sessions.abort(batch[in_session].holdings())
         if plain := batch[~in_session]:
-            self._finished = plain
+            for released in np.stack([plain.rows, plain.starts, plain.lens, plain.evicted], 1).tolist():
+                self._frees.release(*released)
             if not soon:
                 self.flush()
             if self.states:
@@ -95,9 +91,7 @@ class Memory:
 
     def flush(self) -> None:
         """Release the pages that were waiting for a fused step."""
-        finished, self._finished = self._finished, None
-        if finished is not None:
-            self._release(finished, finished.starts)
+        self._frees.flush()
 
     def tick(self) -> None:
         for pool in self._wholes:
@@ -226,17 +220,16 @@ class Memory:
             self._noting_faults(pool.audit)
         return sum(abs(ring.capacity - ring.available) for stats in self.stats() for ring in stats.rings)
 
-    def _leaving(self, batch: Batch, ends: Ints) -> tuple[Ints, Ints, Ints] | None:
-        """The ranges of whole window pages before `ends`, which are checked and noted as evicted."""
+    def _queue_evictions(self, batch: Batch, ends: Ints) -> None:
         ends = ends - ends % self.pool.page_size
         (due,) = (ends > batch.evicted).nonzero()
-        if not len(due):
-            return None
+        if not len(due) or not isinstance(self.pool, WindowPool):
+            return
         leaving, ends = batch[due], ends[due]
         if self.markers:
             self.markers.check_window(leaving, leaving.evicted, ends)
         batch.evicted[due] = ends
-        return leaving.rows, leaving.evicted, ends
+        self._frees.evict(np.stack([leaving.rows, leaving.evicted, ends], 1).tolist())
 
     def _took(self, batch: Batch, ends: Ints, slots: torch.Tensor | None, peers: torch.Tensor | None = None) -> bool:
         if slots is None:

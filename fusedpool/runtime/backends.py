@@ -25,7 +25,7 @@ BACKENDS = ("auto", "cpu", "triton", "cuda", "hip", "reference")
 BackendChoice: TypeAlias = str | Callable[[Device, Iterable[str]], Launcher]
 
 # The start-up check needs pools, which are built on this module. So `pools.selfcheck` puts itself here.
-start_up_check: Callable[[Device, BackendChoice], str | None]
+start_up_check: Callable[[Device, BackendChoice], str | None] = lambda device, backend: "it is not loaded"  # noqa: E731
 _verdicts: dict[object, str | None] = {}
 
 

@@ -5,7 +5,6 @@ An adapter is never constructed. It adopts the allocator that SGLang built, so e
 
 from typing import Any
 
-import numpy as np
 import torch
 from sglang.srt.mem_cache.allocator.base import BaseTokenToKVPoolAllocator
 from sglang.srt.mem_cache.allocator.paged import PagedTokenToKVPoolAllocator
@@ -77,8 +76,7 @@ class Adapter(BaseTokenToKVPoolAllocator):  # type: ignore[misc]
         if req_to_token_write is None:
             return self._pool.append(last_loc, new_lens - 1, new_lens, new_lens_device=seq_lens)
         table, rows = req_to_token_write
-        # SGLang passes its rows on the device only. The host's count of pages does not depend on which they are.
-        return self._pool.decode(table, np.arange(len(new_lens)), new_lens, rows_device=rows, new_lens_device=seq_lens)
+        return self._pool.decode(table, None, new_lens, rows_device=rows, new_lens_device=seq_lens)
 
     def free(self, free_index: torch.Tensor) -> None:
         self.frees.add_slots(self._target, free_index)

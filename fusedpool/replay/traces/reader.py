@@ -4,7 +4,6 @@ import codecs
 import csv
 import gzip
 import io
-import json
 import re
 import sys
 import warnings
@@ -12,26 +11,22 @@ import zlib
 from array import array
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import lru_cache
 from itertools import chain, islice
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 import numpy as np
 
 from fusedpool.replay.trace import MAX_REQUESTS, Ints, ReplayError, Trace
 from fusedpool.replay.traces.cells import parse_prefixes, parse_time, parse_tokens
+from fusedpool.replay.traces.columns import COLUMNS, Row, describe_column, find_matches, key_of, known_columns
+from fusedpool.replay.traces.delimited import csv_rows
+from fusedpool.replay.traces.json_lines import json_rows
 
 MAX_LINE_CHARS = 1 << 20
 MAX_TITLE_LINES = 100
 
 SECONDS_PER_UNIT = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 
-# Azure's, Mooncake's and BurstGPT's names, then common others.
-_COLUMNS = {
-    "arrival time": ("timestamp", "arrival_time"),
-    "prompt length": ("ContextTokens", "input_length", "Request tokens", "input_tokens", "prompt_tokens"),
-    "output length": ("GeneratedTokens", "output_length", "Response tokens", "output_tokens", "completion_tokens"),
-}
 # The unit of timestamps that count from the start of the trace, by Mooncake's and BurstGPT's columns.
 _RELATIVE_UNITS: dict[tuple[str, ...], str] = {
     ("timestamp", "inputlength", "outputlength"): "ms",
@@ -41,13 +36,6 @@ _ENCODINGS = (
     ((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),
     ((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
 )
-
-
-class _Row(NamedTuple):
-    names: Sequence[str]  # of arrival, prompt and output, as the file spells them
-    cells: Sequence[str]
-    decimal: str | None
-    hash_ids: object = None
 
 
 class _Lines:
@@ -122,7 +110,7 @@ def _guess_unit(name: str, earliest: float, columns: Sequence[str]) -> str:
     for unit, seconds in reversed(SECONDS_PER_UNIT.items()):
         if earliest * seconds >= 9e8:
             return unit
-    if known := _RELATIVE_UNITS.get(tuple(map(_key, columns))):
+    if known := _RELATIVE_UNITS.get(tuple(map(key_of, columns))):
         return known
     warnings.warn(f"{name}: reading timestamps as seconds; if they are not, pass --time-unit", stacklevel=3)
     return "s"
@@ -157,62 +145,30 @@ class _Joined(io.RawIOBase):
         return self._head.readinto(buffer) or int(self._rest.readinto(buffer))
 
 
-def _rows(lines: Iterator[str]) -> Iterator[_Row]:
+def _rows(lines: Iterator[str]) -> Iterator[Row]:
     """Skip any title, and read on in the format of the first header or JSON object."""
     closest: list[str] = []
     is_empty = True
     for line in islice(filter(str.strip, lines), MAX_TITLE_LINES):
         is_empty = False
         if line.lstrip().startswith("{"):
-            return _json_rows(chain([line], lines))
+            return json_rows(chain([line], lines))
         if re.match(r"\s*\[\s*(\{|$)", line):
             raise ValueError("this is a JSON array; write one object a line, as `jq -c '.[]'` does")
         for delimiter in ",;\t|":
             header = [
                 cell.strip() for cell in next(csv.reader([line[:8192]], delimiter=delimiter, skipinitialspace=True))
             ]
-            if _known_columns(header) == len(_COLUMNS):
-                return _csv_rows(lines, header, delimiter)
-            closest = max(closest, header, key=_known_columns)
+            if known_columns(header) == len(COLUMNS):
+                return csv_rows(lines, header, delimiter)
+            closest = max(closest, header, key=known_columns)
     if is_empty:
         return iter(())
-    missing = [column for column, indices in zip(_COLUMNS, _matches(closest), strict=True) if not indices]
-    raise ReplayError(f"found no header with {', '.join(map(_describe, missing))}")
+    missing = [column for column, indices in zip(COLUMNS, find_matches(closest), strict=True) if not indices]
+    raise ReplayError(f"found no header with {', '.join(map(describe_column, missing))}")
 
 
-def _csv_rows(lines: Iterator[str], header: list[str], delimiter: str) -> Iterator[_Row]:
-    indices = _find_columns(tuple(header))
-    names = [header[index] for index in indices]
-    decimal = "." if delimiter == "," else None
-    for cells in csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True):
-        cells = [cell.strip() for cell in cells]
-        if not any(cells) or cells == header or (cells[0].startswith("#") and not any(cells[1:])):
-            continue
-        if len(cells) <= max(indices) or any(cells[len(header) :]):
-            raise ValueError(f"the row has {len(cells)} cells, but the header has {len(header)}")
-        yield _Row(names, [cells[index] for index in indices], decimal)
-
-
-def _json_rows(lines: Iterator[str]) -> Iterator[_Row]:
-    for line in lines:
-        line = line.strip()
-        if not line or line.startswith(("#", "//")):
-            continue
-        try:
-            record = json.loads(line.rstrip(","), parse_int=str, parse_float=str)
-        except (ValueError, RecursionError) as error:
-            raise ValueError(
-                f"expected one JSON object a line ({getattr(error, 'msg', 'nested too deeply')})"
-            ) from None
-        if not isinstance(record, dict):
-            raise ValueError("expected one JSON object a line")
-        keys = tuple(record)
-        names = [keys[index] for index in _find_columns(keys)]
-        cells = ["" if record[name] is None else str(record[name]).strip() for name in names]
-        yield _Row(names, cells, ".", record.get(_hash_column(keys)))
-
-
-def _parse(row: _Row) -> tuple[float, bool, int, int, Ints]:
+def _parse(row: Row) -> tuple[float, bool, int, int, Ints]:
     values: list[Any] = []
     for parser, name, cell in zip((parse_time, parse_tokens, parse_tokens), row.names, row.cells, strict=True):
         try:
@@ -225,38 +181,3 @@ def _parse(row: _Row) -> tuple[float, bool, int, int, Ints]:
         return time, is_date, prompt, output, parse_prefixes(row.hash_ids, prompt)
     except ValueError as error:
         raise ValueError(f"hash_ids {error}") from None
-
-
-@lru_cache(maxsize=16)
-def _hash_column(names: tuple[str, ...]) -> str | None:
-    return next((name for name in names if _key(name) == "hashids"), None)
-
-
-@lru_cache(maxsize=16)
-def _find_columns(names: tuple[str, ...]) -> tuple[int, ...]:
-    """Where arrival, prompt and output are among `names`."""
-    matches = _matches(names)
-    for column, indices in zip(_COLUMNS, matches, strict=True):
-        if not indices:
-            raise ValueError(f"missing {_describe(column)}")
-        if len(indices) > 1:
-            raise ValueError(f"both {names[indices[0]]!r} and {names[indices[1]]!r} give the {column}; keep one")
-    return tuple(indices[0] for indices in matches)
-
-
-def _matches(names: Sequence[str]) -> list[list[int]]:
-    keys = [_key(name) for name in names]
-    known = [set(map(_key, spellings)) for spellings in _COLUMNS.values()]
-    return [[index for index, key in enumerate(keys) if key in spellings] for spellings in known]
-
-
-def _known_columns(names: Sequence[str]) -> int:
-    return sum(map(bool, _matches(names)))
-
-
-def _describe(column: str) -> str:
-    return f"the {column} ({' or '.join(_COLUMNS[column][:3])})"
-
-
-def _key(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.lower())
