@@ -1,7 +1,7 @@
 import triton
 import triton.language as tl
 
-from fusedpool.kernels.ops import Batch, Call, Index, Pointer, Table
+from fusedpool.kernels.ops import Batch, Call, Index, Table
 from fusedpool.kernels.triton.take import READ_ONLY, grow_rows
 
 
@@ -12,7 +12,7 @@ def _growth_of(batch: Batch, r: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, 
 
 @triton.jit
 def fusedpool_alloc(
-    call: Call, num_tokens: int, num_pages: int, num_peers: int, out: Pointer, BLOCK: tl.constexpr
+    call: Call, num_tokens: int, num_pages: int, num_peers: int, out: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
     zero = num_tokens * 0
     nothing = Index(zero, zero)

@@ -2,7 +2,7 @@ import triton
 import triton.language as tl
 
 from fusedpool.kernels.layout import Kind, held_status
-from fusedpool.kernels.ops import Call, Index, Pointer, States
+from fusedpool.kernels.ops import Call, Index, States
 from fusedpool.kernels.triton.pool import NOT_HELD, holds, open_pool, publish_fault, report
 from fusedpool.kernels.triton.states import Rows, load_tile
 
@@ -10,7 +10,9 @@ _DONATED = tl.constexpr(held_status(Kind.DONATED))
 
 
 @triton.jit
-def fusedpool_donate(call: Call, states: States, rows: Index, num_rows: int, out: Pointer, BLOCK: tl.constexpr) -> None:
+def fusedpool_donate(
+    call: Call, states: States, rows: Index, num_rows: int, out: tl.tensor, BLOCK: tl.constexpr
+) -> None:
     pool, first = open_pool(call), num_rows * 0
     while first < num_rows:
         r = first + tl.arange(0, BLOCK)

@@ -1,10 +1,10 @@
 import triton
 import triton.language as tl
 
-from fusedpool.kernels.ops import Index, Pointer
+from fusedpool.kernels.ops import Index
 from fusedpool.kernels.triton.markers import visit_buffers
 
 
 @triton.jit
-def fusedpool_fill_slots(buffers: Pointer, num_buffers: int, slots: Index, count: int, BLOCK: tl.constexpr) -> None:
+def fusedpool_fill_slots(buffers: tl.tensor, num_buffers: int, slots: Index, count: int, BLOCK: tl.constexpr) -> None:
     visit_buffers(buffers, num_buffers, slots, count, FILLS=True, BLOCK=BLOCK)

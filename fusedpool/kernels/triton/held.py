@@ -1,12 +1,12 @@
 import triton
 import triton.language as tl
 
-from fusedpool.kernels.ops import Call, Index, Pointer, States
+from fusedpool.kernels.ops import Call, Index, States
 from fusedpool.kernels.triton.states import Rows, count_entries, load_tile
 
 
 @triton.jit
-def fusedpool_held(call: Call, states: States, rows: Index, num_rows: int, out: Pointer, BLOCK: tl.constexpr) -> None:
+def fusedpool_held(call: Call, states: States, rows: Index, num_rows: int, out: tl.tensor, BLOCK: tl.constexpr) -> None:
     total, first = num_rows * 0, num_rows * 0
     while first < num_rows:
         tile = load_tile(Rows(states, rows, num_rows), first + tl.arange(0, BLOCK))

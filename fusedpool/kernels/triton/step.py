@@ -1,7 +1,7 @@
 import triton
 import triton.language as tl
 
-from fusedpool.kernels.ops import Batch, Call, Pointer, Table
+from fusedpool.kernels.ops import Batch, Call, Table
 from fusedpool.kernels.triton.decode import fusedpool_decode
 from fusedpool.kernels.triton.evict import fusedpool_evict
 from fusedpool.kernels.triton.pool import open_pool
@@ -17,8 +17,8 @@ def fusedpool_step(
     released: Batch,
     evicted: Batch,
     decoded: Batch,
-    out: Pointer,
-    window_out: Pointer,
+    out: tl.tensor,
+    window_out: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     pool, whole = open_pool(call), call.phase * 0

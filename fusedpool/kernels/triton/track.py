@@ -1,7 +1,7 @@
 import triton
 import triton.language as tl
 
-from fusedpool.kernels.ops import Call, Index, Pointer, States
+from fusedpool.kernels.ops import Call, Index, States
 from fusedpool.kernels.triton.states import Rows, Tile, take_entries
 
 
@@ -12,6 +12,6 @@ def _wanted(tile: Tile, eager: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def fusedpool_track(
-    call: Call, states: States, rows: Index, num_rows: int, num_slots: int, out: Pointer, BLOCK: tl.constexpr
+    call: Call, states: States, rows: Index, num_rows: int, num_slots: int, out: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
     take_entries(call, Rows(states, rows, num_rows), _wanted, num_slots, out, BLOCK)

@@ -1,13 +1,13 @@
 import triton
 import triton.language as tl
 
-from fusedpool.kernels.ops import Index, Pointer
+from fusedpool.kernels.ops import Index
 from fusedpool.kernels.triton.runs import load_index, program_share
 
 
 @triton.jit
 def fusedpool_translate(
-    mapping: Pointer, num_slots: int, slots: Index, count: int, out: Pointer, BLOCK: tl.constexpr
+    mapping: tl.tensor, num_slots: int, slots: Index, count: int, out: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
     first, end = program_share(count)
     while first < end:
