@@ -1,47 +1,55 @@
 """The back ends that tests run on, and the rig that builds pools and tensors for one of them."""
 
+import random
 from dataclasses import dataclass
 
 import pytest
 import torch
 
 import fusedpool
+from fusedpool.kernels.layout import MAX_BLOCKS
+from fusedpool.kernels.ops import OPERATIONS
 from fusedpool.runtime.backends import cupy_variant, load_kernel
 from fusedpool.runtime.launcher import Launcher
 from fusedpool.tuning.settings import ANY_WORK, Bucket, Setting
 from tests.rig import emulator, tools
 from tests.rig.guards import Guards, guarded_device
 
+VARIED = -1  # as a target's blocks: another number at each call, up to MAX_BLOCKS
+
 
 @dataclass(frozen=True)
 class Target:
-    variant: str  # a back end's name, or a sanitizer's
+    variant: str  # a back end's name, or an emulator's
     blocks: int = 0  # 0 launches as the product does; otherwise always this many
     warp: int = 0
     device: str = "cpu"
 
     @property
     def slow(self):
-        return self.device == "cpu" and self.variant not in ("cpu", "reference")
+        return self.device == "cpu" and self.variant in ("triton", *emulator.SANITIZERS)
 
     def __str__(self):
-        return (
-            f"{self.variant}{self.warp or ''}" + f"x{self.blocks}" * bool(self.blocks) + "-gpu" * (self.device != "cpu")
-        )
+        grid = {0: "", VARIED: "xN"}.get(self.blocks, f"x{self.blocks}")
+        return f"{self.variant}{self.warp or ''}{grid}" + "-gpu" * (self.device != "cpu")
 
 
 REFERENCE, CPU = Target("reference"), Target("cpu")
-SANITIZED = [Target(name, blocks, warp) for name in ("tsan", "asan") for warp in (32, 64) for blocks in (1, 3)]
+FIBERS = Target("fibers", VARIED, 4)  # Narrow blocks are quick, and make loops go round on small cases.
+SANITIZED = [Target("tsan", 1, 64), Target("tsan", 3, 32), Target("asan", 1, 32), Target("asan", 3, 64)]
 if torch.cuda.is_available():
     DEVICE = [Target(name, blocks, device="cuda") for name in ("triton", cupy_variant()) for blocks in (0, 3)]
 else:
     DEVICE = [Target("triton", 1), Target("triton", 3)]
-EVERYDAY = [REFERENCE, CPU, *DEVICE, Target("tsan", 1, 32), Target("asan", 3, 64)]
-COMPILED = [CPU, *DEVICE, *SANITIZED]
+EVERYDAY = [REFERENCE, CPU, FIBERS, *DEVICE, Target("tsan", 1, 32), Target("asan", 3, 64)]
+COMPILED = [CPU, FIBERS, *DEVICE, *SANITIZED]
 
 
 def params(targets=EVERYDAY):
-    return [pytest.param(t, id=str(t), marks=[pytest.mark.triton] * (t.variant == "triton")) for t in targets]
+    def marks(target):
+        return [pytest.mark.triton] * (target.variant == "triton") + [pytest.mark.slow] * target.slow
+
+    return [pytest.param(target, id=str(target), marks=marks(target)) for target in targets]
 
 
 def small_unified(num_blocks, page_size=2, *, windowed=True, max_requests=4, policy="lazy", **where):
@@ -53,38 +61,48 @@ def small_unified(num_blocks, page_size=2, *, windowed=True, max_requests=4, pol
     return fusedpool.UnifiedPool(num_bytes, **layouts, max_requests=max_requests, policy=policy, **where)
 
 
-class _FixedGrid(Launcher):
-    """Launches a set number of blocks whatever the size, so that small cases cover the spread path."""
-
-    blocks = 1
+class _ForcedGrid(Launcher):
+    """Launches `blocks()` blocks whatever the size, so that small cases cover the spread path."""
 
     def choose(self, op, size):
-        return super().choose(op, size)[0], self.blocks if op.phases else 1
+        return super().choose(op, size)[0], self.blocks() if op.phases else 1
 
 
 class Rig:
-    def __init__(self, target):
+    def __init__(self, target, seed=0):
         self.target = target
         self.device = torch.device("cpu") if target.device == "cpu" else torch.device("cuda", 0)
-        self._guards = Guards()
-        self._emulated = None
-        if target.variant in emulator.SANITIZERS:
-            self._emulated = emulator.Emulated(emulator.runner_for(target.variant, target.warp))
+        self._guards, self._rng = Guards(), random.Random(seed)
+        self._tracked = emulator.TrackedDevice() if target.variant in emulator.SANITIZERS else None
+        self._runner = None
+        if target.variant in emulator.FLAGS:
+            self._runner = emulator.runner_for(target.variant, target.warp)
         elif target.variant not in ("cpu", "reference"):
             tools.package("triton" if target.variant == "triton" else "cupy")
-        self.backend = self._fixed_grid if target.blocks else target.variant
+        self.backend = self._forced_grid if target.blocks else target.variant
 
-    def _fixed_grid(self, device, operations):
+    def _forced_grid(self, device, operations):
         # Narrow in the interpreter, so that loops go round.
         setting = Setting(self.target.variant, block=16 if self.target.device == "cpu" else 256)
         tuning = {operation: [Bucket(ANY_WORK, setting)] for operation in operations}
-        emulated = self._emulated
-        launcher = _FixedGrid(setting.variant, emulated or device, tuning, emulated.load if emulated else load_kernel)
-        launcher.blocks = self.target.blocks
-        return emulated.watch(launcher, tuning) if emulated else launcher
+        launcher = _ForcedGrid(setting.variant, self._tracked or device, tuning, self.load)
+        launcher.blocks = self._blocks
+        return launcher
+
+    def _blocks(self):
+        if self.target.blocks != VARIED:
+            return self.target.blocks
+        # Few blocks most often: then each has much to do, and a launch is cheap.
+        return MAX_BLOCKS if self._rng.random() < 0.01 else int(2 ** self._rng.triangular(0, 8, 0))
+
+    def load(self, device, operation, setting):
+        if not self._runner:
+            return load_kernel(device, operation, setting)
+        op = OPERATIONS[operation]
+        return lambda blocks, args: self._runner.launch(op, blocks, self._rng.getrandbits(31), args, device)
 
     def build(self, pool_class, *args, **kwargs):
-        device = self._emulated or guarded_device(self._guards, self.device)
+        device = self._tracked or guarded_device(self._guards, self.device)
         return pool_class(*args, device=device, backend=self.backend, **kwargs)
 
     def pages(self, *args, **kwargs):
@@ -98,7 +116,7 @@ class Rig:
 
     def place(self, tensor):
         """A contiguous copy on the device, between guards. AddressSanitizer has its own."""
-        if self._emulated:
+        if self._tracked:
             return tensor.clone(memory_format=torch.contiguous_format)
         return self._guards.empty(tensor.numel(), tensor.dtype, self.device).view(tensor.shape).copy_(tensor)
 

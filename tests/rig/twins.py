@@ -1,5 +1,6 @@
 """Gives one back end and the reference the same calls, and compares everything after each."""
 
+from functools import partial
 from operator import attrgetter
 
 import torch
@@ -26,20 +27,23 @@ def settle_fault(pool):
 
 
 class Twins:
-    def __init__(self, rig, pool_class, *args, table_shape=(4, 32), **kwargs):
+    """Only the first twin gets strided tensors. Both work on addresses, so they could misread a stride alike."""
+
+    def __init__(self, rig, pool_class, *args, table_shape=(4, 32), strided_table=False, **kwargs):
         self.rigs = rig, Rig(REFERENCE)
         self.pools = [each.build(pool_class, *args, **kwargs) for each in self.rigs]
         self.tables = [each.table(*table_shape) for each in self.rigs]
+        if strided_table:
+            self.tables[0] = rig.table(table_shape[0], 2 * table_shape[1] + 1)[:, 1::2]
         self.pool, self.table = self.pools[1], self.tables[1]  # the reference's, to draw arguments from
 
     def call(self, verb, *args, **kwargs):
         """The result as a list, or a fault as (kind, page, operation)."""
-        args, kwargs = _copy(
-            (args, kwargs), torch.clone, TABLE
-        )  # They may be views of a table that is about to change.
-        outcomes = []
-        for rig, pool, table in zip(self.rigs, self.pools, self.tables, strict=True):
-            own_args, own_kwargs = _copy((args, kwargs), lambda tensor, rig=rig: _strided(rig, tensor), table)
+        # They may be views of a table that is about to change.
+        args, kwargs = _copy((args, kwargs), torch.clone, TABLE)
+        outcomes, moves = [], (partial(_strided, self.rigs[0]), self.rigs[1].place)
+        for move, pool, table in zip(moves, self.pools, self.tables, strict=True):
+            own_args, own_kwargs = _copy((args, kwargs), move, table)
             try:
                 result = attrgetter(verb)(pool)(*own_args, **own_kwargs)
             except PoolFault as fault:
@@ -48,7 +52,7 @@ class Twins:
                 result = _copy(result, torch.Tensor.tolist, None)
             outcomes.append(result)
         assert outcomes[0] == outcomes[1], verb
-        assert self.tables[0].tolist() == self.tables[1].tolist(), verb
+        assert torch.equal(self.tables[0].cpu(), self.tables[1]), verb
         assert snapshot(self.pools[0]) == snapshot(self.pools[1]), verb
         return outcomes[1]
 

@@ -1,18 +1,30 @@
-// Runs launches that arrive on standard input, with all blocks at once, and sends back the memory that they changed.
+// Launches the C++ kernels on lanes.h. As a library, `launch` works on the caller's own memory.
 //
-// A launch is its kernel's name, the block count, the argument words, and every region of memory that it may touch.
-// Each region is copied to an allocation of its exact size, and addresses are moved to match.
+// As a program, for a sanitizer, it reads launches from standard input. Each comes with every region of memory that it
+// may touch. A region is copied to an allocation of its exact size, addresses are moved to match, and it is sent back.
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
-#include <functional>
-#include <string>
-#include <thread>
 #include <vector>
 
-#include "kernels.h"
+#include "entries.h"
 
 using namespace fusedpool;
+
+template <class Args, void (*kKernel)(const Args&)>
+static bool launch_as(i64 blocks, i64 seed, const char* words, i64 num_bytes) {
+  Args args;
+  if (num_bytes != sizeof args) std::abort();
+  std::memcpy(&args, words, sizeof args);
+  return run_grid(blocks, seed, [&] { kKernel(args); });
+}
+
+extern "C" __attribute__((visibility("default"))) bool launch(i64 code, i64 blocks, i64 seed, const char* words,
+                                                              i64 num_bytes) {
+#define FP_LAUNCHER(name) launch_as<name##_args, run_##name>,
+  static constexpr decltype(&launch_as<free_args, run_free>) launchers[] = {FP_EACH_KERNEL(FP_LAUNCHER)};
+  return launchers[code](blocks, seed, words, num_bytes);
+}
 
 struct Region {
   i64 address, size, holds_addresses;
@@ -29,46 +41,22 @@ static i64 receive() {
   return word;
 }
 
-static void relocate(i64* words, i64 count, const std::vector<Region>& regions) {
+// Move each word that is an address from its region to the copy, or `back`.
+static void relocate(i64* words, i64 count, const std::vector<Region>& regions, bool back) {
   for (i64* word = words; word < words + count; ++word) {
     for (const Region& region : regions) {
-      if (region.address <= *word && *word < region.address + region.size) {
-        *word += i64(region.copy) - region.address;
+      const i64 from = back ? i64(region.copy) : region.address, to = back ? region.address : i64(region.copy);
+      if (from <= *word && *word < from + region.size) {
+        *word += to - from;
         break;
       }
     }
   }
 }
 
-template <class Args>
-static void launch(void (*kernel)(const Args&), const std::vector<i64>& words, int blocks) {
-  if (words.size() * sizeof(i64) != sizeof(Args) || blocks > kMostBlocks) std::abort();
-  Args args;
-  std::memcpy(&args, words.data(), sizeof args);
-  std::vector<Block> shared(blocks);
-  for (Block& block : shared) {
-    pthread_barrier_init(&block.all, nullptr, kThreads);
-    for (pthread_barrier_t& warp : block.warps) pthread_barrier_init(&warp, nullptr, kWarp);
-  }
-  std::vector<std::thread> threads;
-  for (int lane = blocks * kThreads - 1; lane >= 0; --lane) {  // Last first, so that no result rests on start order.
-    threads.emplace_back([&, lane] {
-      this_lane = {lane % kThreads, lane / kThreads, blocks, 0, &shared[lane / kThreads]};
-      kernel(args);
-    });
-  }
-  for (std::thread& thread : threads) thread.join();
-  for (Block& block : shared) {
-    pthread_barrier_destroy(&block.all);
-    for (pthread_barrier_t& warp : block.warps) pthread_barrier_destroy(&warp);
-  }
-}
-
 int main() {
   for (;;) {
-    std::string name(receive(), ' ');
-    receive(name.data(), name.size());
-    const int blocks = receive();
+    const i64 code = receive(), blocks = receive(), seed = receive();
     std::vector<i64> words(receive());
     receive(words.data(), words.size() * sizeof(i64));
     std::vector<Region> regions(receive());
@@ -76,13 +64,17 @@ int main() {
       receive(&region, 3 * sizeof(i64));
       receive(region.copy = new char[region.size], region.size);
     }
-    relocate(words.data(), words.size(), regions);
-    for (const Region& region : regions) {
-      if (region.holds_addresses) relocate(reinterpret_cast<i64*>(region.copy), region.size / sizeof(i64), regions);
+    const auto relocate_regions = [&](bool back) {
+      for (const Region& region : regions) {
+        if (region.holds_addresses) relocate(reinterpret_cast<i64*>(region.copy), region.size / sizeof(i64), regions, back);
+      }
+    };
+    relocate(words.data(), words.size(), regions, false);
+    relocate_regions(false);
+    if (!launch(code, blocks, seed, reinterpret_cast<char*>(words.data()), words.size() * sizeof(i64))) {
+      return std::fputs("some lanes never reached a barrier", stderr);
     }
-#define FP_DISPATCH(kernel, Args) \
-  if (name == #kernel) launch<Args>(fusedpool::kernel, words, blocks);
-    FP_EACH_KERNEL(FP_DISPATCH)
+    relocate_regions(true);
     for (const Region& region : regions) {
       std::fwrite(region.copy, region.size, 1, stdout);
       delete[] region.copy;
