@@ -8,10 +8,20 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fusedpool.kernels import _host, backends, cupy_build, device, layout, markers
-from fusedpool.tuning.settings import Setting
+from fusedpool.kernels.ops import OPERATIONS, STATELESS, WHOLE, fields_of
+from fusedpool.runtime import _native, backends, cupy_compiler, device, markers
 
 POISON = -(1 << 40)
+
+
+def flattened(kinds, values):
+    """The words of `values`, which must nest exactly as declared: Triton 3.9's launcher reads past a short tuple."""
+    for kind, value in zip(kinds, values, strict=True):
+        if hasattr(kind, "_fields"):
+            yield from flattened(fields_of(kind), value)
+        else:
+            assert isinstance(value, int)
+            yield value
 
 
 class Stream:
@@ -49,24 +59,25 @@ class FakeGpu:
         self.late = self.capturing = False
         self.stream = Stream(self, 7)
         self.last_pinned = None
+        properties = SimpleNamespace(name="stand-in", major=9, minor=0, multi_processor_count=1, warp_size=warp_size)
         patch = monkeypatch.setattr
         patch(torch._C, "_cuda_getCurrentRawStream", lambda index: self.stream.cuda_stream, raising=False)
         patch(torch.cuda, "current_stream", lambda index=None: self.stream)
         patch(torch.cuda, "current_device", lambda: None)
         patch(torch.cuda, "is_current_stream_capturing", lambda: self.capturing)
-        patch(torch.cuda, "get_device_properties", lambda index: SimpleNamespace(warp_size=warp_size))
+        patch(torch.cuda, "get_device_properties", lambda index: properties)
         patch(torch.Tensor, "record_stream", lambda tensor, stream: None)
         patch(device, "_pinned", self._pinned)
         patch(device, "_forever_pinned", device._ForeverPinned())
         patch(markers, "open_device", lambda name: self.open())
-        patch(markers, "_backend", markers.cache(markers._backend.__wrapped__))
+        patch(markers, "_launcher", markers.cache(markers._launcher.__wrapped__))
         patch(backends, "why_unusable", lambda name, where: None)
         if variant == "triton":
             patch("fusedpool.runtime.triton_compiler._load_on", self._load_triton)
         else:
             monkeypatch.setitem(sys.modules, "cupy", self._cupy())
-            patch(cupy_build, "_compile", cupy_build._compile.__wrapped__)
-            patch(cupy_build, "_stream", cupy_build._stream.__wrapped__)
+            patch(cupy_compiler, "_compile", cupy_compiler._compile.__wrapped__)
+            patch(cupy_compiler, "_stream", cupy_compiler._stream.__wrapped__)
 
     def open(self):
         return device.GpuDevice(self.memory)
@@ -86,24 +97,23 @@ class FakeGpu:
 
     def _launched(self, operation, blocks, words, stream):
         self.log.append(("launch", operation, blocks, stream))
-        phases, on_host = layout.PHASES[operation], _host.kernel(operation, False, Setting.stretch)
-        if self.memory.type == "cpu" and phases == 1:
-            on_host(1, words)
-        elif self.memory.type == "cpu" and words[0] in (layout.WHOLE, phases):
-            on_host(1, (layout.WHOLE, *words[1:]))
+        if self.memory.type == "cpu":
+            phases, on_host = OPERATIONS[operation].phases, getattr(_native, f"launch_{operation}")
+            if phases == STATELESS:
+                on_host(1, words)
+            elif words[0] in (WHOLE, phases):  # The host does all phases at once, at the last.
+                on_host(1, (WHOLE, *words[1:]))
 
     def _load_triton(self, index, operation, setting):
-        from fusedpool.runtime.triton_compiler import kernel_of
-
         gpu = self
         self.compiled.append((operation, setting))
 
         class Compiled:
             def __getitem__(self, grid):
                 def run(*args, stream):
-                    assert len(grid) == 3 and len(args) == len(kernel_of(operation).arg_names)
-                    assert all(type(arg) is int for arg in args) and args[-1] == setting.block
-                    gpu._launched(operation, grid[0], args[:-1], stream)
+                    assert len(grid) == 3 and args[-1] == setting.block
+                    words = tuple(flattened(OPERATIONS[operation].parameters.values(), args[:-1]))
+                    gpu._launched(operation, grid[0], words, stream)
 
                 return run
 
@@ -125,7 +135,7 @@ class FakeGpu:
         class RawKernel:
             def __init__(self, code, name, options):
                 self.operation, self.options = name.removeprefix("fusedpool_"), options
-                assert f"FP_KERNEL({self.operation}," in code
+                assert f"FP_ENTRY({self.operation}," in code
 
             def compile(self):
                 gpu.compiled.append((self.operation, self.options))
