@@ -2,6 +2,7 @@ import atexit
 import os
 import shutil
 import tempfile
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ if not torch.cuda.is_available():
 os.environ["FUSEDPOOL_TUNED_DIR"] = tempfile.mkdtemp(prefix="fusedpool-tuned-")  # never the user's own tables
 atexit.register(shutil.rmtree, os.environ["FUSEDPOOL_TUNED_DIR"], ignore_errors=True)
 
+from tests.rig import emulator  # noqa: E402
 from tests.rig.targets import Rig, params  # noqa: E402
 
 
@@ -21,3 +23,18 @@ def rig(request):
     rig = Rig(request.param)
     yield rig
     rig.check_guards()
+
+
+@pytest.fixture
+def plant_in_kernels(tmp_path, monkeypatch):
+    """Have the emulators build from a copy of the C++ with a bug in it, to see that a check can fail."""
+
+    def plant(header, sound, broken):
+        csrc = shutil.copytree(emulator.CSRC, tmp_path / "csrc")
+        text = (csrc / header).read_text()
+        if sound not in text:
+            pytest.fail(f"{header} has changed: plant this bug in another way")
+        (csrc / header).write_text(text.replace(sound, broken))
+        monkeypatch.setattr(emulator, "runner_for", partial(emulator.runner_for, csrc=csrc))
+
+    return plant

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fusedpool import PagePool, StatePool, WindowPool
-from tests.rig.targets import CPU, DEVICE, Rig, Target, params, small_unified
+from tests.rig.targets import CPU, DEVICE, FIBERS, Rig, Target, params, small_unified
 from tests.rig.twins import TABLE, Twins
 
 pytest.importorskip("hypothesis")
@@ -31,10 +31,13 @@ class Machine(RuleBasedStateMachine):
         capacities=st.tuples(st.integers(3, 40), st.integers(3, 40)),
         unified=st.booleans(),
         policy=st.sampled_from(["lazy", "eager"]),
+        strided=st.booleans(),
+        repeats=st.booleans(),
     )
-    def build(self, windowed, reckless, size, capacities, unified, policy):
-        self.rig, self.windowed, self.reckless, self.size = Rig(self.target), windowed, reckless, size
-        self.unified, shape = unified, {"table_shape": (ROWS, WIDTH)}
+    def build(self, windowed, reckless, size, capacities, unified, policy, strided, repeats):
+        self.rig = Rig(self.target, seed=sum(capacities), repeats=repeats and not self.target.slow)
+        self.windowed, self.reckless, self.size = windowed, reckless, size
+        self.unified, shape = unified, {"table_shape": (ROWS, WIDTH), "strided_table": strided}
         if unified:
             options = {"windowed": windowed, "max_requests": ROWS, "policy": policy}
             self.twins = self.state_twins = Twins(self.rig, small_unified, sum(capacities), size, **shape, **options)
@@ -120,12 +123,17 @@ class Machine(RuleBasedStateMachine):
                 self.evicted[row] = min(self.evicted[row], -(-start // self.size) * self.size) if start else 0
 
     @has_window
-    @rule(rows=some_rows, data=st.data())
-    def evict(self, rows, data):
+    @rule(rows=some_rows, as_segments=st.booleans(), data=st.data())
+    def evict(self, rows, as_segments, data):
         rows = [row for row in rows if self.evicted[row] is not None and self.evicted[row] <= self.lens[row]]
         starts = [self.evicted[row] for row in rows]
         ends = [data.draw(st.integers(self.evicted[row], self.lens[row])) for row in rows]
-        self.ranged("evict", data, "rows starts ends", rows, starts, ends)
+        if as_segments:
+            bounds = [[position - position % self.size for position in pair] for pair in zip(starts, ends, strict=True)]
+            runs = [self.twins.table[row, start:end] for row, (start, end) in zip(rows, bounds, strict=True)]
+            self.call("evict_segments", runs)
+        else:
+            self.ranged("evict", data, "rows starts ends", rows, starts, ends)
         for row, end in zip(rows, ends, strict=True):
             self.evicted[row] = end
 
@@ -214,9 +222,15 @@ class Machine(RuleBasedStateMachine):
     @is_reckless
     @rule(slots=wild_slots, data=st.data())
     def free_anything(self, slots, data):
-        verbs = ["free", "free_segments"] + ["free_window", "full.free", "window.free", "remap"] * self.windowed
+        verbs = ["free", "free_segments"] + [
+            "free_window",
+            "evict_segments",
+            "full.free",
+            "window.free",
+            "remap",
+        ] * self.windowed
         verb, slots = data.draw(st.sampled_from(verbs)), torch.tensor(slots, dtype=torch.int64)
-        args = {"free_segments": [[slots, slots[:3]]], "remap": [slots, slots.flip(0)]}.get(verb, [slots])
+        args = [[slots, slots[:3]]] if "segments" in verb else [slots, slots.flip(0)] if verb == "remap" else [slots]
         self.call(verb, *args)
 
     @is_reckless
@@ -259,11 +273,11 @@ class Machine(RuleBasedStateMachine):
             self.rig.check_guards()
 
 
-@pytest.mark.parametrize("target", params([CPU, *DEVICE, Target("tsan", 3, 32), Target("asan", 1, 64)]))
+@pytest.mark.parametrize("target", params([CPU, FIBERS, *DEVICE, Target("tsan", 3, 32), Target("asan", 1, 64)]))
 def test_back_ends_equal_the_reference(target):
     Rig(target)  # Skips if a tool is missing.
     options = settings(
-        max_examples=300 if not target.slow else 20 if target.variant == "triton" else 6,
+        max_examples={"tsan": 6, "triton": 20 if target.slow else 200}.get(target.variant, 200),
         stateful_step_count=25 if target.slow else 40,
         derandomize=True,
         database=None,

@@ -1,21 +1,25 @@
 """Batches wider than a block, on every compiled back end. Under the sanitizers this is the race and bounds check."""
 
 import random
-import shutil
 
 import pytest
 import torch
 
 from fusedpool import PagePool, StatePool, WindowPool
-from fusedpool.runtime.cupy_compiler import CSRC
-from tests.rig import emulator
-from tests.rig.targets import COMPILED, Rig, Target, params, small_unified
+from fusedpool.kernels.ops import OPERATIONS, STATELESS
+from fusedpool.pools.selfcheck import check_backend
+from tests.rig.targets import COMPILED, CPU, DEVICE, Rig, Target, params, small_unified
 from tests.rig.twins import TABLE, Twins, settle_fault
 
 
-def exercise(rig, page_size, num_rows):
+def rows_for(rig):
+    """Enough to go round every block's loops more than once, or where lanes are slow, the loops over rows."""
+    return {"triton": 20, "tsan": 150}.get(rig.target.variant, 300) if rig.target.slow else 300
+
+
+def exercise(rig, page_size):
     """Every window verb over `num_rows` ragged rows, with faults, on rings that wrap round."""
-    rng = random.Random(page_size)
+    rng, num_rows = random.Random(page_size), rows_for(rig)
     capacity = 6 * num_rows
     twins = Twins(rig, WindowPool, capacity, capacity - 3, page_size, table_shape=(num_rows, 5 * page_size))
     twins.call("free", torch.tensor(twins.call("alloc", 3 * num_rows * page_size)[::page_size]))
@@ -26,7 +30,11 @@ def exercise(rig, page_size, num_rows):
     assert twins.call("extend", TABLE, rows, first, lens, new_lens_device=torch.tensor(lens))
     lens = [length + 1 for length in lens]
     assert twins.call("decode", TABLE, rows, lens)
-    twins.call("evict", TABLE, rows[1::2], zeros[1::2], [length // 2 for length in lens[1::2]])
+    twins.call("evict", TABLE, rows[1::4], zeros[1::4], [length // 2 for length in lens[1::4]])
+    whole_pages = [length // 2 // page_size * page_size for length in lens]
+    twins.call(
+        "evict_segments", [twins.table[row, :end] for row, end in zip(rows[3::4], whole_pages[3::4], strict=True)]
+    )
     rolled_back = [length - 1 for length in lens]
     leaving = [rows[::2], zeros[::2], [length // 2 for length in rolled_back[::2]]]
     assert twins.call("step", TABLE, rows, lens, release=[rows, rolled_back, lens], evict=leaving)
@@ -50,6 +58,8 @@ def exercise(rig, page_size, num_rows):
     twins.call("free", shuffled(slice(None, None, 3)))
     twins.call("free_segments", held(slice(1, None, 3)))
     assert twins.call("audit") is None
+    twins.call("evict_segments", held(slice(2, None, 3)) * 2)
+    assert twins.call("audit")[::2] == ("double_free", "evict_segments")
     twins.call("release", TABLE, rows, zeros, lens)  # Two thirds of these are free already.
     assert twins.call("audit")[0] == "double_free"
     assert twins.call("audit") is None
@@ -59,14 +69,12 @@ def exercise(rig, page_size, num_rows):
 @pytest.mark.parametrize("page_size", [1, 8, 3])
 @pytest.mark.parametrize("rig", params(COMPILED), indirect=True)
 def test_wide_batches_match_the_reference(rig, page_size):
-    interpreted = rig.target.variant == "triton" and rig.target.slow
-    exercise(rig, page_size, num_rows=36 if interpreted else 300)
+    exercise(rig, page_size)
 
 
-@pytest.mark.parametrize("policy", ["lazy", "eager"])
-@pytest.mark.parametrize("rig", params(COMPILED), indirect=True)
-def test_wide_state_batches_on_one_buffer_match_the_reference(rig, policy):
-    num_rows = 20 if rig.target.variant == "triton" and rig.target.slow else 200
+def exercise_states(rig, policy):
+    """Every state verb, on blocks that pages have left dirty."""
+    num_rows = rows_for(rig)
     twins = Twins(rig, small_unified, 4 * num_rows, max_requests=num_rows, policy=policy)
     rows = random.Random(0).sample(range(num_rows), num_rows)
 
@@ -88,6 +96,30 @@ def test_wide_state_batches_on_one_buffer_match_the_reference(rig, policy):
     fill_with_pages()
     assert twins.call("audit") is None
     assert twins.pools[0].states.available() == 4 * num_rows
+
+
+@pytest.mark.parametrize("policy", ["lazy", "eager"])
+@pytest.mark.parametrize("rig", params(COMPILED), indirect=True)
+def test_wide_state_batches_on_one_buffer_match_the_reference(rig, policy):
+    exercise_states(rig, policy)
+
+
+@pytest.mark.parametrize("target", params([Target("fibers", 7, 4), *(each for each in DEVICE if each.blocks > 1)]))
+def test_a_phase_launched_twice_does_no_more_than_once(target):
+    rig = Rig(target, repeats=True)
+    exercise(rig, page_size=2)
+    exercise_states(rig, "lazy")
+    spread = [op for op in OPERATIONS.values() if op.phases > STATELESS]
+    assert rig.repeated == {(op.name, phase + 1) for op in spread for phase in range(op.phases)}
+    rig.check_guards()
+
+
+@pytest.mark.triton
+def test_every_triton_kernel_passes_the_start_up_check():
+    """The one run in Triton's interpreter that is among the quick tests."""
+    rig = Rig(DEVICE[1])
+    assert rig.build(check_backend) is None
+    rig.check_guards()
 
 
 @pytest.mark.parametrize("num_slots", [9, 40])
@@ -135,7 +167,7 @@ def test_a_decode_matches_the_reference_on_a_freed_page_and_on_a_wrong_copy(rig,
 
 @pytest.mark.parametrize("page_size", [1, 2])
 def test_many_short_ranges_among_long_ones_are_freed_in_order(page_size):
-    twins, rng = Twins(Rig(Target("cpu")), WindowPool, 5000, 5000, page_size, table_shape=(700, 40)), random.Random(0)
+    twins, rng = Twins(Rig(CPU), WindowPool, 5000, 5000, page_size, table_shape=(700, 40)), random.Random(0)
     rows, lens = list(range(700)), [40 if row in (0, 450, 451, 699) else rng.randrange(6) for row in range(700)]
     assert twins.call("extend", TABLE, rows, [0] * 700, lens)
     twins.call("evict", TABLE, rows, [0] * 700, [length // 2 for length in lens])
@@ -156,6 +188,7 @@ def test_frees_either_side_of_a_wave_count_exactly(rig):
         assert twins.pools[0].available() == 2 * freed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("sanitizer", "header", "sound", "broken", "report"),
     [
@@ -163,20 +196,16 @@ def test_frees_either_side_of_a_wave_count_exactly(rig):
         ("asan", "pool.h", "position >= capacity ? position - capacity : position", "position", "heap-buffer-overflow"),
     ],
 )
-def test_sanitizers_catch_a_planted_fault(sanitizer, header, sound, broken, report, tmp_path, monkeypatch):
-    csrc = shutil.copytree(CSRC, tmp_path / "csrc")
-    text = (csrc / header).read_text()
-    assert sound in text
-    (csrc / header).write_text(text.replace(sound, broken))
-    monkeypatch.setattr(emulator, "runner_for", lambda *spec: emulator.Runner(emulator.build(*spec, csrc)))
+def test_sanitizers_catch_a_planted_fault(sanitizer, header, sound, broken, report, plant_in_kernels):
+    plant_in_kernels(header, sound, broken)
     with pytest.raises(AssertionError, match=report):
-        exercise(Rig(Target(sanitizer, 1, 32)), 1, 300)
+        exercise(Rig(Target(sanitizer, 1, 32)), page_size=1)
 
 
 @pytest.mark.parametrize("verb", ["free", "free_window", "release", "evict", "remap"])
 @pytest.mark.parametrize("flaw", [None, "swap", "freed", "evicted", "remapped"])
 def test_long_stretches_of_ids_match_the_reference_whatever_breaks_them(verb, flaw):
-    twins = Twins(Rig(Target("cpu")), WindowPool, 300, 290, 1, table_shape=(1, 200))
+    twins = Twins(Rig(CPU), WindowPool, 300, 290, 1, table_shape=(1, 200))
     twins.call("free", torch.tensor(twins.call("alloc", 150)))
     twins.call("extend", TABLE, [0], [0], [200])
     inner = twins.table[0, 40:42].clone()

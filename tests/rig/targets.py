@@ -8,7 +8,7 @@ import torch
 
 import fusedpool
 from fusedpool.kernels.layout import MAX_BLOCKS
-from fusedpool.kernels.ops import OPERATIONS
+from fusedpool.kernels.ops import OPERATIONS, STATELESS
 from fusedpool.runtime.backends import cupy_variant, load_kernel
 from fusedpool.runtime.launcher import Launcher
 from fusedpool.tuning.settings import ANY_WORK, Bucket, Setting
@@ -69,8 +69,11 @@ class _ForcedGrid(Launcher):
 
 
 class Rig:
-    def __init__(self, target, seed=0):
-        self.target = target
+    """If it `repeats`, each phase of a spread operation is launched twice, as it may be after a Ctrl-C."""
+
+    def __init__(self, target, seed=0, repeats=False):
+        self.target, self._repeats = target, repeats
+        self.repeated = set()  # (operation, phase)
         self.device = torch.device("cpu") if target.device == "cpu" else torch.device("cuda", 0)
         self._guards, self._rng = Guards(), random.Random(seed)
         self._tracked = emulator.TrackedDevice() if target.variant in emulator.SANITIZERS else None
@@ -85,7 +88,7 @@ class Rig:
         # Narrow in the interpreter, so that loops go round.
         setting = Setting(self.target.variant, block=16 if self.target.device == "cpu" else 256)
         tuning = {operation: [Bucket(ANY_WORK, setting)] for operation in operations}
-        launcher = _ForcedGrid(setting.variant, self._tracked or device, tuning, self.load)
+        launcher = _ForcedGrid(setting.variant, self._tracked or device, tuning, self._load)
         launcher.blocks = self._blocks
         return launcher
 
@@ -95,11 +98,20 @@ class Rig:
         # Few blocks most often: then each has much to do, and a launch is cheap.
         return MAX_BLOCKS if self._rng.random() < 0.01 else int(2 ** self._rng.triangular(0, 8, 0))
 
-    def load(self, device, operation, setting):
-        if not self._runner:
-            return load_kernel(device, operation, setting)
+    def _load(self, device, operation, setting):
         op = OPERATIONS[operation]
-        return lambda blocks, args: self._runner.launch(op, blocks, self._rng.getrandbits(31), args, device)
+
+        def emulated(blocks, args):
+            self._runner.launch(op, blocks, self._rng.getrandbits(31), args, device)
+
+        def twice(blocks, args):
+            kernel(blocks, args)
+            if phase := args[0][0]:
+                kernel(blocks, args)
+                self.repeated.add((operation, phase))
+
+        kernel = emulated if self._runner else load_kernel(device, operation, setting)
+        return twice if self._repeats and op.phases > STATELESS else kernel
 
     def build(self, pool_class, *args, **kwargs):
         device = self._tracked or guarded_device(self._guards, self.device)
