@@ -11,7 +11,7 @@ KERNEL_TOOLS := $(if $(GPU),,$(if $(filter Linux,$(shell uname)),triton==3.9.0 c
 CPP := $(shell find fusedpool -name "*.h" -o -name "*.cpp") fusedpool/kernels/ops.py setup.py
 BURST := --burst 256x4096x3072 --model swa --window 128 --page-size 256 --full-tokens 2000128 --window-tokens 230400
 
-.PHONY: help run test test-triton-3.6 test-sglang test-install grid soak tools lint format gpu-check bench bench-sglang
+.PHONY: help run test test-all test-slow test-triton-3.6 test-sglang test-install grid soak tools lint format gpu-check bench bench-sglang
 
 help: ## List these targets
 	@awk -F':.*## ' '/^[a-z0-9.-]+:.*## /{printf "  %-16s %s\n", $$1, $$2}' Makefile
@@ -20,8 +20,13 @@ run: $(VENV)/built ## Build, then replay a burst with and without the decode res
 	$(BIN)/fusedpool replay $(BURST)
 	$(BIN)/fusedpool replay $(BURST) --no-decode-reserve
 
-test: $(VENV)/dev ## Run the tests; those whose compiler is missing skip
-	$(BIN)/pytest -q -n $(JOBS) -m "not sglang and not install" $(ARGS)
+test: $(VENV)/dev ## Run the quick tests
+	$(BIN)/pytest -q -n $(JOBS) -m "not slow and not sglang and not install" $(ARGS)
+
+test-all: test test-slow test-triton-3.6 test-sglang test-install ## Run every test
+
+test-slow: $(VENV)/dev ## Run the compilers, sanitizers and long runs; those whose compiler is missing skip
+	$(BIN)/pytest -q -n $(JOBS) -m "slow and not sglang" $(ARGS)
 
 test-triton-3.6: $(VENV)/dev .cache/triton-3.6.0 ## Run the Triton tests again on the oldest supported version
 	PYTHONPATH=$(CURDIR)/.cache/triton-3.6.0 $(BIN)/pytest -q -n $(JOBS) -m triton $(ARGS)

@@ -1,4 +1,4 @@
-"""Stock SGLang's side: its own allocators and table writers, in the order that its scheduler calls them.
+"""Stock SGLang: its own allocators and table writers, in the order that its scheduler calls them.
 
 The scheduler's bookkeeping on its request objects and prefix cache is left out, since fusedpool does none.
 """

@@ -33,15 +33,15 @@ def bench_engine(model: str, settings: list[str], device: torch.device, backend:
         raise typer.Exit(1) from None
     hardware = describe_device(device)
     if as_json:
-        sides = {side: asdict(cost) for side, cost in costs.items()}
-        print_json({"device": str(device), "hardware": hardware, "model": model, "server": server, **sides})
+        engines = {name: asdict(cost) for name, cost in costs.items()}
+        print_json({"device": str(device), "hardware": hardware, "model": model, "server": server, **engines})
         return
     lines = [
         f"{device} ({hardware}), {engine.NUM_REQUESTS} requests of {engine.PROMPT_TOKENS} + {engine.NEW_TOKENS} tokens",
         "     " + "".join(f"{title:>14}" for title, _ in _COLUMNS.values()),
         *(
-            f"{side:<5}" + "".join(f"{getattr(cost, field):>14{form}}" for field, (_, form) in _COLUMNS.items())
-            for side, cost in costs.items()
+            f"{name:<5}" + "".join(f"{getattr(cost, field):>14{form}}" for field, (_, form) in _COLUMNS.items())
+            for name, cost in costs.items()
         ),
     ]
     print_lines(*lines)

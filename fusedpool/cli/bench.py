@@ -39,7 +39,7 @@ def bench(
         list[str] | None,
         Option("--op", metavar="NAME", help=f"Run only this operation; repeat for more: {', '.join(CHOICES)}."),
     ] = None,
-    device: Annotated[str, Option(metavar="NAME", help="Where both sides run: cpu, cuda or cuda:N.")] = "cpu",
+    device: Annotated[str, Option(metavar="NAME", help="Where both allocators run: cpu, cuda or cuda:N.")] = "cpu",
     backend: Annotated[Backend, Option(case_sensitive=False, help="Which kernels run.")] = Backend.auto,
     quick: Annotated[bool, Option("--quick", help="The same work with fewer samples, so with more noise.")] = False,
     overheads: Annotated[
@@ -55,7 +55,7 @@ def bench(
 ) -> None:
     """Time each operation beside stock SGLang, or beside plain PyTorch where SGLang 1.0.1 is absent.
 
-    Exits with 1 if the two sides did not do the same work. A missed target is shown, and is not an error.
+    Exits with 1 if the two allocators did not do the same work. A missed target is shown, and is not an error.
 
     \b
     Examples:

@@ -1,1 +1,1 @@
-from tests.rig.tables import tables  # noqa: F401
+from tests.rig.tables import host_widths, tables  # noqa: F401

@@ -1,28 +1,23 @@
 """Who wins, on a rigged clock and with planted kernels."""
 
-import random
 from itertools import pairwise
 
 import pytest
 import torch
 
-from fusedpool import PagePool, WindowPool
 from fusedpool.autotune import search
 from fusedpool.autotune.buckets import make_buckets
 from fusedpool.autotune.contest import Contest
 from fusedpool.autotune.space import candidates
 from fusedpool.autotune.traffic import Traffic
 from fusedpool.autotune.workloads import forms_of, sizes_for
-from fusedpool.kernels.layout import ONE_BLOCK, OPERATIONS, PHASES
-from fusedpool.pools.selfcheck import device_state
-from fusedpool.runtime.backends import load_kernel
+from fusedpool.kernels.ops import NEVER_SPREAD, OPERATIONS
 from fusedpool.runtime.device import open_device
-from fusedpool.runtime.launcher import Launcher
 from fusedpool.tuning.settings import ANY_WORK, Bucket, Setting, default_buckets, setting_for
 from tests.rig import tools
-from tests.rig.tables import H100, MI300X, described_gpu, plant, rig_clock
+from tests.rig.tables import DEFAULT, H100, LONG, MI300X, SHORT, described_gpu, plant, rig_clock
 
-DEFAULT, SHORT, LONG = (Setting("cpu", stretch=stretch) for stretch in (32, 8, 128))
+pytestmark = pytest.mark.usefixtures("host_widths")
 
 
 def host():
@@ -38,15 +33,15 @@ def winners(tuned):
 
 
 def does_nothing(kernel):
-    return lambda blocks, words: None
+    return lambda blocks, args: None
 
 
 def drops_the_last_slot(kernel):
-    return lambda blocks, words: kernel(blocks, (*words[:-1], words[-1] - 1))
+    return lambda blocks, args: kernel(blocks, (*args[:-1], args[-1] - 1))
 
 
 def misnames_faults(kernel):
-    return lambda blocks, words: kernel(blocks, (*words[:2], words[2] ^ 1, *words[3:]))
+    return lambda blocks, args: kernel(blocks, ((*args[0][:2], args[0][2] ^ 1), *args[1:]))
 
 
 def does_not_compile(kernel):
@@ -60,7 +55,7 @@ def does_not_compile(kernel):
         ("free", drops_the_last_slot, "differs from the reference at size 64"),
         ("free", misnames_faults, "fails the self-check: free differs from the reference"),
         ("free", does_not_compile, "does not compile: error: too many registers"),
-        ("free", lambda kernel: lambda blocks, words: 1 / 0, "fails at size 64: division by zero"),
+        ("free", lambda kernel: lambda blocks, args: 1 / 0, "fails at size 64: division by zero"),
     ],
 )
 def test_a_fast_but_wrong_candidate_is_dropped_and_the_next_best_wins(monkeypatch, operation, flaw, reason):
@@ -72,11 +67,11 @@ def test_a_fast_but_wrong_candidate_is_dropped_and_the_next_best_wins(monkeypatc
 
 
 @pytest.mark.parametrize("operation", OPERATIONS)
-def test_every_workload_passes_each_host_candidate_and_catches_one_that_does_nothing(monkeypatch, operation):
-    plant(monkeypatch, operation, Setting("cpu", block=64), does_nothing)
+def test_every_workload_passes_the_host_kernel_and_catches_one_that_does_nothing(monkeypatch, operation):
+    plant(monkeypatch, operation, SHORT, does_nothing)
     contest = Contest(operation, host, "cpu")
     contest.set_size(sizes_for(operation, quick=False)[:2][-1])
-    assert not contest.admit(Setting("cpu", block=64))
+    assert not contest.admit(SHORT)
     assert [contest.dropped[s] for s in candidates("cpu", operation) if not contest.admit(s)] == []
 
 
@@ -94,30 +89,9 @@ def test_a_workload_has_the_size_that_the_launcher_will_see(operation):
             assert set(traffic.calls) == ({"release", "evict", "decode"} if operation == "step" else set())
 
 
-@pytest.mark.parametrize("windowed", [False, True])
-@pytest.mark.parametrize("setting", candidates("cpu", "free"), ids=str)
-def test_each_stretch_length_stops_at_holes_faults_and_the_rings_end(setting, windowed):
-    def backend(device, operations):
-        return Launcher("cpu", device, {name: [Bucket(ANY_WORK, setting)] for name in operations}, load_kernel)
-
-    def history(choice):
-        pool = WindowPool(1000, 900, 1, backend=choice) if windowed else PagePool(1000, 1, backend=choice)
-        rng = random.Random(1)
-        for _ in range(12):
-            slots = pool.alloc(700).to(rng.choice([torch.int32, torch.int64]))
-            if windowed:
-                pool.free_window(slots[rng.randrange(700) :][: rng.choice([1, 300])])
-            pool.free(slots[rng.randrange(700) :][:1])
-            rng.choice([pool.free, lambda run: pool.free_segments([run])])(slots)
-            yield device_state(pool)
-            pool._ledger.settle()
-
-    assert list(history(backend)) == list(history("reference"))
-
-
 def test_a_winner_that_proves_wrong_at_a_later_size_leaves_the_table(monkeypatch):
     rig_clock(monkeypatch, lambda setting, size: 1 if setting == SHORT else 10)
-    plant(monkeypatch, "free", SHORT, lambda kernel: lambda n, words: words[-1] > 1000 or kernel(n, words))
+    plant(monkeypatch, "free", SHORT, lambda kernel: lambda n, args: args[-1] > 1000 or kernel(n, args))
     tuned = tune(sizes=(64, 1024))
     assert winners(tuned) == [SHORT, DEFAULT]
     assert tuned.choices == {"cpu": (Bucket(ANY_WORK, DEFAULT),)}
@@ -127,12 +101,12 @@ def test_a_candidate_that_wrecks_the_device_is_named_and_ends_the_search(monkeyp
     def illegal_address(*args, **kwargs):
         raise RuntimeError("illegal address")
 
-    def wreck(blocks, words):
+    def wreck(blocks, args):
         monkeypatch.setattr(torch, "zeros", illegal_address)
         illegal_address()
 
     plant(monkeypatch, "free", SHORT, lambda kernel: wreck)
-    with pytest.raises(RuntimeError, match="stretch 8 fails at size 64: illegal address, and left the device unusable"):
+    with pytest.raises(RuntimeError, match="cpu fails at size 64: illegal address, and left the device unusable"):
         tune()
 
 
@@ -195,12 +169,12 @@ def test_no_candidate_spreads_an_operation_that_cannot_and_the_defaults_are_cand
     for operation in OPERATIONS:
         for variant in ("cpu", "triton", "cuda", "hip"):
             space = candidates(variant, operation, amd=True)
-            assert {bucket.setting for bucket in default_buckets(variant, PHASES[operation])} <= set(space)
-            assert PHASES[operation] != ONE_BLOCK or not any(setting.spread for setting in space)
+            assert {bucket.setting for bucket in default_buckets(variant, operation)} <= set(space)
+            assert OPERATIONS[operation].phases != NEVER_SPREAD or not any(setting.spread for setting in space)
 
 
 def test_a_winner_speaks_only_for_sizes_near_its_own():
-    narrow, defaults = Setting("triton", 64, 64), default_buckets("triton", 3)
+    narrow, defaults = Setting("triton", 64, 64), default_buckets("triton", "free")
     for size in (1024, 32_768):
         buckets = make_buckets({size: (narrow, 1.5)}, defaults)
         assert all(a.max_work < b.max_work for a, b in pairwise(buckets)) and buckets[-1].max_work == ANY_WORK

@@ -16,7 +16,7 @@ from fusedpool.tuning.files import read_table
 from fusedpool.tuning.settings import ANY_WORK, Bucket, Setting
 
 KEY = key_of(open_device("cpu"))
-CHOICES = {"cpu": (Bucket(ANY_WORK, Setting("cpu", stretch=8)),)}
+CHOICES = {"cpu": (Bucket(ANY_WORK, Setting("cpu")),)}
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 
 
@@ -78,3 +78,10 @@ def test_settings_for_another_key_or_from_a_corrupt_table_are_not_kept(tables):
     store.save(path, replace(KEY, compiler="older"), {"evict": CHOICES})
     store.save(path, KEY, {"free": CHOICES})
     assert set(read_table(path).operations) == {"free"}
+
+
+def test_an_outdated_table_keeps_its_other_settings_once_it_is_vetted(tables):
+    path = tables.path()
+    store.save(path, replace(KEY, compiler="older"), {"evict": CHOICES})
+    store.save(path, KEY, {"free": CHOICES}, vetted=read_table(path))
+    assert (read_table(path).key, set(read_table(path).operations)) == (KEY, {"evict", "free"})

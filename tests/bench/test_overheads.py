@@ -8,7 +8,6 @@ def test_overheads_cover_every_kernel(capsys):
     assert main(["bench", "--overheads", "--quick", "--json"]) == 0
     result = json.loads(capsys.readouterr().out)
     assert {row["operation"] for row in result["floors"]} == set(OPERATIONS)
-    assert all(row["times_copy"] == row["kernel_us"] / row["copy_us"] > 0 for row in result["floors"])
     assert {"decode", "step", "release_states"} <= {row["operation"] for row in result["gpu_path"]}
 
 

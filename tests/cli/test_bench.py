@@ -3,7 +3,7 @@ import json
 
 import pytest
 
-from fusedpool.bench.plain import PlainSide
+from fusedpool.bench.plain import PlainAllocator
 
 
 @pytest.fixture
@@ -61,7 +61,7 @@ def test_bad_input_is_one_line_and_status_2(run, no_sglang, words, cause):
 
 
 def test_unequal_work_prints_no_times_and_exits_1(run, no_sglang, monkeypatch):
-    monkeypatch.setattr(PlainSide, "evict", lambda self, ranges: lambda: None)
+    monkeypatch.setattr(PlainAllocator, "evict", lambda self, ranges: lambda: None)
     status, out, err = run("bench --op evict --quick")
     assert (status, out) == (1, "")
     assert "evict, page 1 window: fusedpool and the baseline disagree on the free tokens" in err

@@ -4,9 +4,7 @@ import pytest
 
 from fusedpool.sglang import status as plugin_status
 from fusedpool.tuning.settings import Setting
-from tests.rig.tables import plant, tables  # noqa: F401
-
-SHORT = Setting("cpu", stretch=8)
+from tests.rig.tables import SHORT, host_widths, plant, tables  # noqa: F401
 
 
 @pytest.fixture
@@ -26,8 +24,9 @@ def test_it_lists_versions_the_plugin_and_why_a_back_end_cannot_run(doctor):
     assert "needs an AMD GPU" in doctor().out
 
 
+@pytest.mark.usefixtures("host_widths")
 def test_it_checks_the_tuned_kernels_and_a_difference_is_status_1(doctor, tables, monkeypatch):  # noqa: F811
-    plant(monkeypatch, "evict", SHORT, lambda kernel: lambda blocks, words: None)
+    plant(monkeypatch, "evict", SHORT, lambda kernel: lambda blocks, args: None)
     assert doctor().status == 0
     path = tables.write({"evict": SHORT})
     status, out, err = doctor()

@@ -2,6 +2,7 @@ import json
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -45,6 +46,7 @@ def test_the_burst_is_retracted_only_in_a_tight_window_pool_without_the_reserve(
         ("mooncake_conversation.jsonl", (12_031, 144_793_823, 4_122_048)),
     ],
 )
+@pytest.mark.slow
 def test_a_public_trace_replays_whole_and_clean(report, name, totals):
     if not (TRACES / name).exists():
         pytest.skip(f"../shared/traces/{name} is absent; the public traces are not part of the repository")
@@ -56,6 +58,7 @@ def test_a_public_trace_replays_whole_and_clean(report, name, totals):
 @pytest.mark.parametrize("policy", ["lazy", "eager"])
 @pytest.mark.parametrize("layout", ["", "--unified"])
 @pytest.mark.parametrize("model", ["mamba", "mamba-swa"])
+@pytest.mark.slow
 def test_a_slice_of_mooncake_replays_clean_through_the_cache_and_the_host(report, tmp_path, model, layout, policy):
     source = TRACES / "mooncake_conversation.jsonl"
     if not source.exists():
@@ -127,7 +130,9 @@ def test_a_window_page_with_two_owners_fails_verify(report, monkeypatch, window)
 
 def test_a_leak_is_counted_in_pages_and_exits_1(report, monkeypatch):
     release = PagePool.release
-    monkeypatch.setattr(PagePool, "release", lambda pool, table, rows, a, b: release(pool, table, rows, a + 4, b))
+    monkeypatch.setattr(
+        PagePool, "release", lambda pool, table, rows, a, b: release(pool, table, rows, np.add(a, 4), b)
+    )
     assert report(SMALL, status=1)["leaked"] == 4
 
 

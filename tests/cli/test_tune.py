@@ -6,9 +6,8 @@ from fusedpool import PagePool
 from fusedpool.tuning.files import read_table
 from fusedpool.tuning.settings import Setting
 from tests.rig import tools
-from tests.rig.tables import plant, rig_clock, tables, watch_launches  # noqa: F401
+from tests.rig.tables import SHORT, host_widths, plant, rig_clock, tables, watch_launches  # noqa: F401
 
-SHORT = Setting("cpu", stretch=8)
 TUNE = "tune --device cpu"
 
 
@@ -33,6 +32,7 @@ def test_a_quick_run_on_the_real_clock_writes_the_table_of_the_next_pool(run, ta
     assert PagePool(4).stats().tuning == str(table_path)
 
 
+@pytest.mark.usefixtures("host_widths")
 def test_the_next_pool_launches_the_winner_at_the_sizes_where_it_won(run, monkeypatch, table_path):
     rig_clock(monkeypatch, lambda setting, size: 5 if (setting, size) == (SHORT, 1024) else 10)
     status, out, _ = run(f"{TUNE} --quick --op free")
@@ -40,18 +40,19 @@ def test_the_next_pool_launches_the_winner_at_the_sizes_where_it_won(run, monkey
     launched, pool = watch_launches(monkeypatch), PagePool(8192, 1)
     for size in (256, 257, 4096, 4097):
         pool.free(pool.alloc(size))
-    assert [setting.stretch for operation, setting in launched if operation == "free"] == [32, 8, 8, 32]
+    assert [setting.block for operation, setting in launched if operation == "free"] == [256, 64, 64, 256]
     shown = [" ".join(line.split()) for line in run(f"{TUNE} --show").out.splitlines()]
-    assert "free 4,096 cpu baseline, stretch 8 user 2.00x" in shown and "evict any cpu baseline default -" in shown
+    assert "free 4,096 cpu user 2.00x" in shown and "evict any cpu default -" in shown
 
 
+@pytest.mark.usefixtures("host_widths")
 def test_a_wrong_candidate_is_reported_and_a_wrong_default_is_status_1(run, monkeypatch):
     rig_clock(monkeypatch, lambda setting, size: 10)
-    plant(monkeypatch, "evict", SHORT, lambda kernel: lambda blocks, words: None)
+    plant(monkeypatch, "evict", SHORT, lambda kernel: lambda blocks, args: None)
     status, _, err = run(f"{TUNE} --quick --op evict")
     assert status == 0
-    assert err == "warning: dropped evict with cpu baseline, stretch 8: it differs from the reference at size 64\n"
-    plant(monkeypatch, "held", Setting("cpu"), lambda kernel: lambda blocks, words: None)
+    assert err == "warning: dropped evict with cpu: it differs from the reference at size 64\n"
+    plant(monkeypatch, "held", Setting("cpu"), lambda kernel: lambda blocks, args: None)
     status, _, err = run(f"{TUNE} --quick --op held")
     assert status == 1 and "the default kernels of held fail" in err
 
@@ -95,13 +96,21 @@ def test_the_time_unit_decides_which_requests_of_a_trace_run_together(run, trace
     assert (status, err, json.loads(out)["operations"]["decode"]["sizes"][-1]["size"]) == (0, "", largest_batch)
 
 
-@pytest.mark.parametrize(("old", "new", "cause"), [("{", "", "is corrupt"), ('_hash": "', '_hash": "0', "is stale")])
+@pytest.mark.parametrize(("old", "new", "cause"), [("{", "", "is corrupt"), ('ice": "', 'ice": "0', "is stale")])
 def test_a_table_that_loses_its_other_entries_is_named(run, table_path, old, new, cause):
     run(f"{TUNE} --quick --op donate")
     table_path.write_text(table_path.read_text().replace(old, new))
     status, _, err = run(f"{TUNE} --quick --op held")
     assert (status, set(read_table(table_path).operations), err.count("\n")) == (0, {"held"}, 1)
     assert err.startswith(f"warning: tuned table {table_path} {cause}")
+
+
+def test_tuning_one_operation_after_an_upgrade_keeps_the_others(run, table_path):
+    run(f"{TUNE} --quick --op donate")
+    table_path.write_text(table_path.read_text().replace('_hash": "', '_hash": "0'))
+    assert "is in use" in run(f"{TUNE} --show").out
+    assert run(f"{TUNE} --quick --op held").status == 0
+    assert set(read_table(table_path).operations) == {"donate", "held"} and "stale" not in run(f"{TUNE} --show").out
 
 
 def test_show_says_why_a_table_is_not_used(run, table_path):
@@ -151,6 +160,7 @@ def test_bad_input_is_one_line_and_status_2(run, table_path, words, cause):
     assert not table_path.exists()
 
 
+@pytest.mark.slow
 def test_compile_only_lists_each_candidate_and_says_which_compiler_is_missing(run, monkeypatch):
     tools.package("triton")
     monkeypatch.setattr("fusedpool.autotune.resources._hiprtc_path", lambda: None)
@@ -162,6 +172,7 @@ def test_compile_only_lists_each_candidate_and_says_which_compiler_is_missing(ru
     assert result["kernels"][2]["registers"] > result["kernels"][0]["registers"] > 0
 
 
+@pytest.mark.slow
 def test_a_target_that_the_compiler_does_not_know_is_status_1(run, monkeypatch):
     tools.package("cupy")
     monkeypatch.setattr("fusedpool.autotune.resources.Target.variants", ("cuda",))

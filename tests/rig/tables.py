@@ -5,12 +5,13 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fusedpool.autotune import contest
+from fusedpool.autotune import contest, search
 from fusedpool.autotune.contest import Contest, Score
-from fusedpool.kernels import backends, identity, lookup
+from fusedpool.runtime import backends, identity
 from fusedpool.runtime.device import open_device
-from fusedpool.tuning.files import Table, format_table
-from fusedpool.tuning.settings import ANY_WORK, Bucket
+from fusedpool.tuning import files, lookup
+from fusedpool.tuning.files import TunedTable, format_table
+from fusedpool.tuning.settings import ANY_WORK, Bucket, Setting
 from tests.rig.fake_gpu import FakeGpu
 
 # As torch.cuda.get_device_properties names them.
@@ -31,7 +32,7 @@ class Tables:
         self.user, self.shipped = user, shipped
 
     def path(self, device=None, folder=None):
-        return (folder or self.user) / identity.file_name(device or open_device("cpu"))
+        return (folder or self.user) / identity.key_of(device or open_device("cpu")).file_name
 
     def write(self, operations, device=None, folder=None):
         """`operations` maps each to its buckets by back end, or to one setting for every size."""
@@ -40,7 +41,7 @@ class Tables:
             for name, entry in operations.items()
         }
         path = self.path(device, folder)
-        path.write_bytes(format_table(Table(identity.key_of(device or open_device("cpu")), operations)))
+        path.write_bytes(format_table(TunedTable(identity.key_of(device or open_device("cpu")), operations)))
         return path
 
 
@@ -51,7 +52,21 @@ def tables(tmp_path, monkeypatch):
     tables.shipped.mkdir()
     monkeypatch.setenv("FUSEDPOOL_TUNED_DIR", str(tables.user))
     monkeypatch.setattr(lookup, "SHIPPED", tables.shipped)
+    monkeypatch.setattr(backends, "_verdicts", {})
     return tables
+
+
+DEFAULT, SHORT, LONG = (Setting("cpu", block) for block in (256, 64, 1024))
+
+
+@pytest.fixture
+def host_widths(monkeypatch):
+    """Gives the host a choice of block widths, which change nothing, so that the tuner can be tried with no GPU."""
+    real = search.candidates
+    monkeypatch.setitem(files._FIELDS, "cpu", {"block": files._WIDTHS})
+    monkeypatch.setattr(
+        search, "candidates", lambda name, op, amd: [DEFAULT, SHORT, LONG] if name == "cpu" else real(name, op, amd=amd)
+    )
 
 
 def described_gpu(monkeypatch, properties, memory="meta"):

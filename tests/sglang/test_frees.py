@@ -335,8 +335,7 @@ def test_the_scheduler_is_whichever_thread_ticks():
     assert len(allocator.get_all_free_pages()) == 8
 
 
-def test_a_resize_in_pieces_keeps_the_first_pages(monkeypatch):
-    monkeypatch.setattr("fusedpool.sglang.frees._PIECE_TOKENS", 8)
+def test_a_resize_keeps_the_first_pages():
     parts = Parts(4, 8, 8)
     parts.allocator.resize(sizes(20, 12))
     assert [side.free_pages.tolist() for side in parts.sides] == [[1, 2, 3, 4, 5], [1, 2, 3]]

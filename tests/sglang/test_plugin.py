@@ -8,7 +8,7 @@ import torch.distributed as dist
 from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.srt.runtime_context import get_context
 
-from fusedpool.kernels import _host
+from fusedpool.runtime import _native
 from fusedpool.sglang import coverage, hooks, plugin, takeover, vote
 from tests.sglang.parts import Parts
 
@@ -129,8 +129,7 @@ def test_an_untested_version_keeps_the_plugin_out(start, monkeypatch):
 
 
 def test_a_kernel_that_disagrees_with_the_reference_keeps_the_plugin_out(start, monkeypatch):
-    kernel = _host.kernel
-    monkeypatch.setattr(_host, "kernel", lambda name, *rest: kernel("release" if name == "evict" else name, *rest))
+    monkeypatch.setattr(_native, "launch_evict", _native.launch_release)
     start.steps_aside("a kernel failed its check: evict differs from the reference")
 
 

@@ -10,20 +10,17 @@ from pathlib import Path
 import pytest
 
 from fusedpool import PagePool, WindowPool
-from fusedpool.kernels import lookup
-from fusedpool.runtime.identity import Key
-from fusedpool.tuning.files import Table, TableError, format_table, parse_table, read_table
+from fusedpool.tuning.files import Key, TunedTable, TunedTableError, format_table, parse_table, read_table
 from fusedpool.tuning.settings import ANY_WORK, Bucket, Setting
-from tests.rig.tables import plant
+from tests.rig.tables import SHORT, plant
 
 VERSION_1 = Path(__file__).with_name("format-1.json")  # Never rewrite it: it stands for the tables that users have.
-SHORT = Setting("cpu", stretch=8)
 
 
 def test_a_version_1_table_opens():
     table = read_table(VERSION_1)
-    buckets = (Bucket(4096, Setting("cpu")), Bucket(ANY_WORK, Setting("cpu", avx2=True, stretch=128)))
-    assert table == Table(
+    buckets = (Bucket(4096, Setting("cpu")), Bucket(ANY_WORK, Setting("cpu")))
+    assert table == TunedTable(
         Key("AMD EPYC", "x86_64+avx2", 2, "gcc 12.2.0", "9bf9df8737bf67cd"), {"free": {"cpu": buckets}}
     )
     assert table.operations["free"]["cpu"][1].speedup == 1.25
@@ -52,17 +49,15 @@ def swap(old, new):
         (lambda text: "[" * 100_000, "is corrupt: it is not JSON"),
         (lambda text: text + " " * (1 << 20), "is corrupt: it is over"),
         (swap('"format": 1', '"format": 2'), "has format 2.*upgrade"),
-        (swap('"stretch": 8', '"stretch": 7'), r"free.cpu\[0\].stretch must be one of 0, 8, 32, 128"),
+        (swap('"block": 64', '"block": 7'), r"free.cpu\[0\].block must be one of 64, 128"),
         (swap('"max_work": null', '"max_work": 9'), "must rise, and end in null"),
         (swap('"variant": "cpu"', '"variant": "hip"'), "another variant"),
-        (swap('"source_hash": "', '"source_hash": "0'), "is stale: it is for source hash"),
-        (swap('"compiler": "', '"compiler": "old '), "is stale: it is for compiler 'old "),
         (swap('"device": "', '"device": "other '), "is stale: it is for device"),
         (swap('"architecture": "', '"architecture": "z'), "is stale: it is for architecture"),
         (swap('"multiprocessors": ', '"multiprocessors": 1'), "is stale: it is for multiprocessors"),
     ],
 )
-def test_a_bad_table_gives_one_warning_with_its_name_and_cause_then_defaults(tables, damage, cause):
+def test_a_bad_table_gives_one_warning_with_its_name_and_cause_then_defaults(tables, host_widths, damage, cause):
     path = tables.write({"free": SHORT})
     path.write_text(damage(path.read_text()))
     with warnings.catch_warnings(record=True) as caught:
@@ -91,7 +86,7 @@ def test_a_folder_that_cannot_be_read_is_no_silent_miss(tmp_path, monkeypatch, f
         assert PagePool(4).stats().tuning == "default"
 
 
-def test_a_tuned_kernel_that_does_not_load_gives_way_to_the_default(tables, monkeypatch):
+def test_a_tuned_kernel_that_does_not_load_gives_way_to_the_default(tables, host_widths, monkeypatch):
     tables.write({"free": SHORT})
     plant(monkeypatch, "free", SHORT, lambda kernel: 1 / 0)
     with pytest.warns(RuntimeWarning, match="do not load .division by zero"):
@@ -100,9 +95,8 @@ def test_a_tuned_kernel_that_does_not_load_gives_way_to_the_default(tables, monk
     assert pool.fits(4) and pool.stats().tuning == "default"
 
 
-def test_with_no_table_a_pool_neither_hashes_nor_warns_nor_writes(tables, monkeypatch, recwarn):
+def test_with_no_table_a_pool_neither_warns_nor_writes(tables, recwarn):
     tables.user.rmdir()
-    monkeypatch.setattr(lookup, "key_of", None)
     assert PagePool(4).stats().tuning == "default"
     assert not recwarn and not tables.user.exists()
 
@@ -138,7 +132,7 @@ def test_fuzzed_tables_are_refused_in_one_line_or_give_a_sound_pool(tables):
             text = original[:at] + rng.randbytes(rng.randrange(3)) + original[at + rng.randrange(4) :]
         try:
             table = parse_table(text)
-        except TableError as error:
+        except TunedTableError as error:
             assert str(error).isprintable()
             continue
         assert parse_table(format_table(table)) == table

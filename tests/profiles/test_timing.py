@@ -7,8 +7,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fusedpool.bench import timing
 from fusedpool.bench.trial import Trial
+from fusedpool.profiles import timing
 from fusedpool.profiles.timing import CALLS_PER_TURN, Effort, Time, summarise, time_trials
 
 CPU = torch.device("cpu")

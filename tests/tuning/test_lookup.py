@@ -4,12 +4,13 @@ import pytest
 import torch
 
 from fusedpool import BackendError, PagePool, StatePool
-from fusedpool.kernels import backends, identity, lookup
+from fusedpool.runtime import backends, identity
+from fusedpool.tuning import lookup
 from fusedpool.tuning.settings import ANY_WORK, Bucket, Setting
 from tests.rig import tools
-from tests.rig.tables import A100, H100, MI300X, described_gpu, watch_launches
+from tests.rig.tables import A100, H100, LONG, MI300X, SHORT, described_gpu, watch_launches
 
-SHORT, LONG, OFF = (Setting("cpu", stretch=stretch) for stretch in (8, 128, 0))
+pytestmark = pytest.mark.usefixtures("host_widths")
 
 
 @pytest.fixture
@@ -20,13 +21,13 @@ def make_gpu(monkeypatch):
 
 def test_each_operation_comes_from_the_users_table_then_the_shipped_one_then_the_default(tables, monkeypatch):
     user = tables.write({"free": SHORT})
-    shipped = tables.write({"free": LONG, "free_segments": OFF}, folder=tables.shipped)
+    shipped = tables.write({"free": LONG, "free_segments": LONG}, folder=tables.shipped)
     launched = watch_launches(monkeypatch)
     pool = PagePool(8, 1)
     slots = pool.alloc(2)
     pool.free(slots[:1])
     pool.free_segments([slots[1:]])
-    assert launched == [("alloc", Setting("cpu")), ("free", SHORT), ("free_segments", OFF)]
+    assert launched == [("alloc", Setting("cpu")), ("free", SHORT), ("free_segments", LONG)]
     assert pool.stats().tuning == f"{shipped}, {user}"
 
 
@@ -46,14 +47,14 @@ def test_the_folder_is_the_variable_then_the_users_cache(monkeypatch, tmp_path):
     assert lookup.user_folder().is_relative_to(tmp_path)
 
 
-@pytest.mark.parametrize("source", ["csrc/free.h", "triton/free.py", "host/module.cpp"])
+@pytest.mark.parametrize("source", ["csrc/free.h", "triton/free.py", "csrc/cpu/take.h", "ops.py"])
 def test_the_hash_follows_each_kind_of_kernel_source(monkeypatch, tmp_path, source):
     monkeypatch.setattr(identity, "_KERNELS", tmp_path)
-    (tmp_path / source).parent.mkdir()
+    (tmp_path / source).parent.mkdir(parents=True, exist_ok=True)
     (tmp_path / source).write_text("one")
-    before = identity._hash.__wrapped__()
+    before = identity._source_hash.__wrapped__()
     (tmp_path / source).write_text("two")
-    assert identity._hash.__wrapped__() != before
+    assert identity._source_hash.__wrapped__() != before
 
 
 @pytest.mark.parametrize(
@@ -116,6 +117,6 @@ def test_another_toolkit_or_triton_makes_a_gpus_table_stale(make_gpu, tables, mo
     tables.write({"alloc": Setting("triton", 64, 64)}, gpu.open())
     with monkeypatch.context() as patch:
         patch.setattr(torch.version, "hip", "7.1.0")
-        assert "rocm 7.1.0" in lookup.sources_for(gpu.open())[0].status
+        assert "rocm 7.1.0" in lookup.find_tables(identity.key_of(gpu.open()))[0].status
     monkeypatch.setattr(identity, "version_of", lambda module: "9.9")
-    assert "triton 9.9" in lookup.sources_for(gpu.open())[0].status
+    assert "triton 9.9" in lookup.find_tables(identity.key_of(gpu.open()))[0].status

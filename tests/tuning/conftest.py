@@ -1,0 +1,1 @@
+from tests.rig.tables import host_widths, tables  # noqa: F401
