@@ -74,10 +74,12 @@ def list_of_ints(name: str, values: Any) -> list[int]:
         if not values.is_cpu:
             raise TypeError(f"{name} must be an integer tensor on the host, where it is read")
         check_tensor(name, values, values.device)
-    elif isinstance(values, str | dict) or not (hasattr(values, "__len__") and hasattr(values, "__getitem__")):
-        raise TypeError(f"{name} must be a list, numpy array or CPU tensor, not {type(values).__name__}")
     if getattr(values, "ndim", 1) != 1:
         raise ValueError(f"{name} must have one dimension, not {values.ndim}")
+    if isinstance(values, str | dict) or not (hasattr(values, "__len__") and hasattr(values, "__getitem__")):
+        raise TypeError(f"{name} must be a list, numpy array or CPU tensor, not {type(values).__name__}")
+    if isinstance(values, np.ndarray) and len(values) and not (values.dtype.kind in "iu" and values.dtype.isnative):
+        raise TypeError(f"{name} must hold native integers, not {values.dtype}")
     if len(values) > MAX_ROWS:
         raise ValueError(f"{name} has {len(values)} entries; the limit is {MAX_ROWS}")
     items = values.tolist() if hasattr(values, "tolist") else list(values)

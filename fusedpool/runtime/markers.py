@@ -114,4 +114,4 @@ def _number_bits(dtype: torch.dtype, key: int | str) -> int:
         value = torch.full((), marker, dtype=dtype, device="cpu")
     except (RuntimeError, OverflowError, TypeError) as error:
         raise ValueError(f"marker {marker} does not fit in {dtype}") from error
-    return int.from_bytes(bytes(value.reshape(1).view(torch.uint8)), "little", signed=True)
+    return int.from_bytes(value.reshape(1).view(torch.uint8).tolist(), "little", signed=True)

@@ -13,7 +13,7 @@ ONE = torch.tensor([1])
 
 
 class Subclass(torch.Tensor):
-    """The planner reads only plain tensors itself."""
+    """The native module reads only plain tensors itself."""
 
 
 @pytest.mark.parametrize(
@@ -54,12 +54,15 @@ def test_host_sequences_come_in_many_forms(form):
         ("evict", (TABLE, [0, 1], [0, 0], np.array([4, 2**32 + 4])), ValueError, r"ends\[1\] is 4294967300, past"),
         ("evict", (TABLE, [0, 1], [0, 0], [17, -5]), ValueError, r"ends\[0\] is 17, past"),
         ("evict", (TABLE, torch.tensor([-7, 2**40]), [0, 0], [4, 4]), ValueError, r"rows\[0\] is -7"),
-        ("evict", (TABLE, [0], [0], [2**70]), ValueError, "does not fit in 64 bits"),
+        ("evict", (TABLE, [0], [0], [2**70]), ValueError, r"ends\[0\] must be at most"),
         ("evict", (TABLE, [0, 1], [0], [4, 4]), ValueError, "starts has 1 entries, but rows has 2"),
         ("decode", (TABLE, [0], [1.0]), TypeError, r"new_lens\[0\] must be an integer, not float"),
         ("decode", (TABLE, [True], [1]), TypeError, "not bool"),
         ("decode", (TABLE, [0], np.ones(1)), TypeError, "new_lens must hold native integers"),
         ("decode", (TABLE, [0], np.ones(1, ">i4")), TypeError, "new_lens must hold native integers"),
+        ("decode", (TABLE, [0], np.ones(1, "m8[ns]")), TypeError, "new_lens must hold native integers"),
+        ("decode", (TABLE, [0], np.int64(1)), ValueError, "one dimension, not 0"),
+        ("decode", (TABLE, None, [1]), TypeError, "rows must be a list, numpy array or CPU tensor, not NoneType"),
         ("decode", (TABLE, [0], ONE[None]), ValueError, "one dimension, not 2"),
         ("decode", (TABLE, [0], ONE.to("meta")), TypeError, "new_lens must be an integer tensor on the host"),
         ("decode", (TABLE, 0, [1]), TypeError, "rows must be a list, numpy array or CPU tensor, not int"),
@@ -74,6 +77,11 @@ def test_host_sequences_come_in_many_forms(form):
         ("free", (ONE.expand(2**28),), ValueError, "the limit is"),
         ("free_segments", ([ONE * 4, ONE.short()],), TypeError, "each segment must be int32 or int64"),
         ("free_segments", (ONE * 4,), TypeError, "a list of tensors"),
+        ("evict_segments", ([ONE * 4, ONE.short()],), TypeError, "each segment must be int32 or int64"),
+        ("evict_segments", (ONE * 4,), TypeError, "a list of tensors"),
+        ("resize", (4, 9), ValueError, "window_pages must be at most 8, not 9"),
+        ("resize", (0, 4), ValueError, "full_pages must be at least 1"),
+        ("resize", (4, 4.0), TypeError, "window_pages must be an integer"),
         ("remap", (ONE, ONE.repeat(2)), ValueError, "window_slots has 2 entries, but slots has 1"),
         ("alloc", (-1,), ValueError, "num_tokens must be at least 0"),
         ("fits", (1.5,), TypeError, "n must be an integer"),
@@ -98,7 +106,7 @@ def test_a_repeated_row_is_found_in_a_table_of_any_size(max_rows):
         PagePool(600, 1).decode(table, rows, [1] * 600)
 
 
-def test_tensors_that_the_planner_cannot_read_give_the_same_results():
+def test_tensors_that_the_native_module_cannot_read_give_the_same_results():
     def history(kind):
         pool, table = WindowPool(16, 16, 2), torch.zeros(8, 4, dtype=torch.int32).T.as_subclass(kind)
         ends = torch.tensor([7, 0, 5], dtype=torch.int32).as_subclass(kind)[::2]
@@ -112,11 +120,10 @@ def test_tensors_that_the_planner_cannot_read_give_the_same_results():
     assert history(Subclass)[2] == 28
 
 
-@pytest.mark.parametrize("offset", [0, 4])
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int16])
-def test_a_view_with_no_memory_behind_it_is_refused(offset, dtype):
+def test_a_tensor_with_no_memory_behind_it_is_refused(dtype):
     whole, pool = torch.zeros(16, dtype=dtype), PagePool(8, 4)
-    hollow, table = whole[offset : offset + 1], whole[offset : offset + 4].view(2, 2)
+    hollow, table = whole[:1], whole[:4].view(2, 2)
     whole.untyped_storage().resize_(0)
     for call in (
         lambda: pool.free(hollow),
@@ -125,11 +132,18 @@ def test_a_view_with_no_memory_behind_it_is_refused(offset, dtype):
         lambda: pool.decode(TABLE.clone(), [0], [1], rows_device=hollow),
         lambda: pool.decode(table, [0], [1]),
         lambda: fill_slots(hollow, ONE - 1, 1),
-        lambda: torch.func.functionalize(lambda slots: pool.free(slots[offset:]))(torch.arange(9)),
+        lambda: torch.func.functionalize(pool.free)(torch.arange(9)),
         lambda: torch.vmap(pool.free)(torch.ones(2, 2, dtype=torch.int64)),
     ):
         with pytest.raises(ValueError, match="has no memory behind it"):
             call()
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.float8_e4m3fn, torch.bfloat16, torch.complex64])
+def test_a_number_as_marker_is_converted_to_a_buffers_type_of_any_width(dtype):
+    buffer = torch.zeros(3, dtype=dtype)
+    fill_slots(buffer, ONE, -2)
+    assert buffer.tolist() == torch.tensor([0, -2, 0]).to(dtype).tolist()
 
 
 def test_a_device_copy_must_match_its_host_copy_in_shape():
@@ -137,15 +151,14 @@ def test_a_device_copy_must_match_its_host_copy_in_shape():
         PagePool(8, 4).release(TABLE, [0, 1], [0, 0], [4, 4], ends_device=ONE)
 
 
-def test_a_list_that_shrinks_while_it_is_read_is_refused():
+def test_a_list_that_shrinks_while_it_is_read_is_read_as_it_was():
     class Shrinker:
         def __index__(self):
             rows.clear()
             return 0
 
     rows = [Shrinker(), 1, 2]
-    with pytest.raises(ValueError, match="rows changed while it was read"):
-        PagePool(8, 4).decode(TABLE, rows, [1, 1, 1])
+    assert PagePool(8, 4).decode(TABLE.clone(), rows, [1, 1, 1]).tolist() == [4, 8, 12]
 
 
 @pytest.mark.parametrize(
