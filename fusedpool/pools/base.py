@@ -68,10 +68,13 @@ class Core:
 
     def recover(self) -> None:
         """A Ctrl-C may have come between two launches, or between a launch and the host's note of it."""
-        self.launcher.finish()
-        self.ledger.settle()
-        if self.state_rows:
-            self.state_rows.relearn()
+        try:
+            self.launcher.finish()
+            self.ledger.settle()
+            if self.state_rows:
+                self.state_rows.relearn()
+        except KeyboardInterrupt:  # Pressed again. Work left unfinished would outlive the tensors that it names.
+            self.recover()
 
 
 def pool_call(method: Method) -> Method:
@@ -159,6 +162,8 @@ class Pool:
     def _reset(self, **capacities: tuple[int, int]) -> None:
         """Each keyword is a caller's argument: a ring's number, and its capacity from now on."""
         rings = self._core.state.rings
+        if capacities and self._core.state.block_bytes:
+            raise ValueError("the pages of a UnifiedPool cannot be resized: all kinds share its blocks")
         checked = {
             number: check_count(name, capacity, 1, len(rings[number].all_ids))
             for name, (number, capacity) in capacities.items()

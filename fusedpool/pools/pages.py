@@ -18,7 +18,7 @@ from fusedpool.runtime.checks import HostInts, check_count
 PAGE_OPERATIONS = ("alloc", "extend", "append", "decode", "step", "release", "free", "free_segments")
 Column = tuple[HostInts | None, torch.Tensor | None]  # a host sequence, and its copy on the device
 
-_NO_BATCH = Batch(*[Index(0, 0)] * 4, 0, 0, 0, 0)
+_NO_BATCH = Batch(Index(0, 0), Index(0, 0), Index(0, 0), Index(0, 0), 0, 0, 0, 0)
 _MOST_ZEROED_IN_A_STEP = 1 << 18  # bytes; a step has one block to zero them with
 # Pages. Reasoned, not measured: the step's one block would take 128 rounds a phase, against six more launches.
 _MOST_FREED_IN_A_STEP = 1 << 15
@@ -169,10 +169,8 @@ class KVPool(Pool):
                     self._launch(op, self._view, table, batch)
             released, evicted, freed = _NO_BATCH, _NO_BATCH, 0
         if freed or decoded.num_rows:
-            stamps = (
-                self._ledger.stamp | ops.evict.code,
-                self._ledger.stamp | ops.decode.code,
-            )  # A fault names its part.
+            stamp = self._ledger.stamp
+            stamps = stamp | ops.evict.code, stamp | ops.decode.code  # A fault names its part.
             args = *stamps, table, released, evicted, decoded, out.data_ptr(), peers.data_ptr()
             self._launch(ops.step, self._view, *args, named=ops.release)
 
