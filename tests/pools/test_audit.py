@@ -3,7 +3,7 @@ import pytest
 from fusedpool import PoolFault, WindowPool
 from fusedpool.kernels import layout
 
-FULL, WINDOW = (layout.held_mark(kind) for kind in (layout.Kind.FULL, layout.Kind.WINDOW))
+FULL, WINDOW = (layout.held_status(kind) for kind in (layout.Kind.FULL, layout.Kind.WINDOW))
 
 
 @pytest.mark.parametrize(
@@ -12,11 +12,11 @@ FULL, WINDOW = (layout.held_mark(kind) for kind in (layout.Kind.FULL, layout.Kin
         ("ids", 3, 3, "id 3 is in the full ring twice"),
         ("ids", 3, 0, "id 0 is in the full ring but not in the pool"),
         ("ids", 3, 1, "full id 1 is both free and held"),
-        ("marks", 2, 1, "full id 2 is lost"),
-        ("marks", 2, FULL - 5, "full id 2 has a broken mark"),
-        ("marks", 0, FULL, "the padding, is held"),
+        ("status", 2, 1, "full id 2 is lost"),
+        ("status", 2, FULL - 5, "full id 2 has a broken status"),
+        ("status", 0, FULL, "the padding, is held"),
         ("control", 3, 9, "the window ring of 4 counts 7 free"),
-        ("control", layout.PENDING_LOW, 1, "half done"),
+        ("control", layout.word_of(layout.Control.pending_low), 1, "half done"),
         ("mapping", -1, 0, "ends in 0"),
         ("mapping", 6, 6, "page 3 is mapped but not held"),
         ("mapping", 3, 5, "the slots of page 1 do not map to one window page"),
@@ -30,7 +30,7 @@ def test_audit_names_what_is_broken(buffer, index, value, problem):
     pool.alloc(3)
     pool.audit()
     state = pool._core.state
-    getattr(state.rings[0] if buffer in ("ids", "marks") else state, buffer)[index] = value
+    getattr(state.rings[0] if buffer in ("ids", "status") else state, buffer)[index] = value
     with pytest.raises(PoolFault, match=problem) as raised:
         pool.audit()
     assert (raised.value.kind, raised.value.operation) == ("corrupt", "audit")

@@ -4,8 +4,10 @@ import pytest
 import torch
 
 from fusedpool import PagePool, WindowPool
+from fusedpool.kernels.ops import OPERATIONS
 from fusedpool.pools.selfcheck import check_backend, device_state
-from tests.rig.targets import CPU, DEVICE, Rig, params, small_unified
+from fusedpool.runtime import markers
+from tests.rig.targets import CPU, DEVICE, params, small_unified
 from tests.rig.twins import settle_fault
 
 BUILDERS = {
@@ -95,7 +97,8 @@ def test_the_self_check_passes_a_sound_back_end(rig):
     assert check_backend(rig.device, rig.backend) is None
 
 
-@pytest.mark.parametrize("operation", ["evict", "release_states", "fill_slots"])
+@pytest.mark.parametrize("operation", OPERATIONS)
 def test_the_self_check_names_a_kernel_that_does_nothing(operation, monkeypatch):
-    monkeypatch.setattr(f"fusedpool.runtime.launcher.Launcher.{operation}", lambda *args: None)
-    assert check_backend("cpu", Rig(CPU).backend) == f"{operation} differs from the reference"
+    monkeypatch.setattr(markers, "_launcher", markers._launcher.__wrapped__)  # or it would keep the broken kernel
+    monkeypatch.setattr(f"fusedpool.runtime._native.launch_{operation}", lambda *args: None)
+    assert check_backend("cpu", "cpu") == f"{operation} differs from the reference"

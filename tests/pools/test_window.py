@@ -1,3 +1,6 @@
+from tests.rig.twins import settle_fault
+
+
 def free_pages(pool):
     pool.audit()
     return pool.full.available() // pool.page_size, pool.window.available() // pool.page_size
@@ -105,3 +108,20 @@ def test_growing_the_full_side_alone_leaves_no_hole_in_a_page_that_has_a_peer(ri
     pool.extend(table, [0], [0], [2])
     pool.full.extend(table, [0], [2], [5])
     assert pool.translate(table[0, :5]).tolist() == [4, 5, 6, 7, 0]
+
+
+def test_evict_segments_frees_only_the_peers_and_counts_them_at_once(rig):
+    pool = rig.windows(5, 5, 2)
+    slots = pool.alloc(10)
+    pool.evict_segments(iter([slots[6:9], slots[:0], rig.place(slots[:2].int())]))
+    assert (pool.window.available(), pool.stats().host_syncs) == (6, 0)
+    assert pool.translate(slots).tolist() == [0, 0, 4, 5, 6, 7, 0, 0, 0, 0]
+    assert (pool.window.free_pages().tolist(), free_pages(pool)) == ([4, 5, 1], (0, 3))
+
+
+def test_evicting_a_segment_twice_is_a_fault_and_the_count_is_corrected(rig):
+    pool = rig.windows(3, 3, 2)
+    slots = pool.alloc(6)
+    pool.evict_segments([slots[2:4]])
+    pool.evict_segments([slots[:4]])
+    assert (settle_fault(pool), free_pages(pool)) == (("double_free", 2, "evict_segments"), (0, 2))

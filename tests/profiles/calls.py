@@ -8,9 +8,10 @@ from fusedpool import Holding, Sessions, StatePool, WindowPool, count_mismatches
 RANGES = [
     *[("fits", 40), ("extend", 3), ("decode", 2), ("step", 1), ("evict", 2), ("release", 1)],
     *[("alloc", 9), ("translate", 9), ("fill_slots", 8), ("count_mismatches", 7), ("free_window", 6), ("remap", 5)],
-    *[("append", 1), ("free", 9), ("free_segments", 0), ("needs", 2), ("acquire", 3), ("track", 2), ("commit", 2)],
-    *[("donate", 1), ("held", 4), ("end_sessions", 2), ("release", 2), ("release_states", 2), ("tick", None)],
-    *[("free_pages", None), ("audit", None), ("settle", None), ("clear", None)],
+    *[("append", 1), ("evict_segments", 1), ("free", 9), ("free_segments", 0), ("needs", 2), ("acquire", 3)],
+    *[("track", 2), ("commit", 2), ("donate", 1), ("held", 4), ("end_sessions", 2), ("release", 2)],
+    *[("release_states", 2), ("tick", None), ("free_pages", None), ("audit", None), ("settle", None)],
+    *[("resize", None), ("clear", None)],
 ]
 
 
@@ -30,6 +31,7 @@ def make_every_call():
     pool.free_window(slots[:6])
     pool.remap(slots[:5], torch.zeros(5, dtype=torch.int64))
     pool.append(slots[-1:], [9], [10])
+    pool.evict_segments([slots[8:]])
     pool.free(slots)
     pool.free_segments([])
     states.needs([0, 1])
@@ -45,6 +47,7 @@ def make_every_call():
     pool.tick()
     pool.full.free_pages()
     pool.audit()
+    pool.resize(32, 16)
     pool.clear()
 
 
