@@ -1,24 +1,30 @@
-"""`python fuzz_boundary.py FOLDER`: throw wrong arguments at every call, on the extensions built in that folder."""
+"""`python -m tests.rig.fuzz_boundary LIBRARY`: throw wrong arguments at every call, on that native module."""
 
 import importlib.util
 import sys
-from pathlib import Path
 
 import numpy as np
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-for name in ("_host", "_planner", "_guard"):
-    spec = importlib.util.spec_from_file_location(f"fusedpool.kernels.{name}", Path(sys.argv[1]) / f"{name}.so")
-    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(sys.modules[spec.name])
+
+class Sanitized:
+    """Finds the native module at the given path."""
+
+    def find_spec(self, name, *_):
+        if name == "fusedpool.runtime._native":
+            return importlib.util.spec_from_file_location(name, sys.argv[1])
+
+
+sys.meta_path.insert(0, Sanitized())
 
 import fusedpool  # noqa: E402
-from fusedpool.kernels import _host, _planner  # noqa: E402
+from fusedpool.pools.audit import audit_rings  # noqa: E402
+from fusedpool.runtime import _native  # noqa: E402
 from tests.rig.targets import small_unified  # noqa: E402
 
-assert Path(_host.__file__).parent == Path(_planner.__file__).parent == Path(sys.argv[1])
+assert _native.__file__ == sys.argv[1]
 
 
 def hollow():
@@ -94,11 +100,12 @@ def calls(draw):
             "evict": mostly(ranges),
         },
         "pages.alloc": {"num_tokens": mostly(word)},
-        "pages.free_segments": {"tensors": mostly(st.lists(slots, max_size=3))},
+        "pages.resize": {"full_pages": mostly(word), "window_pages": mostly(word)},
         "pages.remap": {"slots": slots, "window_slots": slots},
         "states.alloc": {"num_slots": mostly(word)},
         "states.free": {"slots": slots, "counted": st.booleans()},
         **{f"pages.{verb}": {"table": table, "rows": rows, **bounds} for verb in ("release", "evict")},
+        **{f"pages.{verb}_segments": {"tensors": mostly(st.lists(slots, max_size=3))} for verb in ("free", "evict")},
         **{f"pages.{verb}": {"slots": slots} for verb in ("free", "free_window", "translate")},
         **{f"states.{verb}": {"rows": rows} for verb in ("acquire", "track", "commit", "donate", "release", "held")},
         **{f"module.{verb}": marker for verb in ("fill_slots", "count_mismatches")},
@@ -108,6 +115,8 @@ def calls(draw):
     for name in ("rows", "starts", "ends", "old_lens", "new_lens"):
         if name in arguments and verb != "pages.step" and not draw(st.integers(0, 3)):
             arguments[f"{name}_device"] = draw(mostly(vectors(sized(word))))
+    if "rows_device" in arguments and draw(st.booleans()):
+        arguments["rows"] = None
     return verb, arguments
 
 
@@ -118,21 +127,21 @@ outcomes = {"done": 0, "refused": 0}
 @given(st.sampled_from([1, 3, 4]), st.booleans(), st.data())
 def fuzz(page_size, unified, data):
     if unified:
-        pool = small_unified(90, page_size)
-        faces = {"pages": pool.pages, "states": pool.states}
+        whole = small_unified(90, page_size)
+        pools = {"pages": whole.pages, "states": whole.states}
     else:
-        faces = {"pages": fusedpool.WindowPool(70, 66, page_size), "states": fusedpool.StatePool(9, 4, policy="lazy")}
-    faces["pages"].alloc(40)
+        pools = {"pages": fusedpool.WindowPool(70, 66, page_size), "states": fusedpool.StatePool(9, 4, policy="lazy")}
+    pools["pages"].alloc(40)
     for _ in range(8):
         verb, arguments = data.draw(calls())
-        face, method = verb.split(".")
+        owner, method = verb.split(".")
         try:
-            getattr(faces.get(face, fusedpool), method)(**arguments)
+            getattr(pools.get(owner, fusedpool), method)(**arguments)
             outcomes["done"] += 1
         except (TypeError, ValueError):
             outcomes["refused"] += 1
-    for face in faces.values():
-        fusedpool.pools.audit.audit_rings(face._core.state, face._core.ring_names)
+    for pool in pools.values():
+        audit_rings(pool._core.state)
 
 
 fuzz()
