@@ -43,7 +43,7 @@ def steps_for(device):
     python, on = sys.executable, ["--device", device]
     fusedpool = [python, "-m", "fusedpool"]
     pytest = [python, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-m", "not sglang and not install"]
-    graphs = "tests/kernels/test_graphs.py"
+    graphs, folders = "tests/runtime/test_graphs.py", ["tests/kernels", "tests/runtime", "tests/pools"]
     no_gpu = "it needs a GPU" if device == "cpu" else None
     toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")
     sanitizer = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=toolkit)
@@ -62,7 +62,7 @@ def steps_for(device):
         Step("bench", 45, [*fusedpool, "bench", "--quick", *on]),
         sanitized("memcheck"),
         sanitized("racecheck"),
-        Step("tests", 110, [*pytest, "-k", "gpu", "--ignore", graphs, "tests/kernels", "tests/pools"], no_gpu),
+        Step("tests", 110, [*pytest, "-k", "gpu", "--ignore", graphs, *folders], no_gpu),
     ]
 
 

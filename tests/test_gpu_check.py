@@ -3,7 +3,7 @@ import sys
 import pytest
 import torch
 
-from tests.gpu_check import Step, main, run_steps, steps_for
+from tests.gpu_check import ROOT, Step, main, run_steps, steps_for
 
 
 def step(name, code, seconds=60, **options):
@@ -33,6 +33,11 @@ def test_nothing_runs_after_a_failed_build(tmp_path):
 
 def test_the_steps_share_less_than_ten_minutes():
     assert sum(step.seconds for step in steps_for("cuda")) < 590
+
+
+def test_the_tests_that_the_steps_name_exist():
+    paths = {word for step in steps_for("cuda") for word in step.command if word.startswith("tests/")}
+    assert paths and [path for path in paths if not (ROOT / path).exists()] == []
 
 
 def test_no_gpu_is_one_line_and_status_2(monkeypatch, capsys):

@@ -1,10 +1,12 @@
-"""The processes that compile. What they make is checked in `tests/kernels/test_compile.py`."""
+"""The processes that compile. What they make is checked in `tests/runtime/test_compile.py`."""
 
 import contextlib
 import os
 import signal
 import subprocess
 import sys
+
+import pytest
 
 from tests.rig.tools import ROOT
 
@@ -19,6 +21,7 @@ for _ in compile_all(Target("sm_90"), [("free", Setting("cpu"))]):
 """
 
 
+@pytest.mark.slow
 def test_the_compilers_end_with_a_tuner_that_is_killed():
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "cwd": ROOT, "start_new_session": True}
     with subprocess.Popen([sys.executable, "-c", PARENT], **options) as parent:

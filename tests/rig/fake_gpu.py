@@ -1,5 +1,8 @@
 """Stand-ins for the CUDA runtime, CuPy and a compiled Triton kernel, so that the real GPU launch code runs here."""
 
+import ctypes
+import os
+import subprocess
 import sys
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -8,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fusedpool.kernels.ops import OPERATIONS, STATELESS, WHOLE, fields_of
+from fusedpool.kernels.ops import OPERATIONS, STATELESS, WHOLE, Pointer, fields_of
 from fusedpool.runtime import _native, backends, cupy_compiler, device, markers
 
 POISON = -(1 << 40)
@@ -17,11 +20,20 @@ POISON = -(1 << 40)
 def flattened(kinds, values):
     """The words of `values`, which must nest exactly as declared: Triton 3.9's launcher reads past a short tuple."""
     for kind, value in zip(kinds, values, strict=True):
-        if hasattr(kind, "_fields"):
-            yield from flattened(fields_of(kind), value)
-        else:
+        if kind in (int, Pointer):
             assert isinstance(value, int)
             yield value
+        else:
+            yield from flattened(fields_of(kind), value)
+
+
+def word_names(fields, prefix=""):
+    """Such as `batch.rows.stride`, in order, for an operation's parameters."""
+    for name, kind in fields.items():
+        if kind in (int, Pointer):
+            yield prefix + name
+        else:
+            yield from word_names(kind.__annotations__, f"{prefix}{name}.")
 
 
 class Stream:
@@ -148,6 +160,75 @@ class FakeGpu:
 
         cuda = SimpleNamespace(Stream=SimpleNamespace(from_external=CupyStream), Device=lambda index: nullcontext())
         return SimpleNamespace(RawKernel=RawKernel, cuda=cuda)
+
+
+# As much of libcuda and libamdhip64 as a launch needs.
+DRIVER = """
+#include <string.h>
+void (*on_launch)(long function, unsigned blocks, unsigned threads, long stream, void** parameters);
+struct Config { unsigned grid[3], block[3], shared_bytes; long stream; };
+int cuCtxGetCurrent(long* context) { *context = 1; return 0; }
+int cuLaunchKernelEx(struct Config* config, long function, void** parameters) {
+  on_launch(function, config->grid[0], config->block[0], config->stream, parameters);
+  return 0;
+}
+int hipDriverGetVersion(int* version) { *version = 70000000; return 0; }
+static int launch(long function, int blocks, int y, int z, int threads, int ty, int tz, int shared_bytes, long stream,
+                  void** parameters) {
+  on_launch(function, blocks, threads, stream, parameters);
+  return 0;
+}
+int hipGetProcAddress(const char* name, void** found) {
+  *found = strcmp(name, "hipModuleLaunchKernel") ? 0 : launch;
+  return 0;
+}
+"""
+
+
+class FakeDriver(FakeGpu):
+    """Triton really compiles, and launches through its own C. Only the vendor's library under that is a stand-in.
+
+    The library stays loaded, so this needs a process of its own.
+    """
+
+    def __init__(self, monkeypatch, target, folder):
+        import triton
+
+        from fusedpool.runtime import triton_compiler
+
+        self._load_triton = triton_compiler._load_on
+        super().__init__(monkeypatch, "triton", "cpu", target.warp_size)
+        monkeypatch.setattr(torch.cuda, "device", lambda index: nullcontext())
+        self.threads, self._operations = set(), []
+
+        path = folder / ("libamdhip64.so" if target.amd else "libcuda.so.1")
+        build = ["cc", "-shared", "-fPIC", f"-Wl,-soname,{path.name}", "-o", path, "-x", "c", "-"]
+        subprocess.run(build, input=DRIVER, text=True, check=True)
+        word, count = ctypes.c_int64, ctypes.c_uint
+        hook = ctypes.CFUNCTYPE(None, word, count, count, word, ctypes.POINTER(ctypes.POINTER(word)))(self._on_launch)
+        self._kept = library, _ = ctypes.CDLL(path), hook
+        ctypes.c_void_p.in_dll(library, "on_launch").value = ctypes.cast(hook, ctypes.c_void_p).value
+        monkeypatch.setenv("TRITON_LIBCUDA_PATH", str(folder))
+        monkeypatch.setenv("TRITON_LIBHIP_PATH", str(path))
+        sys.setdlopenflags(os.RTLD_LAZY)  # Triton's module names functions that the stand-in lacks.
+
+        driver = triton.backends.backends["amd" if target.amd else "nvidia"].driver()
+        driver.get_device_capability = lambda index: divmod(int(target.arch[3:]), 10)
+        properties = {"max_shared_mem": 48 << 10, "arch": target.arch, "warpSize": target.warp_size}
+        driver.utils.get_device_properties = lambda index: properties
+        driver.utils.load_binary, driver.utils.unload_module = self._load_binary, lambda module: None
+        triton.runtime.driver.set_active(driver)
+
+    def _load_binary(self, name, binary, shared_bytes, index):
+        """Handles to the module and the function, then registers, spills and the most threads."""
+        self._operations.append(name.removeprefix("fusedpool_"))
+        return 1, len(self._operations) - 1, 0, 0, 1024
+
+    def _on_launch(self, function, blocks, threads, stream, parameters):
+        operation = self._operations[function]
+        words = [parameters[place][0] for place, _ in enumerate(word_names(OPERATIONS[operation].parameters))]
+        self.threads.add(threads)
+        self._launched(operation, blocks, tuple(words), stream)
 
 
 class TorchCalls(TorchDispatchMode):

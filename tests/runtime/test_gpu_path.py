@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from fusedpool import Holding, PagePool, Sessions, StatePool, WindowPool, count_mismatches, fill_slots
-from fusedpool.kernels.layout import PHASES
-from fusedpool.pools.state import STATE_OPERATIONS
+from fusedpool.kernels.ops import OPERATIONS
 from tests.rig import tools
 from tests.rig.fake_gpu import FakeGpu, TorchCalls
 from tests.rig.targets import DEVICE, small_unified
@@ -36,11 +35,12 @@ def batch_calls(pool, count, device, backend, copies=False):
         extra = {f"{name}_device": torch.tensor(values, device=device) for name, values in columns.items() if copies}
         return verb, lambda: getattr(pool, verb)(table, **columns, **extra), int(not copies)
 
-    segments, rows = list(slots.view(count, PAGE)), list(range(count))
+    segments, rows = slots.split(PAGE * (1 + count // 100)), list(range(count))
     return [
         ("alloc", lambda: pool.alloc(count * PAGE), 0),
         ("translate", lambda: pool.translate(slots), 0),
         ("remap", lambda: pool.remap(slots, slots), 0),
+        ("evict_segments", lambda: pool.evict_segments(segments), int(count > 1)),
         ("free_window", lambda: pool.free_window(slots), 0),
         ("free_segments", lambda: pool.free_segments(segments), int(count > 1)),
         ranged("extend", old_lens=0, new_lens=8),
@@ -74,7 +74,10 @@ def test_a_batch_is_at_most_one_upload_and_one_launch_and_never_waits(make_gpu, 
     pool = gpu.build(WindowPool, 20_000, 20_000, PAGE)
     warm_markers(gpu)
     states = gpu.build(StatePool, 10_000, count, policy="lazy")
-    calls = batch_calls(pool, count, "meta", gpu.variant, copies) + state_calls(states, count, "meta", copies)
+    on_states = state_calls(states, count, "meta", copies)
+    calls = batch_calls(pool, count, "meta", gpu.variant, copies) + on_states
+    assert {operation for operation, _, _ in calls} == set(OPERATIONS)
+    in_one_block = {"decode", "step", *(operation for operation, _, _ in on_states)}
     for operation, call, uploads in calls:
         gpu.log.clear()
         with TorchCalls() as torch_calls:
@@ -84,9 +87,9 @@ def test_a_batch_is_at_most_one_upload_and_one_launch_and_never_waits(make_gpu, 
         assert len(launches) == len(gpu.log)
         assert {name for name, _, _ in launches} == {operation}
         spread = launches[0][1] > 1
-        assert len(launches) == (PHASES[operation] if spread else 1) <= 3
+        assert len(launches) == (OPERATIONS[operation].phases if spread else 1) <= 3
         assert not (spread and count == 1)
-        assert not (spread and operation in ("decode", "step", *STATE_OPERATIONS[:6]))
+        assert not (spread and operation in in_one_block)
     assert pool.stats().host_syncs == states.stats().host_syncs == 0
 
 
