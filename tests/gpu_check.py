@@ -42,7 +42,7 @@ class Result:
 def steps_for(device):
     python, on = sys.executable, ["--device", device]
     fusedpool = [python, "-m", "fusedpool"]
-    pytest = [python, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-m", "not sglang and not install"]
+    pytest = [python, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider", "-m", "not slow"]
     graphs, folders = "tests/runtime/test_graphs.py", ["tests/kernels", "tests/runtime", "tests/pools"]
     no_gpu = "it needs a GPU" if device == "cpu" else None
     toolkit = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "bin")

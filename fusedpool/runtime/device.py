@@ -127,7 +127,7 @@ class GpuDevice(Device):
         self.keep_alive(self._shared)  # Or a dropped pool's memory could be reused under a kernel still queued.
 
     def on_current_stream(self, launch: Callable[[int, tuple[Any, ...], int], None]) -> Kernel:
-        """Bind `launch`, whose last argument is a raw stream, to the stream that is current on this GPU at each call."""
+        """Bind `launch`, whose last argument is a raw stream, to this GPU's current stream at each call."""
         index, raw_stream = self._index, self._raw_stream
 
         def bound(blocks: int, args: tuple[Any, ...]) -> None:

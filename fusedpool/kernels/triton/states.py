@@ -37,7 +37,7 @@ def load_tile(rows: Rows, r: tl.tensor) -> Tile:
     row = load_index(rows.named, r, r < rows.num_rows)
     valid = (r < rows.num_rows) & (row >= 0) & (row < rows.states.max_rows)
     entries = rows.states.entries + row * 3
-    newest_at = rows.states.newest.to(tl.pointer_type(tl.int32)) + row
+    newest_at = tl.cast(rows.states.newest, tl.pointer_type(tl.int32)) + row
     empty = tl.where(tl.load(entries, valid, other=0) < 0, 1, 0)
     empty |= tl.where(tl.load(entries + 1, valid, other=0) < 0, 2, 0)
     empty |= tl.where(tl.load(entries + 2, valid, other=0) < 0, 4, 0)

@@ -33,7 +33,7 @@ from fusedpool.kernels.triton.pool import (
 from fusedpool.kernels.triton.runs import cell, covers, find_run, load_index, program_share
 
 FILL, COMMIT = tl.constexpr(1), tl.constexpr(2)
-# READ_ONLY leaves the table alone, which may then be an Index of last slots in disguise, with no stride between columns.
+# READ_ONLY leaves the table alone, which may then be an Index of last slots in disguise, with no column stride.
 # With ONE_EACH every row grows by one token, so there is nothing to search for.
 READ_ONLY, RAGGED, ONE_EACH = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 _STATE = tl.constexpr(layout.Kind.STATE.value)
@@ -203,7 +203,7 @@ def _fill(
 ) -> None:
     lanes, num_rows = tl.arange(0, BLOCK), batch.num_rows
     demand = Demand(batch.num_tokens, batch.num_pages, batch.num_peers)
-    zero = num_rows * 0
+    zero = demand.num_tokens * 0
     tokens, pages, peers, tile = zero, zero, zero, zero
     while tile < num_rows:
         growth = _measure(pool, table, batch, GROWTH_OF, tile + lanes)
