@@ -1,0 +1,174 @@
+"""All that release 8f04b49 made public is still there. Later releases may add to it.
+
+A survey lists facts by subject, and every released fact must still be found. `released.json` is what this file printed
+in a checkout of the release, as `python -m tests.test_compatibility`. Never write it again from later code.
+"""
+
+import contextlib
+import dataclasses
+import enum
+import inspect
+import io
+import json
+import os
+import re
+import tempfile
+import tomllib
+import typing
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import typer
+
+import fusedpool
+from fusedpool import cli
+from fusedpool.bench import engine
+from fusedpool.sglang import status
+from tests.profiles import samples
+from tests.rig import tools
+
+RELEASED = Path(__file__).with_name("released.json")
+VARIABLE = re.compile(r'"(FUSEDPOOL_(?!BENCH_REPORT)\w+|XDG_CACHE_HOME|ROCM_PATH|CUDA_HOME)"')
+
+# The quickest run that shows each shape of output. FOLDER is empty, and PROFILE has kernels, copies and syncs.
+QUICK_RUNS = [
+    "replay --burst 2x40x4 --model mamba-swa --verify --fit",
+    "replay --burst 2x40x4 --model mamba-swa --unified",
+    "bench --op translate --quick",
+    "bench --engine MODEL",
+    "tune --show --device cpu",
+    "tune --op held --quick --device cpu",
+    "doctor --device cpu",
+    "profile summarize PROFILE",
+]
+SLOW_RUNS = [
+    "bench --overheads --quick",
+    "tune --compile-only --target gfx942 --op held",
+    "profile run --tool torch --output FOLDER",
+]
+
+
+def facts_of_signature(function):
+    parameters = inspect.signature(function).parameters.values()
+    for place, parameter in enumerate(parameters):
+        where = "" if parameter.kind is parameter.KEYWORD_ONLY else f" {place}"
+        default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
+        yield f"{parameter.name}{default}: {parameter.kind.description}{where}"
+    required = [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    yield f"requires only ({', '.join(required)})"  # So a new parameter must have a default.
+
+
+def survey_names():
+    for name in fusedpool.__all__:
+        value = getattr(fusedpool, name)
+        if not inspect.isclass(value):
+            yield name, list(facts_of_signature(value))
+            continue
+        ours = [base for base in value.__mro__ if base.__module__.startswith("fusedpool")]
+        facts = [f"is a {base.__name__}" for base in value.__mro__[:-1] if base not in ours]
+        fields = [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
+        facts += [f"has {field}" for field in fields]
+        facts += [f"has {field} at {place}" for place, field in enumerate(getattr(value, "_fields", ()))]
+        for member in sorted({member for base in ours for member in vars(base)} - {*fields}):
+            if member.startswith("_") and member not in ("__init__", "__new__", "__len__", "__contains__"):
+                continue
+            if callable(getattr(value, member)):
+                yield f"{name}.{member}", list(facts_of_signature(getattr(value, member)))
+            else:
+                facts.append(f"has {member}")
+        yield name, ["is a class", *facts]
+
+
+def survey_environment():
+    project = tomllib.loads((tools.ROOT / "pyproject.toml").read_text())["project"]
+    groups = {"console_scripts": project["scripts"], **project["entry-points"]}
+    yield "entry points", [f"{group}: {name}" for group, entries in groups.items() for name in entries]
+    yield "extras", list(project["optional-dependencies"])
+    source = "".join(path.read_text() for path in Path(fusedpool.__file__).parent.rglob("*.py"))
+    yield "variables", sorted(set(VARIABLE.findall(source)))
+
+
+def survey_commands(command=None, path="fusedpool"):
+    command = command or typer.main.get_command(cli.app)
+    required = [parameter.opts[0] for parameter in command.params if parameter.required]
+    helps = command.context_settings.get("help_option_names", [])
+    yield path, [f"requires only ({', '.join(required)})", *helps]
+    for place, parameter in enumerate(command.params):
+        # From the function's own hints, since typer's releases describe types in different ways.
+        hint = typing.get_type_hints(inspect.unwrap(command.callback))[parameter.name]
+        enums = [kind for kind in typing.get_args(hint) or [hint] if isinstance(kind, enum.EnumType)]
+        is_option = parameter.param_type_name == "option"
+        takes = "no value" if getattr(parameter, "is_flag", False) else "a value"
+        facts = [f"takes {takes}", f"default {getattr(parameter.default, 'value', parameter.default)!r}"]
+        facts += ["repeats"] * (parameter.multiple or parameter.nargs < 0)
+        facts += [f"choice {choice.value}" for kind in enums for choice in kind]
+        for name in [*parameter.opts, *parameter.secondary_opts] if is_option else [f"argument {place}"]:
+            yield f"{path} {name}", facts
+    for name, subcommand in getattr(command, "commands", {}).items():
+        yield from survey_commands(subcommand, f"{path} {name}")
+
+
+def survey_operations():
+    for command in ("bench", "tune"):
+        _, _, error = run([command, "--op", "unknown"])
+        yield f"{command} --op", re.findall(r"\w+", error.partition("choose from")[2])
+
+
+def survey_json(words):
+    cost = engine.EngineCost(**{field.name: 1 for field in dataclasses.fields(engine.EngineCost)})
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        stack.enter_context(mock.patch.dict(os.environ, FUSEDPOOL_TUNED_DIR=str(folder), TRITON_INTERPRET="0"))
+        if "MODEL" in words:  # No engine runs here; its costs are the real record, with made-up values.
+            stack.enter_context(mock.patch.object(status, "sglang_version", lambda: status.TESTED_VERSIONS[0]))
+            stack.enter_context(mock.patch.object(engine, "_run_engine", lambda *args: cost))
+        if "PROFILE" in words:
+            samples.write_nsys(folder)
+        code, out, error = run([str(folder) if w in ("FOLDER", "PROFILE") else w for w in words.split()] + ["--json"])
+    assert code == 0, error
+    # Which compilers are skipped depends on the machine.
+    yield words, sorted({path for path in key_paths(json.loads(out)) if not path.startswith(".skipped.")})
+
+
+def key_paths(value, path=""):
+    if isinstance(value, dict):
+        for key, item in value.items():
+            yield from key_paths(item, f"{path}.{key}")
+    elif isinstance(value, list):
+        for item in value:
+            yield from key_paths(item, f"{path}[]")
+    if path:
+        yield path
+
+
+def run(args):
+    with contextlib.redirect_stdout(io.StringIO()) as out, contextlib.redirect_stderr(io.StringIO()) as error:
+        return cli.main(args), out.getvalue(), error.getvalue()
+
+
+SURVEYS = {
+    "names": survey_names,
+    "environment": survey_environment,
+    "commands": survey_commands,
+    "operations": survey_operations,
+    **{words: partial(survey_json, words) for words in QUICK_RUNS + SLOW_RUNS},
+}
+
+
+@pytest.mark.parametrize("survey", [pytest.param(s, marks=[pytest.mark.slow] * (s in SLOW_RUNS)) for s in SURVEYS])
+def test_nothing_that_was_released_is_removed_or_changed(survey):
+    if "--compile-only" in survey:
+        tools.package("triton")
+    found, released = dict(SURVEYS[survey]()), json.loads(RELEASED.read_text())[survey]
+    lost = [f"{name}: {fact}" for name, facts in released.items() for fact in facts if fact not in found.get(name, ())]
+    assert not lost, "\n".join(lost)
+
+
+if __name__ == "__main__":
+    sections = {
+        name: ",\n".join(f"  {json.dumps(subject)}: {json.dumps(facts)}" for subject, facts in survey())
+        for name, survey in SURVEYS.items()
+    }
+    print("{", ",\n".join(f" {json.dumps(name)}: {{\n{lines}\n }}" for name, lines in sections.items()), "}", sep="\n")
