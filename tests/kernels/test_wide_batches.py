@@ -195,6 +195,7 @@ def test_frees_either_side_of_a_wave_count_exactly(rig):
         ("tsan", "runs.h", "scan.before;\n    barrier();", "scan.before;", "data race"),
         ("asan", "pool.h", "position >= capacity ? position - capacity : position", "position", "heap-buffer-overflow"),
     ],
+    ids=["race", "overflow"],
 )
 def test_sanitizers_catch_a_planted_fault(sanitizer, header, sound, broken, report, plant_in_kernels):
     plant_in_kernels(header, sound, broken)

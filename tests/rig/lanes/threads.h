@@ -8,32 +8,48 @@
 
 namespace fusedpool {
 
+// Two barriers in turn. With one, ThreadSanitizer would take a lane that wakes late to be ordered after all that the
+// others have done on their way to the next wait, and so miss most races on a busy machine.
+struct Barrier {
+  pthread_barrier_t turns[2];
+
+  Barrier(int count) {
+    for (pthread_barrier_t& turn : turns) pthread_barrier_init(&turn, nullptr, count);
+  }
+  ~Barrier() {
+    for (pthread_barrier_t& turn : turns) pthread_barrier_destroy(&turn);
+  }
+};
+
+struct Waiter {
+  Barrier* barrier;
+  int waits;
+
+  void wait() { pthread_barrier_wait(&barrier->turns[waits++ % 2]); }
+};
+
 inline thread_local Lane own_lane;
-inline pthread_barrier_t block_barriers[kMostResident], warp_barriers[kMostResident][kWarpsPerBlock];
+inline thread_local Waiter own_block, own_warp;
 
 inline Lane& this_lane() { return own_lane; }
-inline void barrier() { pthread_barrier_wait(&block_barriers[own_lane.place]); }
-inline void warp_barrier() { pthread_barrier_wait(&warp_barriers[own_lane.place][own_lane.thread / FP_WARP]); }
+inline void barrier() { own_block.wait(); }
+inline void warp_barrier() { own_warp.wait(); }
 inline void let_others_run() {}
 
 inline bool run_grid(int blocks, u64, const std::function<void()>& kernel) {
   if (blocks > kMostResident) std::abort();
-  for (int block = 0; block < blocks; ++block) {
-    pthread_barrier_init(&block_barriers[block], nullptr, FP_THREADS);
-    for (pthread_barrier_t& warp : warp_barriers[block]) pthread_barrier_init(&warp, nullptr, FP_WARP);
-  }
+  const std::vector<int> block_sizes(blocks, FP_THREADS), warp_sizes(blocks * kWarpsPerBlock, FP_WARP);
+  std::vector<Barrier> of_blocks(block_sizes.begin(), block_sizes.end()), of_warps(warp_sizes.begin(), warp_sizes.end());
   std::vector<std::thread> threads;
   for (int lane = blocks * FP_THREADS - 1; lane >= 0; --lane) {  // Last first, so that no result rests on start order.
     threads.emplace_back([&, lane] {
-      own_lane = {lane % FP_THREADS, lane / FP_THREADS, blocks, lane / FP_THREADS, 0};
+      const int block = lane / FP_THREADS;
+      own_lane = {lane % FP_THREADS, block, blocks, block, 0};
+      own_block = {&of_blocks[block], 0}, own_warp = {&of_warps[lane / FP_WARP], 0};
       kernel();
     });
   }
   for (std::thread& thread : threads) thread.join();
-  for (int block = 0; block < blocks; ++block) {
-    pthread_barrier_destroy(&block_barriers[block]);
-    for (pthread_barrier_t& warp : warp_barriers[block]) pthread_barrier_destroy(&warp);
-  }
   return true;
 }
 
