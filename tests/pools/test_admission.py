@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fusedpool import AdmissionBudget, KVLayout, PagePool, StateLayout, StatePool, UnifiedPool, WindowPool
+from tests.pools.marks import on_quick_rigs
 from tests.rig.targets import CPU, REFERENCE, Rig, params
 
 on_host_back_ends = pytest.mark.parametrize("backend", ["cpu", "reference"])
@@ -73,6 +74,7 @@ def test_one_pass_debits_each_request_in_whole_pages():
     assert not admit(budget, 1, 0)
 
 
+@on_quick_rigs
 @pytest.mark.parametrize("chunk", [1, 3, 4, 5])
 def test_the_last_request_that_is_admitted_still_allocates(rig, chunk):
     pool, table = rig.windows(6, 5, page_size=4), rig.table()
@@ -84,6 +86,7 @@ def test_the_last_request_that_is_admitted_still_allocates(rig, chunk):
     assert (pool.decode(table, [0, 1], [5, 9]).tolist(), pool.available()) == ([16, 20], 0)
 
 
+@on_quick_rigs
 @pytest.mark.parametrize(("free_pages", "admitted"), [(5, False), (6, False), (7, True)])
 def test_six_requests_at_a_page_boundary_need_six_pages_not_six_tokens(rig, free_pages, admitted):
     pool = rig.windows(100, 6 + free_pages, page_size=16)
@@ -191,6 +194,7 @@ def hybrid(rig, shared, slots):
     return lambda: AdmissionBudget(pages, states=states), states
 
 
+@on_quick_rigs
 @pytest.mark.parametrize(("window", "blocks", "piecemeal"), [(False, 5, False), (True, 8, False), (True, 8, True)])
 def test_demands_that_each_fit_a_unified_pool_alone_are_refused_together(rig, window, blocks, piecemeal):
     for spare, short in ((0, None), (-1, "unified")):
@@ -201,6 +205,7 @@ def test_demands_that_each_fit_a_unified_pool_alone_are_refused_together(rig, wi
     assert budget.never_fits(quote) == f"needs {4 * blocks} tokens of the unified pool, which holds {4 * blocks - 4}"
 
 
+@on_quick_rigs
 @pytest.mark.parametrize("shared", [False, True], ids=["static", "unified"])
 def test_the_next_request_waits_when_a_load_back_binds_the_last_room_before_the_debit(rig, shared):
     new_budget, states = hybrid(rig, shared, 3)

@@ -3,6 +3,7 @@ import mmap
 import pytest
 import torch
 
+from tests.pools.marks import on_quick_rigs
 from tests.rig.targets import CPU, DEVICE, REFERENCE, params, small_unified
 from tests.rig.twins import snapshot
 
@@ -67,6 +68,7 @@ def test_an_allocation_that_does_not_fit_changes_nothing(rig):
     assert pool.available() == 4
 
 
+@on_quick_rigs
 def test_rolling_back_a_draft_leaks_no_page(rig):
     pool, table = rig.pages(8, 4), rig.table()
     for accepted in range(9):

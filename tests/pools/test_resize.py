@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from fusedpool import PagePool, Sessions, WindowPool
+from tests.pools.marks import on_quick_rigs
 from tests.rig.targets import small_unified
 from tests.rig.twins import settle_fault, snapshot
 
@@ -19,6 +20,7 @@ def two_laps(pool, table):
     return seen
 
 
+@on_quick_rigs
 @pytest.mark.parametrize(("kind", "built", "sizes"), [(PagePool, [9], [3]), (WindowPool, [9, 7], [4, 3])])
 def test_a_resized_pool_is_like_a_new_one_of_that_size_and_can_grow_back(rig, kind, built, sizes):
     pool, table = rig.build(kind, *built, 2), rig.table()

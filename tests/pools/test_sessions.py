@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from fusedpool import Balance, Holding, PoolFault, Sessions, StatePool, WindowPool
+from tests.pools.marks import on_quick_rigs
 from tests.rig.fake_gpu import TorchCalls
 from tests.rig.targets import small_unified
 
@@ -20,6 +21,7 @@ def small():
     return pages, states, table, open_sessions(pages, states, table, 3)
 
 
+@on_quick_rigs
 @pytest.mark.parametrize("memory", ["static", "pair", "triple"])
 def test_lazy_sessions_balance_at_every_point_of_the_cycle(rig, memory):
     if memory == "static":
@@ -42,6 +44,7 @@ def test_lazy_sessions_balance_at_every_point_of_the_cycle(rig, memory):
     states.audit()
 
 
+@on_quick_rigs
 def test_idle_sessions_raise_no_leak_alarm(rig):
     pages, states, table = rig.pages(4, 4), rig.states(9, 1, policy="eager"), rig.table()
     for _ in range(4):
