@@ -13,8 +13,8 @@ from tests.rig.twins import TABLE, Twins, settle_fault
 
 
 def rows_for(rig):
-    """Enough to go round every block's loops more than once, or where lanes are slow, the loops over rows."""
-    return {"triton": 20, "tsan": 150}.get(rig.target.variant, 300) if rig.target.slow else 300
+    """More rows than a block has lanes, but few more where lanes are slow."""
+    return {"triton": 36, "tsan": 150}.get(rig.target.variant, 300) if rig.target.slow else 300
 
 
 def exercise(rig, page_size):
