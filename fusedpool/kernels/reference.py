@@ -237,5 +237,5 @@ def _marked_slots(buffers: Pointer, num_buffers: int, slots: Index, count: int) 
 
 
 def _array(address: int, shape: tuple[int, ...], strides: tuple[int, ...], size: int) -> Any:
-    first = np.frombuffer((c_char * size).from_address(address or 1), f"i{size}")
+    first = np.frombuffer(memoryview((c_char * size).from_address(address or 1)), f"i{size}")
     return np.lib.stride_tricks.as_strided(first, shape, [stride * size for stride in strides])

@@ -10,7 +10,7 @@ from functools import lru_cache
 from fusedpool.profiles.timeline import Call, Range, Timeline
 
 # These always wait. `fits` and allocations may too, before a no, but a run in which they often do is worth a look.
-WAITING_OPERATIONS = ("tick", "settle", "audit", "free_pages", "check_leaks")
+WAITING_OPERATIONS = ("tick", "settle", "audit", "free_pages", "resize", "check_leaks")
 
 _VERSION = re.compile(r"(_v\d+|_ptsz|_ptds|_spt)+$")
 _BLOCKING = re.compile(

@@ -20,6 +20,7 @@ class Launcher:
         # Work that must not stop half way. Each piece may be done twice, so after a Ctrl-C `finish` can take it up.
         self.unfinished: list[Callable[[], None]] = []
         self._kernels: dict[str, list[tuple[int, int, Kernel]]] = {}
+        self._at_any_size: dict[str, Kernel | None] = {}  # where one kernel in one block serves them all
         for operation in buckets:
             self.use(operation, buckets[operation])
 
@@ -29,10 +30,14 @@ class Launcher:
             (b.max_work, b.setting.spread * b.setting.block, self._load(self.device, operation, b.setting))
             for b in buckets
         ]
+        (_, spreads, kernel), *others = self._kernels[operation]
+        self._at_any_size[operation] = None if spreads or others else kernel
 
     def launch(self, op: Operation, weights: Weights, args: tuple[Any, ...]) -> None:
         """`args` are those that `op` declares."""
-        kernel, blocks = self.choose(op, op.size(weights, *args))
+        kernel, blocks = self._at_any_size[op.name], 1
+        if kernel is None:
+            kernel, blocks = self.choose(op, op.size(weights, *args))
         if blocks == 1 or op.phases <= STATELESS:
             kernel(blocks, args)
             self.launches += 1

@@ -86,7 +86,7 @@ class Rig:
 
     def _forced_grid(self, device, operations):
         # Narrow in the interpreter, so that loops go round.
-        setting = Setting(self.target.variant, block=16 if self.target.device == "cpu" else 256)
+        setting = Setting(self.target.variant, block=16 if self.target.device == "cpu" else 256, spread=True)
         tuning = {operation: [Bucket(ANY_WORK, setting)] for operation in operations}
         launcher = _ForcedGrid(setting.variant, self._tracked or device, tuning, self._load)
         launcher.blocks = self._blocks

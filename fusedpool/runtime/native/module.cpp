@@ -20,6 +20,7 @@ Owned plan(Args args, Py_ssize_t count) {
     raise(PyExc_ValueError, "the table is %lld by %lld; the limit is %d each way", table.num_rows, table.width, INT_MAX);
   }
   std::vector<Plan> plans(count - 4);
+  const auto words_of = [](Index index) { return make_tuple(&PyTuple_Type, index.address, index.stride); };  // the quick kind
   size_t num_packed = 0;
   for (size_t k = 0; k < plans.size(); ++k) {
     plans[k].read(args[4 + k], device, table, read_word(args[1]), args[2] == Py_True);
@@ -41,11 +42,11 @@ Owned plan(Args args, Py_ssize_t count) {
   }
   Owned result(PyTuple_New(1 + plans.size()));
   PyTuple_SET_ITEM(result.get(), 0,
-                   make_tuple(table_type, table.address, table.row_stride, table.column_stride, table.num_rows, table.width).release());
+                   make_tuple(&PyTuple_Type, table.address, table.row_stride, table.column_stride, table.num_rows, table.width).release());
   for (size_t k = 0; k < plans.size(); ++k) {
     const Batch& batch = plans[k].batch;
-    Owned words = make_tuple(batch_type, to_python(batch.rows), to_python(batch.starts), to_python(batch.ends),
-                             to_python(batch.window_starts), batch.num_rows, batch.num_tokens, batch.num_pages, batch.num_peers);
+    Owned words = make_tuple(batch_type, words_of(batch.rows), words_of(batch.starts), words_of(batch.ends),
+                             words_of(batch.window_starts), batch.num_rows, batch.num_tokens, batch.num_pages, batch.num_peers);
     PyTuple_SET_ITEM(result.get(), 1 + k, words.release());
   }
   return result;

@@ -13,7 +13,11 @@ using Column = std::vector<i64>;
 inline bool read_elements(Index vector, i64 count, Column& column) {
   if (count > kMaxRows) return false;
   column.resize(count);
-  for (i64 k = 0; k < count; ++k) column[k] = vector[k];
+  if (count && vector.stride == (sizeof(i64) | 1)) {
+    std::memcpy(column.data(), pointer_to<char>(vector.address), count * sizeof(i64));
+  } else {
+    for (i64 k = 0; k < count; ++k) column[k] = vector[k];
+  }
   return true;
 }
 

@@ -11,7 +11,7 @@ constexpr i64 kMaxItems = kUnclaimed;  // An item's index must fit in a claim an
 constexpr i64 kHost = -1;              // as a device's number
 
 // Set once, as the module loads.
-inline PyTypeObject *tensor_type, *index_type, *table_type, *batch_type, *segments_type;
+inline PyTypeObject *tensor_type, *index_type, *batch_type, *segments_type;
 inline PyObject* checks;
 inline const DLPackExchangeAPI* exchange;  // null where torch has none
 
@@ -20,7 +20,7 @@ inline void import_types() {
     return reinterpret_cast<PyTypeObject*>(attribute_of(module, name).release());
   };
   const char* ops = "fusedpool.kernels.ops";
-  index_type = type(ops, "Index"), table_type = type(ops, "Table");
+  index_type = type(ops, "Index");
   batch_type = type(ops, "Batch"), segments_type = type(ops, "Segments");
   tensor_type = type("torch", "Tensor");
   checks = Owned(PyImport_ImportModule("fusedpool.runtime.checks")).release();

@@ -38,9 +38,7 @@ FP_FN void reclaim_in_order(const Pool pool, const Input& input, i64 num_items) 
   const auto free_page = [&](i64 index, i64 page) FP_INLINE {
     if (FP_UNLIKELY(!pool.pages.contains(page) || pool.pages.status[page] != held)) {
       if (page > pool.pages.capacity) return pool.report(index, kOutOfRange, page);
-      if (page > 0 && kRule != kPeerOnly && ((kRule & kStrict) || pool.pages.status[page] != freed)) {
-        pool.report(index, kDoubleFree, page);
-      }
+      if (page > 0 && kRule != kPeerOnly) pool.report(index, kDoubleFree, page);
       return;
     }
     if constexpr (kRule & kFreesPage) pages.push(pool.pages, page, freed);
@@ -64,6 +62,7 @@ FP_FN void reclaim_in_order(const Pool pool, const Input& input, i64 num_items) 
       }
       for (; nth < end; ++nth) {
         const i64 slot = slots[nth * stride], page = pool.floor(slot), size = pool.page_size;
+        if (kRule == kFreesPage && pool.pages.contains(page) && pool.pages.status[page] == freed) continue;
         free_page(base + nth, page);
         if ((kRule & kStrict) || size == 1 || !dense || nth + size > count || u64(slots[nth + 1]) - slot != 1) continue;
         if (fills_page(slots + nth, page, size)) nth += size - 1;
@@ -72,8 +71,13 @@ FP_FN void reclaim_in_order(const Pool pool, const Input& input, i64 num_items) 
   };
 
   i64 base = 0;
+  SlotRun ahead[kStretch];  // Each row of a table is a cache miss, so several are fetched at once.
   for (i64 r = 0; r < input.num_runs; ++r) {
-    const auto [slots, count] = input.run_of(r);
+    for (i64 k = 0; r % kStretch == 0 && k < lesser(kStretch, input.num_runs - r); ++k) {
+      ahead[k] = input.run_of(r + k);
+      __builtin_prefetch(pointer_to<char>(ahead[k].slots.address));
+    }
+    const auto [slots, count] = ahead[r % kStretch];
     if (slots.stride & 1) {
       free_run(pointer_to<const i64>(slots.address), slots.stride >> 3, base, lesser(count, num_items - base));
     } else {

@@ -11,24 +11,28 @@ FP_FN void write_slots(const Pool pool, const Table table, i64 num_rows, RunOf r
   i64 index = 0, next = pool.pages.wrapped(grant.head), next_peer = pool.peers.wrapped(grant.peer_head);
   for (i64 r = 0; r < num_rows; ++r) {
     const GrowthRun run = run_of(r);
+    if (run.count == 1 && grant.granted()) {  // as in a decode
+      const i64 offset = run.start - pool.floor(run.start) * size;
+      i64 peer = !offset && run.first_peer < run.end_page ? pool.peers.at(next_peer++) : 0;
+      const i64 page = offset ? partial_page(pool, table, run, index, peer) : pool.pages.at(next++);
+      const i64 slot = out[index++] = page ? page * size + offset : 0;
+      if (kWritesTable) *pointer_to<i32>(table.cell(run.row, run.start)) = i32(slot);
+      if (peer) pool.mapping[slot] = peer * size + offset;
+      continue;
+    }
     i64 position = run.start, left = run.count;
     const auto write = [&](i64 count, auto slot_at) FP_INLINE {
       i32* cells = pointer_to<i32>(table.cell(run.row, position));
       const i64 stride = table.column_stride >> 2;
-      if (count == 1) {
-        out[index] = slot_at(0);
-        if (kWritesTable) *cells = i32(out[index]);
-      } else {
-        for (i64 k = 0; k < count; ++k) out[index + k] = slot_at(k);
-        for (i64 k = 0; kWritesTable && k < count; ++k) cells[k * stride] = i32(slot_at(k));
-      }
+      for (i64 k = 0; k < count; ++k) out[index + k] = slot_at(k);
+      for (i64 k = 0; kWritesTable && stride == 1 && k < count; ++k) cells[k] = i32(slot_at(k));
+      for (i64 k = 0; kWritesTable && stride != 1 && k < count; ++k) cells[k * stride] = i32(slot_at(k));
       index += count, position += count, left -= count;
     };
     const auto write_page = [&](i64 page, i64 peer, i64 offset) FP_INLINE {
       const i64 count = lesser(left, size - offset), first = page * size + offset, live = -(page != 0);
       write(count, [=](i64 k) FP_INLINE { return (first + k) & live; });
-      if (peer && count == 1) pool.mapping[first] = peer * size + offset;
-      for (i64 k = 0; peer && count > 1 && k < count; ++k) pool.mapping[first + k] = peer * size + offset + k;
+      for (i64 k = 0; peer && k < count; ++k) pool.mapping[first + k] = peer * size + offset + k;
     };
 
     if (FP_UNLIKELY(!grant.granted())) write(left, [](i64) FP_INLINE { return 0; });
@@ -40,7 +44,7 @@ FP_FN void write_slots(const Pool pool, const Table table, i64 num_rows, RunOf r
     for (i64 nth = run.first_page, count = 1; left; nth += count, next += count) {
       const bool peered = nth >= run.first_peer;
       const i32 *pages = &pool.pages.at(next), *peers = peered ? &pool.peers.at(next_peer) : nullptr;
-      if (size > 1 || left == 1) {
+      if (size > 1) {
         count = 1;
         write_page(*pages, peered ? *peers : 0, 0);
       } else {  // Slots are pages: copy from the ring, as far as nothing wraps or changes.
