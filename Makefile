@@ -40,7 +40,7 @@ test-install: $(VENV)/dev ## Install the last commit from a wheel, the sdist and
 grid: $(SGLANG_VENV)/built ## Count passes, waits and retractions on SGLang's scheduler, stock beside fusedpool
 	$(SGLANG_VENV)/bin/python -m tests.sglang.grid --jobs $(JOBS) $(ARGS)
 
-soak: $(VENV)/dev ## Run 10 million random operations, with faults, beside the reference
+soak: $(VENV)/dev ## Run millions of random operations, with faults, beside the reference: serial, then parallel
 	$(BIN)/python -m tests.soak $(ARGS)
 
 tools: .cache/hip ## Install the AMD compilers that some tests need (Debian, with micromamba)

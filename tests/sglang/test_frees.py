@@ -168,7 +168,7 @@ def test_caching_requests_adds_no_launch_per_request_and_leaves_what_stock_leave
     assert many.allocator.frees.pool.stats().launches == few.allocator.frees.pool.stats().launches
 
 
-@pytest.mark.parametrize(("window_pages", "launches"), [(None, 1), (512, 4)])
+@pytest.mark.parametrize(("window_pages", "launches"), [(None, 1), (512, 2)])
 @pytest.mark.parametrize("draft_table", [False, True])
 def test_evicting_tree_nodes_is_a_fixed_number_of_launches(window_pages, launches, draft_table):
     parts = Parts(4, 512, window_pages, rows=40).with_cache(window_pages and 8)
@@ -308,7 +308,7 @@ def test_a_resize_keeps_the_mapping_that_cuda_graphs_have_captured():
     parts.allocator.clear()
     assert [side.free_pages.tolist() for side in parts.sides] == [[1, 2, 3, 4, 5], [1, 2, 3]]
     assert parts.allocator.frees.pool.mapping.data_ptr() == address
-    with pytest.raises(ValueError, match="cannot grow"):
+    with pytest.raises(ValueError, match="must be at most 8"):
         parts.allocator.resize(sizes(36, 12))
 
 
