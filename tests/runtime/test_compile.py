@@ -70,14 +70,15 @@ def test_the_default_kernels_compile_without_spills(compiler, variant, arch):
 
 @pytest.mark.parametrize(("variant", "arch"), [*targets("triton", [H100, MI300X]), ("cuda", H100), ("hip", MI300X)])
 def test_the_tuners_candidates_compile_and_fit_an_h100_and_an_mi300x(compiler, variant, arch):
-    amd, operations = Target(arch).amd, SAMPLE if variant == "triton" else OPERATIONS
+    """For Triton, one allocation and one free: the others of each kind share their tiles."""
+    amd, operations = Target(arch).amd, ["extend", "free_segments"] if variant == "triton" else OPERATIONS
     kernels = compiled(compiler, arch, [(op, build) for op in operations for build in builds(variant, op, amd=amd)])
     # What a block may have on these: an MI300X has 512 registers a lane on each of four units, and 64 kB.
     most_registers, most_shared = (512 * 64 * 4, 64 << 10) if amd else (64 << 10, 48 << 10)
     for (operation, setting), found in kernels.items():
         assert 0 < found.registers * setting.threads <= most_registers, (operation, setting)
         assert found.shared_bytes <= most_shared, (operation, setting)
-    shared = {setting.block: found.shared_bytes for (op, setting), found in kernels.items() if op == "step"}
+    shared = {setting.block: found.shared_bytes for (op, setting), found in kernels.items() if op == "extend"}
     assert shared[64] < shared[256]
 
 
