@@ -77,6 +77,7 @@ class Pool(Structure):
         ("mapping", POINTER(c_int64)),  # from full slots to window slots; null without a window side
         ("memory", POINTER(c_int64)),  # null unless several kinds share one buffer
         ("block_words", c_int64),
+        ("clears_all", c_int64),  # every block that is taken is zeroed, and not just one that changes kind
         ("pages", Ring),
         ("peers", Ring),  # of capacity 0 where an operation serves one side only
         ("alarms", POINTER(Alarm)),

@@ -33,6 +33,9 @@ class Index(NamedTuple):
     stride: int  # in bytes, plus 1 for int64
 
 
+ABSENT = Index(0, 0)
+
+
 class Table(NamedTuple):
     """The request table: [num_rows, width] int32 slots. Strides are in bytes."""
 
@@ -69,7 +72,8 @@ class Segments(NamedTuple):
 class States(NamedTuple):
     """Which state slots each row holds."""
 
-    entries: Pointer  # [max_rows, 3]: working slot, ping, pong; -1 where nothing is held
+    entries: Pointer  # [max_rows, 3]: working slot, ping, pong; -1 or 0 where nothing is held
+    working: int  # the address of a server's [max_rows] int32, which gets each named working slot; or 0
     newest: int  # the address of [max_rows] int32: 0 if ping is the newest checkpoint, 1 if pong is
     max_rows: int
     eager: int
@@ -228,30 +232,40 @@ def remap(weights: Weights, call: Call, slots: Index, window_slots: Index, count
 
 
 # One block does the rows of a state operation, however many. Only zeroing a unified pool's blocks is worth spreading.
+# A server that keeps its own ping-pong order passes `named`, [num_rows]. Then each item means just that entry of its
+# row, a row may come once for each entry, and which checkpoint is newest plays no part.
 
 
 @_operation(TAKE)
-def acquire(weights: Weights, call: Call, states: States, rows: Index, num_rows: int, num_slots: int) -> int:
-    """Give each row a working slot and both checkpoints if eager, or one if lazy, less what it holds."""
+def acquire(
+    weights: Weights, call: Call, states: States, rows: Index, named: Index, num_rows: int, num_slots: int, out: Pointer
+) -> int:
+    """Give each row a working slot and both checkpoints if eager, or one if lazy, less what it holds.
+
+    `out` is as for `track`, or 0.
+    """
     return 1 + num_slots * weights.zeroing
 
 
 @_operation(TAKE)
 def track(
-    weights: Weights, call: Call, states: States, rows: Index, num_rows: int, num_slots: int, out: Pointer
+    weights: Weights, call: Call, states: States, rows: Index, named: Index, num_rows: int, num_slots: int, out: Pointer
 ) -> int:
-    """Write to `out` each row's other checkpoint entry, which takes a slot where it is -1."""
+    """Write to `out` each row's other checkpoint entry, which takes a slot where it is -1.
+
+    With `named`, a refusal gives 0, the padding, so that a forward pass stays in bounds.
+    """
     return 1 + num_slots * weights.zeroing
 
 
 @_operation(NEVER_SPREAD)
-def commit(weights: Weights, call: Call, states: States, rows: Index, num_rows: int) -> int:
-    """Make each row's other entry its newest checkpoint. If lazy, free the old one."""
+def commit(weights: Weights, call: Call, states: States, rows: Index, named: Index, num_rows: int) -> int:
+    """Make each row's other entry its newest checkpoint. If lazy, free the old one. Or free the named entry."""
     return 1
 
 
 @_operation(NEVER_SPREAD)
-def donate(weights: Weights, call: Call, states: States, rows: Index, num_rows: int, out: Pointer) -> int:
+def donate(weights: Weights, call: Call, states: States, rows: Index, named: Index, num_rows: int, out: Pointer) -> int:
     """Move each row's newest checkpoint, or its -1, to `out`. The slot stays held, as a cache's."""
     return 1
 

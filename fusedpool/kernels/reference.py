@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from ctypes import c_char, c_int32
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fusedpool.kernels import layout
 from fusedpool.kernels.layout import Fault, Kind
-from fusedpool.kernels.ops import Batch, Buffer, Call, Index, Pointer, Segments, States, Table
+from fusedpool.kernels.ops import ABSENT, Batch, Buffer, Call, Index, Pointer, Segments, States, Table
 from fusedpool.kernels.reference_pool import Pool, Range, open_pool, read, words
 
 
@@ -106,50 +106,51 @@ def remap(call: Call, slots: Index, window_slots: Index, count: int) -> None:
             pool.map_page(page, peer)
 
 
-def acquire(call: Call, states: States, rows: Index, num_rows: int, num_slots: int) -> None:
-    wanted = []
-    for _, entries, newest in _state_rows(states, rows, num_rows):
-        checkpoints = [1, 2] if states.eager else [1 + newest.value] if max(entries[1:3]) < 0 else []
-        wanted += [(entries, entry) for entry in [0, *checkpoints]]
+def acquire(call: Call, states: States, rows: Index, named: Index, num_rows: int, num_slots: int, out: Pointer) -> None:
+    items, wanted = _state_rows(states, rows, named, num_rows), []
+    for item in items:
+        checkpoints = [1, 2] if states.eager else [item.newest] if max(item.entries[1:3]) <= 0 else []
+        wanted += [(item.entries, entry) for entry in ([item.other] if item.is_named else [0, *checkpoints])]
     _take_entries(call, wanted, num_slots)
+    _hand_out(states, items, num_rows, out, least=0 if named.address else -1)
 
 
-def track(call: Call, states: States, rows: Index, num_rows: int, num_slots: int, out: Pointer) -> None:
-    others = {r: (entries, 2 - newest.value) for r, entries, newest in _state_rows(states, rows, num_rows)}
-    _take_entries(call, list(others.values()), num_slots)
-    for r in range(num_rows):
-        words(out)[r] = others[r][0][others[r][1]] if r in others else -1
+def track(call: Call, states: States, rows: Index, named: Index, num_rows: int, num_slots: int, out: Pointer) -> None:
+    items = _state_rows(states, rows, named, num_rows)
+    _take_entries(call, [(item.entries, item.other) for item in items], num_slots)
+    _hand_out(states, items, num_rows, out, least=0 if named.address else -1)
 
 
-def commit(call: Call, states: States, rows: Index, num_rows: int) -> None:
-    named = [(entries, newest, newest.value) for _, entries, newest in _state_rows(states, rows, num_rows)]
-    if not states.eager:
-        _free_entries(call, [(entries, 1 + old) for entries, _, old in named], num_rows)
-    for _, newest, old in named:
-        newest.value = old ^ 1
+def commit(call: Call, states: States, rows: Index, named: Index, num_rows: int) -> None:
+    items = _state_rows(states, rows, named, num_rows)
+    if named.address or not states.eager:
+        _free_entries(call, [(item.entries, item.newest) for item in items], num_rows)
+    for item in items:
+        if not item.is_named:
+            words(states.newest, c_int32)[item.row] = item.other - 1
 
 
-def donate(call: Call, states: States, rows: Index, num_rows: int, out: Pointer) -> None:
+def donate(call: Call, states: States, rows: Index, named: Index, num_rows: int, out: Pointer) -> None:
     for r in range(num_rows):
         words(out)[r] = -1
     with open_pool(call) as pool:
-        for r, entries, newest in _state_rows(states, rows, num_rows):
-            slot, entries[1 + newest.value] = entries[1 + newest.value], -1
+        for item in _state_rows(states, rows, named, num_rows):
+            slot, item.entries[item.newest] = item.entries[item.newest], -1
             if pool.pages.holds(slot):
-                pool.pages.status[slot], words(out)[r] = layout.held_status(Kind.DONATED), slot
+                pool.pages.status[slot], words(out)[item.place] = layout.held_status(Kind.DONATED), slot
             elif slot > 0:
-                pool.faults.append((r, Fault.NOT_HELD, slot))
+                pool.faults.append((item.place, Fault.NOT_HELD, slot))
 
 
 def release_states(call: Call, states: States, rows: Index, num_rows: int) -> None:
-    named = list(_state_rows(states, rows, num_rows))
-    _free_entries(call, [(entries, entry) for _, entries, _ in named for entry in range(3)], 3 * num_rows)
-    for _, _, newest in named:
-        newest.value = 0
+    items = _state_rows(states, rows, ABSENT, num_rows)
+    _free_entries(call, [(item.entries, entry) for item in items for entry in range(3)], 3 * num_rows)
+    for item in items:
+        words(states.newest, c_int32)[item.row] = 0
 
 
 def held(call: Call, states: States, rows: Index, num_rows: int, out: Pointer) -> None:
-    words(out)[0] = sum(slot >= 0 for _, entries, _ in _state_rows(states, rows, num_rows) for slot in entries[:3])
+    words(out)[0] = sum(slot > 0 for item in _state_rows(states, rows, ABSENT, num_rows) for slot in item.entries[:3])
 
 
 def translate(mapping: Pointer, num_slots: int, slots: Index, count: int, out: Pointer) -> None:
@@ -197,15 +198,37 @@ def _joined(segments: Segments) -> list[int]:
     return slots
 
 
-def _state_rows(states: States, rows: Index, num_rows: int) -> Iterator[tuple[int, Any, c_int32]]:
-    """For each row that exists: its place in the call, its three entries, and which checkpoint is its newest."""
-    for r, row in enumerate(read(rows, num_rows)):
-        if 0 <= row < states.max_rows:
-            yield r, words(states.entries + 24 * row), c_int32.from_address(states.newest + 4 * row)
+class _StateRow(NamedTuple):
+    place: int  # in the call
+    row: int
+    entries: Any  # its three
+    newest: int  # which entry that is; where one is named, both are that one
+    other: int
+    is_named: bool
+
+
+def _state_rows(states: States, rows: Index, named: Index, num_rows: int) -> list[_StateRow]:
+    """Those that exist."""
+    items, entries = [], read(named, num_rows) if named.address else [-1] * num_rows
+    for place, (row, entry) in enumerate(zip(read(rows, num_rows), entries, strict=True)):
+        if 0 <= row < states.max_rows and entry < 3:
+            pong = words(states.newest, c_int32)[row]
+            order = (entry, entry, True) if entry >= 0 else (1 + pong, 2 - pong, False)
+            items.append(_StateRow(place, row, words(states.entries + 24 * row), *order))
+    return items
+
+
+def _hand_out(states: States, items: list[_StateRow], num_rows: int, out: Pointer, least: int) -> None:
+    slots = {item.place: max(item.entries[item.other], least) for item in items}
+    for place in range(num_rows if out else 0):
+        words(out)[place] = slots.get(place, least)
+    for item in items:
+        if states.working and item.other == 0:
+            words(states.working, c_int32)[item.row] = slots[item.place]
 
 
 def _take_entries(call: Call, wanted: list[tuple[Any, int]], counted: int) -> None:
-    missing = [(entries, entry) for entries, entry in wanted if entries[entry] < 0]
+    missing = [(entries, entry) for entries, entry in wanted if entries[entry] <= 0]
     with open_pool(call) as pool:
         if len(missing) != counted:
             pool.faults.append((0, Fault.BAD_COPY, 0))

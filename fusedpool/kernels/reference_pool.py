@@ -35,7 +35,7 @@ class Ring:
     def pop(self) -> int:
         page: int = self.ids[self.counters.head % self.capacity]
         self.counters.head += 1
-        if min(self.status[page], Kind.STATE) not in (0, min(self.kind, Kind.STATE)):
+        if self._pool.clears_all or min(self.status[page], Kind.STATE) not in (0, min(self.kind, Kind.STATE)):
             for word in range(page * self._pool.block_words, (page + 1) * self._pool.block_words):
                 self._pool.memory[word] = 0
         self.status[page] = held_status(self.kind)

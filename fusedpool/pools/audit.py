@@ -79,7 +79,7 @@ def audit_mapping(state: Rings, view: View, *, allow_unmapped: bool) -> None:
 def audit_entries(rows: StateRows, ring: Ring) -> None:
     """The rows hold exactly the slots that are held as theirs, once each, as the host's mirror has it."""
     slots, differing_rows = rows.entries.cpu().numpy(), np.flatnonzero(rows.compare()[1])
-    named, held = slots[slots != -1], held_ids(ring, Kind.STATE)
+    named, held = slots[(slots != -1) & (slots != 0)], held_ids(ring, Kind.STATE)
     expect_none(np.setdiff1d(named, held), "a row names state slot {}, which is not held by a row")
     expect_none(repeats(named), "state slot {} is held twice")
     expect_none(np.setdiff1d(held, named), "state slot {} is held, but by no row")

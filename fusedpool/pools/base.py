@@ -11,7 +11,7 @@ from fusedpool.kernels.ops import WHOLE, Operation
 from fusedpool.pools.audit import audit_entries, audit_mapping, audit_rings
 from fusedpool.pools.ledger import Ledger
 from fusedpool.pools.mirror import StateRows
-from fusedpool.pools.rings import Rings, View
+from fusedpool.pools.rings import Ring, Rings, View
 from fusedpool.pools.stats import PoolStats, RingStats
 from fusedpool.profiles import ranges
 from fusedpool.runtime.backends import BackendChoice, open_backend
@@ -97,7 +97,7 @@ def pool_call(method: Method) -> Method:
 class Pool:
     def __init__(self, core: Core) -> None:
         self._core, self._ledger, self._launcher, self._device = core, core.ledger, core.launcher, core.device
-        self._empty = core.device.empty
+        self._empty, self._rings = core.device.empty, core.state
 
     @property
     def device(self) -> torch.device:
@@ -156,8 +156,15 @@ class Pool:
     def _launch(self, op: Operation, view: View, *args: Any, named: Operation | None = None) -> None:
         """Launch `op` behind the last call that changed the pool. A fault is put down to `named`, or else to `op`."""
         self._device.order()
+        if self._rings.movable:
+            self._rings.follow_moves()
         call = WHOLE, view.address, self._ledger.stamp | (named or op).code
         self._launcher.launch(op, view.weights, (call, *args))
+
+    def _free_ids(self, ring: Ring) -> torch.Tensor:
+        self._device.order()
+        head, tail = self._core.fetch(ring.counters).tolist()
+        return ring.ids.roll(-(head % ring.capacity))[: tail - head].long()
 
     def _reset(self, **capacities: tuple[int, int]) -> None:
         """Each keyword is a caller's argument: a ring's number, and its capacity from now on."""

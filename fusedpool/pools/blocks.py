@@ -36,7 +36,7 @@ class KVLayout:
 
     def __post_init__(self) -> None:
         for name in ("layers", "heads", "head_dim") + ("value_dim",) * (self.value_dim is not None):
-            check_count(name, getattr(self, name), 1)
+            object.__setattr__(self, name, check_count(name, getattr(self, name), 1))  # A numpy integer overflows.
         _check_dtype(self.dtype)
 
 
@@ -48,7 +48,7 @@ class StateLayout:
     parts: Mapping[str, tuple[Sequence[int], torch.dtype]]
 
     def __post_init__(self) -> None:
-        check_count("layers", self.layers, 1)
+        object.__setattr__(self, "layers", check_count("layers", self.layers, 1))
         if not self.parts:
             raise ValueError("a state needs at least one part")
         for name, (shape, dtype) in self.parts.items():
@@ -74,8 +74,9 @@ class Record:
                 layers=layout.layers, parts={name: ((layout.heads, dim), layout.dtype) for name, dim in widths.items()}
             )
         parts, offset, payload = {}, 0, 0
-        for name, (shape, dtype) in layout.parts.items():
-            parts[name] = (offset, tuple(shape), dtype)
+        for name, (lengths, dtype) in layout.parts.items():
+            shape = tuple(map(int, lengths))
+            parts[name] = (offset, shape, dtype)
             payload += math.prod(shape) * dtype.itemsize
             offset += _aligned(math.prod(shape) * dtype.itemsize)
         return cls(layout.layers, parts, offset, payload * layout.layers)

@@ -1,6 +1,6 @@
 """A state pool's rows, and the host's mirror of them: which entries each row occupies, never their ids.
 
-A row is five bits, so each operation is a pair of look-ups for `bytes.translate`: the row's next bits, and the entries
+A row is six bits, so each operation is a pair of look-ups for `bytes.translate`: the row's next bits, and the entries
 that it takes or frees.
 """
 
@@ -11,10 +11,16 @@ import numpy as np
 import numpy.typing as npt
 import torch
 
-from fusedpool.kernels.ops import States
 from fusedpool.pools.rings import Rings
 
-WORKING, PING, PONG, PONG_IS_NEWEST, TRACKED = 1, 2, 4, 8, 16
+WORKING, PING, PONG, PONG_IS_NEWEST, TRACKED, WRITTEN = (
+    1,
+    2,
+    4,
+    8,
+    16,
+    32,
+)  # WRITTEN: its newest checkpoint was committed
 OCCUPIED = WORKING | PING | PONG
 
 
@@ -42,10 +48,10 @@ ACQUIRE = {
 }
 TRACK = _tabulate(lambda row: row | TRACKED | _newest(row) ^ (PING | PONG))
 COMMIT = {
-    "eager": _tabulate(lambda row: (row ^ PONG_IS_NEWEST) & ~TRACKED),
-    "lazy": _tabulate(lambda row: (row ^ PONG_IS_NEWEST) & ~TRACKED & ~_newest(row)),
+    "eager": _tabulate(lambda row: (row ^ PONG_IS_NEWEST) & ~TRACKED | WRITTEN),
+    "lazy": _tabulate(lambda row: (row ^ PONG_IS_NEWEST) & ~TRACKED & ~_newest(row) | WRITTEN),
 }
-DONATE = _tabulate(lambda row: row & ~_newest(row))
+DONATE = _tabulate(lambda row: row & ~_newest(row) & ~WRITTEN)
 RELEASE = _tabulate(lambda row: 0)
 IS_UNTRACKED = bytes(not row & TRACKED for row in range(256))
 
@@ -55,10 +61,15 @@ class StateRows:
         with torch.inference_mode(False):
             self.entries = rings.allocate(3 * max_rows, torch.int64).view(max_rows, 3)
         self.newest = rings.allocate(max_rows, torch.int32)
-        self.words = States(self.entries.data_ptr(), self.newest.data_ptr(), max_rows, int(eager))
+        self.working = 0  # the address of a server's own copy of the working slots
+        self._rest = self.newest.data_ptr(), max_rows, int(eager)
         self.mirror = bytearray(max_rows)
         self._bits = np.frombuffer(self.mirror, np.uint8)
         self.reset()
+
+    def words(self) -> tuple[int, ...]:
+        """An `ops.States`. Callers can reach the entries, and may have moved them."""
+        return self.entries.data_ptr(), self.working, *self._rest
 
     def reset(self) -> None:
         self.entries.fill_(-1)
@@ -66,8 +77,8 @@ class StateRows:
         self._bits[:] = 0
 
     def compare(self) -> tuple[npt.NDArray[np.uint8], npt.NDArray[np.bool_]]:
-        """What the mirror should say but for TRACKED, which only the host keeps, and where it does not."""
-        occupied = (self.entries.cpu().numpy() >= 0) @ np.array([WORKING, PING, PONG])
+        """What the mirror should say but for TRACKED and WRITTEN, which only the host keeps, and where it does not."""
+        occupied = (self.entries.cpu().numpy() > 0) @ np.array([WORKING, PING, PONG])
         actual = (occupied + self.newest.cpu().numpy() * PONG_IS_NEWEST).astype(np.uint8)
         return actual, actual != self._bits & (TRACKED - 1)
 

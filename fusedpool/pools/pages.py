@@ -271,7 +271,4 @@ class PagePool(KVPool):
     @pool_call
     def free_pages(self) -> torch.Tensor:
         """The free page ids, in the order that they will be handed out. Waits for the device, and credits nothing."""
-        ring = self._view.pages
-        self._device.order()
-        head, tail = self._core.fetch(ring.counters).tolist()
-        return ring.ids.roll(-(head % ring.capacity))[: tail - head].long()
+        return self._free_ids(self._view.pages)

@@ -48,7 +48,9 @@ class View:
 
 
 class Rings:
-    """The buffers keep their addresses for the life of the pool."""
+    """The buffers keep their addresses for the life of the pool, unless a caller moves one."""
+
+    clears_all = True  # of a unified pool; set it before making a view
 
     def __init__(self, device: Device, capacities: Mapping[str, int], mapped_slots: int, block_bytes: int) -> None:
         self._device, self.block_bytes = device, block_bytes
@@ -64,7 +66,16 @@ class Rings:
         self.memory = self.allocate((self.rings[0].capacity + 1) * block_bytes, torch.uint8) if block_bytes else None
         with torch.inference_mode(False):
             self.alarms = device.host_words((max(layout.Fault) + 1) * ctypes.sizeof(layout.Alarm) // 8)
+        self.movable = [(t, t.data_ptr()) for t in (self.mapping, self.memory) if t is not None and t.is_cpu]
         self.reset()
+
+    def follow_moves(self) -> None:
+        """Callers can reach these tensors, and `share_memory_()` gives one a new address."""
+        for tensor, address in self.movable:
+            if tensor.data_ptr() != address:
+                self.resize({})
+                self.movable = [(tensor, tensor.data_ptr()) for tensor, _ in self.movable]
+                return
 
     def allocate(self, count: int, dtype: torch.dtype) -> torch.Tensor:
         with torch.inference_mode(False):  # An inference tensor could not be cleared outside that mode.
@@ -114,6 +125,7 @@ class Rings:
             mapping=self.mapping if view.mapped else None,
             memory=self.memory,
             block_words=self.block_bytes // 8,
+            clears_all=self.clears_all,
             alarms=self.alarms,
         )
         for field, ring, kind in (("pages", view.pages, view.kind), ("peers", view.peers, Kind.WINDOW)):

@@ -98,8 +98,8 @@ class Sessions:
         self,
         *,
         running: Iterable[Holding] = (),
-        cached_slots: Sequence[torch.Tensor] = (),
-        cached_states: Sequence[torch.Tensor] = (),
+        cached_slots: Sequence[torch.Tensor] | torch.Tensor = (),
+        cached_states: Sequence[torch.Tensor] | torch.Tensor = (),
     ) -> dict[str, Balance]:
         """Balance free + cached + running + session-held against each pool's capacity, id by id, with one device read.
 
@@ -110,7 +110,7 @@ class Sessions:
         for holding in running:
             self._check_bounds(holding)
         owners = [
-            Owner([], cached_slots, cached_states),
+            Owner([], *([runs] if isinstance(runs, torch.Tensor) else runs for runs in (cached_slots, cached_states))),
             *(Owner([(h.row, h.start, h.length) for h in group], (), ()) for group in (running, self._idle.values())),
         ]
         return ranges.within("check_leaks", None, check_balances, self._table, self._pages, self._states, owners)

@@ -2,6 +2,7 @@
 
 from typing import Literal, Self
 
+import numpy as np
 import torch
 
 from fusedpool.kernels import layout, ops
@@ -107,7 +108,7 @@ class StatePool(Pool):
         if not self._account.fits(count):
             return False
         if count:
-            self._launch_on_rows(ops.acquire, packed, copy, count)
+            self._launch_on_rows(ops.acquire, packed, copy, count, 0)
             self._account.debit(count)
             store_rows(self._mirror, packed, bits.translate(transition.after))
         return True
@@ -139,12 +140,22 @@ class StatePool(Pool):
             self._note_free(mirror.COMMIT[self._policy], packed, bits)
 
     @pool_call
-    def donate(self, rows: HostInts, *, rows_device: torch.Tensor | None = None) -> torch.Tensor:
-        """Take each row's newest checkpoint out of it, for a prefix cache; -1 where it has none."""
+    def donate(
+        self, rows: HostInts, *, committed_only: bool = False, rows_device: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """Take each row's newest checkpoint out of it, for a prefix cache; -1 where it has none.
+
+        The checkpoint that `acquire` gives is unwritten unless the caller writes it. With `committed_only`, a row whose
+        newest checkpoint did not come from `commit` keeps it, and gives -1.
+        """
         packed, bits, copy = plan_rows(self._device, self._mirror, rows, rows_device, True)
-        out = self._empty(len(bits))
-        if bits:
-            self._launch_on_rows(ops.donate, packed, copy, out.data_ptr())
+        out, giving = self._empty(len(bits)), packed
+        if committed_only and not (written := np.frombuffer(bits, np.uint8) >= mirror.WRITTEN).all():
+            numbers = np.frombuffer(packed, np.int32)
+            giving, copy = np.where(written, numbers, np.int32(-1)).tobytes(), None
+            packed, bits = numbers[written].tobytes(), np.frombuffer(bits, np.uint8)[written].tobytes()
+        if giving:
+            self._launch_on_rows(ops.donate, giving, copy, out.data_ptr())
             store_rows(self._mirror, packed, bits.translate(mirror.DONATE.after))
         return out
 
@@ -196,7 +207,8 @@ class StatePool(Pool):
         self, op: Operation, packed: bytes, copy: Index | None, *args: int, named: Operation | None = None
     ) -> None:
         rows = copy or (self._device.upload(packed), 4)
-        self._launch(op, self._view, self._rows.words, rows, len(packed) // 4, *args, named=named)
+        vectors = (rows, ops.ABSENT) if "named" in op.parameters else (rows,)
+        self._launch(op, self._view, self._rows.words(), *vectors, len(packed) // 4, *args, named=named)
 
     def _note_free(self, transition: mirror.Transition, packed: bytes, bits: bytes) -> None:
         if count := transition.moved(bits):

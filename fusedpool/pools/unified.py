@@ -18,9 +18,9 @@ from fusedpool.runtime.checks import check_count
 class UnifiedPool(Pool):
     """Up to `num_bytes` of equal blocks in one ring. A block is a full page, a window page or a state slot.
 
-    `pages` and `states` have the calls of the static pools. What one frees serves the other at once, and a block that
-    changes kind is zeroed by the launch that takes it. Unless given, `page_size` is the multiple of `page_multiple`
-    that wastes least.
+    `pages` and `states` have the calls of the static pools. What one frees serves the other at once. A block is zeroed
+    by the launch that takes it; with `zero_blocks=False`, only if it changes kind. Unless given, `page_size` is the
+    multiple of `page_multiple` that wastes least.
     """
 
     def __init__(
@@ -34,6 +34,7 @@ class UnifiedPool(Pool):
         policy: Policy,
         page_size: int | None = None,
         page_multiple: int = 1,
+        zero_blocks: bool = True,
         device: DeviceChoice = "cpu",
         backend: BackendChoice = "auto",
     ) -> None:
@@ -60,6 +61,7 @@ class UnifiedPool(Pool):
             block_bytes=block_bytes,
         )
         super().__init__(core)
+        core.state.clears_all = bool(zero_blocks)
         self._pages: PagePool | WindowPool
         if window is None:
             self._pages = PagePool._over(core, core.state.view(page_size, core.state.rings[0], Kind.FULL))

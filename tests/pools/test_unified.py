@@ -29,8 +29,8 @@ def test_demands_that_fit_alone_but_not_together_are_refused(rig):
 
 
 @pytest.mark.parametrize("windowed", [False, True])
-def test_a_block_is_zeroed_when_it_changes_kind_and_only_then(rig, windowed):
-    pool = rig.build(small_unified, 2, page_size=1100, windowed=windowed)  # more than one piece of zeroing
+def test_with_zeroing_off_a_block_is_still_zeroed_when_it_changes_kind(rig, windowed):
+    pool = rig.build(small_unified, 2, page_size=1100, windowed=windowed, zero_blocks=False)  # several pieces
     ssm = pool.state("ssm")
     pool.states.acquire([0])
     ssm[:, 1:] = float("nan")

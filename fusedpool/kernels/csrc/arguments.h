@@ -50,6 +50,7 @@ struct Segments {
 
 struct States {
   i64* entries;
+  i32* working;
   i32* newest;
   i64 max_rows, eager;
 };

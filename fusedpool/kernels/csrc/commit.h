@@ -3,10 +3,13 @@
 
 namespace fusedpool {
 
-FP_FN void commit(const Call& call, const States& states, Index rows, i64 num_rows) {
+FP_FN void commit(const Call& call, const States& states, Index rows, Index named, i64 num_rows) {
   free_entries(
-      call, {states, rows, num_rows}, states.eager ? 0 : 1, [](StateRow row) FP_INLINE { return row.newest_entry(); },
-      [](StateRow row) FP_INLINE { *row.newest ^= 1; });
+      call, {states, rows, named, num_rows}, named.address || !states.eager,
+      [](StateRow row) FP_INLINE { return row.newest_entry(); },
+      [](StateRow row) FP_INLINE {
+        if (row.named < 0) *row.newest ^= 1;
+      });
 }
 
 }  // namespace fusedpool

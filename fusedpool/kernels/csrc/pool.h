@@ -55,7 +55,7 @@ struct Pool {
   Control* control;
   i64* mapping;
   i64* memory;
-  i64 block_words;
+  i64 block_words, clears_all;
   Ring pages, peers;
   Alarm* alarms;
 

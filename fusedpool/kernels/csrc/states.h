@@ -1,4 +1,4 @@
-// What the state kernels share. A row has three entries: its working slot, ping and pong, each -1 if nothing is held.
+// What the state kernels share. A row has three entries: its working slot, ping and pong, each below 1 if nothing is held.
 #pragma once
 #include "reclaim.h"
 #include "take.h"
@@ -10,21 +10,23 @@ constexpr int kEntries = 3;
 struct StateRow {
   i64* entries;  // null where there is no such row
   i32* newest;   // 0 if ping is the newest checkpoint, 1 if pong is
+  int named;     // the one entry that the caller means, or -1
 
-  FP_FN int newest_entry() const { return 1 + *newest; }
-  FP_FN int other_entry() const { return 2 - *newest; }
+  FP_FN int newest_entry() const { return named < 0 ? 1 + *newest : named; }
+  FP_FN int other_entry() const { return named < 0 ? 2 - *newest : named; }
 };
 
-// The rows that a call names, each once.
+// The rows that a call names, each once, or once for each named entry.
 struct StateRows {
   States states;
-  Index rows;
+  Index rows, named;
   i64 count;
 
   FP_FN StateRow operator[](i64 r) const {
     const i64 row = r < count ? rows[r] : -1;
-    if (FP_UNLIKELY(u64(row) >= u64(states.max_rows))) return {nullptr, nullptr};
-    return {states.entries + row * kEntries, states.newest + row};
+    const i64 entry = named.address && r < count ? named[r] : -1;
+    if (FP_UNLIKELY(u64(row) >= u64(states.max_rows) || entry >= kEntries)) return {nullptr, nullptr, -1};
+    return {states.entries + row * kEntries, states.newest + row, int(greater(entry, -1))};
   }
 };
 
@@ -32,7 +34,9 @@ struct StateRows {
 template <class Wanted>
 FP_FN int missing_entries(StateRow row, Wanted wanted) {
   int bits = 0;
-  for (int entry = 0; row.entries && entry < kEntries; ++entry) bits |= (wanted(row, entry) && row.entries[entry] < 0) << entry;
+  for (int entry = 0; row.entries && entry < kEntries; ++entry) {
+    bits |= ((row.named < 0 ? wanted(row, entry) : entry == row.named) && row.entries[entry] <= 0) << entry;
+  }
   return bits;
 }
 
@@ -61,7 +65,8 @@ FP_FN void take_entries(const Call& call, const StateRows& rows, Wanted wanted, 
       if (bits >> entry & 1) row.entries[entry] = pool.pages.at(position++);
     }
     next += scan.total;
-    if (out && r < rows.count) out[r] = row.entries ? row.entries[row.other_entry()] : -1;
+    if (rows.states.working && row.entries && row.named == 0) rows.states.working[rows.rows[r]] = i32(greater(row.entries[0], 0));
+    if (out && r < rows.count) out[r] = greater(row.entries ? row.entries[row.other_entry()] : -1, rows.named.address ? 0 : -1);
   }
 }
 

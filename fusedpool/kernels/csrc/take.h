@@ -56,13 +56,13 @@ namespace fusedpool {
 
 enum TakePhase : i64 { kFill = 1, kCommit };
 
-// Zero each of the `count` blocks about to be taken that another kind held last: old state can read as NaN keys.
+// Zero the `count` blocks about to be taken, or those that another kind held last: old state can read as NaN keys.
 FP_FN void zero_blocks(const Pool& pool, const Ring& ring, i64 head, i64 count) {
   constexpr i64 kPieceWords = 4096;
   const i64 start = ring.wrapped(head), pieces = (pool.block_words + kPieceWords - 1) / kPieceWords;
   for (i64 task = block_index(); task < count * pieces; task += num_blocks()) {
     const i64 page = ring.at(start + task / pieces), last_kind = load_relaxed(ring.status + page);
-    if (last_kind == 0 || lesser(last_kind, kState) == lesser(ring.kind, kState)) continue;
+    if (!pool.clears_all && (last_kind == 0 || lesser(last_kind, kState) == lesser(ring.kind, kState))) continue;
     i64* words = pool.memory + page * pool.block_words;
     const i64 first = task % pieces * kPieceWords, end = lesser(first + kPieceWords, pool.block_words);
     for (i64 word = first + thread_index(); word < end; word += kThreads) words[word] = 0;

@@ -12,6 +12,13 @@ def _wanted(tile: Tile, eager: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def fusedpool_acquire(
-    call: Call, states: States, rows: Index, num_rows: int, num_slots: int, BLOCK: tl.constexpr
+    call: Call,
+    states: States,
+    rows: Index,
+    named: Index,
+    num_rows: int,
+    num_slots: int,
+    out: tl.tensor,
+    BLOCK: tl.constexpr,
 ) -> None:
-    take_entries(call, Rows(states, rows, num_rows), _wanted, num_slots, None, BLOCK)
+    take_entries(call, Rows(states, rows, named, num_rows), _wanted, num_slots, out, BLOCK)

@@ -4,25 +4,25 @@ import triton.language as tl
 from fusedpool.kernels.layout import Kind, held_status
 from fusedpool.kernels.ops import Call, Index, States
 from fusedpool.kernels.triton.pool import NOT_HELD, holds, open_pool, publish_fault, report
-from fusedpool.kernels.triton.states import Rows, load_tile
+from fusedpool.kernels.triton.states import Rows, load_tile, newest_entry
 
 _DONATED = tl.constexpr(held_status(Kind.DONATED))
 
 
 @triton.jit
 def fusedpool_donate(
-    call: Call, states: States, rows: Index, num_rows: int, out: tl.tensor, BLOCK: tl.constexpr
+    call: Call, states: States, rows: Index, named: Index, num_rows: int, out: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
     pool, first = open_pool(call), num_rows * 0
     while first < num_rows:
         r = first + tl.arange(0, BLOCK)
-        tile = load_tile(Rows(states, rows, num_rows), r)
-        slot = tl.load(tile.entries + 1 + tile.newest, tile.valid, other=-1)
+        tile = load_tile(Rows(states, rows, named, num_rows), r)
+        slot = tl.load(tile.entries + newest_entry(tile), tile.valid, other=-1)
         held = holds(pool.pages, slot, tile.valid)
         tl.debug_barrier()  # Every copy of those loads must precede the stores.
         tl.store(pool.pages.status + slot, _DONATED, held)
         report(pool, r, NOT_HELD, slot, ~held & (slot > 0))
-        tl.store(tile.entries + 1 + tile.newest, -1, tile.valid)
+        tl.store(tile.entries + newest_entry(tile), -1, tile.valid)
         tl.store(out + r, tl.where(held, slot, -1), r < num_rows)
         first += BLOCK
     tl.debug_barrier()

@@ -25,6 +25,7 @@ _CONTROL = tl.constexpr(word_of(layout.Pool.control))
 _MAPPING = tl.constexpr(word_of(layout.Pool.mapping))
 _MEMORY = tl.constexpr(word_of(layout.Pool.memory))
 _BLOCK_WORDS = tl.constexpr(word_of(layout.Pool.block_words))
+_CLEARS_ALL = tl.constexpr(word_of(layout.Pool.clears_all))
 _PAGES = tl.constexpr(word_of(layout.Pool.pages))
 _PEERS = tl.constexpr(word_of(layout.Pool.peers))
 _ALARMS = tl.constexpr(word_of(layout.Pool.alarms))
@@ -49,6 +50,7 @@ class Pool(NamedTuple):
     mapping: tl.tensor
     memory: tl.tensor
     block_words: tl.tensor  # 0 unless several kinds share one buffer
+    clears_all: tl.tensor
     has_mapping: tl.tensor
     has_peers: tl.tensor
     shares_ring: tl.tensor
@@ -79,6 +81,7 @@ def open_pool(call: Call) -> Pool:
         mapping.to(tl.pointer_type(tl.int64)),
         tl.load(words + _MEMORY).to(tl.pointer_type(tl.int64)),
         tl.load(words + _BLOCK_WORDS),
+        tl.load(words + _CLEARS_ALL),
         mapping != 0,
         peers.capacity != 0,
         tl.load(words + _PAGES) == tl.load(words + _PEERS),

@@ -1,4 +1,4 @@
-"""What the state kernels share. A row has three entries: its working slot, ping and pong, each -1 if it holds none."""
+"""What the state kernels share. A row has three entries: its working slot, ping and pong, each below 1 if empty."""
 
 from typing import NamedTuple
 
@@ -15,9 +15,10 @@ _INT64_STRIDE = tl.constexpr(8 | 1)
 
 
 class Rows(NamedTuple):
-    """The rows that a call names, each once."""
+    """The rows that a call names, each once, or once for each named entry."""
 
     states: States
+    rows: Index
     named: Index
     num_rows: tl.tensor
 
@@ -30,18 +31,35 @@ class Tile(NamedTuple):
     newest_at: tl.tensor
     newest: tl.tensor
     empty: tl.tensor  # a bit for each entry that holds nothing
+    row: tl.tensor
+    named: tl.tensor  # the one entry that the caller means, or -1
 
 
 @triton.jit
 def load_tile(rows: Rows, r: tl.tensor) -> Tile:
-    row = load_index(rows.named, r, r < rows.num_rows)
-    valid = (r < rows.num_rows) & (row >= 0) & (row < rows.states.max_rows)
+    row, is_named = (
+        load_index(rows.rows, r, r < rows.num_rows),
+        tl.where(rows.named.address != 0, r < rows.num_rows, False),
+    )
+    named = tl.where(is_named, tl.maximum(load_index(rows.named, r, is_named), -1), -1)
+    valid = (r < rows.num_rows) & (row >= 0) & (row < rows.states.max_rows) & (named < 3)
     entries = rows.states.entries + row * 3
     newest_at = tl.cast(rows.states.newest, tl.pointer_type(tl.int32)) + row
-    empty = tl.where(tl.load(entries, valid, other=0) < 0, 1, 0)
-    empty |= tl.where(tl.load(entries + 1, valid, other=0) < 0, 2, 0)
-    empty |= tl.where(tl.load(entries + 2, valid, other=0) < 0, 4, 0)
-    return Tile(valid, entries, newest_at, tl.load(newest_at, valid, other=0), empty)
+    empty = tl.where(tl.load(entries, valid, other=0) <= 0, 1, 0)
+    empty |= tl.where(tl.load(entries + 1, valid, other=0) <= 0, 2, 0)
+    empty |= tl.where(tl.load(entries + 2, valid, other=0) <= 0, 4, 0)
+    return Tile(valid, entries, newest_at, tl.load(newest_at, valid, other=0), empty, row, named.to(tl.int32))
+
+
+@triton.jit
+def newest_entry(tile: Tile) -> tl.tensor:
+    return tl.where(tile.named < 0, 1 + tile.newest, tile.named)
+
+
+@triton.jit
+def _missing(rows: Rows, tile: Tile, WANTED: tl.constexpr) -> tl.tensor:
+    wanted = tl.where(tile.named < 0, WANTED(tile, rows.states.eager), 1 << (tile.named & 3))
+    return tl.where(tile.valid, wanted & tile.empty, 0)
 
 
 @triton.jit
@@ -55,7 +73,7 @@ def take_entries(
     rows: Rows,
     WANTED: tl.constexpr,  # (tile, eager) -> a bit for each entry that should hold a slot
     expected: tl.tensor,
-    out: tl.tensor,  # [num_rows] for each row's other checkpoint entry, or None
+    out: tl.tensor,  # [num_rows] for each row's other checkpoint entry, or null
     BLOCK: tl.constexpr,
 ) -> None:
     """Give a slot to each wanted entry that is empty, or to none. Programs past the first only help to zero."""
@@ -64,7 +82,7 @@ def take_entries(
         count, first = zero, zero
         while first < rows.num_rows:
             tile = load_tile(rows, first + lanes)
-            count += tl.sum(count_entries(WANTED(tile, rows.states.eager) & tile.empty))
+            count += tl.sum(count_entries(_missing(rows, tile, WANTED)))
             first += BLOCK
         report_call(pool, BAD_COPY, count != expected)
         demand = Demand(zero, count, zero)
@@ -76,18 +94,23 @@ def take_entries(
         while (tl.program_id(0) == 0) & (first < rows.num_rows):
             r = first + lanes
             tile = load_tile(rows, r)
-            other = tl.load(tile.entries + 2 - tile.newest, tile.valid, other=-1)
+            other_entry = tl.where(tile.named < 0, 2 - tile.newest, tile.named)
+            other = tl.load(tile.entries + other_entry, tile.valid, other=-1)
             tl.debug_barrier()  # Every copy of those loads must precede the stores.
-            bits = tl.where(granted >= 0, WANTED(tile, rows.states.eager) & tile.empty, 0)
+            bits = tl.where(granted >= 0, _missing(rows, tile, WANTED), 0)
             counts = count_entries(bits)
             position = taken + tl.cumsum(counts, 0) - counts
             for entry in tl.static_range(3):
                 fills = bits >> entry & 1
                 slot = tl.load(ring_at(pool.pages, position), fills != 0, other=0).to(tl.int64)
                 tl.store(tile.entries + entry, slot, fills != 0)
-                other = tl.where((fills != 0) & (2 - tile.newest == entry), slot, other)
+                other = tl.where((fills != 0) & (other_entry == entry), slot, other)
                 position += fills
-            if out is not None:
+            other = tl.maximum(other, tl.where(rows.named.address != 0, 0, -1))
+            if rows.states.working != 0:
+                working = (zero + rows.states.working).to(tl.pointer_type(tl.int32))
+                tl.store(working + tile.row, other.to(tl.int32), tile.valid & (tile.named == 0))
+            if out.to(tl.int64) != 0:
                 tl.store(out + r, other, r < rows.num_rows)
             taken += tl.sum(counts)
             first += BLOCK
@@ -97,7 +120,7 @@ def take_entries(
 def _entry_runs(source: tl.tuple, r: tl.tensor, mask: tl.tensor, page_size: tl.tensor) -> tuple[tl.tensor, ...]:
     rows, per_row = source
     tile = load_tile(rows, r)
-    first = tile.entries + tl.where(per_row == 3, 0, 1 + tile.newest)
+    first = tile.entries + tl.where(per_row == 3, 0, newest_entry(tile))
     return first.to(tl.int64), r * 0 + _INT64_STRIDE, tl.where(tile.valid, per_row, 0)
 
 
@@ -109,8 +132,8 @@ def free_entries(call: Call, rows: Rows, per_row: tl.tensor, BLOCK: tl.constexpr
     while first < rows.num_rows:
         tile = load_tile(rows, first + tl.arange(0, BLOCK))
         tl.debug_barrier()  # Every copy of those loads must precede the stores.
-        freed = tl.where(tile.valid, tl.where(per_row == 3, 7, per_row << 1 + tile.newest), 0)
+        freed = tl.where(tile.valid, tl.where(per_row == 3, 7, per_row << (newest_entry(tile) & 3)), 0)
         for entry in tl.static_range(3):
             tl.store(tile.entries + entry, -1, freed >> entry & 1 != 0)
-        tl.store(tile.newest_at, tl.where(per_row == 3, 0, tile.newest ^ 1), tile.valid)
+        tl.store(tile.newest_at, tl.where(per_row == 3, 0, tile.newest ^ 1), tile.valid & (tile.named < 0))
         first += BLOCK

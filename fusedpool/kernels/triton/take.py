@@ -82,18 +82,15 @@ def decide(pool: Pool, demand: Demand, agrees: tl.tensor) -> Grant:
 
 @triton.jit
 def _zero_blocks(pool: Pool, ring: Ring, start: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
-    """Zero each of the `count` blocks about to be taken that another kind held last: old state can read as NaN keys."""
+    """Zero the `count` blocks about to be taken, or those that another kind held last: old state can read as NaN."""
     pieces = (pool.block_words + _PIECE_WORDS - 1) // _PIECE_WORDS
     task = tl.program_id(0).to(tl.int64)
     while task < count * pieces:
         page = tl.load(ring_at(ring, start + task // pieces)).to(tl.int64)
         last_kind = tl.load(ring.status + page)
         first = task % pieces * _PIECE_WORDS
-        end = tl.where(
-            (last_kind == 0) | (tl.minimum(last_kind, _STATE) == tl.minimum(ring.kind, _STATE)),
-            0,
-            tl.minimum(first + _PIECE_WORDS, pool.block_words),
-        )
+        same_kind = (last_kind == 0) | (tl.minimum(last_kind, _STATE) == tl.minimum(ring.kind, _STATE))
+        end = tl.where(same_kind & (pool.clears_all == 0), 0, tl.minimum(first + _PIECE_WORDS, pool.block_words))
         while first < end:
             word = first + tl.arange(0, BLOCK)
             tl.store(pool.memory + page * pool.block_words + word, 0, word < end)

@@ -1,0 +1,187 @@
+"""Changes to a state pool that wait, so that a scheduler's calls for each request become one launch of each kind.
+
+It serves a scheduler that keeps its own ping-pong order, and so names entries. That scheduler also keeps a tensor for
+each slot, which may be handed out before it is filled. Flush before such a tensor is read, or the pool's entries.
+"""
+
+from array import array
+from collections.abc import Sequence
+from itertools import groupby
+
+import torch
+
+from fusedpool.kernels import ops
+from fusedpool.pools.state import StatePool
+from fusedpool.profiles import ranges
+from fusedpool.runtime._native import plan_segments
+
+WORKING, PING = 0, 1  # entries; pong follows
+NO_ROW = -1
+
+
+class Place:
+    """Where one slot is: in an entry of a row, or else loose, as a prefix cache's slots are."""
+
+    __slots__ = ("dropped", "entry", "row", "waits")
+
+    def __init__(self) -> None:
+        self.row, self.entry = NO_ROW, WORKING
+        self.waits = True  # for the launch that takes it
+        self.dropped = False  # It was given back while it waited, so it is never taken.
+
+    @classmethod
+    def nowhere(cls) -> "Place":
+        """Of the -1 that stands for an empty entry."""
+        place = cls()
+        place.waits = False
+        return place
+
+
+class StateQueue:
+    def __init__(self, pool: StatePool) -> None:
+        self.pool, self.device = pool, pool._core.device
+        self._rows: dict[int, dict[int, Place]] = {}  # by row, then by entry
+        self._forget()
+
+    def _forget(self) -> None:
+        self.pending = False
+        self._change = 0  # to the count of free slots
+        self._donated: list[tuple[int, int]] = []  # rows and entries
+        self._freed: list[tuple[int, int]] = []
+        self._vacated: set[int] = set()
+        self._left_behind: set[int] = set()  # those of them whose slots may yet be freed
+        self._loose: list[torch.Tensor] = []
+        self._waiting: list[Place] = []
+        self._out: torch.Tensor | None = None
+
+    def available(self) -> int:
+        return self.pool.available() + self._change
+
+    def take(self) -> tuple[torch.Tensor, int, Place]:
+        """A slot, which the caller knows to be available: after the flush, that tensor has its id at that index."""
+        if self._out is not None and len(self._waiting) == len(self._out):
+            self.flush()
+        if self._out is None:
+            self._out = self.device.empty(4 * self.pool.max_requests)
+        self._waiting.append(place := Place())
+        self._change -= 1
+        self.pending = True
+        return self._out, len(self._waiting) - 1, place
+
+    def bind(self, place: Place, row: int, entry: int) -> None:
+        """Have a slot that still waits go into an empty entry."""
+        assert place.waits
+        if row in self._left_behind:
+            self._donate_rest(row)
+        place.row, place.entry = row, entry
+        self._rows.setdefault(row, {})[entry] = place
+
+    def donate(self, place: Place) -> None:
+        """Let a slot leave its row, and stay held."""
+        self._donated.append(self._leave(place))
+
+    def free(self, place: Place) -> bool:
+        """False, with nothing done, if the slot is loose: that takes `free_loose`."""
+        if place.row != NO_ROW:
+            self._freed.append(self._leave(place))
+        elif place.waits:
+            place.waits, place.dropped = False, True
+        else:
+            return place.dropped  # One that was dropped has no id that could be freed twice.
+        self._change += 1
+        return True
+
+    def free_loose(self, slots: torch.Tensor) -> None:
+        """The caller must not overwrite `slots`."""
+        if self._out is not None and slots.untyped_storage().data_ptr() == self._out.data_ptr():
+            self.flush()
+        if count := slots.numel():
+            self.device.order()
+            self._loose.append(slots)
+            self._change += count
+            self.pending = True
+
+    def vacate(self, row: int) -> None:
+        """A request has left `row`. Whatever of it is not freed by the flush has gone to a cache."""
+        if row in self._rows:
+            if any(place.waits for place in self._rows[row].values()):
+                self.flush()
+            self._vacated.add(row)
+            self._left_behind.add(row)
+            self.pending = True
+
+    def flush(self, taker: ops.Operation = ops.track) -> None:
+        """`taker` is the operation that fills entries, and names that on a timeline."""
+        if not self.pending:
+            return
+        for row in sorted(self._left_behind):
+            self._donate_rest(row)
+        pool, donated, freed, vacated, loose = self.pool, self._donated, self._freed, self._vacated, self._loose
+        waiting, out = self._waiting, self._out
+        self._forget()
+        self.device.order()
+        if donated:
+            unread = self.device.empty(len(donated))
+            self._on_entries(ops.donate, donated, unread.data_ptr())
+        if running := [(row, entry) for row, entry in freed if row not in vacated]:
+            self._on_entries(ops.commit, running)
+            pool._account.credit(len(running))
+        if len(running) < len(freed):
+            pool.release(sorted(vacated))
+        if loose:
+            if self.device.changed_stream:  # Their memory may be another stream's, which would reuse it once they go.
+                self.device.keep_alive(loose)
+            ranges.within("free_segments", loose, self._free_segments, loose)
+        if out is not None:
+            self._fill(taker, waiting, out.data_ptr())
+
+    def clear(self, num_slots: int) -> None:
+        for place in (*self._waiting, *(place for entries in self._rows.values() for place in entries.values())):
+            place.row, place.waits, place.dropped = NO_ROW, False, True
+        self._rows.clear()
+        self._forget()
+        self.pool._reset(num_slots=(0, num_slots))
+
+    def _leave(self, place: Place) -> tuple[int, int]:
+        if place.waits:
+            self.flush()
+        row, place.row = place.row, NO_ROW
+        del self._rows[row][place.entry]
+        self.pending = True
+        return row, place.entry
+
+    def _donate_rest(self, row: int) -> None:
+        for place in list(self._rows[row].values()):
+            self.donate(place)
+        del self._rows[row]
+        self._left_behind.remove(row)
+
+    def _fill(self, taker: ops.Operation, waiting: list[Place], out: int) -> None:
+        pool, start = self.pool, 0
+        if count := sum(place.row != NO_ROW for place in waiting):
+            self._on_entries(taker, [(place.row, place.entry) for place in waiting], count, out)
+        for is_loose, run in groupby(place.row == NO_ROW and not place.dropped for place in waiting):
+            length = len(list(run))
+            if is_loose:
+                ranges.within(
+                    "alloc", length, pool._launch, ops.alloc, pool._donated, length, length, 0, out + 8 * start
+                )
+                count += length
+            start += length
+        pool._account.debit(count)
+        for place in waiting:
+            place.waits = False
+
+    def _on_entries(self, op: ops.Operation, items: Sequence[tuple[int, int]], *args: int) -> None:
+        pool, packed = self.pool, array("i", [number for item in items for number in item])
+        address = self.device.upload(packed.tobytes())
+        rows = pool._rows.words(), (address, 8), (address + 4, 8), len(items)
+        ranges.within(op.name, items, pool._launch, op, pool._view, *rows, *args)
+        for row, entry in items:
+            if row != NO_ROW:
+                pool._mirror[row] ^= 1 << entry
+
+    def _free_segments(self, tensors: list[torch.Tensor]) -> None:
+        segments, _kept = plan_segments(self.device, 1, tensors)
+        self.pool._launch(ops.free_segments, self.pool._donated, segments)
+        self.pool._account.credit(segments.num_pages)
