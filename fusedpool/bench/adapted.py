@@ -7,23 +7,21 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from types import SimpleNamespace
-from typing import Any
 
 import torch
-from sglang.srt.mem_cache.allocator.mamba import MambaSlotAllocator
-from sglang.srt.mem_cache.kv.state_storage import StateStorage
+from sglang.srt.managers.req import ReqKvInfo
+from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
 from sglang.srt.runtime_context import get_context
 
 from fusedpool.bench.allocator import LIVE_REQUESTS, Ranges, Shape
 from fusedpool.bench.counting import watch_pools
-from fusedpool.bench.sglang_objects import make_cache, make_decode_batch, make_request
+from fusedpool.bench.sglang_objects import add_states, make_cache, make_decode_batch, make_request
 from fusedpool.bench.stock import StockAllocator, load_sglang
-from fusedpool.bench.trial import Counts, Trial
+from fusedpool.bench.trial import Counts, Snapshot, Trial
 from fusedpool.bench.workloads import BATCH_REQUESTS, EVICT_TOKENS
-from fusedpool.pools.pages import PagePool
+from fusedpool.pools.state import StatePool
 from fusedpool.profiles.timing import Call, Calls
 from fusedpool.sglang import hooks
-from fusedpool.sglang.frees import SchedulerQueue
 from fusedpool.sglang.mamba import SlotAdapter
 from fusedpool.sglang.rank import queues_of
 from fusedpool.sglang.takeover import Takeover
@@ -105,37 +103,29 @@ class ScheduledAllocator(StockAllocator):
 
 def state_trial(verb: str, device: torch.device, backend: str | None) -> Trial:
     """Lazy Mamba requests, each with a working slot and one checkpoint: `verb` is "alloc" or "release"."""
-    state = StateStorage.empty("mamba")
-    state.slots = slots = MambaSlotAllocator(STATE_SLOTS, str(device))
-    frees = None if backend is None else SchedulerQueue(PagePool(STATE_SLOTS, 1, device=device, backend=backend))
-    if frees:
-        SlotAdapter.adopt(slots, frees)
-    table = SimpleNamespace(enable_mamba_extra_buffer=True, mamba_ping_pong_track_buffer_size=2)
+    requests = ReqToTokenPool(BATCH_REQUESTS, 1, str(device), enable_memory_saver=False)
+    state, rows = add_states(requests, STATE_SLOTS), list(range(1, BATCH_REQUESTS + 1))
+    pools = []
+    if backend is not None:
+        pools = [StatePool(STATE_SLOTS, BATCH_REQUESTS + 1, policy="lazy", device=device, backend=backend)]
+        SlotAdapter.adopt(state, pools[0], requests)
+    slots, reqs = state.slots, [SimpleNamespace(kv=ReqKvInfo()) for _ in rows]
 
-    def release(reqs: list[Any]) -> None:
-        for req in reqs:
-            state.release(table, req)
-        if frees:
-            frees.flush()
+    def release() -> None:
+        for req, row in zip(reqs, rows, strict=True):
+            state.release(requests, req)
+            if pools:
+                slots.frees.vacate(row)
+        if pools:
+            slots.frees.flush()
 
     def calls() -> Calls:
-        alloc = partial(slots.alloc, 2 * BATCH_REQUESTS)
+        acquire = partial(state.acquire, requests, reqs, rows)
         while True:
-            taken = (yield alloc) if verb == "alloc" else alloc()
-            reqs = [_holding(working, checkpoint) for working, checkpoint in taken.view(-1, 2)]
-            if verb == "release":
-                yield partial(release, reqs)
-            else:
-                release(reqs)
+            (yield acquire) if verb == "alloc" else acquire()
+            (yield release) if verb == "release" else release()
 
-    return Trial(
-        calls(),
-        snapshot=lambda: {"free tokens": torch.tensor(slots.available_size()), "free slots": slots.free_slots.long()},
-        watch=partial(watch_pools, pools=[frees.pool] if frees else []),
-    )
+    def snapshot() -> Snapshot:
+        return {"free tokens": torch.tensor(slots.available_size()), "free slots": slots.free_slots.sort()[0]}
 
-
-def _holding(working: torch.Tensor, checkpoint: torch.Tensor) -> SimpleNamespace:
-    pair = torch.stack([checkpoint, torch.full_like(checkpoint, -1)])
-    kv = SimpleNamespace(mamba_pool_idx=working, mamba_ping_pong_track_buffer=pair, mamba_ping_pong_empty=[False, True])
-    return SimpleNamespace(kv=kv)
+    return Trial(calls(), snapshot=snapshot, watch=partial(watch_pools, pools=pools))

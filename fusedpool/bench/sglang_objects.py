@@ -2,12 +2,17 @@
 
 from array import array
 from collections.abc import Sequence
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from sglang.srt.managers.req import Req
 from sglang.srt.managers.schedule_batch import ScheduleBatch
+from sglang.srt.mem_cache.allocator.mamba import MambaSlotAllocator
 from sglang.srt.mem_cache.cache_init_params import CacheInitParams
+from sglang.srt.mem_cache.kv.state_storage import StateStorage
+from sglang.srt.mem_cache.memory_pool import HybridReqToTokenPool
 from sglang.srt.mem_cache.static_kv_storage import StaticPoolShape, kv_storage_of
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
@@ -34,6 +39,21 @@ def make_cache(allocator: Any, requests: Any, window: int | None, *, disable: bo
             tree_slots=storage.tree_slots(),
         )
     )
+
+
+def add_states(requests: Any, num_slots: int, *, checkpoints: int = 1, width: int = 2, lazy: bool = True) -> Any:
+    """SGLang's state storage, with no states in it. `requests` gets the columns and settings of a Mamba model's."""
+    state, table = StateStorage.empty("mamba"), requests.req_to_token
+    state.slots = MambaSlotAllocator(num_slots, str(table.device))
+    state.pool = SimpleNamespace(size=num_slots, replayssm_write_pos=None)
+    requests.enable_mamba_extra_buffer, requests.enable_mamba_extra_buffer_lazy = checkpoints > 0, lazy
+    requests.mamba_initial_tracking_slots, requests.mamba_ping_pong_track_buffer_size = checkpoints, width
+    requests.req_index_to_mamba_index_mapping = table.new_zeros(len(table))
+    requests.req_index_to_mamba_ping_pong_track_buffer_mapping = table.new_zeros(len(table), width, dtype=torch.int64)
+    for name, method in vars(HybridReqToTokenPool).items():
+        if "ping_pong" in name:
+            setattr(requests, name, partial(method, requests))
+    return state
 
 
 def make_request(row: int, length: int) -> Any:

@@ -9,6 +9,7 @@ from sglang.srt.mem_cache.allocator.mamba import MambaSlotAllocator
 from sglang.srt.mem_cache.allocator.paged import PagedTokenToKVPoolAllocator
 from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
 from sglang.srt.mem_cache.allocator.token import TokenToKVPoolAllocator
+from sglang.srt.mem_cache.kv.state_storage import StateStorage
 from sglang.srt.mem_cache.memory_pool import HybridReqToTokenPool, ReqToTokenPool
 from sglang.srt.runtime_context import get_server_args
 
@@ -32,6 +33,7 @@ _COVERED_CLASSES = (
     MambaSlotAllocator,
     ReqToTokenPool,
     HybridReqToTokenPool,
+    StateStorage,
 )
 _PLAIN_MAPPINGS = ("SWAKVPool", "DeepSeekV4TokenToKVPool")  # KV pools that translate by indexing the mapping
 
@@ -68,7 +70,7 @@ def uncovered_pools(allocator: Any, requests: Any) -> str | None:
             return f"there is no adapter for {translate.__qualname__}"
         sides = [allocator.full_attn_allocator, allocator.swa_attn_allocator]
     slots = allocator.state_slots
-    for part in (*sides, requests, slots):
+    for part in (*sides, requests, slots, allocator.state):
         if part is not None and type(part) not in _COVERED_CLASSES:
             return f"there is no adapter for {type(part).__name__}"
     if any(side.need_sort for side in sides):

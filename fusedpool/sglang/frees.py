@@ -1,8 +1,8 @@
-"""The free queue as SGLang's scheduler uses it."""
+"""The pools' queues as SGLang's scheduler uses them."""
 
 import threading
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -11,20 +11,51 @@ from fusedpool.pools.faults import PoolFault
 from fusedpool.pools.free_queue import FreeQueue, Target
 from fusedpool.pools.pages import PagePool
 from fusedpool.pools.window import WindowPool
+from fusedpool.runtime.device import Device
 
 
-class SchedulerQueue(FreeQueue):
-    """`requests` is SGLang's request pool, where the queue is to take ranges of its `req_to_token`."""
+class Watched:
+    """A queue that a scheduler ticks at each step, and whose faults it learns of by alarms."""
 
-    def __init__(self, pool: PagePool | WindowPool, requests: Any = None) -> None:
-        super().__init__(pool, torch.empty(0) if requests is None else requests.req_to_token)
-        self.requests, self.alarms = requests, Alarms(pool)
-        self._thread = threading.get_ident()
-        self._insert: tuple[int, Any] | None = None
+    pool: Any
+    device: Device
+    uncounted = False
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.alarms, self._thread = Alarms(self.pool), threading.get_ident()
+
+    if TYPE_CHECKING:
+
+        def flush(self) -> None: ...
 
     def on_scheduler_thread(self) -> bool:
         """SGLang's watchdog reads the pools too, when the GPU may be hung. It must neither wait nor launch."""
         return threading.get_ident() == self._thread
+
+    def tick(self) -> int:
+        """End a step, on the scheduler's own thread and stream. Returns a stamp above those of all calls so far."""
+        self._thread = threading.get_ident()
+        self.flush()
+        self.device.order()
+        self.device.changed_stream = False
+        return int(self.pool._core.ledger.tick_without_reading())
+
+    def settle(self) -> None:
+        self.flush()
+        self.uncounted = False
+        with suppress(PoolFault):  # The alarms have it.
+            self.pool.settle()
+
+
+class SchedulerQueue(Watched, FreeQueue):
+    """`requests` is SGLang's request pool, where the queue is to take ranges of its `req_to_token`."""
+
+    _insert: tuple[int, Any] | None
+
+    def __init__(self, pool: PagePool | WindowPool, requests: Any = None) -> None:
+        super().__init__(pool, torch.empty(0) if requests is None else requests.req_to_token)
+        self.requests = requests
 
     def available(self, side: int = 0) -> int:
         """Free tokens, exactly. Waits for the device only after a free for which stock would have waited too."""
@@ -42,20 +73,6 @@ class SchedulerQueue(FreeQueue):
             row = index[0] if isinstance(index, tuple) else index
             if not isinstance(row, int) or (row in self._rows and not self._evict_from_copy(row)):
                 self.flush()
-
-    def tick(self) -> int:
-        """End a step, on the scheduler's own thread and stream. Returns a stamp above those of all calls so far."""
-        self._thread = threading.get_ident()
-        self.flush()
-        self.device.order()
-        self.device.changed_stream = False
-        return self.pool._core.ledger.tick_without_reading()
-
-    def settle(self) -> None:
-        self.flush()
-        self.uncounted = False
-        with suppress(PoolFault):  # The alarms have it.
-            self.pool.settle()
 
     def free_pages(self, side: int = 0) -> torch.Tensor:
         self.flush()

@@ -9,8 +9,8 @@ from sglang.srt.environ import envs
 from sglang.srt.mem_cache.kv.alloc.demand import window_retire_interval, windows_retire_by_forward
 from sglang.srt.plugins.hook_registry import HookRegistry, HookSource, HookType
 
+from fusedpool.sglang import mamba
 from fusedpool.sglang.eviction import evict_decoding, unlock_prompts
-from fusedpool.sglang.mamba import SlotAdapter
 from fusedpool.sglang.pages import Adapter
 from fusedpool.sglang.rank import Rank
 from fusedpool.sglang.status import NAME
@@ -120,19 +120,6 @@ def write(original: Method, requests: Any, indices: Any, values: Any) -> None:
     original(requests, indices, values)
 
 
-def _free_slot_mamba(original: Method, sessions: Any, slot: Any) -> None:
-    """A session that closes drops its slot tensors, so they can be queued with no copy."""
-    slots = sessions.cache.token_to_kv_pool_allocator.state_slots
-    if not isinstance(slots, SlotAdapter):
-        original(sessions, slot)
-        return
-    slots.handed_over = True
-    try:
-        original(sessions, slot)
-    finally:
-        slots.handed_over = False
-
-
 def _check_all_pools(original: Method, checker: Any, stats: Any, *args: Any, **kwargs: Any) -> Any:
     """The host counts a faulty free until the device is asked, so ask it before a leak alarm is raised."""
     leaks, messages = original(checker, stats, *args, **kwargs)
@@ -162,9 +149,8 @@ HOOKS: dict[str, Method] = {
         ("mem_cache.base_prefix_cache.BasePrefixCache", free_kv_row),
         ("mem_cache.memory_pool.ReqToTokenPool", write),
         ("mem_cache.unified_cache.components.swa.SWAComponent", free_out_of_window_slots),
-        ("session.streaming_session.StreamingSession", _free_slot_mamba),
     )
-}
+} | mamba.HOOKS
 _installed: set[str] = set()
 
 

@@ -1,66 +1,234 @@
-"""SGLang's Mamba slot allocator, on a `PagePool` of page size 1. SGLang keeps the ping-pong state itself."""
+"""SGLang's Mamba slots and ping-pong table, on a `StatePool`.
 
+SGLang keeps a tensor for each slot that a request holds, and writes it to the table as well. Here those tensors are
+views of a kernel's result, which never change, and the table is the pool's own entries, which only kernels write.
+"""
+
+from array import array
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from sglang.srt.mem_cache.allocator.mamba import MambaSlotAllocator
+from sglang.srt.mem_cache.kv.state_storage import StateSlotsExhausted, StateStorage
 
-from fusedpool.pools.free_queue import Target
-from fusedpool.sglang.frees import SchedulerQueue
+from fusedpool.kernels import ops
+from fusedpool.pools.state import StatePool
+from fusedpool.pools.state_queue import NO_ROW, PING, WORKING, Place, StateQueue
+from fusedpool.sglang.frees import Watched
+
+Method = Callable[..., Any]
+
+
+class Slot(torch.Tensor):
+    """A slot's id, as a scalar or a vector of one, that knows where the slot is. It needs no copying."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    place: Place
+
+    @staticmethod
+    def of(view: torch.Tensor, place: Place) -> "Slot":
+        slot: Slot = view.as_subclass(Slot)
+        slot.place = place
+        return slot
+
+    def unsqueeze(self, dim: int) -> "Slot":
+        return Slot.of(torch.unsqueeze(self, dim), self.place)
+
+    def __getitem__(self, index: Any) -> "Slot":
+        return Slot.of(super().__getitem__(index), self.place)
+
+    def clone(self, **_: Any) -> torch.Tensor:
+        return self.as_subclass(torch.Tensor)
+
+
+class SlotQueue(Watched, StateQueue):
+    """`requests` is SGLang's request pool, and `state` its state storage, whose copies can wait for the flush too."""
+
+    def __init__(self, pool: StatePool, requests: Any, state: Any) -> None:
+        super().__init__(pool)
+        self._state, self._table = state, None
+        self._working = requests.req_index_to_mamba_index_mapping
+        pool._rows.working = self._working.data_ptr()
+        if requests.enable_mamba_extra_buffer:
+            self._table = requests.req_index_to_mamba_ping_pong_track_buffer_mapping
+            # In place, since draft models share this tensor.
+            with torch.inference_mode(self._table.is_inference()):
+                self._table.set_(pool.slots[:, PING : PING + self._table.shape[1]]).zero_()
+
+    def copy_later(self, source: torch.Tensor, target: Slot) -> None:
+        self._copies.append((source, target))
+
+    def flush(self, taker: ops.Operation = ops.track) -> None:
+        if not self.pending:
+            return
+        copies = [pair for pair in self._copies if not pair[1].place.dropped]
+        StateQueue.flush(self, taker)
+        if self._table is not None:  # Speculative decoding keeps what it read from the table until its version changes.
+            torch.autograd.graph.increment_version(self._table)
+        if copies:
+            self._state.pool.copy_from(*(torch.cat(column) for column in zip(*copies, strict=True)))
+
+    def _forget(self) -> None:
+        super()._forget()
+        self._copies: list[tuple[torch.Tensor, Slot]] = []
 
 
 class SlotAdapter(MambaSlotAllocator):  # type: ignore[misc]
-    frees: SchedulerQueue
-    handed_over = False  # set while the caller is known to drop every tensor that it frees
-    _promised = 0  # slots of the open allocation group that are still in the pool
-    _taken: tuple[torch.Tensor, int] | None = None  # the group's slots, and how many of them have been given out
+    frees: SlotQueue
+    defers = False  # set while the caller is known not to read the slot that it takes
+    leased = False  # set while a batch of checkpoints is made, which ends in a flush
 
     @classmethod
-    def adopt(cls, stock: Any, frees: SchedulerQueue) -> None:
-        """Turn `stock`, which must have nothing allocated, into an adapter."""
-        del stock.free_slots
-        stock.__class__ = cls
-        stock.frees = frees
+    def adopt(cls, state: Any, pool: StatePool, requests: Any) -> None:
+        """Turn SGLang's state storage and its slot allocator, which must have nothing allocated, into adapters."""
+        del state.slots.free_slots
+        state.__class__, state.slots.__class__ = StateAdapter, cls
+        state.slots.frees = SlotQueue(pool, requests, state)
+        state.empty_entry = Slot.of(pool.slots.new_full((), -1), Place.nowhere())
 
     @property
     def free_slots(self) -> torch.Tensor:
-        return self.frees.free_pages()[self._promised :]
+        self.frees.flush()
+        free: torch.Tensor = self.frees.pool._free_ids(self.frees.pool._view.pages)
+        return free
 
     def available_size(self) -> int:
-        return self.frees.available() - self._promised
+        return self.frees.available()
 
     def alloc_group_begin(self, num_reqs: int) -> None:
-        # The scheduler opens a group at every try at a prefill, and most take nothing. So it only promises.
-        self.alloc_group_end()
-        self._promised = num_reqs if 0 < num_reqs <= self.available_size() else 0
+        """Admission's slots wait for the launch that gives their requests rows, so there is nothing to set aside."""
 
     def alloc_group_end(self) -> None:
-        if self._taken is not None:
-            slots, used = self._taken
-            self.free(slots[used:], owned=True)
-        self._promised, self._taken = 0, None
+        pass
 
     def alloc(self, need_size: int) -> torch.Tensor | None:
-        if need_size == 1:
-            if self._promised:
-                count, self._promised = self._promised, 0
-                slots = self._do_alloc(count)
-                self._taken = None if slots is None else (slots, 0)
-            if self._taken is not None:
-                slots, used = self._taken
-                self._taken = (slots, used + 1) if used + 1 < len(slots) else None
-                return slots[used : used + 1]
-        return self._do_alloc(need_size)
-
-    def _do_alloc(self, need_size: int) -> torch.Tensor | None:
-        if self._promised and need_size > self.available_size():
+        if need_size > self.frees.available():
             return None
+        if need_size == 1 and self.defers:
+            out, index, place = self.frees.take()
+            return Slot.of(out[index : index + 1], place)
         self.frees.flush()
-        return self.frees.pool.alloc(need_size)
+        slots: torch.Tensor | None = self.frees.pool.alloc(need_size)
+        return slots
 
-    def free(self, free_index: torch.Tensor, *, owned: bool = False) -> None:
-        self.frees.add_run(Target.FULL, free_index, owned=owned or self.handed_over)
+    def take_into(self, row: int, entry: int) -> Slot:
+        out, index, place = self.frees.take()
+        self.frees.bind(place, row, entry)
+        return Slot.of(out[index], place)
+
+    def free(self, free_index: torch.Tensor | list[Slot], *, owned: bool = False) -> None:
+        """A list is a request's ping-pong buffer, or a part of it."""
+        if isinstance(free_index, list | Slot):
+            for slot in free_index if isinstance(free_index, list) else (free_index,):
+                if not self.frees.free(slot.place):
+                    self.frees.free_loose(slot.clone())
+        else:
+            self.frees.free_loose(free_index if owned else free_index.to(torch.int64, copy=True))
 
     def clear(self) -> None:
-        self._promised, self._taken = 0, None
         self.frees.clear(self.size)
+
+
+class StateAdapter(StateStorage):  # type: ignore[misc]
+    slots: SlotAdapter
+    empty_entry: Slot
+
+    def acquire(self, table: Any, reqs: Sequence[Any], rows: Sequence[int]) -> None:
+        """One launch gives every request what it lacks, and writes both of the table's columns."""
+        slots, queue = self.slots, self.slots.frees
+        needed = sum(self.pending_request_slots(table, req) for req in reqs)
+        if needed > queue.available():
+            raise StateSlotsExhausted(
+                f"{needed} Mamba slots are needed and {queue.available()} are free; "
+                "raise --max-mamba-cache-size or --mamba-full-memory-ratio"
+            )
+        fresh, loose = {}, {}
+        for req, row in zip(reqs, rows, strict=True):
+            kv, place = req.kv, getattr(req.kv.mamba_pool_idx, "place", None)
+            if not kv.holds_mamba:
+                kv.mamba_pool_idx = fresh[row] = slots.take_into(row, WORKING)
+                kv.mamba_needs_clear = True
+            elif place and place.waits and place.row == NO_ROW:  # It was promised when its prefix was matched.
+                queue.bind(place, row, WORKING)
+            elif not place or place.row != row:  # A load from the host needed it at once.
+                loose[row] = kv.mamba_pool_idx
+            if table.enable_mamba_extra_buffer and kv.mamba_ping_pong_track_buffer is None:
+                self._start_tracking(table, kv, row)
+        queue.flush(ops.acquire)
+        if loose:
+            loose_rows, ids = self._on_device(loose)
+            table.req_index_to_mamba_index_mapping[loose_rows] = ids.int()
+        if fresh and (self.pool.replayssm_write_pos is not None or self.own_state is not None):
+            fresh_rows, ids = self._on_device(fresh)
+            if self.pool.replayssm_write_pos is not None:
+                self.pool.replayssm_write_pos.index_fill_(0, ids, 0)
+            if self.own_state is not None:
+                self.own_state.reset_state_slots(ids, fresh_rows)
+
+    def alloc_ping_pong_buffer(self, table: Any, req: Any) -> bool:
+        if fits := self.slots.available_size() >= table.mamba_initial_tracking_slots:
+            self._start_tracking(table, req.kv, req.kv.req_pool_idx)
+        return bool(fits)
+
+    def set_entry(self, kv: Any, position: int, slot: Slot | None) -> None:
+        kv.mamba_ping_pong_track_buffer[position] = self.empty_entry if slot is None else slot
+        kv.mamba_ping_pong_empty[position] = slot is None
+
+    def _start_tracking(self, table: Any, kv: Any, row: int) -> None:
+        width, count = table.mamba_ping_pong_track_buffer_size, table.mamba_initial_tracking_slots
+        taken = [self.slots.take_into(row, PING + position) for position in range(count)]
+        kv.mamba_ping_pong_track_buffer = taken + [self.empty_entry] * (width - count)
+        kv.mamba_ping_pong_empty = [position >= count for position in range(width)]
+        kv.mamba_next_track_idx, kv.mamba_prev_track_seqlen = 0, None
+        kv.mamba_last_track_idx = 0 if table.enable_mamba_extra_buffer_lazy else width - 1
+
+    def _on_device(self, by_row: dict[int, Any]) -> tuple[torch.Tensor, torch.Tensor]:
+        rows = self.slots.frees.device.to_tensor(array("q", by_row).tobytes()).view(torch.int64)
+        return rows, torch.stack(list(by_row.values()))
+
+
+def _slots_of(cache: Any) -> SlotAdapter | None:
+    slots = cache.token_to_kv_pool_allocator.state_slots
+    return slots if isinstance(slots, SlotAdapter) else None
+
+
+def _deferring(original: Method, component: Any, *args: Any, **kwargs: Any) -> Any:
+    if (slots := _slots_of(component.cache)) is None:
+        return original(component, *args, **kwargs)
+    slots.defers = True
+    try:
+        return original(component, *args, **kwargs)
+    finally:
+        slots.defers = False
+
+
+def _before_a_load(original: Method, component: Any, *args: Any, **kwargs: Any) -> Any:
+    if slots := _slots_of(component.cache):
+        slots.frees.flush()
+    return original(component, *args, **kwargs)
+
+
+def _before_a_decode(original: Method, batch: Any) -> Any:
+    if slots := _slots_of(batch):
+        slots.frees.flush()
+    return original(batch)
+
+
+def _after_a_boundary(original: Method, batch: Any, candidates: Any) -> Any:
+    took = original(batch, candidates)
+    if slots := _slots_of(batch):
+        slots.frees.flush()
+    return took
+
+
+_COMPONENT = "sglang.srt.mem_cache.unified_cache.components.mamba.MambaComponent"
+_BATCH = "sglang.srt.managers.schedule_batch.ScheduleBatch"
+HOOKS: dict[str, Method] = {
+    f"{_COMPONENT}.finalize_match_result_in_cache": _deferring,
+    f"{_COMPONENT}.prepare_for_caching_req": _deferring,
+    f"{_COMPONENT}.prepare_load_back": _before_a_load,
+    f"{_COMPONENT}.prepare_buffer_load_back": _before_a_load,
+    f"{_BATCH}.prepare_for_decode": _before_a_decode,
+    f"{_BATCH}._alloc_tracking_slots": _after_a_boundary,
+}

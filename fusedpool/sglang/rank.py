@@ -4,7 +4,7 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_observability, get_parallel
 
-from fusedpool.sglang.frees import SchedulerQueue
+from fusedpool.sglang.frees import Watched
 from fusedpool.sglang.mamba import SlotAdapter
 from fusedpool.sglang.metrics import Metrics
 from fusedpool.sglang.pages import Adapter
@@ -15,7 +15,7 @@ from fusedpool.sglang.status import DISABLE_RESERVE, STOP_ON_FAULT, switched_on
 _STEPS_BETWEEN_METRICS = 32
 
 
-def queues_of(allocator: Any) -> list[SchedulerQueue]:
+def queues_of(allocator: Any) -> list[Watched]:
     """The KV pool's queue and the state pool's, or none where stock serves."""
     if not isinstance(allocator, Adapter):
         return []

@@ -20,7 +20,7 @@ from sglang.srt.runtime_context import get_parallel
 from fusedpool.kernels.layout import Fault
 from fusedpool.pools.alarms import Alarm
 from fusedpool.pools.faults import fault_of
-from fusedpool.sglang.frees import SchedulerQueue
+from fusedpool.sglang.frees import Watched
 
 logger = logging.getLogger("fusedpool")
 
@@ -36,7 +36,7 @@ class Step(NamedTuple):
 
 
 class Recovery:
-    def __init__(self, scheduler: Any, queues: Sequence[SchedulerQueue], *, stop_on_fault: bool) -> None:
+    def __init__(self, scheduler: Any, queues: Sequence[Watched], *, stop_on_fault: bool) -> None:
         self.faults: Counter[str] = Counter()
         self.num_recomputed = self.num_resets = 0
         self.under_way = False  # No prefill starts meanwhile.

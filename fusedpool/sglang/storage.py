@@ -3,15 +3,20 @@
 A tree node's slots are its own, and it drops them as it frees them. A request's slots are named by row and range.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from sglang.srt.mem_cache.base_swa_memory_pool import BaseSWAKVPool
 from sglang.srt.mem_cache.kv.advance import advance_tracking, coalesce_ranges, retire_window_rows
 from sglang.srt.mem_cache.static_kv_storage import StaticKVStorage
+from sglang.srt.runtime_context import get_memory
 
 from fusedpool.pools.free_queue import Target
+from fusedpool.pools.state_queue import PING
 from fusedpool.sglang.frees import SchedulerQueue
+from fusedpool.sglang.mamba import Slot
 
 WINDOW: str = BaseSWAKVPool.WINDOW_SUB_POOL
 
@@ -36,6 +41,50 @@ class BatchingStorage(StaticKVStorage):  # type: ignore[misc]
 
     def free_state_slots(self, sub_pool: str, slots: torch.Tensor) -> None:
         self._allocator.state_slots.free(slots, owned=True)
+
+    def release_row(self, req: Any) -> None:
+        if (slots := self._allocator.state_slots) is not None:
+            slots.frees.vacate(req.kv.req_pool_idx)
+        super().release_row(req)
+
+    def take_tracking_slot(self, req: Any, position: int) -> bool:
+        state = self._allocator.state
+        if fits := state.slots.available_size() > 0:
+            state.set_entry(req.kv, position, state.slots.take_into(req.kv.req_pool_idx, PING + position))
+        return bool(fits)
+
+    def release_tracking_slot(self, req: Any, position: int) -> None:
+        self._allocator.state_slots.free(req.kv.mamba_ping_pong_track_buffer[position])
+        self._allocator.state.set_entry(req.kv, position, None)
+
+    def donate_tracking_slot(self, sub_pool: str, req: Any, new_slot: Any) -> torch.Tensor:
+        """`new_slot` is a promise. It is traded for one that its launch puts in the place of the donated slot."""
+        state, position = self._allocator.state, self.requests.get_mamba_ping_pong_keep_idx(req)
+        donated: Slot = req.kv.mamba_ping_pong_track_buffer[position].unsqueeze(0)
+        state.slots.free(new_slot)
+        if not req.kv.mamba_ping_pong_empty[position]:
+            state.slots.frees.donate(donated.place)
+        state.set_entry(req.kv, position, state.slots.take_into(req.kv.req_pool_idx, PING + position))
+        return donated.clone()
+
+    @contextmanager
+    def lease_state_slots(self, sub_pool: str, count: int) -> Iterator[None]:
+        slots = self._allocator.state_slots
+        slots.leased = True
+        try:
+            yield
+        finally:
+            slots.leased = False
+            slots.frees.flush()
+
+    def copy_state(self, sub_pool: str, src: torch.Tensor, dst: torch.Tensor) -> None:
+        slots = self._allocator.state_slots
+        # A cache with a host tier may read a checkpoint as soon as it has it.
+        if slots.leased and isinstance(dst, Slot) and dst.place.waits and not get_memory().enable_hierarchical_cache:
+            slots.frees.copy_later(src, dst)
+        else:
+            slots.frees.flush()
+            super().copy_state(sub_pool, src, dst)
 
     def window_ids(self, sub_pool: str, owner_ids: torch.Tensor) -> Any:
         # The tree asks at every insert, and only about live peers, which no queued free can change.

@@ -6,6 +6,7 @@ from sglang.srt.mem_cache.allocator.token import TokenToKVPoolAllocator
 from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 
 from fusedpool.pools.pages import PagePool
+from fusedpool.pools.state import StatePool
 from fusedpool.pools.window import WindowPool
 from fusedpool.sglang.frees import SchedulerQueue
 from fusedpool.sglang.mamba import SlotAdapter
@@ -25,7 +26,9 @@ class Takeover:
         else:
             self._kv = PagePool(allocator.size // page_size, page_size, **where)
         slots = allocator.state_slots
-        self._states = None if slots is None else PagePool(slots.size, 1, **where)
+        self._states = None
+        if slots is not None:  # SGLang names the entries, so the policy plays no part.
+            self._states = StatePool(slots.size, len(requests.req_to_token), policy="lazy", **where)
 
     def commit(self) -> None:
         allocator, requests = self._allocator, self._requests
@@ -37,13 +40,13 @@ class Takeover:
         else:
             PagedAdapter.adopt(allocator, frees)
         if self._states is not None:
-            SlotAdapter.adopt(allocator.state_slots, SchedulerQueue(self._states))
+            SlotAdapter.adopt(allocator.state, self._states, requests)
         allocator._static_kv_storage = kv_storage_of(requests, allocator)  # The adapter makes it a batching one.
 
     def describe(self) -> str:
         stats = self._kv.stats()
         pools = " and ".join(f"{ring.capacity} {ring.name}" for ring in stats.rings)
-        states = "" if self._states is None else f", {self._states.num_pages} state slots"
+        states = "" if self._states is None else f", {self._states.num_slots} state slots"
         return (
             f"{pools} pages of {self._kv.page_size}{states}; "
             f"{stats.backend} back end on {stats.device}; tuning {stats.tuning}"

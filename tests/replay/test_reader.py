@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fusedpool.replay.traces import reader
 from fusedpool.replay.trace import ReplayError, burst
+from fusedpool.replay.traces import reader
 from fusedpool.replay.traces.reader import read_trace
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"

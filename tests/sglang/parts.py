@@ -3,23 +3,33 @@
 from types import SimpleNamespace
 
 import torch
-from sglang.srt.mem_cache.allocator.mamba import MambaSlotAllocator
 from sglang.srt.mem_cache.allocator.paged import PagedTokenToKVPoolAllocator
 from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
 from sglang.srt.mem_cache.allocator.token import TokenToKVPoolAllocator
-from sglang.srt.mem_cache.kv.state_storage import StateStorage
 from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 
 from fusedpool.bench.counting import OperatorCounter, watch_pools
-from fusedpool.bench.sglang_objects import make_cache, make_decode_batch, make_request
+from fusedpool.bench.sglang_objects import add_states, make_cache, make_decode_batch, make_request
 from fusedpool.bench.trial import Counts
 from fusedpool.sglang.rank import queues_of
 from fusedpool.sglang.takeover import Takeover
 
 
 class Parts:
-    def __init__(self, page_size, full_pages, window_pages=None, *, ours=True, states=0, rows=8, width=64, **options):
+    def __init__(
+        self,
+        page_size,
+        full_pages,
+        window_pages=None,
+        *,
+        ours=True,
+        states=0,
+        rows=8,
+        width=64,
+        tracking=None,
+        **options,
+    ):
         common = {"dtype": torch.float16, "device": "cpu", "need_sort": False}
         size = full_pages * page_size
         if window_pages:
@@ -33,10 +43,9 @@ class Parts:
         self.sides = [allocator.full_attn_allocator, allocator.swa_attn_allocator] if window_pages else [allocator]
         for side in self.sides:
             side.use_triton_kernels = side.supports_fused_decode_write = False
-        if states:
-            allocator.state = StateStorage.empty("mamba")
-            allocator.state.slots = MambaSlotAllocator(states, "cpu")
         self.requests = ReqToTokenPool(rows, width, "cpu", enable_memory_saver=False)
+        if states:
+            allocator.state = add_states(self.requests, states, **(tracking or {}))
         self.table = self.requests.req_to_token
         if ours:
             Takeover(allocator, self.requests, **options).commit()
@@ -72,7 +81,7 @@ class Parts:
     def cost(self, call):
         """The launches and syncs of `call` and of whatever it leaves queued."""
         queues, counts = queues_of(self.allocator), Counts()
-        with watch_pools(counts, [queue.pool for queue in queues]), OperatorCounter(counts, []):
+        with watch_pools(counts, [queue.pool for queue in queues]), OperatorCounter(counts, [self.requests.req_generation]):
             call()
             for queue in queues:
                 queue.flush()

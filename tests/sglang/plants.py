@@ -2,6 +2,7 @@
 
 from itertools import count
 
+from fusedpool import StatePool
 from tests.sglang.engines import around
 
 
@@ -58,6 +59,20 @@ def free_state_twice(nth):
     around(BatchingStorage, "free_state_slots", faulty)
 
 
+def release_state_twice(nth):
+    """A request's working slot is freed twice as it ends."""
+    from fusedpool.sglang.mamba import StateAdapter
+
+    due = _at(nth)
+
+    def faulty(release, state, table, req, **options):
+        if due():
+            state.slots.free(req.kv.mamba_pool_idx.unsqueeze(0))
+        release(state, table, req, **options)
+
+    around(StateAdapter, "release", faulty)
+
+
 def free_past_the_pool(nth):
     """The prefix cache frees slots past the pool in place of a node's own, which are lost."""
     from fusedpool.sglang.storage import BatchingStorage
@@ -99,7 +114,10 @@ def _run_dry(queue):
     queue.flush()
     pool = queue.pool
     slots = pool.alloc(pool.available())
-    pool.free_segments([slots * 0], **({"peers_live": True} if len(queue.sides) > 1 else {}))
+    if isinstance(pool, StatePool):
+        pool.free(slots * 0, counted=True)
+    else:
+        pool.free_segments([slots * 0], **({"peers_live": True} if len(queue.sides) > 1 else {}))
 
     def give_back(tick):
         del queue.tick

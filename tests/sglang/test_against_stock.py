@@ -189,7 +189,7 @@ class SlotMachine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.both = [Parts(1, 1, states=9, ours=ours).allocator.state_slots for ours in (False, True)]
-        self.held, self.grouped = [], False
+        self.held = []
 
     @rule(count=st.sampled_from([1, 1, 1, 2, 3, 7]))
     def alloc(self, count):
@@ -207,25 +207,17 @@ class SlotMachine(RuleBasedStateMachine):
             if not owned:
                 taken.fill_(-1)
 
-    @rule(count=st.integers(0, 10))
-    def open_or_close_a_group(self, count):
-        for slots in self.both:
-            slots.alloc_group_end() if self.grouped else slots.alloc_group_begin(count)
-        self.grouped = not self.grouped
-
     @rule()
     def clear(self):
-        self.both[0].alloc_group_end()  # Stock's clear() would leave its group's slots to be freed a second time.
         for slots in self.both:
             slots.clear()
-        self.held, self.grouped = [], False
+        self.held = []
 
     @rule()
     def look_at_the_slots(self):
         stock, ours = (slots.free_slots.tolist() for slots in self.both)
         assert len(ours) == len(stock)
-        if not self.grouped:
-            assert sorted(ours + [slot for _, held in self.held for slot in held.tolist()]) == list(range(1, 10))
+        assert sorted(ours + [slot for _, held in self.held for slot in held.tolist()]) == list(range(1, 10))
 
     @invariant()
     def capacity_is_the_same(self):

@@ -10,9 +10,7 @@ from sglang.srt.managers.req import ReqKvInfo
 from sglang.srt.managers.req_types import FINISH_LENGTH
 from sglang.srt.mem_cache.base_prefix_cache import EvictParams
 from sglang.srt.mem_cache.common import checkpoint_kv_cache, release_kv_cache
-from sglang.srt.mem_cache.kv.advance import TrackingAdvance
 from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
-from sglang.srt.session.streaming_session import SessionSlot
 
 from fusedpool.sglang import hooks
 from fusedpool.sglang.rank import queues_of
@@ -184,27 +182,6 @@ def test_evicting_tree_nodes_is_a_fixed_number_of_launches(window_pages, launche
     parts.audit()
 
 
-@pytest.mark.parametrize("count", [2, 32])
-def test_closing_sessions_is_a_fixed_number_of_launches(count):
-    parts = Parts(4, 256, rows=32, states=64).with_cache()
-    slots, sessions = parts.allocator.state_slots, parts.cache.session
-    for number, req in enumerate(parts.run([20] * count).reqs):
-        kv, (working, checkpoint) = req.kv, slots.alloc(2).tolist()
-        kv.mamba_pool_idx, kv.mamba_ping_pong_track_buffer = torch.tensor(working), torch.tensor([checkpoint, -1])
-        kv.mamba_ping_pong_empty = [False, True]
-        sessions.slots[str(number)] = SessionSlot(kv=kv)
-    cost = parts.cost(lambda: [sessions.release_session(name) for name in list(sessions.slots)])
-    assert (cost.launches, cost.host_syncs) == (3, 0)  # the rows; joining the state slots, and freeing them
-    assert (parts.available(), sorted(slots.free_slots.tolist())) == ([1024], list(range(1, 65)))
-    assert parts.cost(lambda: slots.free(slots.alloc(1))).launches == 3  # Other callers' tensors are still copied.
-
-
-def test_the_prefix_caches_state_slots_are_freed_with_no_copy():
-    parts = Parts(4, 1, states=40)
-    storage, taken = kv_storage_of(parts.requests, parts.allocator), parts.allocator.state_slots.alloc(40).split(1)
-    assert parts.cost(lambda: [storage.free_state_slots("mamba", slot) for slot in taken]).launches == 2
-
-
 def test_the_prefix_caches_look_at_live_peers_leaves_the_queue_alone():
     parts = Parts(4, 2, 2)
     allocator = parts.allocator
@@ -212,18 +189,6 @@ def test_the_prefix_caches_look_at_live_peers_leaves_the_queue_alone():
     allocator.free_segment(done, start_pos=0)
     assert kv_storage_of(parts.requests, allocator).window_ids(WINDOW, live).tolist() == [4, 5, 6, 7]
     assert allocator.frees.pool.available() == 0
-
-
-def test_a_lazy_checkpoint_is_given_back_at_a_track_boundary():
-    parts = Parts(4, 1, states=2)
-    slots = parts.allocator.state_slots
-    kv = ReqKvInfo(mamba_ping_pong_track_buffer=slots.alloc(2), mamba_ping_pong_empty=[False, False])
-    parts.requests.set_mamba_ping_pong_slot = lambda req, place, slot: kv.mamba_ping_pong_track_buffer[place].fill_(
-        slot
-    )
-    storage = kv_storage_of(parts.requests, parts.allocator)
-    storage.advance(SimpleNamespace(kv=kv), tracking=TrackingAdvance(release_positions=(1,)))
-    assert (slots.free_slots.tolist(), kv.mamba_ping_pong_track_buffer.tolist()) == ([2], [1, -1])
 
 
 def test_a_freed_minus_one_is_skipped_and_counted_until_the_device_is_asked():
