@@ -9,6 +9,7 @@ from fusedpool.kernels import layout
 from fusedpool.pools.base import DeviceChoice, Pool
 from fusedpool.pools.blocks import KVLayout, StateLayout
 from fusedpool.pools.faults import PoolFault
+from fusedpool.pools.state_queue import StateQueue
 from fusedpool.pools.unified import UnifiedPool
 from fusedpool.pools.window import WindowPool
 from fusedpool.runtime import backends
@@ -124,6 +125,17 @@ def _states(pool: UnifiedPool, num_rows: int, backend: BackendChoice) -> Iterato
     states.release(rows)
     states.free(donated)
     yield _seen("release_states", pool)
+    queue = StateQueue(states)
+    taken = [queue.take() for _ in range(2 * num_rows)]
+    for k, (_, _, place) in enumerate(taken):
+        queue.bind(place, k // 2, k % 2 * (1 + k // 2 % 2))
+    queue.flush()
+    yield _seen("track, of named entries", pool, taken[0][0][: len(taken)])
+    for k, (_, _, place) in enumerate(taken):
+        queue.free(place) if k % 3 else queue.donate(place)
+    queue.free_loose(taken[0][0][: len(taken) : 3])
+    queue.flush()
+    yield _seen("commit or donate, of named entries", pool)
     # Send the ring round, so that pages come to lie on blocks that states have used.
     spare = states.alloc(pool.num_blocks - 2 * num_rows)
     states.free(donated[:0] if spare is None else spare)

@@ -266,6 +266,9 @@ class Machine(RuleBasedStateMachine):
     def teardown(self):
         if hasattr(self, "twins"):
             self.settle()
+            if self.unified and self.reckless:  # A faulty free of pages can leave an `acquire` exhausted.
+                self.call_states("release", list(range(ROWS)))
+                self.settle()
             outcome = self.twins.call("audit")
             # Freeing one side alone can leave a mapping that dangles; the rings must be whole regardless.
             assert outcome is None or self.twins.pool._core.sides_apart
