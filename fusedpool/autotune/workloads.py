@@ -14,6 +14,7 @@ import torch
 from fusedpool.kernels.ops import WORDS_PER_ITEM
 from fusedpool.pools.base import Pool
 from fusedpool.pools.blocks import KVLayout, StateLayout
+from fusedpool.pools.scratch_bands import ScratchBands
 from fusedpool.pools.selfcheck import device_state
 from fusedpool.pools.state import StatePool
 from fusedpool.pools.unified import UnifiedPool
@@ -58,6 +59,8 @@ def sizes_for(operation: str, *, quick: bool) -> tuple[int, ...]:
 
 
 def forms_of(operation: str, size: int) -> list[Form]:
+    if operation in ("bind", "unbind", "rebind"):
+        return [partial(_bands, operation, size)]
     if operation in _MARKER_VERBS:
         return [partial(_markers, operation, size)]
     if operation in _TAKING_VERBS and size > 1:
@@ -204,6 +207,21 @@ def _zeroing(operation: str, size: int, device: Device, backend: BackendChoice) 
         return _state_call(operation, pool.states, rows)
 
     return _on_pool(pool, after_clear)
+
+
+def _bands(operation: str, size: int, device: Device, backend: BackendChoice) -> Workload:
+    num_pages = {"bind": 16, "unbind": size // 2, "rebind": size * 2 // 3}[operation] or 1
+    page_words = size * WORDS_PER_ITEM // (2 * num_pages) if operation == "bind" else 0  # A bind's work is zeroing.
+    bands = ScratchBands(num_pages, 1, page_words, device, backend)
+
+    def prepare() -> Call:
+        bands.reset()
+        if operation == "bind":
+            return bands.bind
+        slots = _taken(bands.bind())
+        return partial(bands.unbind, slots.split(64)) if operation == "unbind" else partial(bands.rebind, num_pages)
+
+    return Workload(prepare, lambda: [*device_state(bands.pool), *map(_bytes, bands.tensors())])
 
 
 def _markers(operation: str, size: int, device: Device, backend: BackendChoice) -> Workload:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from fusedpool.pools.pages import PagePool
+from fusedpool.pools.scratch_bands import ScratchBands
 from fusedpool.pools.state import StatePool
 from fusedpool.pools.window import WindowPool
 from fusedpool.runtime.backends import load_kernel
@@ -142,6 +143,18 @@ def _rows(pool: PagePool, table: torch.Tensor, states: StatePool) -> Script:
     states.clear()
 
 
+def _bands(bands: ScratchBands) -> Script:
+    count = bands.num_pages
+    bands.reset()
+    slots = bands.bind()
+    assert slots is not None
+    yield "bind", bands.memory.nbytes + count * (CACHE_LINE + 64)
+    bands.rebind(count)
+    yield "rebind", count * 32
+    bands.unbind([slots])
+    yield "unbind", 2 * count * 44  # a slot, a claim, both tables and both lists
+
+
 def _scripts(watch: _Stopwatch) -> Iterator[tuple[str, Callable[[], Script]]]:
     table = torch.zeros(NUM_ROWS, ROW_TOKENS, dtype=torch.int32)
     for size in (1, 64):
@@ -156,6 +169,7 @@ def _scripts(watch: _Stopwatch) -> Iterator[tuple[str, Callable[[], Script]]]:
     pool = PagePool(PER_ROW_ROWS, 16, backend=watch)
     states = StatePool(3 * PER_ROW_ROWS, PER_ROW_ROWS, policy="lazy", backend=watch)
     yield f"{PER_ROW_ROWS:,} rows", lambda: _rows(pool, narrow, states)
+    yield f"{PER_ROW_ROWS:,} pages of 2 kB", partial(_bands, ScratchBands(PER_ROW_ROWS, 16, 256, _touched(), watch))
 
 
 def measure_floors(rounds: int) -> list[Floor]:

@@ -94,6 +94,46 @@ class Buffer(NamedTuple):
     marker_stride: int  # -1 where `marker` holds the bits
 
 
+class Band(NamedTuple):
+    """One kind of page in SGLang's unified memory. Requests hold virtual pages, each bound to a physical one."""
+
+    to_physical: Pointer  # [num_virtual]; -1 where nothing is bound. Page 0 pads, on both sides.
+    to_virtual: Pointer  # [num_physical]
+    num_virtual: int  # 0 for no band
+    num_physical: int
+
+
+class Placement(NamedTuple):
+    """The physical pages that a band gives out: its holes first, and then `first`, `first + step` and so on."""
+
+    band: Band
+    holes: Index  # [num_holes]
+    num_holes: int
+    first: int
+    step: int
+    page_words: int  # to zero in each, or 0
+
+
+class FreeList(NamedTuple):
+    """`out` gets the old list and then the pages that are freed."""
+
+    old: Pointer  # [num_old]
+    num_old: int
+    out: Pointer
+
+
+class Freed(NamedTuple):
+    """What one band gets back: the pages of `num_runs` runs of slots, which follow the band before's."""
+
+    band: Band
+    claims: int  # the address of [num_virtual] int32, all UNCLAIMED between calls
+    page_size: int
+    num_runs: int
+    num_pages: int
+    ids: FreeList  # virtual
+    holes: FreeList  # physical
+
+
 class Weights(NamedTuple):
     """What an operation's size depends on, besides its arguments."""
 
@@ -300,3 +340,62 @@ def count_mismatches(
 ) -> int:
     """Add to `total` the elements of the slots whose bits differ from the marker's."""
     return count * weights.slot_elements
+
+
+# These work on the tables of SGLang's unified memory. Their pool only records faults.
+
+
+@_operation(STATELESS)
+def bind(
+    weights: Weights,
+    call: Call,
+    ids: Index,  # [num_pages] virtual pages
+    num_pages: int,
+    owner: Placement,
+    window: Placement,
+    memory: Pointer,
+    table: Table,
+    rows: Index,  # [num_rows]
+    lens: Index,  # [num_rows], before the decode
+    num_rows: int,
+    page_size: int,
+    out: Pointer,  # [num_rows]
+    entries: Pointer,  # [num_entries, 2] addresses of int64
+    num_entries: int,
+) -> int:
+    """Bind the ids in both bands and zero their pages. Then grow each row by a token, or put each id in its entries."""
+    return 1 + num_pages * (owner.page_words + window.page_words) // WORDS_PER_ITEM
+
+
+@_operation(RECLAIM)
+def unbind(
+    weights: Weights,
+    call: Call,
+    bands: Pointer,  # [num_bands] `Freed`
+    num_bands: int,
+    runs: Pointer,  # [the bands' runs, 3]: an `Index` of one slot for each page, and its count
+    entries: Pointer,  # [num_entries] addresses of int64
+    num_entries: int,
+    work: int,
+) -> int:
+    """Unbind pages and add them to their bands' free lists, with padding for a faulty one. Set the entries to -1."""
+    return work
+
+
+@_operation(RECLAIM)
+def rebind(
+    weights: Weights,
+    call: Call,
+    band: Band,
+    first: int,  # Pages from here...
+    end: int,  # ...to here hold all that is bound, and the new span.
+    new_first: int,
+    new_end: int,
+    sources: Pointer,  # [max_moves], padded with page 0
+    targets: Pointer,  # [max_moves]
+    max_moves: int,
+    holes: Pointer,  # [num_holes]
+    num_holes: int,
+) -> int:
+    """Bind each page outside the new span to a vacant one inside, and list those moves and the holes that are left."""
+    return end - first

@@ -9,6 +9,7 @@ import numpy as np
 from fusedpool.kernels import layout
 from fusedpool.kernels.layout import Fault, Kind
 from fusedpool.kernels.ops import ABSENT, Batch, Buffer, Call, Index, Pointer, Segments, States, Table
+from fusedpool.kernels.reference_bands import bind, rebind, unbind  # noqa: F401
 from fusedpool.kernels.reference_pool import Pool, Range, open_pool, read, words
 
 

@@ -9,6 +9,7 @@ from fusedpool.kernels import layout
 from fusedpool.pools.base import DeviceChoice, Pool
 from fusedpool.pools.blocks import KVLayout, StateLayout
 from fusedpool.pools.faults import PoolFault
+from fusedpool.pools.scratch_bands import ScratchBands
 from fusedpool.pools.state_queue import StateQueue
 from fusedpool.pools.unified import UnifiedPool
 from fusedpool.pools.window import WindowPool
@@ -62,6 +63,8 @@ def _exercise(device: DeviceChoice, backend: BackendChoice, num_rows: int) -> It
     unified.buffer.fill_(1)
     yield from _states(unified, num_rows, backend)
     yield from _pages(unified, unified.pages, num_rows)
+    bands = ScratchBands(4 * num_rows, 3, 5, device, backend)
+    yield from (_seen(operation, bands.pool, *results) for operation, results in bands.exercise())
 
 
 def _seen(operation: str, pool: Pool, *results: torch.Tensor | None) -> Observation:

@@ -20,7 +20,7 @@ from tests.rig import tools
 from tests.rig.fake_gpu import word_names
 
 BODIES = {
-    "reference": ("reference.py", "{}"),
+    "reference": ("reference*.py", "{}"),
     "triton": ("triton/{}.py", "fusedpool_{}"),
     "cpp": ("csrc/{}.h", "{}"),
 }
@@ -40,7 +40,7 @@ def parameters_in(path, function):
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_each_body_takes_the_declared_parameters_by_name_and_in_order(operation, body):
     file, function = (pattern.format(operation) for pattern in BODIES[body])
-    found = parameters_in(CSRC.parent / file, function)
+    found = next(filter(None, (parameters_in(path, function) for path in CSRC.parent.glob(file))), None)
     assert found is not None, f"ops.py declares {operation}, so kernels/{file} must define {function}()"
     assert found == [*OPERATIONS[operation].parameters, *["BLOCK"] * (body == "triton")]
 

@@ -8,6 +8,7 @@ import torch
 from fusedpool import PagePool, StatePool, WindowPool
 from fusedpool.kernels.ops import OPERATIONS, STATELESS
 from fusedpool.pools.selfcheck import check_backend
+from tests.kernels.test_bands import exercise_bands
 from tests.rig.targets import COMPILED, CPU, DEVICE, Rig, Target, params, small_unified
 from tests.rig.twins import TABLE, Twins, settle_fault
 
@@ -109,6 +110,7 @@ def test_a_phase_launched_twice_does_no_more_than_once(target):
     rig = Rig(target, repeats=True)
     exercise(rig, page_size=2)
     exercise_states(rig, "lazy")
+    exercise_bands(rig, num_pages=40)
     spread = [op for op in OPERATIONS.values() if op.phases > STATELESS]
     assert rig.repeated == {(op.name, phase + 1) for op in spread for phase in range(op.phases)}
     rig.check_guards()

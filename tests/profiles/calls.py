@@ -3,11 +3,13 @@
 import torch
 
 from fusedpool import Holding, Sessions, StatePool, WindowPool, count_mismatches, fill_slots
+from fusedpool.pools.scratch_bands import ScratchBands
 
 # In the order that they open. Every size differs from its neighbours', and from any other argument's.
 RANGES = [
     *[("fits", 40), ("extend", 3), ("decode", 2), ("step", 1), ("evict", 2), ("release", 1)],
     *[("alloc", 9), ("translate", 9), ("fill_slots", 8), ("count_mismatches", 7), ("free_window", 6), ("remap", 5)],
+    *[("clear", None), ("bind", None), ("rebind", None), ("unbind", None)],
     *[("append", 1), ("evict_segments", 1), ("free", 9), ("free_segments", 0), ("needs", 2), ("acquire", 3)],
     *[("track", 2), ("commit", 2), ("donate", 1), ("held", 4), ("end_sessions", 2), ("release", 2)],
     *[("release_states", 2), ("tick", None), ("free_pages", None), ("audit", None), ("settle", None)],
@@ -30,6 +32,10 @@ def make_every_call():
     count_mismatches(buffer, slots[:7], 1)
     pool.free_window(slots[:6])
     pool.remap(slots[:5], torch.zeros(5, dtype=torch.int64))
+    bands = ScratchBands(4, 1, 1, "cpu", "auto")
+    bound = bands.bind()
+    bands.rebind(4)
+    bands.unbind([bound])
     pool.append(slots[-1:], [9], [10])
     pool.evict_segments([slots[8:]])
     pool.free(slots)

@@ -9,6 +9,7 @@ import torch
 
 from fusedpool import Holding, PagePool, Sessions, StatePool, WindowPool, count_mismatches, fill_slots
 from fusedpool.kernels.ops import OPERATIONS
+from fusedpool.pools.scratch_bands import ScratchBands
 from tests.rig import tools
 from tests.rig.fake_gpu import FakeGpu, TorchCalls
 from tests.rig.targets import DEVICE, small_unified
@@ -62,6 +63,11 @@ def state_calls(pool, count, device, copies=False):
     return [(name, partial(getattr(pool, verb), rows, **extra), int(not copies)) for name, verb in verbs.items()]
 
 
+def band_calls(bands):
+    unbind = partial(bands.unbind, bands.ids.split(8))
+    return [("bind", bands.bind, 0), ("rebind", partial(bands.rebind, bands.num_pages), 0), ("unbind", unbind, 1)]
+
+
 def warm_markers(gpu):
     buffers = torch.zeros(1, device=gpu.memory)
     fill_slots(buffers, torch.tensor([0], device=gpu.memory), 1, backend=gpu.variant)
@@ -76,6 +82,7 @@ def test_a_batch_is_at_most_one_upload_and_one_launch_and_never_waits(make_gpu, 
     states = gpu.build(StatePool, 10_000, count, policy="lazy")
     on_states = state_calls(states, count, "meta", copies)
     calls = batch_calls(pool, count, "meta", gpu.variant, copies) + on_states
+    calls += band_calls(gpu.build(ScratchBands, count, PAGE, 4))
     assert {operation for operation, _, _ in calls} == set(OPERATIONS)
     in_one_block = {"decode", "step", *(operation for operation, _, _ in on_states)}
     for operation, call, uploads in calls:

@@ -1,0 +1,209 @@
+"""Binds, unbinds and moves the pages of SGLang's unified memory, each in one launch for a whole batch.
+
+There, every kind of page has a band of one buffer. Requests hold virtual pages, and two tables bind each to a physical
+page, so that a band can move. The tables, the free lists and the choice of pages are SGLang's.
+"""
+
+from array import array
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from fusedpool.kernels import ops
+from fusedpool.kernels.layout import UNCLAIMED, Kind
+from fusedpool.pools.base import Core, DeviceChoice, Pool, pool_call
+from fusedpool.runtime._native import pack_words, vector
+from fusedpool.runtime.backends import BackendChoice
+from fusedpool.runtime.checks import describe_table
+
+BAND_OPERATIONS = ("bind", "unbind", "rebind", "fill_slots")
+_LINE = 2048  # elements that one block zeroes at a time
+_NOTHING = ops.Index(0, 0)
+_NO_BAND = ops.Placement(ops.Band(0, 0, 0, 0), _NOTHING, 0, 0, 0, 0)
+_NO_ROWS = ops.Table(0, 0, 0, 0, 0), _NOTHING, _NOTHING, 0, 1, 0
+
+
+class BandTables(NamedTuple):
+    words: ops.Band
+    page_size: int
+    page_words: int  # to zero in a page that is handed out
+    claims: torch.Tensor
+    tables: tuple[torch.Tensor, torch.Tensor]  # to physical pages, and to virtual ones
+
+
+class Placed(NamedTuple):
+    """The physical pages that a band gives out: `holes`, from the last if `backwards`, and then `fresh`."""
+
+    band: BandTables
+    holes: torch.Tensor | None
+    backwards: bool
+    fresh: range
+
+    def numel(self) -> int:
+        return len(self.fresh) + (0 if self.holes is None else self.holes.numel())
+
+
+class Decode(NamedTuple):
+    owner: BandTables  # of the table's pages
+    table: torch.Tensor
+    rows: torch.Tensor
+    lens: torch.Tensor  # before the decode
+
+
+class Runs:
+    """Slots to free, one for each page, as they lie on the device. They are read at the launch."""
+
+    def __init__(self) -> None:
+        self.words: list[int] = []  # the address, stride and count of each run
+        self.tensors: list[torch.Tensor] = []  # that hold them
+        self.num_pages = 0
+
+    def add(self, slots: torch.Tensor, step: int = 1) -> None:
+        """Every `step`th element of a vector of int32 or int64."""
+        size = slots.element_size()
+        self.add_at(slots.data_ptr(), slots.stride(0) * step * size | size // 8, -(-slots.numel() // step))
+        self.tensors.append(slots)
+
+    def add_at(self, address: int, stride: int, count: int) -> None:
+        self.words += address, stride, count
+        self.num_pages += count
+
+
+class Freeing(NamedTuple):
+    """Each new list is as long as the old one and the freed pages together. An old one may be None."""
+
+    band: BandTables
+    runs: Runs
+    old_ids: torch.Tensor | None
+    ids: torch.Tensor
+    old_holes: torch.Tensor | None
+    holes: torch.Tensor
+
+
+class BandPool(Pool):
+    """Has no pages of its own: only the kernels, and the record of their faults."""
+
+    def __init__(self, device: DeviceChoice = "cpu", backend: BackendChoice = "auto") -> None:
+        super().__init__(core := Core({"unused": 1}, BAND_OPERATIONS, device, backend))
+        self._view = core.state.view(1, core.state.rings[0], Kind.FULL)
+
+    def band(self, to_physical: torch.Tensor, to_virtual: torch.Tensor, page_size: int, zeroed: int = 0) -> BandTables:
+        """The tables are contiguous int64. `zeroed` is the bytes of a page, if it is to be handed out as zeros."""
+        words = ops.Band(to_physical.data_ptr(), to_virtual.data_ptr(), len(to_physical), len(to_virtual))
+        claims = self._core.state.allocate(len(to_physical), torch.int32).fill_(UNCLAIMED)
+        return BandTables(words, page_size, zeroed // 8, claims, (to_physical, to_virtual))
+
+    @pool_call
+    def bind(
+        self,
+        ids: torch.Tensor,
+        places: Sequence[Placed],
+        memory: torch.Tensor,
+        *,
+        decode: Decode | None = None,
+        entries: Sequence[tuple[torch.Tensor, int]] = (),
+    ) -> torch.Tensor | None:
+        """Bind the virtual pages `ids` in one or two bands, or in none if there are none.
+
+        With `decode`, each row grows by a token, on the next id if its page is full, and the new slots are returned.
+        `entries` has two places for each id, which are given it: an int64 tensor and an offset in it.
+        """
+        device, out, growth = self._device, None, _NO_ROWS
+        placements = [*map(_placement, places), _NO_BAND, _NO_BAND]
+        if decode is not None:
+            owner, table, rows, lens = decode
+            (row_index, count, rows), (len_index, _, lens) = vector(device, "rows", rows), vector(device, "lens", lens)
+            out = self._empty(count)
+            growth = describe_table(table, self.device), row_index, len_index, count, owner.page_size, out.data_ptr()
+            if not places:
+                placements[0] = _NO_BAND._replace(band=owner.words)
+        index, num_pages, ids = vector(device, "ids", ids)
+        uploaded = device.upload(_addresses(entries)) if entries else 0
+        self._launch(
+            ops.bind,
+            self._view,
+            *(index, num_pages, placements[0], placements[1], memory.data_ptr()),
+            *(*growth, uploaded, len(entries) // 2),
+        )
+        return out
+
+    @pool_call
+    def unbind(self, bands: Sequence[Freeing], entries: Sequence[tuple[torch.Tensor, int]] = ()) -> None:
+        """Free each band's runs and write its new lists. Then set `entries`, which the runs may read, to -1."""
+        records, runs, work = b"", array("q"), 0
+        alive = [tensor for freeing in bands for tensor in freeing.runs.tensors]
+        for band, own, old_ids, ids, old_holes, holes in bands:
+            lists = _free_list(old_ids, ids), _free_list(old_holes, holes)
+            counts = band.page_size, len(own.words) // 3, own.num_pages
+            records += pack_words((band.words, band.claims.data_ptr(), *counts, *lists))
+            runs.extend(own.words)
+            work += own.num_pages + (lists[0][1] + lists[1][1]) // ops.WORDS_PER_ITEM
+        self._device.order()
+        if self._device.changed_stream:
+            self._device.keep_alive(alive)
+        address = self._device.upload(records + runs.tobytes() + _addresses(entries))
+        first_run = address + len(records)
+        self._launch(
+            ops.unbind, self._view, address, len(bands), first_run, first_run + 8 * len(runs), len(entries), work
+        )
+
+    @pool_call
+    def rebind(self, band: BandTables, old: range, new: range, num_live: int) -> tuple[torch.Tensor, ...]:
+        """Bind the `num_live` pages in the span `old` to pages in `new`, where those that lie in both stay.
+
+        Returns the pages to copy from and those to copy to, both padded with page 0, and the holes that are left.
+        """
+        first, end = min(old.start, new.start), max(old.stop, new.stop)
+        if not (first > 0 and end <= band.words.num_physical and 0 <= num_live <= len(new)):
+            raise ValueError(f"{num_live} pages cannot move from {old} to {new}, of {band.words.num_physical}")
+        shared = max(min(old.stop, new.stop) - max(old.start, new.start), 0)
+        max_moves, num_holes = min(num_live, len(old) - shared), len(new) - num_live
+        sources, targets, holes = self._empty(max_moves), self._empty(max_moves), self._empty(num_holes)
+        self._launch(
+            ops.rebind,
+            self._view,
+            *(band.words, first, end, new.start, new.stop),
+            *(sources.data_ptr(), targets.data_ptr(), max_moves, holes.data_ptr(), num_holes),
+        )
+        return sources, targets, holes
+
+    def zeroer(self, buffer: torch.Tensor) -> Callable[[torch.Tensor], None]:
+        """A function that zeroes rows of a contiguous matrix, on the current stream and behind no other.
+
+        A state can be many megabytes, so each row is cut into lines for the marker kernel's blocks to share.
+        """
+        (num_rows, width), size = buffer.shape, buffer.element_size()
+        lines, rest = divmod(width, _LINE)
+        parts = [(0, lines, _LINE)] * bool(lines) + [(lines * _LINE, 1, rest)] * bool(rest)
+        described = [
+            ops.Buffer(buffer.data_ptr() + start * size, num_rows, width, count, length, length, 1, size, 0, -1)
+            for start, count, length in parts
+        ]
+        records = self._core.state.allocate(len(parts) * len(ops.Buffer._fields), torch.int64)
+        records.copy_(torch.tensor(described, device="cpu").flatten())
+        weights = ops.Weights(slot_elements=width)
+
+        def zero(rows: torch.Tensor) -> None:
+            index, count, rows = vector(self._device, "rows", rows)
+            if count:
+                self._launcher.launch(ops.fill_slots, weights, (records.data_ptr(), len(parts), index, count))
+
+        return zero
+
+
+def _placement(placed: Placed) -> ops.Placement:
+    band, holes, backwards, fresh = placed
+    index, count = _NOTHING, 0
+    if holes is not None:
+        count = holes.numel()
+        index = ops.Index(holes.data_ptr() + 8 * (count - 1) * backwards, (-8 if backwards else 8) | 1)
+    return ops.Placement(band.words, index, count, fresh.start, fresh.step, band.page_words)
+
+
+def _free_list(old: torch.Tensor | None, new: torch.Tensor) -> tuple[int, int, int]:
+    return (0, 0, new.data_ptr()) if old is None else (old.data_ptr(), old.numel(), new.data_ptr())
+
+
+def _addresses(entries: Sequence[tuple[torch.Tensor, int]]) -> bytes:
+    return array("q", [tensor.data_ptr() + 8 * offset for tensor, offset in entries]).tobytes()
