@@ -1,0 +1,101 @@
+"""The frees of a free group, which wait for one launch.
+
+The queue is empty outside a group. Inside one, it is launched before anything reads what it will change: the free
+lists, the counts, a window's tables or a queued row of the request table.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from fusedpool.pools.bands import BandPool, Runs
+from fusedpool.sglang.frees import Watched
+
+
+class ChainQueue(Watched):
+    def __init__(self, pool: BandPool, chain: Any, table: torch.Tensor) -> None:
+        self.pool, self.device = pool, pool._device
+        super().__init__()
+        self.page_size: int = chain.page_size
+        self._chain, self._address, self._width = chain, table.data_ptr(), table.shape[1]
+        self._num_bytes = table.nbytes
+        self._runs: dict[Any, Runs] = {}  # by band
+        self._rows: dict[int, list[tuple[Runs, int, int, int]]] = {}  # where each run's words are, its start and end
+        self._entries: list[tuple[torch.Tensor, int]] = []
+        self._insert: tuple[int, Any] | None = None
+
+    def add(self, bands: Iterable[Any], slots: torch.Tensor, step: int = 1, *, owned: bool) -> None:
+        """Free the page of every `step`th slot. Unless they are `owned`, the caller may overwrite them at once."""
+        grouped, offset = self._chain.free_group is not None, slots.data_ptr() - self._address
+        if slots.ndim == 1 and 0 <= offset < self._num_bytes and step == self.page_size and slots.stride(0) == 1:
+            row, start = divmod(offset // 4, self._width)
+            for band in bands:
+                self._add_range(band, row, start, start + slots.numel())
+        else:
+            if slots.ndim != 1 or (grouped and not owned):
+                slots, step = slots.flatten()[::step].clone(), 1
+            for band in bands:
+                self._runs_of(band).add(slots, step)
+        if not grouped:
+            self.flush()
+
+    def evict(self, ranges: Iterable[tuple[int, int, int]]) -> None:
+        """Queue the window's pages of each (row, start, end). The caller launches them."""
+        window = self._chain.swa_attn_allocator
+        for row, start, end in ranges:
+            self._add_range(window, row, start, end)
+
+    def release_entry(self, band: Any, own: tuple[torch.Tensor, int], copy: tuple[torch.Tensor, int]) -> None:
+        """Free the slot in an entry of a request's ping-pong buffer, and empty that entry and the table's copy."""
+        self._runs_of(band).add_at(own[0].data_ptr() + 8 * own[1], 8 | 1, 1)
+        self._entries += own, copy
+        if self._chain.free_group is None:
+            self.flush()
+
+    def expect_insert(self, row: int, insert: Any) -> None:
+        """Note that `insert.value` is about to be the prefix cache's own copy of `row`, which is then rewritten."""
+        self._insert = (row, insert)
+
+    def before_write(self, index: Any) -> None:
+        """Call before `table[index]` is written."""
+        if self._rows:
+            row = index[0] if isinstance(index, tuple) else index
+            if not isinstance(row, int) or (row in self._rows and not self._read_from_copy(row)):
+                self.flush()
+
+    def flush(self) -> None:
+        if not (self._runs and self.on_scheduler_thread()):
+            return
+        queued, entries = self._runs, self._entries
+        self.forget()
+        lists = [band.make_room(runs) for band, runs in queued.items()]
+        self.pool.unbind(lists, entries)
+        for band, freeing in zip(queued, lists, strict=True):
+            band.take_back(freeing)
+
+    def forget(self) -> None:
+        self._runs, self._rows, self._entries, self._insert = {}, {}, [], None
+
+    def _runs_of(self, band: Any) -> Runs:
+        if (runs := self._runs.get(band)) is None:
+            runs = self._runs[band] = Runs()
+        return runs
+
+    def _add_range(self, band: Any, row: int, start: int, end: int) -> None:
+        runs, size = self._runs_of(band), self.page_size
+        self._rows.setdefault(row, []).append((runs, len(runs.words), start, end))
+        runs.add_at(self._address + 4 * (row * self._width + start), 4 * size, -((start - end) // size))
+
+    def _read_from_copy(self, row: int) -> bool:
+        """Point what is queued for `row` at the prefix cache's copy, which saves a launch for each prefill."""
+        if self._insert is None:
+            return False
+        (inserted_row, insert), self._insert = self._insert, None
+        copy = insert.value
+        if inserted_row != row or copy is None or any(end > len(copy) for *_, end in self._rows[row]):
+            return False
+        for runs, place, start, _ in self._rows.pop(row):
+            runs.words[place : place + 2] = copy.data_ptr() + 8 * start, 8 * self.page_size | 1
+            runs.tensors.append(copy)
+        return True

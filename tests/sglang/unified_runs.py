@@ -1,0 +1,208 @@
+"""Engine runs on unified memory, and the launches of each event in them."""
+
+import json
+import sys
+from collections import Counter, defaultdict
+from functools import partial
+from itertools import count as counter
+from types import SimpleNamespace
+
+from tests.sglang import client, marked_model
+from tests.sglang.engines import around
+from tests.sglang.forked import STRICT_CHECKS, run_forked
+from tests.sglang.runs import LAZY, lines_of
+
+# SGLang's one model with all three kinds needs a GPU. This is the Mamba model, whose first layer keeps a window too.
+_WITH_WINDOW = {"is_hybrid_swa": True, "hybrid_layer_pattern": [1, 0], "sliding_window": marked_model.WINDOW}
+MODELS = {
+    "window": ("swa", {}),
+    "state": ("gdn", LAZY),
+    "window+state": ("gdn", {**LAZY, "json_model_override_args": json.dumps(_WITH_WINDOW)}),
+}
+_GPU_PATHS = ("sglang.kernels.ops.memory.", "sglang.kernels.ops.kvcache.")
+
+
+def serve(kinds, *scripts, count=8, new=40, stock=False, real=False, counted=False, plant=None, env=None, **server):
+    """A run on the marked model, or on the `real` one, whose every answer is right."""
+    model, options = MODELS[kinds]
+    server = {"page_size": 16, "enable_unified_memory": True, "attention_backend": "triton", **options, **server}
+    env = {
+        "FUSEDPOOL_DISABLE" if stock else "FUSEDPOOL_STRICT": "1",
+        "SGLANG_SWA_EVICTION_INTERVAL": "16",
+        "SGLANG_ENABLE_RUNNING_REQS_CHECK": "1",
+        # These are there to stop a server whose count is wrong, and launch by themselves.
+        **({} if plant or counted else {**STRICT_CHECKS, "SGLANG_INVARIANT_CHECK": "2"}),
+        **(env or {}),
+    }
+    prepare = partial(_prepare, kinds, real, counted, plant)
+    result, log = run_forked(client.serve, model, scripts, count, new, server, 0, prepare, env=env)
+    run = SimpleNamespace(**result, lines=lines_of(log), rank=result["ranks"][0])
+    assert run.matched == len(run.outputs) >= count
+    decisions = [line.partition(":")[0] for line in run.lines if "active" in line]
+    assert decisions == ["fusedpool inactive" if stock else "fusedpool active"] * len(run.ranks)
+    assert not run.rank["padding_cached"] and bool(run.rank.get("faults")) == bool(plant)
+    return run
+
+
+class DecodeKernel:
+    """SGLang's, which takes Triton's interpreter a program for each request."""
+
+    def __getitem__(self, grid):
+        def launch(lens, last, free_pages, out, page_size):
+            fresh = lens.numpy() % page_size == 1
+            out.numpy()[:] = last.numpy() + 1
+            out.numpy()[fresh] = free_pages.numpy()[: fresh.sum()] * page_size
+
+        return launch
+
+
+class _Client(client.Client):
+    def alike(self):
+        """All reach each event in the same step."""
+        self.generate([self.tokens(49) for _ in range(self.count)])
+
+    def hopeful(self):
+        """From here on requests might stop early, so SGLang admits more than will fit. None does stop."""
+        self.sampling = {**self.sampling, "ignore_eos": False}
+
+
+def _prepare(kinds, real, counted, plant):
+    from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
+    from sglang.srt.managers.schedule_batch import ScheduleBatch
+    from sglang.srt.mem_cache.kv.alloc import band, chain
+    from sglang.srt.mem_cache.prefill_budget import ChainPrefillBudget
+
+    def with_whole_window(prepare, backend, batch):
+        """This back end's decode reads one token fewer of the window than transformers does."""
+        lengths = backend.window_lengths
+        backend.window_lengths = {name: n + batch.forward_mode.is_decode() for name, n in lengths.items()}
+        prepare(backend, batch)
+        backend.window_lengths = lengths
+
+    def noting(name, method, *args, **kwargs):
+        calls[name] += 1
+        return method(*args, **kwargs)
+
+    def debiting(reserve, *args, **kwargs):
+        calls["states debited"] += kwargs.get("state_slots", 0)
+        return reserve(*args, **kwargs)
+
+    def decoding(prepare, batch):
+        prepare(batch)
+        for req, length in zip(batch.reqs, batch.seq_lens_cpu.tolist(), strict=True):
+            if held := req.kv.mamba_ping_pong_empty:  # With overlap, a boundary's result comes a step later.
+                place = "at a boundary" if length % LAZY["mamba_track_interval"] < 2 else "elsewhere"
+                calls[f"checkpoints {place}"] = max(calls[f"checkpoints {place}"], held.count(False))
+
+    calls, events = Counter(), dict
+    around(ChainPrefillBudget, "reserve", debiting)
+    around(ScheduleBatch, "prepare_for_decode", decoding)
+    around(band.Band, "_move_pages", partial(noting, "moves"))
+    around(band.Band, "_topmost_survivor", partial(noting, "walks"))
+    around(band.FloatBand, "relocate_into", partial(noting, "walks"))
+    around(client, "_audit", lambda audit, scheduler: {**audit(scheduler), "calls": calls, "events": events()})
+    client.Client = _Client
+    if real:
+        around(TritonAttnBackend, "init_forward_metadata", with_whole_window)
+    else:
+        marked_model.install()
+        client.count_matches = lambda model, answers: marked_model.count_matches(kinds, answers)
+        chain.alloc_decode_kernel = DecodeKernel()
+    if counted:
+        events = _count_launches()
+    if plant:
+        plant()
+
+
+def free_twice(method, nth):
+    """Plant a bug: the `nth` call of this method of the queue or the storage that frees anything is made twice."""
+    from fusedpool.sglang.unified.frees import ChainQueue
+    from fusedpool.sglang.unified.storage import ChainStorage
+
+    calls = counter(1)
+
+    def faulty(free, owner, *args, **kwargs):
+        for _ in range(1 + (args[0] != [] and next(calls) == nth)):
+            free(owner, *args, **kwargs)
+
+    around(ChainQueue if hasattr(ChainQueue, method) else ChainStorage, method, faulty)
+
+
+def _count_launches():
+    """Gives a function for the most that each event has launched in one step. An inner event is counted apart."""
+    import torch
+    from sglang.srt.managers import schedule_batch
+    from sglang.srt.managers.scheduler import Scheduler
+    from sglang.srt.mem_cache.kv.alloc import chain as chain_module
+    from sglang.srt.mem_cache.kv.alloc.band import Band
+    from torch.utils._python_dispatch import _disable_current_modes
+    from triton.runtime.jit import KernelInterface
+
+    from fusedpool.bench.counting import OperatorCounter
+    from fusedpool.bench.trial import Counts
+    from fusedpool.runtime.launcher import Launcher
+
+    most, step, events = {}, defaultdict(Counts), []
+
+    def launching(launch, *args, **kwargs):
+        if events:
+            step[events[-1]].launches += 1
+        with _disable_current_modes():  # The interpreter's own copies are no launches.
+            return launch(*args, **kwargs)
+
+    def watch(event, method, *args, **kwargs):
+        if event == "frees" and events:
+            return method(*args, **kwargs)
+        on_host = [args[0].seq_lens_cpu] if event == "decode" else []
+        events.append(event)
+        try:
+            with _disable_current_modes(), OperatorCounter(step[event], on_host):
+                return method(*args, **kwargs)
+        finally:
+            events.pop()
+
+    def next_step(next_batch, scheduler, *args, **kwargs):
+        if not most:  # By now the plugin has put in its own hooks and classes, so these go around them.
+            chain = scheduler.token_to_kv_pool_allocator
+            for event, owner, name in (
+                ("decode", schedule_batch, "alloc_for_decode"),
+                ("eviction", schedule_batch.ScheduleBatch, "maybe_evict_swa"),
+                ("boundary", schedule_batch.ScheduleBatch, "_alloc_tracking_slots"),
+                ("move", type(chain), "_lay_out"),
+                ("move", type(chain), "_pack_ends_on_device"),
+                ("sort", Band, "_sorted_free_phys_pages"),
+                ("frees", type(chain.storage), "release_tracking_slot"),
+                ("frees", type(chain.storage), "release_state"),
+                ("frees", type(chain.storage), "advance"),
+                ("frees", type(scheduler.tree_cache), "free_kv_row"),
+                ("frees", type(chain), "free_group_end"),
+            ):
+                around(owner, name, partial(watch, event))
+            around(chain.storage, "release_tracking_slot", partial(naming, "old checkpoints"))
+            around(chain.storage, "release_row", partial(naming, "finish"))
+            most["syncs"] = 0
+        end_step()
+        return next_batch(scheduler, *args, **kwargs)
+
+    def end_step():
+        name = next((name for name in ("finish", "old checkpoints") if step.pop(name, None)), "other frees")
+        for event, counts in step.items():
+            event = name if event == "frees" else event
+            most[event] = max(most.get(event, 0), counts.launches)
+            most["syncs"] += counts.host_syncs
+        step.clear()
+        return most
+
+    def naming(name, method, *args, **kwargs):
+        step[name] = True
+        return method(*args, **kwargs)
+
+    for kernel in (KernelInterface, type(chain_module.alloc_decode_kernel)):
+        around(kernel, "__getitem__", lambda with_grid, *args: partial(launching, with_grid(*args)))
+    around(Launcher, "launch", launching)
+    around(Scheduler, "get_next_batch_to_run", next_step)
+    # SGLang's table kernels have slower forms for CPU tensors. Send them down the GPU's path.
+    torch.Tensor.is_cuda = property(
+        lambda _: bool(events) and sys._getframe(1).f_globals["__name__"].startswith(_GPU_PATHS)
+    )
+    return end_step
