@@ -16,7 +16,6 @@ from sglang.srt.runtime_context import get_server_args
 _DISAGGREGATED = "disaggregation needs sorted and guarded page reuse"
 # Server arguments that, when set, bring code which frees, or writes the request table, where no hook sees it.
 UNCOVERED_OPTIONS = {
-    "enable_unified_memory": "SGLang's unified memory has an allocator of its own",
     "enable_pd_role_switch": _DISAGGREGATED,
     "enable_hisparse": "HiSparse has an allocator of its own",
     "enable_lmcache": "LMCache is not covered",

@@ -154,14 +154,15 @@ HOOKS: dict[str, Method] = {
 _installed: set[str] = set()
 
 
-def install() -> str | None:
+def install(more: dict[str, Method] | None = None) -> str | None:
     """Apply every hook, once. Names one that did not take: SGLang only logs that, or skips a target already hooked."""
-    before = {target: _resolve(target) for target in HOOKS if target not in _installed}
+    hooks = HOOKS | (more or {})
+    before = {target: _resolve(target) for target in hooks if target not in _installed}
     for target in before:
-        HookRegistry.register(target, HOOKS[target], HookType.AROUND, source=HookSource(NAME, NAME))
+        HookRegistry.register(target, hooks[target], HookType.AROUND, source=HookSource(NAME, NAME))
     HookRegistry.apply_hooks()
     _installed.update(target for target, method in before.items() if _resolve(target) is not method)
-    return next((f"the hook on {target} did not take" for target in HOOKS if target not in _installed), None)
+    return next((f"the hook on {target} did not take" for target in hooks if target not in _installed), None)
 
 
 def _resolve(target: str) -> object:

@@ -25,6 +25,7 @@ from fusedpool.sglang.vote import Undecided, agree
 
 if TYPE_CHECKING:
     from fusedpool.sglang.takeover import Takeover
+    from fusedpool.sglang.unified.takeover import ChainTakeover
 
 logger = logging.getLogger("fusedpool")
 
@@ -73,23 +74,26 @@ def activate(built: Any, configurator: Any, *_: Any, **__: Any) -> None:
     logger.info("fusedpool active: %s", takeover.describe())
 
 
-def _prepare(built: Any, configurator: Any) -> "Takeover":
+def _prepare(built: Any, configurator: Any) -> "Takeover | ChainTakeover":
     from fusedpool.pools.selfcheck import check_backend
     from fusedpool.sglang import coverage, hooks
     from fusedpool.sglang.takeover import Takeover
+    from fusedpool.sglang.unified.hooks import HOOKS as UNIFIED_HOOKS
+    from fusedpool.sglang.unified.takeover import ChainTakeover, uncovered_chain
 
     allocator, requests = built.token_to_kv_pool_allocator, built.req_to_token_pool
     backend = os.environ.get(BACKEND) or "auto"
+    shared = allocator.pools_share_memory
     if reason := (
         coverage.uncovered_options()
-        or coverage.uncovered_pools(allocator, requests)
+        or (uncovered_chain if shared else coverage.uncovered_pools)(allocator, requests)
         or coverage.uncovered_model(configurator.model_config, allocator.page_size)
     ):
         raise SteppedAside(reason)
     if difference := check_backend(requests.req_to_token.device, backend):
         raise SteppedAside(f"a kernel failed its check: {difference}")
-    takeover = Takeover(allocator, requests, backend)
-    if reason := hooks.install():
+    takeover = (ChainTakeover if shared else Takeover)(allocator, requests, backend)
+    if reason := hooks.install(UNIFIED_HOOKS if shared else None):
         raise SteppedAside(reason)
     return takeover
 

@@ -17,6 +17,8 @@ _STEPS_BETWEEN_METRICS = 32
 
 def queues_of(allocator: Any) -> list[Watched]:
     """The KV pool's queue and the state pool's, or none where stock serves."""
+    if allocator.pools_share_memory and hasattr(allocator, "frees"):
+        return [allocator.frees]  # Unified memory has one for all kinds of page.
     if not isinstance(allocator, Adapter):
         return []
     slots = allocator.state_slots
@@ -32,7 +34,8 @@ class Rank:
         reserves = (
             allocator.has_window_pool and scheduler.tree_cache.supports_swa() and not switched_on(DISABLE_RESERVE)
         )
-        self.admission = Admission(scheduler) if reserves else None
+        # On unified memory, SGLang's own admission leaves running requests their growth.
+        self.admission = Admission(scheduler) if reserves and not allocator.pools_share_memory else None
         self._scheduler = scheduler
         self._metrics = Metrics() if get_observability().enable_metrics else None
         self._published = -1, 0  # the step, and if it was idle, a count that rises with each fault

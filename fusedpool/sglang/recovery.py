@@ -110,6 +110,8 @@ class Recovery:
                 harmful -= {Fault.EXHAUSTED, Fault.NOT_HELD}  # A row that grows on padding is not held.
             # State slots are taken between steps too, and pass from request to cache to request.
             self._reset_due |= bool(harmful)
+            # Unified memory's counts are the lengths of its free lists, where a faulty free has left padding.
+            self._reset_due |= bool(alarms) and self._scheduler.token_to_kv_pool_allocator.pools_share_memory
 
     def _spoil_steps(self, alarm: Alarm) -> None:
         for step in self._steps:

@@ -66,12 +66,6 @@ def test_streaming_sessions_on_a_lazy_mamba_model_leak_nothing():
     assert (len(run.outputs), run.aborted) == (9, 13) and run.cached
 
 
-def test_unified_memory_is_left_to_stock():
-    options = {"enable_unified_memory": True, "attention_backend": "triton", **LAZY}
-    run = serve("gdn", "turns", count=4, new=8, active=False, **options)
-    assert run.lines == ["fusedpool inactive: SGLang's unified memory has an allocator of its own"]
-
-
 def test_a_window_model_serves_with_the_radix_cache_off():
     assert serve("swa", "turns", new=60, disable_radix_cache=True, **TIGHT).cached == 0
 

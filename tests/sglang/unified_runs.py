@@ -69,6 +69,7 @@ class _Client(client.Client):
 def _prepare(kinds, real, counted, plant):
     from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
     from sglang.srt.managers.schedule_batch import ScheduleBatch
+    from sglang.srt.managers.scheduler import Scheduler
     from sglang.srt.mem_cache.kv.alloc import band, chain
     from sglang.srt.mem_cache.prefill_budget import ChainPrefillBudget
 
@@ -94,7 +95,14 @@ def _prepare(kinds, real, counted, plant):
                 place = "at a boundary" if length % LAZY["mamba_track_interval"] < 2 else "elsewhere"
                 calls[f"checkpoints {place}"] = max(calls[f"checkpoints {place}"], held.count(False))
 
+    def arriving(add_to_queue, scheduler, req, *args, **kwargs):
+        """SGLang does this when it falls idle, and whether it does so between two turns depends on timing."""
+        if not req.retraction_count:
+            scheduler.new_token_ratio_tracker.reset()
+        return add_to_queue(scheduler, req, *args, **kwargs)
+
     calls, events = Counter(), dict
+    around(Scheduler, "_add_request_to_queue", arriving)
     around(ChainPrefillBudget, "reserve", debiting)
     around(ScheduleBatch, "prepare_for_decode", decoding)
     around(band.Band, "_move_pages", partial(noting, "moves"))

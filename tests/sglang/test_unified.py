@@ -1,0 +1,112 @@
+"""Unified memory in a real engine. Every run is active under FUSEDPOOL_STRICT, and every token of it is right."""
+
+import json
+from functools import partial
+
+import pytest
+
+from tests.sglang.runs import TWO_RANKS
+from tests.sglang.unified_runs import MODELS, free_twice, serve
+
+pytestmark = pytest.mark.sglang
+
+TIGHT = {
+    "max_total_tokens": 640,
+    "max_mamba_cache_size": 24,
+    "swa_full_tokens_ratio": 0.3,
+    "schedule_conservativeness": 0.1,
+    "chunked_prefill_size": 64,
+}
+
+
+def outcome(run):
+    return run.outputs, run.rank["steps"], run.retractions, run.cached
+
+
+@pytest.mark.parametrize("kinds", ["window", "state"])
+def test_a_real_model_gives_transformers_tokens(kinds):
+    assert serve(kinds, "alike", count=2, new=18, real=True).rank["launches"]
+
+
+@pytest.mark.parametrize("kinds", MODELS)
+def test_a_tight_pool_serves_as_stock_does_with_no_walk_over_pages(kinds):
+    ours, stock = (serve(kinds, "hopeful", "turns", new=90, stock=stock, **TIGHT) for stock in (False, True))
+    assert outcome(ours) == outcome(stock) and ours.retractions and ours.cached
+    assert ours.rank["calls"]["moves"] and "walks" not in ours.rank["calls"]
+    assert "walks" in stock.rank["calls"] or kinds != "window+state"  # With two bands, stock walks only when idle.
+    assert ours.rank["host_syncs"] == 0
+
+
+@pytest.mark.parametrize(
+    ("kinds", "options"),
+    [
+        ("window+state", {"enable_mixed_chunk": True}),
+        ("window+state", {"mamba_radix_cache_strategy": "extra_buffer", "disable_overlap_schedule": True}),
+        ("state", {"mamba_radix_cache_strategy": "no_buffer", "disable_overlap_schedule": True, "page_size": 1}),
+        ("window", {"page_size": 1}),
+        ("window", {"disable_radix_cache": True}),
+    ],
+    ids=["mixed chunks", "eager, no overlap", "no buffer", "page 1", "no cache"],
+)
+def test_aborts_and_retractions_leak_nothing(kinds, options):
+    run = serve(kinds, "hopeful", "aborts", "turns", new=70, **TIGHT | options)
+    assert run.aborted == 12
+
+
+def test_streaming_sessions_leak_nothing():
+    run = serve("window+state", "sessions", count=3, new=30, enable_streaming_session=True)
+    assert (len(run.outputs), run.aborted) == (9, 1) and run.cached
+
+
+def test_two_ranks_recover_from_a_double_free_in_step():
+    run = serve("window", "turns", tp_size=2, env=TWO_RANKS, plant=partial(free_twice, "evict", 2))
+    assert [(rank["resets"], rank["steps"]) for rank in run.ranks] == [(1, run.rank["steps"])] * 2
+
+
+def test_two_pipeline_stages_keep_the_same_pages():
+    layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    model = {"json_model_override_args": json.dumps(layers), "load_format": "dummy"}
+    run = serve("window", "hopeful", "turns", new=60, pp_size=2, env=TWO_RANKS, **model, **TIGHT)
+    assert len(run.ranks) == 2 and all(rank["calls"]["moves"] for rank in run.ranks)
+
+
+def test_a_lazy_request_is_debited_once_and_holds_a_second_checkpoint_only_at_a_boundary():
+    calls = serve("state", "burst", new=70, chunked_prefill_size=64).rank["calls"]
+    assert calls["states debited"] == 8 * 2  # a working slot and a checkpoint, though each prompt takes two passes
+    assert (calls["checkpoints elsewhere"], calls["checkpoints at a boundary"]) == (1, 2)
+
+
+def test_a_burst_leaves_room_to_decode():
+    """SGLang's own admission does it here. On static pools, stock retracts 15 of these."""
+    pool = {"max_total_tokens": 4096, "swa_full_tokens_ratio": 0.1, "chunked_prefill_size": 256}
+    run = serve("window", "hopeful", "burst", count=40, new=24, max_running_requests=48, **pool)
+    assert run.retractions == 0 and 8 < run.rank["peak_batch"] < 40
+
+
+def test_each_event_launches_as_much_for_256_requests_as_for_8():
+    def events(count):
+        pool = {"max_total_tokens": 1 << 15, "swa_full_tokens_ratio": 1, "max_mamba_cache_size": 1280}
+        wide = {"max_running_requests": 256, "chunked_prefill_size": 1 << 14, "max_prefill_tokens": 1 << 14}
+        run = serve("window+state", "alike", count=count, new=50, counted=True, **pool, **wide)
+        assert run.rank["peak_batch"] == count
+        return run.rank["events"]
+
+    ones = dict.fromkeys(("eviction", "decode", "boundary", "old checkpoints", "finish"), 1)
+    for most in (events(8), events(256)):
+        assert most.items() >= (ones | {"syncs": 0}).items()
+        # Which of the three bands have holes to sort, or must move, depends on the layout.
+        assert most["sort"] <= 3 and 0 < most["move"] <= 2 * 3
+
+
+@pytest.mark.parametrize(
+    ("kinds", "method", "nth"),
+    [
+        ("window", "free_units", 2),
+        ("state", "release_entry", 2),
+        ("state", "free_state_slots", 1),
+        ("window+state", "evict", 3),
+    ],
+)
+def test_a_double_free_gives_no_wrong_token(kinds, method, nth):
+    run = serve(kinds, "hopeful", "turns", new=70, plant=partial(free_twice, method, nth), **TIGHT)
+    assert run.rank["faults"]["double_free"] and run.rank["resets"] == 1
