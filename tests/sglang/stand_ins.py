@@ -63,6 +63,19 @@ def transfer_kv_direct(src_layers, dst_layers, src_indices, dst_indices, page_si
         target[dst_indices] = source[src_indices]
 
 
+def transfer_kv_all_layer_direct_lf_pf(src_ptrs, dst_ptrs, src_indices, dst_indices, page_size):
+    """To host buffers of [pages, layers, page size, ...]. The sources are each buffer's layers in turn."""
+    layers = iter(src_ptrs)
+    for host in dst_ptrs:
+        for layer in range(host.shape[1]):
+            host[dst_indices // page_size, layer, dst_indices % page_size] = next(layers)[src_indices]
+
+
+def transfer_kv_per_layer_direct_pf_lf(src_ptrs, dst_ptrs, src_indices, dst_indices, layer_id, page_size):
+    for host, layer in zip(src_ptrs, dst_ptrs, strict=True):
+        layer[dst_indices] = host[src_indices // page_size, layer_id, src_indices % page_size]
+
+
 def install_kernels():
     """Call before SGLang is imported, since it binds these names then."""
     import sgl_cpu_shim
@@ -78,10 +91,13 @@ def install_for(server):
         ngram_worker._is_cpu = False  # Its mask for CPUs is too short for Triton attention, the only one that verifies.
         reconstruct_tree.reconstruct_indices_from_tree_mask = reconstruct_tree.reconstruct_indices_from_tree_mask_triton
     if server.get("enable_hierarchical_cache"):
-        from sglang.srt.mem_cache.pool_host import common, mha
+        from sglang.srt.mem_cache.pool_host import common, mamba, mha
 
         common._cuda_host_register = common._cuda_host_unregister = lambda *args, **kwargs: None
         mha.transfer_kv_direct = transfer_kv_direct
+        for pool in (mha, mamba):
+            pool.transfer_kv_all_layer_direct_lf_pf = transfer_kv_all_layer_direct_lf_pf
+            pool.transfer_kv_per_layer_direct_pf_lf = transfer_kv_per_layer_direct_pf_lf
     if server.get("hicache_storage_backend"):
         import torch
 

@@ -16,7 +16,7 @@ from sglang.srt.session.streaming_session import SessionSlot
 from fusedpool.sglang import mamba
 from tests.sglang import plants
 from tests.sglang.parts import Parts
-from tests.sglang.runs import LAZY, serve
+from tests.sglang.runs import HOST_CACHE, LAZY, serve
 
 pytestmark = pytest.mark.sglang
 
@@ -221,3 +221,8 @@ def test_a_working_slot_that_is_freed_twice_gives_no_wrong_token(strategy):
     plant = partial(plants.release_state_twice, 1)
     run = serve("gdn", "turns", count=6, new=30, env=RETRACTING, prepare=plant, faulty=True, **TIGHT, **strategy)
     assert "double_free" in run.ranks[0]["faults"]
+
+
+def test_the_hierarchical_cache_loads_states_back():
+    host = {**HOST_CACHE, "hicache_mem_layout": "page_first_direct"}
+    assert serve("gdn", "revisits", count=4, new=8, max_total_tokens=768, **TIGHT, **LAZY, **host).loaded_back
