@@ -122,9 +122,9 @@ class KVPool(Pool):
 
     def _release(self, table: torch.Tensor, *columns: Column, evicted: HostInts | None = None) -> None:
         part = RELEASE, *columns, (evicted, None)
-        words, batch = plan(self._device, self._page_size, self._windowed, table, part)
+        table_words, batch = plan(self._device, self._page_size, self._windowed, table, part)
         if batch.num_pages:
-            self._launch(ops.release, self._view, words, batch)
+            self._launch(ops.release, self._view, table_words, batch)
             self._account.credit(batch.num_pages, None if evicted is None else batch.num_peers)
 
     def _step(
@@ -137,7 +137,7 @@ class KVPool(Pool):
     ) -> tuple[torch.Tensor, torch.Tensor] | None:
         """The new slots, and their window slots or else themselves again."""
         parts = _ranges(RELEASE, release, 3 + self._windowed), _ranges(EVICT, evict, 3), (DECODE, rows, new_lens)
-        words, released, evicted, decoded = plan(self._device, self._page_size, self._windowed, table, *parts)
+        table_words, released, evicted, decoded = plan(self._device, self._page_size, self._windowed, table, *parts)
         account, num_pages = self._account, decoded.num_pages
         peers_counted = not released.num_pages or (release is not None and len(release) > 3 and release[3] is not None)
         freed_peers = evicted.num_pages + released.num_peers * peers_counted
@@ -147,13 +147,13 @@ class KVPool(Pool):
         )
         out = self._empty(decoded.num_rows * fused)
         peers = self._empty(len(out)) if self._windowed else out
-        self._launch_step(words, released, evicted, decoded if fused else _NO_BATCH, out, peers)
+        self._launch_step(table_words, released, evicted, decoded if fused else _NO_BATCH, out, peers)
         if released.num_pages or evicted.num_pages:
             account.credit(released.num_pages, freed_peers)
         if not peers_counted:
             account.credit(0, None)
         if not fused:
-            slots = self._take(ops.decode, words, decoded)
+            slots = self._take(ops.decode, table_words, decoded)
             return None if slots is None else (slots, self._peers_of(slots))
         if decoded.num_rows:
             account.debit(num_pages, num_pages)

@@ -110,7 +110,7 @@ class Sessions:
         for holding in running:
             self._check_bounds(holding)
         owners = [
-            Owner([], *([runs] if isinstance(runs, torch.Tensor) else runs for runs in (cached_slots, cached_states))),
+            Owner([], _runs(cached_slots), _runs(cached_states)),
             *(Owner([(h.row, h.start, h.length) for h in group], (), ()) for group in (running, self._idle.values())),
         ]
         return ranges.within("check_leaks", None, check_balances, self._table, self._pages, self._states, owners)
@@ -148,3 +148,8 @@ class Sessions:
             self._pages.release(self._table, rows, starts, ends)
         if self._states is not None:
             self._states.release(rows)
+
+
+def _runs(given: Sequence[torch.Tensor] | torch.Tensor) -> Sequence[torch.Tensor]:
+    """A vector is one run, and a matrix has one in each row."""
+    return list(torch.atleast_2d(given)) if isinstance(given, torch.Tensor) else given

@@ -41,6 +41,7 @@ class StateQueue:
     def __init__(self, pool: StatePool) -> None:
         self.pool, self.device = pool, pool._core.device
         self._rows: dict[int, dict[int, Place]] = {}  # by row, then by entry
+        self._spare = self.device.empty(0)
         self._forget()
 
     def _forget(self) -> None:
@@ -62,7 +63,9 @@ class StateQueue:
         if self._out is not None and len(self._waiting) == len(self._out):
             self.flush()
         if self._out is None:
-            self._out = self.device.empty(4 * self.pool.max_requests)
+            # A cache keeps views of this for as long as it likes, so many flushes share one buffer.
+            room = 4 * self.pool.max_requests
+            self._out = self._spare if len(self._spare) >= room else self.device.empty(2 * room)
         self._waiting.append(place := Place())
         self._change -= 1
         self.pending = True
@@ -86,6 +89,8 @@ class StateQueue:
             self._freed.append(self._leave(place))
         elif place.waits:
             place.waits, place.dropped = False, True
+            if place is self._waiting[-1]:  # A gap would split the launch that takes loose slots.
+                self._waiting.pop()
         else:
             return place.dropped  # One that was dropped has no id that could be freed twice.
         self._change += 1
@@ -93,7 +98,7 @@ class StateQueue:
 
     def free_loose(self, slots: torch.Tensor) -> None:
         """The caller must not overwrite `slots`."""
-        if self._out is not None and slots.untyped_storage().data_ptr() == self._out.data_ptr():
+        if self._out is not None and 0 <= slots.data_ptr() - self._out.data_ptr() < 8 * len(self._waiting):
             self.flush()
         if count := slots.numel():
             self.device.order()
@@ -134,6 +139,7 @@ class StateQueue:
             ranges.within("free_segments", loose, self._free_segments, loose)
         if out is not None:
             self._fill(taker, waiting, out.data_ptr())
+            self._spare = out[len(waiting) :]
 
     def clear(self, num_slots: int) -> None:
         for place in (*self._waiting, *(place for entries in self._rows.values() for place in entries.values())):

@@ -179,9 +179,9 @@ class WindowPool(KVPool):
     ) -> None:
         """Free the window peers of pages `floor(start / P)` up to `floor(end / P)` of each row."""
         part = EVICT, (rows, rows_device), (starts, starts_device), (ends, ends_device)
-        words, batch = plan(self._device, self._page_size, self._windowed, table, part)
+        table_words, batch = plan(self._device, self._page_size, self._windowed, table, part)
         if batch.num_pages:
-            self._launch(ops.evict, self._view, words, batch)
+            self._launch(ops.evict, self._view, table_words, batch)
             self._account.credit(0, batch.num_pages)
 
     @pool_call

@@ -9,6 +9,7 @@ from fusedpool.kernels.ops import STATELESS, Operation, Weights
 from fusedpool.runtime.device import Device, Kernel
 from fusedpool.tuning.settings import Bucket, Setting
 
+# `backends.load_kernel`: for Triton, that is `triton_compiler.load`, which compiles `kernels/triton/OPERATION.py`.
 Load = Callable[[Device, str, Setting], Kernel]
 
 

@@ -77,14 +77,15 @@ class SlotQueue(Watched, StateQueue):
 class SlotAdapter(MambaSlotAllocator):  # type: ignore[misc]
     frees: SlotQueue
     defers = False  # set while the caller is known not to read the slot that it takes
-    leased = False  # set while a batch of checkpoints is made, which ends in a flush
+    defers_copies = False  # set while a batch of checkpoints is made, which ends in a flush
+    leased: list[torch.Tensor]  # taken ahead for such a batch, where each checkpoint must be copied at once
 
     @classmethod
     def adopt(cls, state: Any, pool: StatePool, requests: Any) -> None:
         """Turn SGLang's state storage and its slot allocator, which must have nothing allocated, into adapters."""
         del state.slots.free_slots
         state.__class__, state.slots.__class__ = StateAdapter, cls
-        state.slots.frees = SlotQueue(pool, requests, state)
+        state.slots.frees, state.slots.leased = SlotQueue(pool, requests, state), []
         state.empty_entry = Slot.of(pool.slots.new_full((), -1), Place.nowhere())
 
     @property
@@ -94,7 +95,7 @@ class SlotAdapter(MambaSlotAllocator):  # type: ignore[misc]
         return free
 
     def available_size(self) -> int:
-        return self.frees.available()
+        return self.frees.available() + len(self.leased)
 
     def alloc_group_begin(self, num_reqs: int) -> None:
         """Admission's slots wait for the launch that gives their requests rows, so there is nothing to set aside."""
@@ -103,6 +104,8 @@ class SlotAdapter(MambaSlotAllocator):  # type: ignore[misc]
         pass
 
     def alloc(self, need_size: int) -> torch.Tensor | None:
+        if need_size == 1 and self.leased:
+            return self.leased.pop()
         if need_size > self.frees.available():
             return None
         if need_size == 1 and self.defers:

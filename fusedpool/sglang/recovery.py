@@ -201,6 +201,7 @@ class Recovery:
         for req in scheduler.waiting_queue:
             if req.kv.holds_kv:  # A session's turn borrows its row while it waits.
                 req.detach_kv()
+            req.kv.mamba_pool_idx = req.kv.mamba_cow_src_index = None  # One that was refused may have kept a slot.
         scheduler.tree_cache.reset()
         scheduler.req_to_token_pool.clear()
         scheduler.token_to_kv_pool_allocator.clear()
@@ -223,5 +224,6 @@ def _books_balance(scheduler: Any) -> bool:
             held += stats.mamba_evictable_size + cache.mamba_protected_size()
         for req in checker._requests_owning_rows():
             held += req.kv.holds_mamba + sum(not empty for empty in req.kv.mamba_ping_pong_empty or ())
+        held += sum(req.kv.holds_mamba and not req.kv.holds_kv for req in scheduler.waiting_queue)
         leaks.append(stats.mamba_available_size + held != stats.mamba_capacity)
     return not any(leaks)

@@ -70,17 +70,21 @@ class BatchingStorage(StaticKVStorage):  # type: ignore[misc]
     @contextmanager
     def lease_state_slots(self, sub_pool: str, count: int) -> Iterator[None]:
         slots = self._allocator.state_slots
-        slots.leased = True
+        # A cache with a host tier may read a checkpoint as soon as it has it.
+        slots.defers_copies = not get_memory().enable_hierarchical_cache
+        if not slots.defers_copies and not self.requests.enable_mamba_extra_buffer:
+            slots.leased = [slot[None] for slot in slots.alloc(min(count, slots.available_size()))]
         try:
             yield
         finally:
-            slots.leased = False
+            slots.defers_copies = False
+            while slots.leased:
+                slots.free(slots.leased.pop(), owned=True)
             slots.frees.flush()
 
     def copy_state(self, sub_pool: str, src: torch.Tensor, dst: torch.Tensor) -> None:
         slots = self._allocator.state_slots
-        # A cache with a host tier may read a checkpoint as soon as it has it.
-        if slots.leased and isinstance(dst, Slot) and dst.place.waits and not get_memory().enable_hierarchical_cache:
+        if slots.defers_copies and isinstance(dst, Slot) and dst.place.waits:
             slots.frees.copy_later(src, dst)
         else:
             slots.frees.flush()

@@ -63,6 +63,9 @@ def test_a_lone_tensor_of_cached_slots_is_one_run():
     sessions = Sessions(torch.zeros(1, 8, dtype=torch.int32), pages, states)
     balances = sessions.check_leaks(cached_slots=pages.alloc(12), cached_states=states.alloc(2))
     assert (balances["full"].cached, balances["state"].cached) == (3, 2)
+    pages.clear()
+    rows = torch.stack([pages.alloc(5), pages.alloc(5)])
+    assert Sessions(torch.zeros(1, 8, dtype=torch.int32), pages).check_leaks(cached_slots=rows)["full"].cached == 4
 
 
 @pytest.mark.parametrize("integer", [np.int16, np.uint8, np.uint32, np.int64])

@@ -81,7 +81,10 @@ class Parts:
     def cost(self, call):
         """The launches and syncs of `call` and of whatever it leaves queued."""
         queues, counts = queues_of(self.allocator), Counts()
-        with watch_pools(counts, [queue.pool for queue in queues]), OperatorCounter(counts, [self.requests.req_generation]):
+        with (
+            watch_pools(counts, [queue.pool for queue in queues]),
+            OperatorCounter(counts, [self.requests.req_generation]),
+        ):
             call()
             for queue in queues:
                 queue.flush()

@@ -3,6 +3,7 @@
 import random
 from functools import partial
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 from sglang.srt.session.streaming_session import SessionSlot
 
 from fusedpool.sglang import mamba
+from fusedpool.sglang.recovery import Recovery
 from tests.sglang import plants
 from tests.sglang.parts import Parts
 from tests.sglang.runs import HOST_CACHE, LAZY, serve
@@ -183,6 +185,40 @@ def test_a_full_cache_makes_room_for_a_batch_of_checkpoints_in_one_more_launch(s
                 ours.cached.append(ours.storage.donate_tracking_slot("mamba", req, ours.take()))
 
     assert ours.parts.cost(evicting).launches == 3
+    ours.check()
+
+
+def test_checkpoints_that_the_cache_has_already_cost_no_launch_each(server):
+    ours = Server("no buffer", 64, 16)
+    ours.prefill(["miss"] * 16)
+
+    def half_of_them_known():
+        with ours.storage.lease_state_slots("mamba", 16):
+            for _ in range(8):
+                ours.cached.append(ours.take())
+                ours.storage.free_state_slots("mamba", ours.take())
+
+    assert ours.parts.cost(half_of_them_known).launches == 1
+    ours.check()
+
+
+def test_with_a_host_tier_states_are_copied_at_once_into_slots_taken_together(server, monkeypatch):
+    monkeypatch.setattr("fusedpool.sglang.storage.get_memory", lambda: SimpleNamespace(enable_hierarchical_cache=True))
+    ours = Server("no buffer", 32, 8)
+    ours.prefill(["miss"] * 8)
+    assert (ours.parts.cost(lambda: ours.donate(ours.running)).launches, len(ours.copies)) == (1, 8)
+    with ours.storage.lease_state_slots("mamba", 3):
+        assert ours.slots.available_size() == 16
+    ours.check()
+
+
+def test_a_reset_takes_back_the_slot_that_a_waiting_request_kept(server):
+    ours = Server("lazy", 8, 2)
+    waiting = SimpleNamespace(kv=ReqKvInfo(mamba_pool_idx=ours.slots.alloc(1)[0]))
+    scheduler = MagicMock(waiting_queue=[waiting], token_to_kv_pool_allocator=ours.slots)
+    Recovery._reset(MagicMock(_scheduler=scheduler))
+    assert ours.storage.acquire([waiting])
+    ours.running = [waiting]
     ours.check()
 
 
