@@ -14,6 +14,7 @@ import torch
 from fusedpool.kernels.ops import WORDS_PER_ITEM
 from fusedpool.pools.base import Pool
 from fusedpool.pools.blocks import KVLayout, StateLayout
+from fusedpool.pools.pages import PagePool
 from fusedpool.pools.scratch_bands import ScratchBands
 from fusedpool.pools.selfcheck import device_state
 from fusedpool.pools.state import StatePool
@@ -63,6 +64,8 @@ def forms_of(operation: str, size: int) -> list[Form]:
         return [partial(_bands, operation, size)]
     if operation in _MARKER_VERBS:
         return [partial(_markers, operation, size)]
+    if operation == "sort_free":
+        return [partial(_sorting, size)]
     if operation in _TAKING_VERBS and size > 1:
         return [partial(_zeroing, operation, size)]
     if operation in _ROW_VERBS + _TAKING_VERBS:
@@ -183,6 +186,17 @@ def _on_pool(pool: Pool, call_after_clear: Callable[[], Call]) -> Workload:
 def _states(operation: str, num_rows: int, device: Device, backend: BackendChoice) -> Workload:
     pool = StatePool(3 * num_rows, num_rows, policy="lazy", device=device, backend=backend)
     return _on_pool(pool, partial(_state_call, operation, pool, list(range(num_rows))))
+
+
+def _sorting(size: int, device: Device, backend: BackendChoice) -> Workload:
+    pool, freed = PagePool(size, 1, device=device, backend=backend, ordered=True), _shuffled(size, device)[::2] + 1
+
+    def after_clear() -> Call:
+        pool.alloc(size)
+        pool.free(freed)
+        return pool.sort_free
+
+    return _on_pool(pool, after_clear)
 
 
 def _zeroing(operation: str, size: int, device: Device, backend: BackendChoice) -> Workload:

@@ -113,6 +113,11 @@ def _pages(pool: PagePool | WindowPool, table: torch.Tensor) -> Script:
         pool.free(slots)
 
 
+def _sorting(pool: PagePool) -> Script:
+    pool.sort_free()
+    yield "sort_free", 8 * pool.num_pages  # a status and a ring entry for each page
+
+
 def _markers(buffers: list[torch.Tensor], watch: _Stopwatch) -> Script:
     slots, num_bytes = torch.arange(len(buffers[0])), sum(buffer.nbytes for buffer in buffers)
     fill_slots(buffers, slots, 1, backend=watch)
@@ -163,6 +168,7 @@ def _scripts(watch: _Stopwatch) -> Iterator[tuple[str, Callable[[], Script]]]:
         windowed = WindowPool(num_pages, num_pages, size, device=_touched(), backend=watch)
         yield f"page {size}", partial(_pages, plain, table)
         yield f"page {size} window", partial(_pages, windowed, table)
+    yield "page 1 ordered", partial(_sorting, PagePool(NUM_TOKENS, 1, backend=watch, ordered=True))
     buffers = [torch.zeros(256, 1024, dtype=torch.float16) for _ in range(8)]
     yield "2 kB rows", lambda: _markers(buffers, watch)
     narrow = torch.zeros(PER_ROW_ROWS, 48, dtype=torch.int32)

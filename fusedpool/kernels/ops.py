@@ -271,6 +271,12 @@ def remap(weights: Weights, call: Call, slots: Index, window_slots: Index, count
     return count
 
 
+@_operation(phases=2)
+def sort_free(weights: Weights, call: Call, num_pages: int) -> int:
+    """Put the free ids of a ring of `num_pages` in ascending order, from its head on."""
+    return num_pages
+
+
 # One block does the rows of a state operation, however many. Only zeroing a unified pool's blocks is worth spreading.
 # A server that keeps its own ping-pong order passes `named`, [num_rows]. Then each item means just that entry of its
 # row, a row may come once for each entry, and which checkpoint is newest plays no part.

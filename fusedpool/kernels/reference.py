@@ -107,6 +107,13 @@ def remap(call: Call, slots: Index, window_slots: Index, count: int) -> None:
             pool.map_page(page, peer)
 
 
+def sort_free(call: Call, num_pages: int) -> None:
+    with open_pool(call) as pool:
+        places = [position % num_pages for position in range(pool.pages.counters.head, pool.pages.counters.tail)]
+        for place, page in zip(places, sorted(pool.pages.ids[place] for place in places), strict=True):
+            pool.pages.ids[place] = page
+
+
 def acquire(call: Call, states: States, rows: Index, named: Index, num_rows: int, num_slots: int, out: Pointer) -> None:
     items, wanted = _state_rows(states, rows, named, num_rows), []
     for item in items:

@@ -11,6 +11,7 @@ from fusedpool.kernels.ops import WHOLE, Operation
 from fusedpool.pools.audit import audit_entries, audit_mapping, audit_rings
 from fusedpool.pools.ledger import Ledger
 from fusedpool.pools.mirror import StateRows
+from fusedpool.pools.order import Order
 from fusedpool.pools.rings import Ring, Rings, View
 from fusedpool.pools.stats import PoolStats, RingStats
 from fusedpool.profiles import ranges
@@ -34,9 +35,10 @@ class Core:
         *,
         mapped_slots: int = 0,
         block_bytes: int = 0,
+        ordered: bool = False,
     ) -> None:
         self.device = opened = open_device(device)
-        self.launcher = open_backend(backend, opened, operations)
+        self.launcher = open_backend(backend, opened, (*operations, "sort_free") if ordered else operations)
         opened.warm()
         self.state = state = Rings(opened, capacities, mapped_slots, block_bytes)
         self.window_view: View | None = None
@@ -49,6 +51,7 @@ class Core:
             return opened.begin_read(state.readable)
 
         self.ledger = Ledger(list(capacities.values()), begin_read)
+        self.order = Order(state, self.ledger, self.launcher) if ordered else None
 
     def fetch(self, tensor: torch.Tensor) -> torch.Tensor:
         """A host copy of what the pool's stream leaves in `tensor`. This waits for the device."""

@@ -39,6 +39,7 @@ class Ledger:
         self.capacities = tuple(capacities)
         self.base = list(self.capacities)  # the last credited read, less `net` as it stood when that began
         self.net = [0] * len(self.capacities)  # counted frees less allocations, ever
+        self.num_sorted = list(self.capacities)  # of an ordered pool: ids at the head that are known to ascend
         self._uncounted = [0] * len(self.capacities)  # the stamp of the latest free that only the device can count
         self._credited = 0  # the stamp of the last credited read
         self.read_due: int | None = None  # the tick that starts the next read
@@ -104,6 +105,7 @@ class Ledger:
             if base < self.base[ring]:
                 # The host had counted too much, so an allocation since may have been debited and taken nothing.
                 self.note_uncounted(ring)
+                self.num_sorted[ring] = 0
             self.base[ring] = base
         if fault := read_fault(words, read.epoch, read.tick):
             self._faults.append(fault)
@@ -148,6 +150,8 @@ class Account:
         return self._ledger.fits(self._ring, pages) and (
             self._peer_ring is None or self._ledger.fits(self._peer_ring, peers)
         )
+
+    prepare = fits  # `fits`, as an allocation asks it just before its launch
 
     def debit(self, pages: int, peers: int = 0) -> None:
         ledger = self._ledger

@@ -10,6 +10,7 @@ from fusedpool.kernels.layout import Kind
 from fusedpool.kernels.ops import Batch, Index, Operation
 from fusedpool.pools.base import Core, DeviceChoice, Pool, pool_call
 from fusedpool.pools.ledger import Account
+from fusedpool.pools.order import OrderedAccount
 from fusedpool.pools.rings import View
 from fusedpool.runtime._native import APPEND, DECODE, EVICT, EXTEND, RELEASE, plan, plan_segments, vector
 from fusedpool.runtime.backends import BackendChoice
@@ -37,7 +38,8 @@ class KVPool(Pool):
     def __init__(self, core: Core, view: View) -> None:
         super().__init__(core)
         self._view, self._page_size, self._windowed = view, view.page_size, view.peers is not None
-        self._account = Account(core.ledger, view.pages.number, view.peers.number if view.peers else None)
+        books = core.ledger, view.pages.number, view.peers.number if view.peers else None
+        self._account = OrderedAccount(core.order, *books) if core.order else Account(*books)
 
     @property
     def page_size(self) -> int:
@@ -58,7 +60,7 @@ class KVPool(Pool):
         """`num_tokens` slots on fresh pages, or None if they do not fit."""
         num_tokens = check_count("num_tokens", num_tokens)
         num_pages = -(-num_tokens // self._page_size)
-        if not self._account.fits(num_pages, num_pages):
+        if not self._account.prepare(num_pages, num_pages):
             return None
         out = self._empty(check_count("num_tokens", num_tokens, 0, layout.MAX_ITEMS))
         if num_tokens:
@@ -94,6 +96,13 @@ class KVPool(Pool):
         if num_pages := self._launch_on_segments(ops.free_segments, tensors):
             self._account.credit(num_pages, None)
 
+    @pool_call
+    def sort_free(self) -> None:
+        """Sort the free pages of an ordered pool now, and not when the sorted ones run out."""
+        if not isinstance(self._account, OrderedAccount):
+            raise ValueError("sort_free needs a PagePool or WindowPool that was built with ordered=True")
+        self._account.sort()
+
     def _launch_on_segments(self, op: Operation, tensors: Iterable[torch.Tensor]) -> int:
         if isinstance(tensors, torch.Tensor):
             raise TypeError(f"{op.name} takes a list of tensors; wrap a single run as [run]")
@@ -112,7 +121,7 @@ class KVPool(Pool):
     def _take(self, op: Operation, *args: Any) -> torch.Tensor | None:
         """`args` end in the batch."""
         _, _, _, _, _, num_tokens, num_pages, num_peers = args[-1]
-        if not self._account.fits(num_pages, num_peers):
+        if not self._account.prepare(num_pages, num_peers):
             return None
         out = self._empty(num_tokens)
         if num_tokens:
@@ -191,14 +200,21 @@ class PagePool(KVPool):
     """`num_pages` pages of `page_size` slots. Page ids run from 1, and a slot is `page * page_size + offset`.
 
     Keywords that end in `_device` take device copies of the host sequences; with all of them, nothing is uploaded.
-    With `rows_device`, `rows` may be None.
+    With `rows_device`, `rows` may be None. An `ordered` pool hands out pages by ascending id, not oldest first.
     """
 
     def __init__(
-        self, num_pages: int, page_size: int = 16, *, device: DeviceChoice = "cpu", backend: BackendChoice = "auto"
+        self,
+        num_pages: int,
+        page_size: int = 16,
+        *,
+        device: DeviceChoice = "cpu",
+        backend: BackendChoice = "auto",
+        ordered: bool = False,
     ) -> None:
         page_size = check_count("page_size", page_size, 1)
-        core = Core({"full": check_pages("num_pages", num_pages, page_size)}, PAGE_OPERATIONS, device, backend)
+        capacities = {"full": check_pages("num_pages", num_pages, page_size)}
+        core = Core(capacities, PAGE_OPERATIONS, device, backend, ordered=ordered)
         super().__init__(core, core.state.view(page_size, core.state.rings[0], Kind.FULL))
 
     @classmethod

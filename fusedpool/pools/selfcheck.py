@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterator
+from itertools import chain
 
 import torch
 
@@ -9,6 +10,7 @@ from fusedpool.kernels import layout
 from fusedpool.pools.base import DeviceChoice, Pool
 from fusedpool.pools.blocks import KVLayout, StateLayout
 from fusedpool.pools.faults import PoolFault
+from fusedpool.pools.pages import PagePool
 from fusedpool.pools.scratch_bands import ScratchBands
 from fusedpool.pools.state_queue import StateQueue
 from fusedpool.pools.unified import UnifiedPool
@@ -22,11 +24,19 @@ _PAGE = 8
 _GPU_ROWS, _CPU_ROWS = 700, 12  # The first is enough to take the spread path; the second suits Triton's interpreter.
 
 
-def check_backend(device: DeviceChoice = "cpu", backend: BackendChoice = "auto") -> str | None:
-    """None if `backend` on `device` equals the reference in every result and all state; else where it first differs."""
+def check_backend(device: DeviceChoice = "cpu", backend: BackendChoice = "auto", *, ordered: bool = True) -> str | None:
+    """None if `backend` on `device` equals the reference in every result and all state; else where it first differs.
+
+    A caller with no `ordered` pool need not have that kernel compiled.
+    """
     place = WindowPool(1, 1, device=device, backend=backend).device
     num_rows = _CPU_ROWS if place.type == "cpu" else _GPU_ROWS
     runs = _exercise(device, backend, num_rows), _exercise("cpu", "reference", num_rows)
+    if ordered:
+        runs = (
+            chain(runs[0], _sorting(device, backend, num_rows)),
+            chain(runs[1], _sorting("cpu", "reference", num_rows)),
+        )
     for (operation, found), (_, expected) in zip(*runs, strict=True):
         if found != expected:
             return f"{operation} differs from the reference"
@@ -65,6 +75,15 @@ def _exercise(device: DeviceChoice, backend: BackendChoice, num_rows: int) -> It
     yield from _pages(unified, unified.pages, num_rows)
     bands = ScratchBands(4 * num_rows, 3, 5, device, backend)
     yield from (_seen(operation, bands.pool, *results) for operation, results in bands.exercise())
+
+
+def _sorting(device: DeviceChoice, backend: BackendChoice, num_rows: int) -> Iterator[Observation]:
+    pool = PagePool(8 * num_rows, 1, device=device, backend=backend, ordered=True)
+    slots = pool.alloc(7 * num_rows)
+    assert slots is not None
+    pool.free(slots[::3].flip(0))
+    pool.sort_free()
+    yield _seen("sort_free", pool)
 
 
 def _seen(operation: str, pool: Pool, *results: torch.Tensor | None) -> Observation:

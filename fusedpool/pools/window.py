@@ -37,13 +37,15 @@ class WindowPool(KVPool):
         *,
         device: DeviceChoice = "cpu",
         backend: BackendChoice = "auto",
+        ordered: bool = False,
     ) -> None:
         page_size = check_count("page_size", page_size, 1)
         capacities = {
             "full": check_pages("full_pages", full_pages, page_size),
             "window": check_pages("window_pages", window_pages, page_size),
         }
-        core = Core(capacities, WINDOW_OPERATIONS, device, backend, mapped_slots=(capacities["full"] + 1) * page_size)
+        mapped_slots = (capacities["full"] + 1) * page_size
+        core = Core(capacities, WINDOW_OPERATIONS, device, backend, mapped_slots=mapped_slots, ordered=ordered)
         self._attach(core, page_size)
 
     @classmethod

@@ -33,8 +33,9 @@ class Machine(RuleBasedStateMachine):
         policy=st.sampled_from(["lazy", "eager"]),
         strided=st.booleans(),
         repeats=st.booleans(),
+        ordered=st.booleans(),
     )
-    def build(self, windowed, reckless, size, capacities, unified, policy, strided, repeats):
+    def build(self, windowed, reckless, size, capacities, unified, policy, strided, repeats, ordered):
         self.rig = Rig(self.target, seed=sum(capacities), repeats=repeats and not self.target.slow)
         self.windowed, self.reckless, self.size = windowed, reckless, size
         self.unified, shape = unified, {"table_shape": (ROWS, WIDTH), "strided_table": strided}
@@ -44,11 +45,16 @@ class Machine(RuleBasedStateMachine):
             self.pages, self.states = self.twins.pool.pages, self.twins.pool.states
         else:
             self.twins = Twins(
-                self.rig, WindowPool if windowed else PagePool, *capacities[: 1 + windowed], size, **shape
+                self.rig,
+                WindowPool if windowed else PagePool,
+                *capacities[: 1 + windowed],
+                size,
+                **shape,
+                ordered=ordered,
             )
             self.state_twins = Twins(self.rig, StatePool, capacities[1] // 2, ROWS, policy=policy)
             self.pages, self.states = self.twins.pool, self.state_twins.pool
-        self.tracked, self.donated = set(), []
+        self.tracked, self.donated, self.ordered = set(), [], ordered and not unified
         self.lens, self.evicted, self.loose = [0] * ROWS, [0] * ROWS, []
 
     def call(self, verb, *args, **kwargs):
@@ -155,6 +161,11 @@ class Machine(RuleBasedStateMachine):
             slots = [slot for run in runs for slot in run + run[:2]] + [-1, 0]
             order.shuffle(slots)
             self.call("free", torch.tensor(slots))
+
+    @precondition(lambda self: self.ordered)
+    @rule()
+    def sort_free(self):
+        self.call("sort_free")
 
     @has_window
     @rule(slots=wild_slots)

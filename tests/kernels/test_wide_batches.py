@@ -73,6 +73,28 @@ def test_wide_batches_match_the_reference(rig, page_size):
     exercise(rig, page_size)
 
 
+def exercise_order(rig):
+    """Sorts of rings that are ragged, full and empty, and whose free part wraps round."""
+    rng, capacity = random.Random(0), 5 * rows_for(rig) + 1
+    twins = Twins(rig, WindowPool, capacity, capacity - 7, 1, ordered=True)
+    twins.call("sort_free")
+    held = twins.call("alloc", capacity - 7)
+    twins.call("sort_free")
+    for share in (2, 3):
+        rng.shuffle(held)
+        freed, held = held[: capacity // share], held[capacity // share :]
+        twins.call("free", torch.tensor(freed))
+        taken = twins.call("alloc", len(freed) - 3)
+        assert taken == sorted(taken)
+        held += taken
+    assert twins.call("audit") is None
+
+
+@pytest.mark.parametrize("rig", params(COMPILED), indirect=True)
+def test_wide_sorts_match_the_reference(rig):
+    exercise_order(rig)
+
+
 def exercise_states(rig, policy):
     """Every state verb, on blocks that pages have left dirty."""
     num_rows = rows_for(rig)
@@ -111,6 +133,7 @@ def test_a_phase_launched_twice_does_no_more_than_once(target):
     exercise(rig, page_size=2)
     exercise_states(rig, "lazy")
     exercise_bands(rig, num_pages=40)
+    exercise_order(rig)
     spread = [op for op in OPERATIONS.values() if op.phases > STATELESS]
     assert rig.repeated == {(op.name, phase + 1) for op in spread for phase in range(op.phases)}
     rig.check_guards()

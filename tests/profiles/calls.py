@@ -12,13 +12,13 @@ RANGES = [
     *[("clear", None), ("bind", None), ("rebind", None), ("unbind", None)],
     *[("append", 1), ("evict_segments", 1), ("free", 9), ("free_segments", 0), ("needs", 2), ("acquire", 3)],
     *[("track", 2), ("commit", 2), ("donate", 1), ("held", 4), ("end_sessions", 2), ("release", 2)],
-    *[("release_states", 2), ("tick", None), ("free_pages", None), ("audit", None), ("settle", None)],
-    *[("resize", None), ("clear", None)],
+    *[("release_states", 2), ("sort_free", None), ("tick", None), ("free_pages", None), ("audit", None)],
+    *[("settle", None), ("resize", None), ("clear", None)],
 ]
 
 
 def make_every_call():
-    pool, states = WindowPool(64, 64, page_size=4), StatePool(32, 4, policy="lazy")
+    pool, states = WindowPool(64, 64, page_size=4, ordered=True), StatePool(32, 4, policy="lazy")
     table, buffer = torch.zeros(4, 64, dtype=torch.int32), torch.zeros(260)
     pool.fits(40)
     pool.extend(table, [0, 1, 2], [0, 0, 0], [10, 10, 10])
@@ -50,6 +50,7 @@ def make_every_call():
     sessions.park("a", Holding(row=0, length=12, evicted=4))
     sessions.park("b", Holding(row=1, length=11, evicted=4))
     sessions.close(["a", "b"])
+    pool.sort_free()
     pool.tick()
     pool.full.free_pages()
     pool.audit()

@@ -83,6 +83,7 @@ def test_a_batch_is_at_most_one_upload_and_one_launch_and_never_waits(make_gpu, 
     on_states = state_calls(states, count, "meta", copies)
     calls = batch_calls(pool, count, "meta", gpu.variant, copies) + on_states
     calls += band_calls(gpu.build(ScratchBands, count, PAGE, 4))
+    calls.append(("sort_free", gpu.build(PagePool, 4 * count, PAGE, ordered=True).sort_free, 0))
     assert {operation for operation, _, _ in calls} == set(OPERATIONS)
     in_one_block = {"decode", "step", *(operation for operation, _, _ in on_states)}
     for operation, call, uploads in calls:
