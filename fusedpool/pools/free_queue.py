@@ -34,11 +34,12 @@ class FreeQueue:
         self.pool, self.table, self.page_size, self.device = pool, table, pool.page_size, pool._core.device
         self.sides = (pool.full, pool.window) if isinstance(pool, WindowPool) else (pool,)
         self.uncounted = False  # whether there have been frees that only the device can count
+        self.num_set_aside = 0, 0  # pages of each side
         self._forget()
 
     def _forget(self) -> None:
         self._pending = False
-        self._num_pages = [0, 0]  # counted and not yet launched, on each side
+        self._num_pages = [-self.num_set_aside[0], -self.num_set_aside[1]]  # counted and not yet launched, on each side
         self._runs: dict[Target, list[torch.Tensor]] = {}
         self._loose: dict[Target, list[torch.Tensor]] = {}
         self._releases: list[tuple[int, int, int, int]] = []
@@ -47,6 +48,12 @@ class FreeQueue:
 
     def available(self, side: int = 0) -> int:
         return self.sides[side].available() + self._num_pages[side] * self.page_size
+
+    def set_aside(self, num_pages: int, num_peers: int) -> None:
+        """Leave so many out of `available` from now on, for an allocation that is yet to be launched."""
+        self._num_pages[0] += self.num_set_aside[0] - num_pages
+        self._num_pages[1] += self.num_set_aside[1] - num_peers
+        self.num_set_aside = num_pages, num_peers
 
     def add_run(self, target: Target, slots: torch.Tensor, *, owned: bool = False) -> None:
         """Queue slots that begin a page. Unless they are `owned`, the caller may overwrite them, so they are copied."""
