@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from sglang.srt.disaggregation.decode import DecodeReqToTokenPool, HybridMambaDecodeReqToTokenPool
 from sglang.srt.environ import envs
 from sglang.srt.layers.cp.base import is_cp_sharded_padded
 from sglang.srt.mem_cache.allocator.mamba import MambaSlotAllocator
@@ -13,10 +14,11 @@ from sglang.srt.mem_cache.kv.state_storage import StateStorage
 from sglang.srt.mem_cache.memory_pool import HybridReqToTokenPool, ReqToTokenPool
 from sglang.srt.runtime_context import get_server_args
 
-_DISAGGREGATED = "disaggregation needs sorted and guarded page reuse"
+from fusedpool.sglang import disaggregation
+
 # Server arguments that, when set, bring code which frees, or writes the request table, where no hook sees it.
 UNCOVERED_OPTIONS = {
-    "enable_pd_role_switch": _DISAGGREGATED,
+    "enable_pd_role_switch": "switching between the prefill and decode roles is not covered",
     "enable_hisparse": "HiSparse has an allocator of its own",
     "enable_lmcache": "LMCache is not covered",
     "enable_flexkv": "FlexKV is not covered",
@@ -32,6 +34,8 @@ _COVERED_CLASSES = (
     MambaSlotAllocator,
     ReqToTokenPool,
     HybridReqToTokenPool,
+    DecodeReqToTokenPool,
+    HybridMambaDecodeReqToTokenPool,
     StateStorage,
 )
 _PLAIN_MAPPINGS = ("SWAKVPool", "DeepSeekV4TokenToKVPool")  # KV pools that translate by indexing the mapping
@@ -39,8 +43,8 @@ _PLAIN_MAPPINGS = ("SWAKVPool", "DeepSeekV4TokenToKVPool")  # KV pools that tran
 
 def uncovered_options() -> str | None:
     args = get_server_args()
-    if args.disaggregation_mode != "null":
-        return _DISAGGREGATED
+    if reason := disaggregation.uncovered_options(args):
+        return reason
     if args.dcp_size > 1 or is_cp_sharded_padded():
         return "context-parallel KV sharding is not covered"
     if envs.SGLANG_DEBUG_MEMORY_POOL.get():
@@ -72,8 +76,8 @@ def uncovered_pools(allocator: Any, requests: Any) -> str | None:
     for part in (*sides, requests, slots, allocator.state):
         if part is not None and type(part) not in _COVERED_CLASSES:
             return f"there is no adapter for {type(part).__name__}"
-    if any(side.need_sort for side in sides):
-        return _DISAGGREGATED
+    if reason := disaggregation.uncovered_pools(allocator):
+        return reason
     if any(side.available_size() != side.size - side.size % side.page_size for side in sides) or (
         slots is not None and slots.available_size() != slots.size
     ):

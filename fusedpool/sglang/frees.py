@@ -13,6 +13,8 @@ from fusedpool.pools.pages import PagePool
 from fusedpool.pools.window import WindowPool
 from fusedpool.runtime.device import Device
 
+WRITTEN = torch.empty(0)  # stands for slots that the pool itself writes to the table
+
 
 class Watched:
     """A queue that a scheduler ticks at each step, and whose faults it learns of by alarms."""

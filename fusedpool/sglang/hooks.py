@@ -11,6 +11,7 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookSource, HookType
 
 from fusedpool.sglang import mamba
 from fusedpool.sglang.eviction import evict_decoding, unlock_prompts
+from fusedpool.sglang.frees import WRITTEN
 from fusedpool.sglang.pages import Adapter
 from fusedpool.sglang.rank import Rank
 from fusedpool.sglang.status import NAME
@@ -115,6 +116,8 @@ def free_out_of_window_slots(original: Method, component: Any, req: Any, pre_len
 
 
 def write(original: Method, requests: Any, indices: Any, values: Any) -> None:
+    if values is WRITTEN:
+        return
     if (frees := getattr(requests, "fusedpool_frees", None)) is not None:
         frees.before_write(indices)
     original(requests, indices, values)

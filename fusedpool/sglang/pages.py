@@ -12,6 +12,7 @@ from sglang.srt.mem_cache.allocator.token import TokenToKVPoolAllocator
 
 from fusedpool.pools.free_queue import Target
 from fusedpool.sglang.frees import SchedulerQueue
+from fusedpool.sglang.reuse_guard import ReuseGuard
 from fusedpool.sglang.storage import BatchingStorage
 
 
@@ -128,4 +129,12 @@ class TokenAdapter(_OneSide, TokenToKVPoolAllocator):  # type: ignore[misc]
 
 
 class PagedAdapter(_OneSide, PagedTokenToKVPoolAllocator):  # type: ignore[misc]
-    supports_reuse_guard = False
+    _guard: ReuseGuard | None = None
+
+    @property
+    def supports_reuse_guard(self) -> bool:
+        return bool(self.need_sort) and len(self.frees.sides) == 1  # SGLang guards no window allocator either.
+
+    def set_reuse_guard_event(self, event: Any) -> None:
+        self._guard = self._guard or ReuseGuard(self.frees)
+        self._guard.set_event(event)

@@ -76,7 +76,7 @@ def activate(built: Any, configurator: Any, *_: Any, **__: Any) -> None:
 
 def _prepare(built: Any, configurator: Any) -> "Takeover | ChainTakeover":
     from fusedpool.pools.selfcheck import check_backend
-    from fusedpool.sglang import coverage, hooks
+    from fusedpool.sglang import coverage, disaggregation, hooks
     from fusedpool.sglang.takeover import Takeover
     from fusedpool.sglang.unified.hooks import HOOKS as UNIFIED_HOOKS
     from fusedpool.sglang.unified.takeover import ChainTakeover, uncovered_chain
@@ -90,10 +90,10 @@ def _prepare(built: Any, configurator: Any) -> "Takeover | ChainTakeover":
         or coverage.uncovered_model(configurator.model_config, allocator.page_size)
     ):
         raise SteppedAside(reason)
-    if difference := check_backend(requests.req_to_token.device, backend):
+    if difference := check_backend(requests.req_to_token.device, backend, ordered=allocator.need_sort):
         raise SteppedAside(f"a kernel failed its check: {difference}")
     takeover = (ChainTakeover if shared else Takeover)(allocator, requests, backend)
-    if reason := hooks.install(UNIFIED_HOOKS if shared else None):
+    if reason := hooks.install(UNIFIED_HOOKS if shared else disaggregation.HOOKS if allocator.need_sort else None):
         raise SteppedAside(reason)
     return takeover
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_observability, get_parallel
 
+from fusedpool.sglang.arrivals import Arrivals
 from fusedpool.sglang.frees import Watched
 from fusedpool.sglang.mamba import SlotAdapter
 from fusedpool.sglang.metrics import Metrics
@@ -11,8 +12,10 @@ from fusedpool.sglang.pages import Adapter
 from fusedpool.sglang.recovery import Recovery
 from fusedpool.sglang.reserve import Admission
 from fusedpool.sglang.status import DISABLE_RESERVE, STOP_ON_FAULT, switched_on
+from fusedpool.sglang.transfer_recovery import DecodeRecovery, PrefillRecovery
 
 _STEPS_BETWEEN_METRICS = 32
+_RECOVERIES = {"null": Recovery, "prefill": PrefillRecovery, "decode": DecodeRecovery}
 
 
 def queues_of(allocator: Any) -> list[Watched]:
@@ -30,10 +33,14 @@ class Rank:
         allocator = scheduler.token_to_kv_pool_allocator
         self._queues = queues_of(allocator)
         self.pipelined: bool = get_parallel().pp_size > 1
-        self.recovery = Recovery(scheduler, self._queues, stop_on_fault=switched_on(STOP_ON_FAULT))
+        recovery = _RECOVERIES[scheduler.disaggregation_mode.value]
+        self.recovery = recovery(scheduler, self._queues, stop_on_fault=switched_on(STOP_ON_FAULT))
+        if isinstance(self.recovery, DecodeRecovery):
+            self.arrivals = Arrivals(scheduler, self.recovery.note_taken)
         reserves = (
             allocator.has_window_pool and scheduler.tree_cache.supports_swa() and not switched_on(DISABLE_RESERVE)
         )
+        reserves &= recovery is Recovery  # Nothing grows on a prefill worker, and a decode worker has its own reserve.
         # On unified memory, SGLang's own admission leaves running requests their growth.
         self.admission = Admission(scheduler) if reserves and not allocator.pools_share_memory else None
         self._scheduler = scheduler

@@ -150,11 +150,7 @@ class Recovery:
         if self._reset_due:
             self._spoilt.update(scheduler.running_reqs, scheduler.prefill_launched_reqs, scheduler.chunked_reqs)
             self._retract(batches)
-        # The other micro-batches of a pipeline drop their requests when their own turn comes.
-        others = [*scheduler.running_mbs, *scheduler.last_mbs] if self._pipelined else []
-        if any(req.inflight_steps for req in self._spoilt) or any(
-            req in self._spoilt for batch in others if batch is not None for req in batch.reqs
-        ):
+        if self._in_flight():
             return
         if self._reset_due:
             for req in scheduler.waiting_queue:  # Only admission would end a prefetch, and admission waits for us.
@@ -164,6 +160,13 @@ class Recovery:
             self._reset()
         self._spoilt.clear()
         self.under_way = self._reset_due = False
+
+    def _in_flight(self) -> bool:
+        # The other micro-batches of a pipeline drop their requests when their own turn comes.
+        others = [*self._scheduler.running_mbs, *self._scheduler.last_mbs] if self._pipelined else []
+        return any(req.inflight_steps for req in self._spoilt) or any(
+            req in self._spoilt for batch in others if batch is not None for req in batch.reqs
+        )
 
     def _retract(self, batches: list[Any]) -> None:
         scheduler, spoilt = self._scheduler, self._spoilt

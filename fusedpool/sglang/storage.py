@@ -23,7 +23,8 @@ WINDOW: str = BaseSWAKVPool.WINDOW_SUB_POOL
 
 class BatchingStorage(StaticKVStorage):  # type: ignore[misc]
     def acquire(self, reqs: list[Any]) -> Any:
-        self._allocator.frees.flush()  # A row's next owner may write it behind the table's back, as beam search does.
+        # A row's next owner may write it behind the table's back, as beam search does.
+        self._allocator.frees.before_write(slice(None))
         return super().acquire(reqs)
 
     def take_rows(self, num_rows: int) -> Any:

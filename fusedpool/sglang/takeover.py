@@ -20,11 +20,12 @@ class Takeover:
     def __init__(self, allocator: Any, requests: Any, backend: str = "auto") -> None:
         self._allocator, self._requests = allocator, requests
         page_size, where = allocator.page_size, {"device": requests.req_to_token.device, "backend": backend}
+        kv = {**where, "ordered": allocator.need_sort}  # as a prefill or decode worker asks
         self._kv: PagePool | WindowPool
         if allocator.has_window_pool:
-            self._kv = WindowPool(allocator.size_full // page_size, allocator.size_swa // page_size, page_size, **where)
+            self._kv = WindowPool(allocator.size_full // page_size, allocator.size_swa // page_size, page_size, **kv)
         else:
-            self._kv = PagePool(allocator.size // page_size, page_size, **where)
+            self._kv = PagePool(allocator.size // page_size, page_size, **kv)
         slots = allocator.state_slots
         self._states = None
         if slots is not None:  # SGLang names the entries, so the policy plays no part.

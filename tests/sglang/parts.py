@@ -28,9 +28,10 @@ class Parts:
         rows=8,
         width=64,
         tracking=None,
+        need_sort=False,
         **options,
     ):
-        common = {"dtype": torch.float16, "device": "cpu", "need_sort": False}
+        common = {"dtype": torch.float16, "device": "cpu", "need_sort": need_sort}
         size = full_pages * page_size
         if window_pages:
             kvcache = object.__new__(SWAKVPool)  # with no K or V

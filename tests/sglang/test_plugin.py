@@ -74,7 +74,6 @@ def test_the_environment_can_keep_the_plugin_out(start, monkeypatch, variable, v
 @pytest.mark.parametrize(
     ("option", "value", "words"),
     [
-        ("disaggregation_mode", "decode", "sorted and guarded"),
         ("dcp_size", 2, "context-parallel"),
         *((option, "on", reason) for option, reason in coverage.UNCOVERED_OPTIONS.items()),
     ],
@@ -106,7 +105,6 @@ def subclass(part, **methods):
     [
         (lambda s: setattr(s.parts.allocator, "device", "xpu"), "no kernels for xpu"),
         (lambda s: setattr(s.parts.allocator, "_swa_req_ring", True), "ring per request"),
-        (lambda s: setattr(s.parts.sides[1], "need_sort", True), "sorted and guarded"),
         (lambda s: subclass(s.parts.allocator), "no adapter for Custom"),
         (lambda s: subclass(s.parts.sides[0]), "no adapter for Custom"),
         (lambda s: subclass(s.parts.requests), "no adapter for Custom"),
