@@ -81,12 +81,14 @@ class StateQueue:
 
     def donate(self, place: Place) -> None:
         """Let a slot leave its row, and stay held."""
-        self._donated.append(self._leave(place))
+        entry = self._leave(place)  # first, since its flush starts new lists
+        self._donated.append(entry)
 
     def free(self, place: Place) -> bool:
         """False, with nothing done, if the slot is loose: that takes `free_loose`."""
         if place.row != NO_ROW:
-            self._freed.append(self._leave(place))
+            entry = self._leave(place)
+            self._freed.append(entry)
         elif place.waits:
             place.waits, place.dropped = False, True
             if place is self._waiting[-1]:  # A gap would split the launch that takes loose slots.
