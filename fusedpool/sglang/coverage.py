@@ -15,6 +15,7 @@ from sglang.srt.mem_cache.memory_pool import HybridReqToTokenPool, ReqToTokenPoo
 from sglang.srt.runtime_context import get_server_args
 
 from fusedpool.sglang import disaggregation
+from fusedpool.sglang.unpaired import unpaired_adapter
 
 # Server arguments that, when set, bring code which frees, or writes the request table, where no hook sees it.
 UNCOVERED_OPTIONS = {
@@ -55,8 +56,8 @@ def uncovered_options() -> str | None:
 def uncovered_model(config: Any, page_size: int) -> str | None:
     if config.is_encoder_decoder and page_size > 1:
         return "an encoder-decoder model's positions do not line up with its pages"
-    if any("UnlimitedOCR" in name for name in config.hf_config.architectures or ()):
-        return "Unlimited-OCR writes the request table directly"
+    if any("UnlimitedOCRV2" in name for name in config.hf_config.architectures or ()):
+        return "Unlimited-OCR v2 writes the request table directly"
     return None
 
 
@@ -65,9 +66,13 @@ def uncovered_pools(allocator: Any, requests: Any) -> str | None:
     if (kind := torch.device(allocator.device).type) not in ("cpu", "cuda"):
         return f"there are no kernels for {kind} devices"
     sides = [allocator]
-    if type(allocator) is SWATokenToKVPoolAllocator:
-        if allocator.swa_req_ring:
-            return "the window pool is a ring per request, with no pages"
+    if unpaired_adapter(allocator):
+        if allocator.need_sort:
+            return "all-window models and window rings are not covered on a prefill or decode worker"
+        if allocator.swa_req_ring and allocator.page_size == 1:
+            return "at page size 1, SGLang takes window slots beside a ring per request and never frees them"
+        sides = [allocator.full_attn_allocator]
+    elif type(allocator) is SWATokenToKVPoolAllocator:
         translate = type(allocator.get_kvcache()).translate_loc_from_full_to_swa
         if translate.__qualname__.partition(".")[0] not in _PLAIN_MAPPINGS:
             return f"there is no adapter for {translate.__qualname__}"

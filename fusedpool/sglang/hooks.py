@@ -17,6 +17,7 @@ from fusedpool.sglang.rank import Rank
 from fusedpool.sglang.status import NAME
 from fusedpool.sglang.storage import release_row
 from fusedpool.sglang.swa import WindowAdapter
+from fusedpool.sglang.unpaired import AllWindowAdapter, UnpairedAdapter, would_cache_freed_slots
 
 Method = Callable[..., Any]
 
@@ -78,7 +79,7 @@ def release(original: Method, retirer: Any, req: Any, **kwargs: Any) -> None:
 def maybe_evict_swa(original: Method, batch: Any) -> None:
     allocator, cache = batch.token_to_kv_pool_allocator, batch.tree_cache
     if (
-        isinstance(allocator, WindowAdapter)
+        isinstance(allocator, WindowAdapter | UnpairedAdapter)
         and batch.forward_mode.is_decode()
         and cache.supports_swa()
         and not envs.SGLANG_OPT_RELEASE_PREFILL_SWA.get()
@@ -95,7 +96,7 @@ def check_decode_mem(original: Method, batch: Any, selected_indices: list[int] |
     if original(batch, selected_indices):
         return True
     allocator, cache = batch.token_to_kv_pool_allocator, batch.tree_cache
-    if not (isinstance(allocator, WindowAdapter) and cache.supports_swa()):
+    if not (isinstance(allocator, WindowAdapter | AllWindowAdapter) and cache.supports_swa()):
         return False
     if evict_decoding(allocator.frees, cache, batch.reqs, 1) and original(batch, selected_indices):
         return True
@@ -113,6 +114,11 @@ def free_out_of_window_slots(original: Method, component: Any, req: Any, pre_len
     original(component, req, pre_len, insert_params)
     if isinstance(allocator := component.cache.token_to_kv_pool_allocator, WindowAdapter):
         allocator.frees.expect_insert(req.kv.req_pool_idx, insert_params)
+
+
+def checkpoint(original: Method, cache: Any, req: Any, **kwargs: Any) -> None:
+    if not (isinstance(cache.token_to_kv_pool_allocator, AllWindowAdapter) and would_cache_freed_slots(req.kv)):
+        original(cache, req, **kwargs)
 
 
 def write(original: Method, requests: Any, indices: Any, values: Any) -> None:
@@ -151,6 +157,7 @@ HOOKS: dict[str, Method] = {
         ("managers.scheduler_components.invariant_checker.SchedulerInvariantChecker", _check_all_pools),
         ("mem_cache.base_prefix_cache.BasePrefixCache", free_kv_row),
         ("mem_cache.memory_pool.ReqToTokenPool", write),
+        ("mem_cache.pure_swa_radix_cache.PureSWARadixCache", checkpoint),
         ("mem_cache.unified_cache.components.swa.SWAComponent", free_out_of_window_slots),
     )
 } | mamba.HOOKS

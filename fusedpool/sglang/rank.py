@@ -13,6 +13,7 @@ from fusedpool.sglang.recovery import Recovery
 from fusedpool.sglang.reserve import Admission
 from fusedpool.sglang.status import DISABLE_RESERVE, STOP_ON_FAULT, switched_on
 from fusedpool.sglang.transfer_recovery import DecodeRecovery, PrefillRecovery
+from fusedpool.sglang.unpaired import UnpairedAdapter
 
 _STEPS_BETWEEN_METRICS = 32
 _RECOVERIES = {"null": Recovery, "prefill": PrefillRecovery, "decode": DecodeRecovery}
@@ -41,8 +42,9 @@ class Rank:
             allocator.has_window_pool and scheduler.tree_cache.supports_swa() and not switched_on(DISABLE_RESERVE)
         )
         reserves &= recovery is Recovery  # Nothing grows on a prefill worker, and a decode worker has its own reserve.
-        # On unified memory, SGLang's own admission leaves running requests their growth.
-        self.admission = Admission(scheduler) if reserves and not allocator.pools_share_memory else None
+        # Where windows have no pool of their own, SGLang's admission leaves running requests their growth.
+        one_pool = allocator.pools_share_memory or isinstance(allocator, UnpairedAdapter)
+        self.admission = Admission(scheduler) if reserves and not one_pool else None
         self._scheduler = scheduler
         self._metrics = Metrics() if get_observability().enable_metrics else None
         self._published = -1, 0  # the step, and if it was idle, a count that rises with each fault

@@ -135,7 +135,7 @@ def release_row(frees: SchedulerQueue, kv: Any, ranges: list[tuple[int, int]]) -
     ranges = [(start, end) for start, end in coalesce_ranges(ranges) if start < end]
     # The request itself has evicted the peers from `gone_from` up to `gone_to`.
     gone_from = gone_to = 0
-    if len(frees.sides) > 1 and (evicted := kv.get_evicted_seqlen(WINDOW)) > (floor := kv.window_dead_lo(page_size)):
+    if (evicted := kv.get_evicted_seqlen(WINDOW)) > (floor := kv.window_dead_lo(page_size)):
         gone_from, gone_to = floor, evicted
     if gone_from % page_size or gone_to % page_size or any(start % page_size or end > width for start, end in ranges):
         return False

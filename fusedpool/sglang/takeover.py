@@ -12,6 +12,7 @@ from fusedpool.sglang.frees import SchedulerQueue
 from fusedpool.sglang.mamba import SlotAdapter
 from fusedpool.sglang.pages import PagedAdapter, TokenAdapter
 from fusedpool.sglang.swa import WindowAdapter
+from fusedpool.sglang.unpaired import unpaired_adapter
 
 
 class Takeover:
@@ -22,10 +23,10 @@ class Takeover:
         page_size, where = allocator.page_size, {"device": requests.req_to_token.device, "backend": backend}
         kv = {**where, "ordered": allocator.need_sort}  # as a prefill or decode worker asks
         self._kv: PagePool | WindowPool
-        if allocator.has_window_pool:
+        if allocator.has_window_pool and not unpaired_adapter(allocator):
             self._kv = WindowPool(allocator.size_full // page_size, allocator.size_swa // page_size, page_size, **kv)
         else:
-            self._kv = PagePool(allocator.size // page_size, page_size, **kv)
+            self._kv = PagePool(allocator.size_full // page_size, page_size, **kv)
         slots = allocator.state_slots
         self._states = None
         if slots is not None:  # SGLang names the entries, so the policy plays no part.
@@ -33,8 +34,11 @@ class Takeover:
 
     def commit(self) -> None:
         allocator, requests = self._allocator, self._requests
-        requests.fusedpool_frees = frees = SchedulerQueue(self._kv, requests)
-        if allocator.has_window_pool:
+        unpaired = unpaired_adapter(allocator)
+        requests.fusedpool_frees = frees = (unpaired.queue if unpaired else SchedulerQueue)(self._kv, requests)
+        if unpaired:
+            unpaired.adopt(allocator, frees)
+        elif allocator.has_window_pool:
             WindowAdapter.adopt(allocator, frees)
         elif isinstance(allocator, TokenToKVPoolAllocator):
             TokenAdapter.adopt(allocator, frees)

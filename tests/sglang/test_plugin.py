@@ -104,7 +104,6 @@ def subclass(part, **methods):
     ("change", "words"),
     [
         (lambda s: setattr(s.parts.allocator, "device", "xpu"), "no kernels for xpu"),
-        (lambda s: setattr(s.parts.allocator, "_swa_req_ring", True), "ring per request"),
         (lambda s: subclass(s.parts.allocator), "no adapter for Custom"),
         (lambda s: subclass(s.parts.sides[0]), "no adapter for Custom"),
         (lambda s: subclass(s.parts.requests), "no adapter for Custom"),
@@ -122,8 +121,8 @@ def test_uncovered_pools_keep_the_plugin_out(start, change, words):
 
 
 def test_an_untested_version_keeps_the_plugin_out(start, monkeypatch):
-    monkeypatch.setattr(plugin, "sglang_version", lambda: "1.1.0")
-    start.steps_aside("SGLang 1.1.0 is untested")
+    monkeypatch.setattr(plugin, "sglang_version", lambda: "2.0.0")
+    start.steps_aside("SGLang 2.0.0 is untested")
 
 
 def test_a_kernel_that_disagrees_with_the_reference_keeps_the_plugin_out(start, monkeypatch):
