@@ -175,8 +175,13 @@ def serve(model, scripts, count, new, server, seed=0, prepare=None):
         "loaded_back": sum((detail.get("cached_tokens_details") or {}).get("host", 0) for detail in client.details),
         "retractions": sum(detail.get("num_retractions", 0) for detail in client.details),
         "aborted": sum(detail["finish_reason"]["type"] == "abort" for detail in client.details),
-        "drafts_accepted": sum(detail.get("spec_accept_length", 0) > 1 for detail in client.details),
+        "drafts_accepted": sum(map(_accepted_a_draft, client.details)),
     }
+
+
+def _accepted_a_draft(detail):
+    """Each prefill and each verify gives one token without any draft."""
+    return 0 < detail.get("spec_verify_ct", 0) < detail["completion_tokens"] - 1 - detail.get("num_retractions", 0)
 
 
 def _audit(scheduler):

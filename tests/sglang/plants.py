@@ -38,12 +38,14 @@ def release_twice(nth):
     around(SchedulerQueue, "release", faulty)
 
 
-def slide_twice(nth):
+def slide_twice(nth, every=False):
     """The pages that have left their windows are freed twice."""
     from fusedpool.sglang.frees import SchedulerQueue
+    from fusedpool.sglang.unpaired import AllWindowQueue
 
-    due = _at(nth)
-    around(SchedulerQueue, "evict", lambda evict, queue, ranges: evict(queue, ranges * (1 + (bool(ranges) and due()))))
+    due = _at(nth, every)
+    for owner in (SchedulerQueue, AllWindowQueue):
+        around(owner, "evict", lambda evict, queue, ranges: evict(queue, ranges * (1 + (bool(ranges) and due()))))
 
 
 def free_state_twice(nth):
@@ -129,6 +131,19 @@ def _run_dry(queue):
 
 def pad_a_decode(nth):
     at_decode(nth, lambda allocator, batch: _run_dry(allocator.frees))
+
+
+def pad_a_decode_that_takes_a_page():
+    from sglang.srt.managers.schedule_batch import ScheduleBatch
+
+    due = _at(1)
+
+    def faulty(check_decode_mem, batch, *args, **kwargs):
+        if batch.new_tokens_required_next_decode() and due():
+            _run_dry(batch.token_to_kv_pool_allocator.frees)
+        return check_decode_mem(batch, *args, **kwargs)
+
+    around(ScheduleBatch, "check_decode_mem", faulty)
 
 
 def _once_when(condition, bug):

@@ -35,12 +35,13 @@ def serve(model, *scripts, count=8, new=40, env=None, active=True, seed=0, prepa
     env = {"SGLANG_ENABLE_RUNNING_REQS_CHECK": "1", **({} if faulty else STRICT_CHECKS), **(env or {})}
     server = {"page_size": 16, **server}
     result, log = run_forked(client.serve, model, scripts, count, new, server, seed, prepare, env=env)
-    run = SimpleNamespace(**result, lines=lines_of(log))
+    run = SimpleNamespace(**result, lines=lines_of(log), log=log)
     assert run.matched == len(run.outputs) >= count
     decisions = [line.partition(":")[0] for line in run.lines if "active" in line]
     assert decisions == ["fusedpool active" if active else "fusedpool inactive"] * len(run.ranks)
     for rank in run.ranks:
         assert {name.endswith("Adapter") for name in rank["allocators"]} == {active}
         assert all(pool["launches"] and pool["steps"] == rank["steps"] for pool in rank["pools"])
-        assert not rank["padding_cached"] and bool(rank.get("faults")) == faulty
+        assert not rank["padding_cached"]
+    assert any(rank.get("faults") for rank in run.ranks) == faulty
     return run
