@@ -11,7 +11,7 @@ KERNEL_TOOLS := $(if $(GPU),,$(if $(filter Linux,$(shell uname)),triton==3.9.0 c
 CPP := $(shell find fusedpool -name "*.h" -o -name "*.cpp") fusedpool/kernels/ops.py setup.py
 BURST := --burst 256x4096x3072 --model swa --window 128 --page-size 256 --full-tokens 2000128 --window-tokens 230400
 
-.PHONY: help run test test-all test-slow test-triton-3.6 test-sglang test-install grid soak tools lint format gpu-check bench bench-sglang
+.PHONY: help run test test-all test-slow test-triton-3.6 test-sglang test-install grid fingerprints soak tools lint format gpu-check bench bench-sglang
 
 help: ## List these targets
 	@awk -F':.*## ' '/^[a-z0-9.-]+:.*## /{printf "  %-16s %s\n", $$1, $$2}' Makefile
@@ -39,6 +39,9 @@ test-install: $(VENV)/dev ## Install the last commit from a wheel, the sdist and
 
 grid: $(SGLANG_VENV)/built ## Count passes, waits and retractions on SGLang's scheduler, stock beside fusedpool
 	$(SGLANG_VENV)/bin/python -m tests.sglang.grid --jobs $(JOBS) $(ARGS)
+
+fingerprints: $(SGLANG_VENV)/built ## Record the code of SGLang's that the plugin now hooks or relies on
+	$(SGLANG_VENV)/bin/python -m tests.sglang.relied_on
 
 soak: $(VENV)/dev ## Run millions of random operations, with faults, beside the reference: serial, then parallel
 	$(BIN)/python -m tests.soak $(ARGS)

@@ -3,7 +3,6 @@
 The scheduler's bookkeeping on its request objects and prefix cache is left out, since fusedpool does none.
 """
 
-import importlib.metadata
 import sys
 import warnings
 from collections.abc import Callable, Iterator
@@ -19,8 +18,7 @@ from fusedpool.bench.allocator import Allocator, Ranges, Shape
 from fusedpool.bench.counting import watch_triton
 from fusedpool.bench.trial import Counts
 from fusedpool.profiles.timing import Call
-
-SGLANG_VERSION = "1.0.1"
+from fusedpool.sglang import status
 
 
 class StockUnavailable(Exception):
@@ -29,12 +27,10 @@ class StockUnavailable(Exception):
 
 def load_sglang() -> SimpleNamespace:
     """The parts of SGLang that `StockAllocator` calls."""
-    try:
-        version = importlib.metadata.version("sglang")
-    except importlib.metadata.PackageNotFoundError:
-        raise StockUnavailable("SGLang is not installed") from None
-    if version.partition("+")[0].partition(".post")[0] != SGLANG_VERSION:
-        raise StockUnavailable(f"SGLang is {version}, and the benchmark follows the scheduler of {SGLANG_VERSION}")
+    if (version := status.sglang_version()) is None:
+        raise StockUnavailable("SGLang is not installed")
+    if reason := status.untested(version):  # The benchmark follows the same scheduler as the plugin.
+        raise StockUnavailable(reason)
     try:
         with warnings.catch_warnings(action="ignore"), redirect_stdout(sys.stderr):
             from sglang.srt.mem_cache import allocation

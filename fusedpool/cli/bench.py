@@ -53,7 +53,7 @@ def bench(
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Time each operation beside stock SGLang, or beside plain PyTorch where SGLang 1.0.1 is absent.
+    """Time each operation beside stock SGLang, or beside plain PyTorch where no supported SGLang is installed.
 
     Exits with 1 if the two allocators did not do the same work. A missed target is shown, and is not an error.
 

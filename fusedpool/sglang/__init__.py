@@ -1,1 +1,1 @@
-"""The SGLang plugin. All of it is private, and only `status` and `plugin` can be imported without SGLang."""
+"""The SGLang plugin. All of it is private, and `status`, `fingerprint` and `plugin` need no SGLang."""

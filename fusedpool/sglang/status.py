@@ -1,11 +1,16 @@
 """What can be known about the plugin without importing SGLang or starting an engine."""
 
 import os
-from importlib import metadata
+import re
+from importlib import metadata, util
+from pathlib import Path
+
+from fusedpool.sglang import fingerprint
 
 TESTED_VERSIONS = ("1.0.1",)
 GROUP = "sglang.srt.plugins"
 NAME = "fusedpool"
+_MOST_NAMED = 3  # of the changes, in a reason: it is a log line and a metric's label
 
 DISABLE, STRICT, BACKEND = "FUSEDPOOL_DISABLE", "FUSEDPOOL_STRICT", "FUSEDPOOL_BACKEND"
 DISABLE_RESERVE, STOP_ON_FAULT = "FUSEDPOOL_DISABLE_RESERVE", "FUSEDPOOL_STOP_ON_FAULT"
@@ -23,11 +28,29 @@ def sglang_version() -> str | None:
         return None
 
 
-def untested(version: str | None) -> str | None:
-    """Why the plugin may not serve this version of SGLang, or None. A local build tag makes no difference."""
-    if version is not None and version.partition("+")[0] in TESTED_VERSIONS:
+def sglang_folder() -> Path | None:
+    """Where `import sglang` would find it."""
+    spec = util.find_spec("sglang")
+    return Path(spec.origin).parent if spec and spec.origin else None
+
+
+def untested(version: str | None, *, most_named: int | None = _MOST_NAMED) -> str | None:
+    """Why the plugin may not serve this version of SGLang, or None.
+
+    A later release of the same major version, or any development build, passes if its fingerprints are unchanged.
+    """
+    if version is not None and _is_tested(version):
         return None
-    return f"SGLang {version or 'of unknown version'} is untested (tested: {', '.join(TESTED_VERSIONS)})"
+    reason = f"SGLang {version or 'of unknown version'} is untested (tested: {', '.join(TESTED_VERSIONS)})"
+    if version is None or not _may_match(version):
+        return reason
+    if (folder := sglang_folder()) is None:
+        return f"{reason}, and its source was not found"
+    if not (changed := fingerprint.changes(folder)):
+        return None
+    named = changed[:most_named]
+    more = f" and {len(changed) - len(named)} more, which `fusedpool doctor` lists" * (named != changed)
+    return f"{reason}, and has changed code that fusedpool relies on: {', '.join(named)}{more}"
 
 
 def describe() -> str:
@@ -35,10 +58,12 @@ def describe() -> str:
     version = sglang_version()
     if version is None:
         return "SGLang is not installed"
-    if reason := untested(version):
+    if reason := untested(version, most_named=None):
         return f"{reason}, so the plugin steps aside"
-    reason = _kept_out()
-    return f"SGLang {version}; {reason}" if reason else f"SGLang {version}, tested; the plugin is installed and on"
+    if reason := _kept_out():
+        return f"SGLang {version}; {reason}"
+    trust = "tested" if _is_tested(version) else f"the same as {TESTED_VERSIONS[-1]} where fusedpool relies on it"
+    return f"SGLang {version}, {trust}; the plugin is installed and on"
 
 
 def unmet_settings() -> list[str]:
@@ -51,6 +76,20 @@ def unmet_settings() -> list[str]:
     if switched_on(DISABLE):  # That is meant to override the rest, but for a demand that the plugin serve.
         asked = [variable for variable in asked if variable == STRICT]
     return [f"{variable} asks for the plugin, but {reason}" for variable in asked]
+
+
+def _is_tested(version: str) -> bool:
+    return version.partition("+")[0] in TESTED_VERSIONS  # A local build tag makes no difference.
+
+
+def _may_match(version: str) -> bool:
+    release, tested = _release(version), _release(TESTED_VERSIONS[-1])
+    # A build from source may not know its release, and calls itself 0.0.0.dev0.
+    return ".dev" in version.partition("+")[0] or (release[:1] == tested[:1] and release >= tested)
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", re.split(r"[^\d.]", version)[0])]
 
 
 def _allowed_plugins() -> list[str]:

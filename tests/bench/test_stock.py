@@ -13,8 +13,8 @@ from fusedpool.bench.workloads import decode, evict, free, release, start
 
 
 def test_another_version_of_sglang_is_refused_by_name(monkeypatch):
-    monkeypatch.setattr(importlib.metadata, "version", lambda name: "1.0.10")
-    with pytest.raises(StockUnavailable, match=r"SGLang is 1\.0\.10"):
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: "2.0.1")
+    with pytest.raises(StockUnavailable, match=r"SGLang 2\.0\.1 is untested"):
         load_sglang()
 
 

@@ -5,7 +5,7 @@ import pytest
 
 os.environ.setdefault("SGLANG_HOST_IP", "127.0.0.1")
 
-WITHOUT_SGLANG = ("test_status.py", "test_streams.py", "test_vote.py")
+WITHOUT_SGLANG = ("test_fingerprint.py", "test_status.py", "test_streams.py", "test_vote.py")
 if importlib.util.find_spec("sglang") is None:
     collect_ignore = [name for name in os.listdir(os.path.dirname(__file__)) if name not in WITHOUT_SGLANG]
 

@@ -15,7 +15,7 @@ from tests.rig.tools import ROOT
         ("1.0.1", [], {}, "entry point is not installed"),
         ("1.0.1", ["ours"], {"FUSEDPOOL_DISABLE": "1"}, "turned off by FUSEDPOOL_DISABLE"),
         ("1.0.1", ["ours"], {"SGLANG_PLUGINS": "other"}, "left out of SGLANG_PLUGINS"),
-        ("1.0.10", ["ours"], {}, "SGLang 1.0.10 is untested (tested: 1.0.1), so the plugin steps aside"),
+        ("2.0.1", ["ours"], {}, "SGLang 2.0.1 is untested (tested: 1.0.1), so the plugin steps aside"),
         ("1.0.1+cpu", ["ours"], {"FUSEDPOOL_DISABLE": "0", "SGLANG_PLUGINS": "a, fusedpool"}, "installed and on"),
     ],
 )
