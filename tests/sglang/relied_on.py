@@ -79,6 +79,27 @@ ASSUMED = {
         managers.scheduler_components.batch_result_processor.SchedulerBatchResultProcessor.process_batch_result_prefill
         managers.scheduler_components.batch_result_processor.SchedulerBatchResultProcessor.resolve_output_ids
     """,
+    "it sends or receives KV only after the plugin's launches and its look for faults": """
+        disaggregation.decode.DecodePreallocQueue._pre_alloc
+        disaggregation.decode.DecodePreallocQueue._send_kv_metadata
+        disaggregation.decode.DecodePreallocQueue.publish_pending_destinations
+        disaggregation.decode.SchedulerDisaggregationDecodeMixin.event_loop_normal_disagg_decode
+        disaggregation.decode.SchedulerDisaggregationDecodeMixin.event_loop_overlap_disagg_decode
+        disaggregation.decode.alloc_for_decode_prealloc
+        disaggregation.prefill.SchedulerDisaggregationPrefillMixin.event_loop_normal_disagg_prefill
+        disaggregation.prefill.SchedulerDisaggregationPrefillMixin.event_loop_overlap_disagg_prefill
+        disaggregation.prefill.SchedulerDisaggregationPrefillMixin.process_prefill_chunk
+        mem_cache.static_kv_storage.StaticKVStorage.resume_units
+    """,
+    "it reads a state slot or the ping-pong table only after the launch that writes it": """
+        managers.schedule_batch.ScheduleBatch._collect_deferred_mamba_cow_and_clear
+        managers.schedule_batch._gather_mamba_track_indices
+        managers.schedule_batch.set_mamba_track_indices_from_reqs
+        mem_cache.kv.state_storage.StateStorage.release
+        mem_cache.unified_cache.components.mamba
+        session.streaming_session.StreamingSession._free_slot_mamba
+        session.streaming_session.StreamingSession.release_session
+    """,
 }
 _DOTTED = re.compile(r"\w+(\.\w+)+")
 
