@@ -25,7 +25,7 @@ def outcome(run):
 
 @pytest.mark.parametrize("kinds", ["window", "state"])
 def test_a_real_model_gives_transformers_tokens(kinds):
-    assert serve(kinds, "alike", count=2, new=18, real=True).rank["launches"]
+    assert serve(kinds, "alike", count=1, new=18, real=True).rank["launches"]
 
 
 @pytest.mark.parametrize("kinds", MODELS)

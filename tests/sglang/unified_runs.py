@@ -123,15 +123,20 @@ def _prepare(kinds, real, counted, plant):
 
 
 def free_twice(method, nth):
-    """Plant a bug: the `nth` call of this method of the queue or the storage that frees anything is made twice."""
+    """Plant a bug: the `nth` call of this method of the queue or the storage that frees anything is made twice.
+
+    Bands that count too few pages may come to overlap with no further alarm, so the buffer is spoilt as well.
+    """
     from fusedpool.sglang.unified.frees import ChainQueue
     from fusedpool.sglang.unified.storage import ChainStorage
 
     calls = counter(1)
 
     def faulty(free, owner, *args, **kwargs):
-        for _ in range(1 + (args[0] != [] and next(calls) == nth)):
+        free(owner, *args, **kwargs)
+        if args[0] != [] and next(calls) == nth:
             free(owner, *args, **kwargs)
+            (owner._chain if isinstance(owner, ChainQueue) else owner.allocator).arena.raw.fill_(1)
 
     around(ChainQueue if hasattr(ChainQueue, method) else ChainStorage, method, faulty)
 
