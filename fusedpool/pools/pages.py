@@ -286,5 +286,5 @@ class PagePool(KVPool):
 
     @pool_call
     def free_pages(self) -> torch.Tensor:
-        """The free page ids, in the order that they will be handed out. Waits for the device, and credits nothing."""
+        """The free page ids, in ring order. Waits for the device, and credits nothing."""
         return self._free_ids(self._view.pages)

@@ -42,6 +42,7 @@ class StateQueue:
         self.pool, self.device = pool, pool._core.device
         self._rows: dict[int, dict[int, Place]] = {}  # by row, then by entry
         self._spare = self.device.empty(0)
+        self.set_aside = 0  # slots that the caller is about to take, and that count as taken meanwhile
         self._forget()
 
     def _forget(self) -> None:
@@ -56,7 +57,7 @@ class StateQueue:
         self._out: torch.Tensor | None = None
 
     def available(self) -> int:
-        return self.pool.available() + self._change
+        return self.pool.available() + self._change - self.set_aside
 
     def take(self) -> tuple[torch.Tensor, int, Place]:
         """A slot, which the caller knows to be available: after the flush, that tensor has its id at that index."""

@@ -82,11 +82,14 @@ class Arrivals:
         return True
 
     def take_states(self, reqs: list[Any]) -> None:
-        """They wait only while the next request's would fit too, since SGLang asks that of the slots' own count."""
+        """Their slots are set aside, so that SGLang counts them as taken."""
         state = self._allocator.state
+        needed = sum(state.pending_request_slots(self._requests, req) for req in reqs)
         self._stateless += reqs
-        if state.slots.available_size() < (len(self._stateless) + 1) * state.fresh_request_slots(self._requests):
-            self._acquire_states()
+        if needed <= state.slots.available_size():
+            state.slots.frees.set_aside += needed
+        else:
+            self._acquire_states()  # That raises SGLang's own error.
 
     def hold(self, queue: Any, decode_req: Any, arguments: dict[str, Any]) -> None:
         """Publish when the pass ends. The pass itself must see the metadata buffers run out."""
@@ -108,6 +111,7 @@ class Arrivals:
     def _acquire_states(self) -> None:
         reqs, self._stateless = self._stateless, []
         if reqs:
+            self._allocator.state_slots.frees.set_aside = 0
             self._allocator.state.acquire(self._requests, reqs, [req.kv.req_pool_idx for req in reqs])
 
     def _launch(self) -> list[Arrival]:

@@ -146,7 +146,7 @@ class Recovery:
             self._retract(batches)
             if not any(req.kv.holds_kv for req in self._spoilt):
                 self._diagnose()  # Retracting a padded row is counted as a free, too.
-                self._reset_due |= not _books_balance(scheduler)
+                self._reset_due |= not _books_balance(scheduler, self._unadmitted())
         if self._reset_due:
             self._spoilt.update(scheduler.running_reqs, scheduler.prefill_launched_reqs, scheduler.chunked_reqs)
             self._retract(batches)
@@ -198,10 +198,13 @@ class Recovery:
             "fusedpool retracted %d requests after a fault, to compute them again%s", len(reqs) - len(lost), aborted
         )
 
+    def _unadmitted(self) -> list[Any]:
+        return list(self._scheduler.waiting_queue)
+
     def _reset(self) -> None:
         scheduler = self._scheduler
         self._diagnose()
-        for req in scheduler.waiting_queue:
+        for req in self._unadmitted():
             if req.kv.holds_kv:  # A session's turn borrows its row while it waits.
                 req.detach_kv()
             req.kv.mamba_pool_idx = req.kv.mamba_cow_src_index = None  # One that was refused may have kept a slot.
@@ -215,7 +218,7 @@ class Recovery:
         logger.warning("fusedpool emptied the pools and the prefix cache, which a fault may have reached")
 
 
-def _books_balance(scheduler: Any) -> bool:
+def _books_balance(scheduler: Any, unadmitted: Sequence[Any]) -> bool:
     """Whether what is free, cached and held by requests adds up to each pool, by SGLang's own sums."""
     checker, stats = scheduler.invariant_checker, scheduler.pool_stats_observer.get_pool_stats()
     full, windows = checker._get_total_uncached_sizes([window.sub_pool for window in stats.windows])
@@ -227,6 +230,6 @@ def _books_balance(scheduler: Any) -> bool:
             held += stats.mamba_evictable_size + cache.mamba_protected_size()
         for req in checker._requests_owning_rows():
             held += req.kv.holds_mamba + sum(not empty for empty in req.kv.mamba_ping_pong_empty or ())
-        held += sum(req.kv.holds_mamba and not req.kv.holds_kv for req in scheduler.waiting_queue)
+        held += sum(req.kv.holds_mamba and not req.kv.holds_kv for req in unadmitted)
         leaks.append(stats.mamba_available_size + held != stats.mamba_capacity)
     return not any(leaks)

@@ -91,6 +91,9 @@ class DecodeRecovery(_BesideTransfers):
         self._look(scheduler.forward_ct + (1 if scheduler.last_batch is None else -1))
         super().before_scheduling(*batches)
 
+    def _unadmitted(self) -> list[Any]:
+        return [*super()._unadmitted(), *self._scheduler.disagg_decode_prealloc_queue.queue]
+
     def _spoil_steps(self, alarm: Alarm) -> None:
         scheduler = self._scheduler
         for step in self._steps:

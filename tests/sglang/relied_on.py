@@ -85,7 +85,16 @@ ASSUMED = {
         disaggregation.decode.DecodePreallocQueue.publish_pending_destinations
         disaggregation.decode.SchedulerDisaggregationDecodeMixin.event_loop_normal_disagg_decode
         disaggregation.decode.SchedulerDisaggregationDecodeMixin.event_loop_overlap_disagg_decode
+        disaggregation.decode.DecodePreallocQueue._send_waits_for_forward
+        disaggregation.decode.DecodeRequest
+        disaggregation.decode.DecodeTransferQueue
+        disaggregation.decode.SchedulerDisaggregationDecodeMixin.process_decode_queue
+        disaggregation.decode._PendingPublish
         disaggregation.decode.alloc_for_decode_prealloc
+        disaggregation.prefill.SchedulerDisaggregationPrefillMixin.maybe_send_cached_prefix
+        disaggregation.prefill.SchedulerDisaggregationPrefillMixin.send_kv
+        mem_cache.allocation.ensure_mamba_capacity
+        speculative.eagle_draft_extend_cuda_graph_runner.EAGLEDraftExtendCudaGraphRunner._kv_writes_done_event
         disaggregation.prefill.SchedulerDisaggregationPrefillMixin.event_loop_normal_disagg_prefill
         disaggregation.prefill.SchedulerDisaggregationPrefillMixin.event_loop_overlap_disagg_prefill
         disaggregation.prefill.SchedulerDisaggregationPrefillMixin.process_prefill_chunk
@@ -216,7 +225,7 @@ def derive(package, plugin=fingerprint.STORED.parent):
         if name is None:  # a module
             for name in source.top(file) if dotted in assumed else words & source.top(file).keys():
                 source.add_whole(file, name)
-        elif dotted in bases or not any(source.lineage(file, name)):
+        elif dotted in bases or (dotted in assumed and not rest) or not any(source.lineage(file, name)):
             source.add_whole(file, name)
         else:
             found = source.add_members(file, name, words | set(rest[:1]))

@@ -15,7 +15,9 @@ from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 from sglang.srt.session.streaming_session import SessionSlot
 
 from fusedpool.sglang import mamba
+from fusedpool.sglang.arrivals import Arrivals
 from fusedpool.sglang.recovery import Recovery
+from fusedpool.sglang.transfer_recovery import DecodeRecovery
 from tests.sglang import plants
 from tests.sglang.parts import Parts
 from tests.sglang.runs import HOST_CACHE, LAZY, serve
@@ -212,13 +214,28 @@ def test_with_a_host_tier_states_are_copied_at_once_into_slots_taken_together(se
     ours.check()
 
 
-def test_a_reset_takes_back_the_slot_that_a_waiting_request_kept(server):
+@pytest.mark.parametrize("recovery", [Recovery, DecodeRecovery])
+def test_a_reset_takes_back_the_slot_that_a_waiting_request_kept(server, recovery):
     ours = Server("lazy", 8, 2)
     waiting = SimpleNamespace(kv=ReqKvInfo(mamba_pool_idx=ours.slots.alloc(1)[0]))
-    scheduler = MagicMock(waiting_queue=[waiting], token_to_kv_pool_allocator=ours.slots)
-    Recovery._reset(MagicMock(_scheduler=scheduler))
+    scheduler = MagicMock(waiting_queue=[waiting] * (recovery is Recovery), token_to_kv_pool_allocator=ours.slots)
+    scheduler.disagg_decode_prealloc_queue.queue = [waiting] * (recovery is DecodeRecovery)
+    recovery(scheduler, [], stop_on_fault=False)._reset()
     assert ours.storage.acquire([waiting])
     ours.running = [waiting]
+    ours.check()
+
+
+def test_a_prefix_match_cannot_take_the_slots_of_a_request_that_is_arriving(server):
+    ours = Server("lazy", 6, 3)
+    scheduler = SimpleNamespace(token_to_kv_pool_allocator=ours.parts.allocator, req_to_token_pool=ours.requests)
+    arrivals = Arrivals(scheduler, note_taken=list)
+    ours.running = [SimpleNamespace(kv=ReqKvInfo())]
+    ours.requests.alloc(ours.running)
+    arrivals.take_states(ours.running)
+    ours.cached = [slot for _ in range(6) if (slot := ours.take()) is not None]
+    arrivals._launch()
+    assert len(ours.cached) == 4
     ours.check()
 
 

@@ -229,9 +229,11 @@ def test_an_idle_band_is_packed_on_the_device():
     memory = Memory("window")
     for length in (20, 8, 12):
         memory.start(length)
+    memory.forward(True)
+    memory.forward(False)
     memory.finish(1, 0)
     for band in memory.chain.members:
-        band._topmost_survivor = None
+        band._topmost_survivor = band._read_ahead = None  # Both read from the device.
     memory.chain.flush_opportunistic()
     assert [len(range(*band._span_range())) for band in memory.chain.members] == [5, 5]
     memory.check()

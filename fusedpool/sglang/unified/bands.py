@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from sglang.srt.mem_cache.kv.alloc.band import Band, FloatBand
+from sglang.srt.mem_cache.kv.alloc.band import Band, FloatBand, allocator_operation
 
 from fusedpool.pools.bands import BandTables, Freeing, Placed, Runs
 
@@ -125,7 +125,10 @@ class EndBand(_Fused):
         within_limit = min(num_holes, self.live_page_count) <= self._lazy_max_moves_per_call
         if not (num_holes and within_limit and self.can_pack_on_device()) or self.forward_steps.in_flight():
             return super().flush_opportunistic()
-        self.pack_on_device()
+        # Outside an operation, SGLang reads every band's free list before it waits for the forward pass.
+        with allocator_operation(self._chain_bands()) as operation:
+            operation.declare_takes(())
+            self.pack_on_device()
         return 0
 
     def _move_packed_pages(self, first: int, end: int, packed_end: int, grow_up: bool) -> None:

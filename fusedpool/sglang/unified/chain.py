@@ -66,7 +66,7 @@ class ChainAdapter(ChainAllocator):  # type: ignore[misc]
     def free_run(self, bands: Sequence[Any], slots: torch.Tensor | None, start_pos: int) -> None:
         assert start_pos % self.page_size == 0, f"a run must begin a page, not at {start_pos}"
         if slots is not None and slots.numel():
-            # A run of int64 is a prefix cache's own, which it drops. Stock keeps those with no copy, too.
+            # A run of int64 is a prefix cache's own, which it drops.
             self.frees.add(bands, slots, self.page_size, owned=slots.dtype is torch.int64)
 
     def free_segment(self, free_index: torch.Tensor | None, *, start_pos: int) -> None:
