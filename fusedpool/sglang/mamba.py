@@ -67,7 +67,10 @@ class SlotQueue(Watched, StateQueue):
         if self._table is not None:  # Speculative decoding keeps what it read from the table until its version changes.
             torch.autograd.graph.increment_version(self._table)
         if copies:
-            self._state.pool.copy_from(*(torch.cat(column) for column in zip(*copies, strict=True)))
+            sources, targets = zip(*copies, strict=True)
+            adjacent = targets[-1].data_ptr() - targets[0].data_ptr() == 8 * (len(targets) - 1)
+            joined = targets[0].as_strided((len(targets),), (1,)) if adjacent else torch.cat(targets)
+            self._state.pool.copy_from(torch.cat(sources), joined)
 
     def _forget(self) -> None:
         super()._forget()

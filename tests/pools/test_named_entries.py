@@ -13,7 +13,7 @@ from tests.rig.targets import COMPILED, REFERENCE, Rig, params
 
 def history(rig, num_rows, rounds):
     rng, pool = random.Random(0), rig.states(2 * num_rows, num_rows, policy="eager")
-    queue, working = StateQueue(pool), rig.tensor([0] * num_rows, torch.int32)
+    queue, working = StateQueue(pool), pool._core.state.allocate(num_rows, torch.int32).zero_()
     pool._rows.working = working.data_ptr()
     pool.slots.zero_()  # as SGLang leaves its table
     places, loose = {}, []

@@ -157,8 +157,7 @@ def test_any_traffic_keeps_stocks_books_and_true_tables(server, strategy):
     [
         ("lazy", {"prefill": 1, "track": 1, "commit": 1, "donate": 2, "finish": 2, "abort": 1, "close": 1}),
         ("eager", {"prefill": 1, "track": 0, "commit": 0, "donate": 2, "finish": 2, "abort": 1, "close": 1}),
-        # Its donation also joins the sources and the targets of one copy of the states.
-        ("no buffer", {"prefill": 1, "track": 0, "commit": 0, "donate": 3, "finish": 1, "abort": 1, "close": 1}),
+        ("no buffer", {"prefill": 1, "track": 0, "commit": 0, "donate": 2, "finish": 1, "abort": 1, "close": 1}),
     ],
 )
 def test_each_event_is_a_fixed_number_of_launches_a_batch(server, strategy, launches, count):
