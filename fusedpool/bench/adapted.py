@@ -21,7 +21,7 @@ from fusedpool.bench.trial import Counts, Snapshot, Trial
 from fusedpool.bench.workloads import BATCH_REQUESTS, EVICT_TOKENS
 from fusedpool.pools.state import StatePool
 from fusedpool.profiles.timing import Call, Calls
-from fusedpool.sglang import hooks
+from fusedpool.sglang import decode, hooks
 from fusedpool.sglang.mamba import SlotAdapter
 from fusedpool.sglang.rank import queues_of
 from fusedpool.sglang.takeover import Takeover
@@ -44,7 +44,7 @@ class ScheduledAllocator(StockAllocator):
             self._batch = make_decode_batch(self._cache, self._reqs, device)
         if backend is not None:
             for owner, hook in (
-                (self._batch, hooks.maybe_evict_swa),
+                (self._batch, decode.maybe_evict_swa),
                 (self._cache, hooks.free_kv_row),
                 (self._requests, hooks.write),
             ):

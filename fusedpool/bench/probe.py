@@ -14,7 +14,7 @@ from sglang.srt.mem_cache.allocator.base import BaseTokenToKVPoolAllocator
 
 from fusedpool.bench.counting import OperatorCounter, watch_pools, watch_triton
 from fusedpool.bench.trial import Counts
-from fusedpool.sglang import hooks
+from fusedpool.sglang import decode
 from fusedpool.sglang.frees import SchedulerQueue
 from fusedpool.sglang.rank import queues_of
 
@@ -41,9 +41,10 @@ class Probe:
             self._watch(scheduler.tree_cache.kv_storage(), name)
         self._watch(scheduler.tree_cache, "free_kv_row")
         self._watch(ScheduleBatch, "maybe_evict_swa")
-        for name in ("flush", "tick"):
+        for name in ("flush", "tick", "step"):
             self._watch(SchedulerQueue, name)
-        self._watch(hooks, "evict_decoding")
+        for name in ("evict_decoding", "evict_due"):
+            self._watch(decode, name)
 
     def _watch(self, owner: Any, name: str) -> None:
         method = getattr(owner, name)

@@ -93,6 +93,9 @@ class FreeQueue:
 
     def step(self, rows: HostInts, new_lens: HostInts) -> tuple[torch.Tensor, torch.Tensor] | None:
         """Flush and decode, in one launch if only ranges are queued. The new slots and their window slots, or None."""
+        if not self._pending and not isinstance(self.pool, WindowPool):
+            slots = self.pool.decode(self.table, rows, new_lens)
+            return None if slots is None else (slots, slots)
         # A fused step releases first, which must not overtake an eviction from the same row.
         if self._runs or self._loose or (self._releases and any(self._rows[row] > 1 for row, _, _ in self._evictions)):
             self.flush()

@@ -3,11 +3,22 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from sglang.srt.mem_cache.kv.alloc.demand import retained_window_tokens, window_retire_to
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
+from fusedpool.pools.reserve import Ints
 from fusedpool.sglang.frees import SchedulerQueue
 from fusedpool.sglang.storage import WINDOW
+
+
+def evict_due(frees: SchedulerQueue, cache: Any, reqs: Sequence[Any], rows: Ints, lens: Ints, interval: int) -> None:
+    """`evict_decoding` for the requests that have reached the length at which they were last seen to fall due."""
+    count = len(reqs)  # Beam search adds rows after them.
+    if places := np.flatnonzero(lens[:count] >= frees.due_lens[rows[:count]]).tolist():
+        due, ((name, window),) = [reqs[place] for place in places], cache.window_lengths()
+        evict_decoding(frees, cache, due, interval)
+        frees.due_lens[rows[places]] = [req.kv.window_evicted_seqlens.get(name, 0) + window + interval for req in due]
 
 
 def evict_decoding(frees: SchedulerQueue, cache: Any, reqs: Sequence[Any], interval: int) -> bool:

@@ -4,6 +4,7 @@ import threading
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import torch
 
 from fusedpool.pools.alarms import Alarms
@@ -58,6 +59,7 @@ class SchedulerQueue(Watched, FreeQueue):
     def __init__(self, pool: PagePool | WindowPool, requests: Any = None) -> None:
         super().__init__(pool, torch.empty(0) if requests is None else requests.req_to_token)
         self.requests = requests
+        self.due_lens = np.zeros(len(self.table), np.int64)  # by row: no eviction falls due at a shorter length
 
     def available(self, side: int = 0) -> int:
         """Free tokens, exactly. Waits for the device only after a free for which stock would have waited too."""

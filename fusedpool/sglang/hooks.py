@@ -5,19 +5,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from sglang.srt.environ import envs
-from sglang.srt.mem_cache.kv.alloc.demand import window_retire_interval, windows_retire_by_forward
 from sglang.srt.plugins.hook_registry import HookRegistry, HookSource, HookType
 
 from fusedpool.sglang import mamba
-from fusedpool.sglang.eviction import evict_decoding, unlock_prompts
+from fusedpool.sglang.decode import alloc_for_decode_default, check_decode_mem, maybe_evict_swa
 from fusedpool.sglang.frees import WRITTEN
 from fusedpool.sglang.pages import Adapter
 from fusedpool.sglang.rank import Rank
 from fusedpool.sglang.status import NAME
 from fusedpool.sglang.storage import release_row
 from fusedpool.sglang.swa import WindowAdapter
-from fusedpool.sglang.unpaired import AllWindowAdapter, UnpairedAdapter, would_cache_freed_slots
+from fusedpool.sglang.unpaired import AllWindowAdapter, would_cache_freed_slots
 
 Method = Callable[..., Any]
 
@@ -76,33 +74,6 @@ def release(original: Method, retirer: Any, req: Any, **kwargs: Any) -> None:
     original(retirer, req, **kwargs)
 
 
-def maybe_evict_swa(original: Method, batch: Any) -> None:
-    allocator, cache = batch.token_to_kv_pool_allocator, batch.tree_cache
-    if (
-        isinstance(allocator, WindowAdapter | UnpairedAdapter)
-        and batch.forward_mode.is_decode()
-        and cache.supports_swa()
-        and not envs.SGLANG_OPT_RELEASE_PREFILL_SWA.get()
-        and not windows_retire_by_forward()
-    ):
-        evict_decoding(allocator.frees, cache, batch.reqs, window_retire_interval())
-        allocator.frees.flush()
-    else:
-        original(batch)  # Its own loop, which the storage still turns into one launch.
-
-
-def check_decode_mem(original: Method, batch: Any, selected_indices: list[int] | None = None) -> Any:
-    """Before anyone is retracted, take back the pages that are outside their windows but not yet due."""
-    if original(batch, selected_indices):
-        return True
-    allocator, cache = batch.token_to_kv_pool_allocator, batch.tree_cache
-    if not (isinstance(allocator, WindowAdapter | AllWindowAdapter) and cache.supports_swa()):
-        return False
-    if evict_decoding(allocator.frees, cache, batch.reqs, 1) and original(batch, selected_indices):
-        return True
-    return unlock_prompts(cache, batch.reqs) and original(batch, selected_indices)
-
-
 def free_kv_row(original: Method, cache: Any, kv: Any, ranges: list[tuple[int, int]], **kwargs: Any) -> None:
     allocator = cache.token_to_kv_pool_allocator
     ours = isinstance(allocator, Adapter) and allocator.frees.requests is cache.req_to_token_pool
@@ -154,6 +125,7 @@ HOOKS: dict[str, Method] = {
         ("managers.scheduler_components.request_retirer.RequestRetirer", release),
         ("managers.schedule_batch.ScheduleBatch", maybe_evict_swa),
         ("managers.schedule_batch.ScheduleBatch", check_decode_mem),
+        ("mem_cache.allocation", alloc_for_decode_default),
         ("managers.scheduler_components.invariant_checker.SchedulerInvariantChecker", _check_all_pools),
         ("mem_cache.base_prefix_cache.BasePrefixCache", free_kv_row),
         ("mem_cache.memory_pool.ReqToTokenPool", write),

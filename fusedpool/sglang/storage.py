@@ -25,7 +25,9 @@ class BatchingStorage(StaticKVStorage):  # type: ignore[misc]
     def acquire(self, reqs: list[Any]) -> Any:
         # A row's next owner may write it behind the table's back, as beam search does.
         self._allocator.frees.before_write(slice(None))
-        return super().acquire(reqs)
+        if rows := super().acquire(reqs):
+            self._allocator.frees.due_lens[rows] = 0
+        return rows
 
     def take_rows(self, num_rows: int) -> Any:
         self._allocator.frees.flush()

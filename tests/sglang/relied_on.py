@@ -51,7 +51,11 @@ ASSUMED = {
         arg_groups.model_override_base.launches_before_result_of
         managers.schedule_batch.ScheduleBatch._evict_swa
         managers.schedule_batch.ScheduleBatch._window_eviction_trigger
+        managers.req.ReqKvInfo.allocate_decode
+        managers.schedule_batch.ScheduleBatch.new_tokens_required_next_decode
         mem_cache.allocation.retire_window
+        mem_cache.allocation_sizing.decode_alloc_targets
+        mem_cache.allocator.base.BaseTokenToKVPoolAllocator.check_decode_capacity
         mem_cache.common.free_kv_row_segments
     """,
     "it writes the request table, and a queued row must not change unseen": """

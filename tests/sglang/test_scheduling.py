@@ -9,7 +9,7 @@ from sglang.srt.environ import envs
 from sglang.srt.managers import schedule_batch
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
-from fusedpool.sglang import hooks
+from fusedpool.sglang import decode
 from fusedpool.sglang.storage import WINDOW
 from tests.sglang.parts import Parts
 
@@ -53,7 +53,7 @@ def test_eviction_frees_what_stock_frees(page_size, window, intervals, disable, 
                 envs.SGLANG_SWA_EVICTION_INTERVAL.override(interval),
                 envs.SGLANG_OPT_RELEASE_PREFILL_SWA.override(rule == "release locks"),
                 patch.object(schedule_batch, "windows_retire_by_forward", lambda: rule == "by forward"),
-                patch.object(hooks, "windows_retire_by_forward", lambda: rule == "by forward"),
+                patch.object(decode, "windows_retire_by_forward", lambda: rule == "by forward"),
             ):
                 batch.maybe_evict_swa()
             live = parts.allocator.translate_loc_from_full_to_swa(parts.table.long()) > 0
