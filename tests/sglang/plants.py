@@ -134,16 +134,16 @@ def pad_a_decode(nth):
 
 
 def pad_a_decode_that_takes_a_page():
-    from sglang.srt.managers.schedule_batch import ScheduleBatch
+    from fusedpool.sglang import decode
 
     due = _at(1)
 
-    def faulty(check_decode_mem, batch, *args, **kwargs):
+    def faulty(surely_fits, allocator, batch):
         if batch.new_tokens_required_next_decode() and due():
-            _run_dry(batch.token_to_kv_pool_allocator.frees)
-        return check_decode_mem(batch, *args, **kwargs)
+            _run_dry(allocator.frees)
+        return surely_fits(allocator, batch)
 
-    around(ScheduleBatch, "check_decode_mem", faulty)
+    around(decode, "_surely_fits", faulty)
 
 
 def _once_when(condition, bug):
@@ -210,16 +210,16 @@ def pad_state_slots():
 
 def at_decode(nth, bug):
     """Call `bug(allocator, batch)` just before a decode step allocates."""
-    from sglang.srt.managers.schedule_batch import ScheduleBatch
+    from fusedpool.sglang import decode
 
     due = _at(nth)
 
-    def faulty(check_decode_mem, batch, *args, **kwargs):
+    def faulty(surely_fits, allocator, batch):
         if due():
-            bug(batch.token_to_kv_pool_allocator, batch)
-        return check_decode_mem(batch, *args, **kwargs)
+            bug(allocator, batch)
+        return surely_fits(allocator, batch)
 
-    around(ScheduleBatch, "check_decode_mem", faulty)
+    around(decode, "_surely_fits", faulty)
 
 
 def free_a_free_page(allocator, batch):

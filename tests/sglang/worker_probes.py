@@ -83,7 +83,8 @@ def _count_costs(role):
                 for queue in queues:
                     queue.flush()
             counts.launches -= len(seen["sorts"]) - sorts  # One comes each time round the pool, whatever the batch.
-            seen[event] = max(seen[event], [counts.launches, counts.host_syncs])
+            if event != "step" or len(seen["sorts"]) == sorts:  # A sort also splits the fused step.
+                seen[event] = max(seen[event], [counts.launches, counts.host_syncs])
             return result
 
         owner, _, name = f"sglang.srt.{target}".rpartition(".")
