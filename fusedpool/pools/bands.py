@@ -19,9 +19,8 @@ from fusedpool.runtime.checks import describe_table
 
 BAND_OPERATIONS = ("bind", "unbind", "rebind", "fill_slots")
 _LINE = 2048  # elements that one block zeroes at a time
-_NOTHING = ops.Index(0, 0)
-_NO_BAND = ops.Placement(ops.Band(0, 0, 0, 0), _NOTHING, 0, 0, 0, 0)
-_NO_ROWS = ops.Table(0, 0, 0, 0, 0), _NOTHING, _NOTHING, 0, 1, 0
+_NO_BAND = ops.Placement(ops.Band(0, 0, 0, 0), ops.ABSENT, 0, 0, 0, 0)
+_NO_ROWS = ops.Table(0, 0, 0, 0, 0), ops.ABSENT, ops.ABSENT, 0, 1, 0
 
 
 class BandTables(NamedTuple):
@@ -194,7 +193,7 @@ class BandPool(Pool):
 
 def _placement(placed: Placed) -> ops.Placement:
     band, holes, backwards, fresh = placed
-    index, count = _NOTHING, 0
+    index, count = ops.ABSENT, 0
     if holes is not None:
         count = holes.numel()
         index = ops.Index(holes.data_ptr() + 8 * (count - 1) * backwards, (-8 if backwards else 8) | 1)

@@ -134,7 +134,7 @@ class FreeQueue:
                 pool.release(self.table, rows, starts, ends)
         for target, tensors in runs.items():
             if self.page_size == 1 and tensors[0].numel() <= 2:
-                tensors = [_joined(tensors)]  # State slots come in ones and twos. Joined, they need no upload.
+                tensors = [_joined(tensors)]  # Joined, runs this short need no upload.
             self.sides[target is Target.WINDOW].free_segments(tensors)
         for target, tensors in loose.items():
             self.sides[target is Target.WINDOW].free(_joined(tensors))

@@ -7,7 +7,7 @@ import torch
 
 from fusedpool.kernels import layout, ops
 from fusedpool.kernels.layout import Kind
-from fusedpool.kernels.ops import Batch, Index, Operation
+from fusedpool.kernels.ops import ABSENT, Batch, Operation
 from fusedpool.pools.base import Core, DeviceChoice, Pool, pool_call
 from fusedpool.pools.ledger import Account
 from fusedpool.pools.order import OrderedAccount
@@ -19,7 +19,7 @@ from fusedpool.runtime.checks import HostInts, check_count
 PAGE_OPERATIONS = ("alloc", "extend", "append", "decode", "step", "release", "free", "free_segments")
 Column = tuple[HostInts | None, torch.Tensor | None]  # a host sequence, and its copy on the device
 
-_NO_BATCH = Batch(Index(0, 0), Index(0, 0), Index(0, 0), Index(0, 0), 0, 0, 0, 0)
+_NO_BATCH = Batch(ABSENT, ABSENT, ABSENT, ABSENT, 0, 0, 0, 0)
 _MOST_ZEROED_IN_A_STEP = 1 << 18  # bytes; a step has one block to zero them with
 # Pages. Reasoned, not measured: the step's one block would take 128 rounds a phase, against six more launches.
 _MOST_FREED_IN_A_STEP = 1 << 15
