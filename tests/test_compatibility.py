@@ -24,7 +24,7 @@ import typer
 
 import fusedpool
 from fusedpool import cli
-from fusedpool.bench import engine
+from fusedpool.bench.scheduler import job, runs
 from fusedpool.sglang import status
 from tests.profiles import samples
 from tests.rig import tools
@@ -117,13 +117,14 @@ def survey_operations():
 
 
 def survey_json(words):
-    cost = engine.EngineCost(**{field.name: 1 for field in dataclasses.fields(engine.EngineCost)})
+    made_up = job.Run(passes=1, prefills=1, decoded=0, waited=1, step_ns=2, memory_ns=1, counts={}, outputs=[1])
+    runner = contextlib.nullcontext(lambda _: dict.fromkeys(job.SIDES, made_up))
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         stack.enter_context(mock.patch.dict(os.environ, FUSEDPOOL_TUNED_DIR=str(folder), TRITON_INTERPRET="0"))
         if "MODEL" in words:  # No engine runs here; its costs are the real record, with made-up values.
             stack.enter_context(mock.patch.object(status, "sglang_version", lambda: status.TESTED_VERSIONS[0]))
-            stack.enter_context(mock.patch.object(engine, "_run_engine", lambda *args: cost))
+            stack.enter_context(mock.patch.object(runs, "open_runner", lambda *args: runner))
         if "PROFILE" in words:
             samples.write_nsys(folder)
         code, out, error = run([str(folder) if w in ("FOLDER", "PROFILE") else w for w in words.split()] + ["--json"])

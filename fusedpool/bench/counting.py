@@ -11,9 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from fusedpool.bench.trial import Counts, Trial
 from fusedpool.pools.base import Pool
 
-_NO_KERNEL = {"empty", "empty_like", "empty_strided", "new_empty", "_unsafe_view", "record_stream", "is_pinned"}
-_INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
-# The host needs a value, or the size of the result, before it can go on.
+NO_KERNEL = {"empty", "empty_like", "empty_strided", "new_empty", "_unsafe_view", "record_stream", "is_pinned"}
+INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
 _WAITING = {"nonzero", "masked_select", "_unique", "_unique2", "unique_dim", "unique_consecutive", "equal", "bincount"}
 
 
@@ -51,12 +50,21 @@ def watch_triton(counts: Counts) -> Iterator[None]:
         yield
 
 
-def _tensors(values: Iterable[Any]) -> Iterator[torch.Tensor]:
+def tensors_in(values: Iterable[Any]) -> Iterator[torch.Tensor]:
     for value in values:
         if isinstance(value, torch.Tensor):
             yield value
         elif isinstance(value, list | tuple):
-            yield from _tensors(value)
+            yield from tensors_in(value)
+
+
+def waits(name: str, args: Any, kwargs: Any) -> bool:
+    """Whether the host needs a value from this operator, or the size of its result, before it can go on."""
+    if name in INDEXING:
+        return any(index.dtype is torch.bool for index in tensors_in(args[1]))
+    if name == "repeat_interleave":
+        return kwargs.get("output_size") is None
+    return name in _WAITING
 
 
 class OperatorCounter(TorchDispatchMode):
@@ -77,11 +85,11 @@ class OperatorCounter(TorchDispatchMode):
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         name = func.overloadpacket.__name__
-        inputs, outputs = list(_tensors([*args, *kwargs.values()])), list(_tensors([result]))
+        inputs, outputs = list(tensors_in([*args, *kwargs.values()])), list(tensors_in([result]))
         if not self._on_gpu and (name == "lift_fresh" or (inputs and all(map(self._is_host, inputs)))):
             self._note_host(outputs)
         places = {self._is_host(tensor) for tensor in (*inputs, *outputs)}
-        if False not in places or func.is_view or name in _NO_KERNEL:
+        if False not in places or func.is_view or name in NO_KERNEL:
             return result
         if name == "_local_scalar_dense":
             self._counts.host_syncs += 1
@@ -89,16 +97,10 @@ class OperatorCounter(TorchDispatchMode):
             self._counts.host_syncs += not kwargs.get("non_blocking", any(arg is True for arg in args))
         else:
             self._counts.launches += 1
-            self._counts.host_syncs += self._waits(name, args, kwargs)
+            values = tensors_in(args[2:]) if name in INDEXING else ()
+            uploads = any(value.ndim == 0 and self._is_host(value) for value in values)
+            self._counts.host_syncs += uploads or waits(name, args, kwargs)
         return result
-
-    def _waits(self, name: str, args: Any, kwargs: Any) -> bool:
-        if name in _INDEXING:
-            masked = any(index.dtype is torch.bool for index in _tensors(args[1]))
-            return masked or any(value.ndim == 0 and self._is_host(value) for value in _tensors(args[2:]))
-        if name == "repeat_interleave":
-            return kwargs.get("output_size") is None
-        return name in _WAITING
 
     def _is_host(self, tensor: torch.Tensor) -> bool:
         return tensor.is_cpu if self._on_gpu else tensor.untyped_storage().data_ptr() in self._host

@@ -13,8 +13,9 @@ from fusedpool.bench.cases import CASES, OPERATIONS
 from fusedpool.bench.plugin_cases import OPERATION, PLUGIN_CASES
 from fusedpool.bench.report import summary_lines, table_lines
 from fusedpool.bench.runner import WorkDiffers, describe_device, open_rig, run_cases
+from fusedpool.bench.scheduler.set_ups import BUILT_IN, TARGET_RUNNING
 from fusedpool.bench.stock import StockUnavailable, load_sglang
-from fusedpool.cli._engine import bench_engine
+from fusedpool.cli._scheduler import REPEATS, TRACE_REQUESTS, Options, bench_engine, bench_scheduler
 from fusedpool.cli._terminal import (
     Backend,
     InputError,
@@ -46,12 +47,35 @@ def bench(
         bool, Option("--overheads", help="Instead: CPU kernels beside a plain copy, and the GPU path's Python cost.")
     ] = False,
     engine: Annotated[
-        str | None, Option(metavar="MODEL", help="Instead, measure the allocator over a real SGLang engine run.")
+        str | None, Option(metavar="MODEL", help="Instead: --scheduler on this model, with 16 equal requests.")
     ] = None,
     engine_args: Annotated[
         list[str] | None, Option("--engine-arg", metavar="NAME=VALUE", help="A server argument; repeat for more.")
     ] = None,
     as_json: JsonFlag = False,
+    scheduler: Annotated[
+        bool, Option("--scheduler", help="Instead: SGLang's real scheduler with no model, stock beside ours.")
+    ] = False,
+    set_ups: Annotated[
+        list[str] | None,
+        Option("--set-up", metavar="NAME", help=f"Only this built-in set-up; repeat for more: {', '.join(BUILT_IN)}."),
+    ] = None,
+    model: Annotated[
+        str | None, Option("--model", metavar="MODEL", help="Your own model instead. Only its config is read.")
+    ] = None,
+    running: Annotated[
+        list[int] | None,
+        Option(min=1, max=1 << 16, metavar="N", help=f"Requests that may run ({TARGET_RUNNING}); repeat for more."),
+    ] = None,
+    trace: Annotated[
+        str | None, Option(metavar="FILE", help="Your own traffic, in a format that replay reads.")
+    ] = None,
+    limit: Annotated[
+        int | None, Option(min=1, metavar="N", help=f"Requests to take from the trace ({TRACE_REQUESTS:,}).")
+    ] = None,
+    seed: Annotated[int | None, Option(metavar="N", help="Of the built-in traffic (0).")] = None,
+    repeats: Annotated[int | None, Option(min=1, metavar="N", help=f"Timed runs of each side ({REPEATS}).")] = None,
+    no_counts: Annotated[bool, Option("--no-counts", help="Skip the run that counts GPU work.")] = False,
 ) -> None:
     """Time each operation beside stock SGLang, or beside plain PyTorch where no supported SGLang is installed.
 
@@ -61,13 +85,18 @@ def bench(
     Examples:
       fusedpool bench
       fusedpool bench --op evict --op free --quick --json
-      fusedpool bench --device cuda --engine openai/gpt-oss-20b --engine-arg page_size=64
+      fusedpool bench --scheduler
+      fusedpool bench --scheduler --model openai/gpt-oss-20b --trace day.csv --engine-arg page_size=64
     """
-    if engine_args and engine is None:
-        raise InputError("--engine-arg needs --engine MODEL")
+    if engine_args and engine is None and not scheduler:
+        raise InputError("--engine-arg needs --engine MODEL or --scheduler")
+    if overheads + scheduler + (engine is not None) > 1:
+        raise InputError("--scheduler, --engine and --overheads are separate measurements; give one of them")
+    theirs = {"set-up": set_ups, "model": model, "running": running, "trace": trace, "limit": limit, "seed": seed}
+    for flag, value in {**theirs, "repeats": repeats, "no-counts": no_counts or None}.items():
+        if value is not None and not scheduler:
+            raise InputError(f"--{flag} needs --scheduler")
     if overheads:
-        if engine is not None:
-            raise InputError("--overheads and --engine are separate measurements; give one of them")
         if operations or device != "cpu" or backend.value != "auto":
             raise InputError("--overheads measures every kernel on the CPU, so it takes no --op, --device or --backend")
         _overheads(quick, as_json)
@@ -76,10 +105,29 @@ def bench(
     cases = [case for case in CASES if not operations or case.operation in operations]
     resolved = open_device_option(device).torch_device
     chosen = PagePool(1, device=resolved, backend=backend.value).stats().backend  # refuses before SGLang's slow import
+    options = Options(
+        device=resolved,
+        backend=backend.value,
+        settings=engine_args or (),
+        as_json=as_json,
+        model=model,
+        set_ups=set_ups or (),
+        running=running or (),
+        trace=trace,
+        limit=limit,
+        seed=seed or 0,
+        repeats=repeats or (1 if quick else REPEATS),
+        counts=not no_counts,
+    )
     if engine is not None:
         if operations or quick:
             raise InputError("--engine measures a whole run, so it takes neither --op nor --quick")
-        bench_engine(engine, engine_args or [], resolved, backend.value, as_json=as_json)
+        bench_engine(engine, options)
+        return
+    if scheduler:
+        if operations:
+            raise InputError("--scheduler measures whole steps, so it takes no --op; --set-up chooses among its rows")
+        bench_scheduler(options)
         return
     try:
         sglang = load_sglang()

@@ -1,5 +1,3 @@
-import json
-
 import pytest
 
 from fusedpool.bench.counting import count
@@ -7,8 +5,6 @@ from fusedpool.bench.plugin_cases import PLUGIN_CASES
 from fusedpool.bench.runner import run_cases
 from fusedpool.cli import main
 from fusedpool.profiles.timing import Effort
-from tests.sglang.engines import SERVER, model_path
-from tests.sglang.forked import ENVIRONMENT
 
 # The most that a call through the adapters may launch, where that is not 1.
 LAUNCHES = {
@@ -60,17 +56,3 @@ def test_with_sglang_the_baseline_is_stock_and_targets_are_judged(capsys):
     out, err = capsys.readouterr()
     assert err == "" and out.startswith("fusedpool beside stock SGLang 1.0.1")
     assert " of 3. Missed: " in out
-
-
-@pytest.mark.sglang
-def test_over_an_engine_run_the_plugin_launches_less_and_never_waits(capsys, monkeypatch):
-    pytest.importorskip("sgl_cpu_shim", reason="an engine runs on CPU only under the test shim")
-    for name, value in ENVIRONMENT.items():
-        monkeypatch.setenv(name, value)
-    server = {**SERVER, "page_size": 16, "max_total_tokens": 8192, "max_running_requests": 16}
-    settings = [f"--engine-arg={name}={value}" for name, value in server.items()]
-    assert main(["bench", "--json", "--engine", model_path("swa"), *settings]) == 0
-    report = json.loads(capsys.readouterr().out)
-    ours, stock = report["ours"], report["stock"]
-    assert ours["steps"] <= ours["launches"] <= 2 * ours["steps"] < stock["launches"]
-    assert ours["host_syncs"] == 0

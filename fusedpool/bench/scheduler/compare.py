@@ -1,0 +1,104 @@
+"""Runs a set-up several times on each side, and turns the runs into figures with their spread."""
+
+import statistics
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fusedpool.bench.scheduler.job import SIDES, Job, Run, RunFailed, StepCounts
+from fusedpool.bench.scheduler.runs import Runner
+from fusedpool.bench.spread import UNCLEAR, judge
+
+
+@dataclass(frozen=True)
+class Spread:
+    """Over the timed runs."""
+
+    median: float
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, values: Iterable[float]) -> "Spread":
+        ordered = sorted(values)
+        return cls(statistics.median(ordered), ordered[0], ordered[-1])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Side:
+    step_us: Spread
+    memory_us: Spread  # a step
+    passes: Spread
+    prefills: Spread
+    retractions: Spread
+    first_token_steps: Spread  # from a request's arrival, on average
+    mean_decode_batch: float
+    output_tokens: int
+    wall_s: float
+    gpu_work: Mapping[str, StepCounts]  # by kind of step, from the counted run
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    name: str
+    server: Mapping[str, Any]
+    requests: int
+    stock: Side
+    ours: Side
+    step_gain: Spread  # stock's time a step over ours
+    memory_gain: Spread  # the same for memory work, each as a share of the rest of its own run
+    target: float | None  # for `memory_gain`
+    verdict: str | None
+
+
+def compare(
+    name: str, job: Job, runner: Runner, *, repeats: int, counts: bool, target: float | None, on_run: Callable[[], None]
+) -> Comparison:
+    jobs = [replace(job, first=SIDES[repeat % 2]) for repeat in range(repeats)]
+    pairs = []
+    for each in jobs + [replace(job, counting=True)] * counts:
+        pairs.append(pair := runner(each))
+        if pair["stock"].outputs != pair["ours"].outputs:
+            raise RunFailed("stock and fusedpool gave outputs of different lengths, so they did not do the same work")
+        on_run()
+    timed = pairs[:repeats]
+    stock, ours = (_side([pair[side] for pair in timed], pairs[-1][side].counts) for side in SIDES)
+    memory_gain = Spread.of(_memory_share(pair["stock"]) / _memory_share(pair["ours"]) for pair in timed)
+    verdict = None
+    if target is not None:  # One run has no spread to judge by.
+        verdict = judge(memory_gain.low, memory_gain.high, target) if repeats > 1 else UNCLEAR
+    return Comparison(
+        name=name,
+        server=job.server,
+        requests=len(job.requests),
+        stock=stock,
+        ours=ours,
+        step_gain=Spread.of(_step_us(pair["stock"]) / _step_us(pair["ours"]) for pair in timed),
+        memory_gain=memory_gain,
+        target=target,
+        verdict=verdict,
+    )
+
+
+def _step_us(run: Run) -> float:
+    return run.step_ns / run.passes / 1e3
+
+
+def _memory_share(run: Run) -> float:
+    return run.memory_ns / (run.step_ns - run.memory_ns)
+
+
+def _side(runs: Sequence[Run], gpu_work: Mapping[str, StepCounts]) -> Side:
+    first = runs[0]
+    return Side(
+        step_us=Spread.of(map(_step_us, runs)),
+        memory_us=Spread.of(run.memory_ns / run.passes / 1e3 for run in runs),
+        passes=Spread.of(run.passes for run in runs),
+        prefills=Spread.of(run.prefills for run in runs),
+        retractions=Spread.of(run.retractions for run in runs),
+        first_token_steps=Spread.of(run.waited / len(run.outputs) for run in runs),
+        mean_decode_batch=first.decoded / max(first.passes - first.prefills, 1),
+        output_tokens=sum(first.outputs),
+        wall_s=statistics.median(run.wall_s for run in runs),
+        gpu_work=gpu_work,
+    )

@@ -1,0 +1,58 @@
+"""What the worker is asked to run, and what comes back."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from fusedpool.bench.scheduler.set_ups import Request
+
+SIDES = ("stock", "ours")
+LAUNCH, UPLOAD, DOWNLOAD, SYNC = WORK = "launches", "uploads", "downloads", "syncs"
+# A step is of the first kind that fits it.
+KINDS = (
+    "prefill",
+    "decode after finishes",
+    "decode after a prefill",
+    "decode with evictions",
+    "decode at checkpoints",
+    "decode",
+)
+
+
+class RunFailed(Exception):
+    """Why there is nothing to compare."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Job:
+    """One run of each side."""
+
+    server: Mapping[str, Any]
+    configs: Mapping[str, Mapping[str, Any]]  # models to write, by the server argument that takes the path
+    requests: Sequence[Request]
+    counting: bool = False  # or else it is timed
+    first: str = SIDES[0]
+
+
+@dataclass
+class StepCounts:
+    """The GPU work of all steps of one kind."""
+
+    steps: int = 0
+    totals: dict[str, int] = field(default_factory=dict)  # by `WORK`
+    most: dict[str, int] = field(default_factory=dict)  # in one step
+    sources: dict[str, int] = field(default_factory=dict)  # the totals again, by the line that caused them
+
+
+@dataclass(kw_only=True)
+class Run:
+    passes: int
+    prefills: int
+    decoded: int  # requests, summed over the decode passes
+    waited: int  # passes before a first token, summed over the requests
+    step_ns: int  # over all steps
+    memory_ns: int
+    counts: dict[str, StepCounts]  # by kind of step
+    retractions: int = 0
+    outputs: list[int] = field(default_factory=list)  # tokens, of each request
+    wall_s: float = 0

@@ -1,0 +1,138 @@
+"""One engine's run: the client's half, and the scheduler's. Needs SGLang."""
+
+import json
+import pickle
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from sglang.srt.entrypoints.engine import Engine
+from sglang.srt.managers.schedule_batch import ScheduleBatch
+from sglang.srt.managers.scheduler import Scheduler, run_scheduler_process
+from sglang.srt.managers.scheduler_components.request_retirer import RequestRetirer
+
+from fusedpool.bench.scheduler import cpu_server
+from fusedpool.bench.scheduler.clock import ASIDE, MEMORY, REST, Clock, Turns
+from fusedpool.bench.scheduler.gpu_work import StepCounter
+from fusedpool.bench.scheduler.job import SIDES, Job, Run, RunFailed
+from fusedpool.bench.scheduler.stubs import STOP, Stage, around, request_id
+from fusedpool.sglang.rank import queues_of
+
+_STEPS_PER_TURN = 32
+_SERVER = {
+    "host": "127.0.0.1",
+    "load_format": "dummy",
+    "skip_tokenizer_init": True,
+    "sampling_backend": "pytorch",
+    "grammar_backend": "none",
+    "log_level": "warning",
+}
+
+
+def serve(job: Job, side: str, folder: Path) -> Run:
+    """Call in a process of its own. `folder` has a named pipe for each side."""
+    server = {**_SERVER, **job.server}
+    for argument, config in job.configs.items():
+        (model := folder / f"{side}-{argument}").mkdir()
+        (model / "config.json").write_text(json.dumps(config))
+        server[argument] = str(model)
+    if on_cpu := server["device"] == "cpu":
+        server = cpu_server.prepare(server, gpu_paths=job.counting)
+    measured = folder / f"{side}.measured"
+    turns = None
+    if not job.counting:
+        turns = partial(Turns, folder / side, folder / SIDES[side == SIDES[0]], first=side == job.first)
+    probe = partial(_Probe, len(job.requests), side, on_cpu, turns, measured)
+
+    class Stubbed(Engine):  # type: ignore[misc]
+        run_scheduler_process_func = staticmethod(partial(_run_scheduler, probe))
+
+    engine = Stubbed(**server)
+    began = time.perf_counter()
+    answers = engine.generate(
+        input_ids=[request.prompt for request in job.requests],
+        rid=[request_id(place, request.arrival, request.new_tokens) for place, request in enumerate(job.requests)],
+        sampling_params=[
+            {"temperature": 0, "max_new_tokens": request.new_tokens, "stop_token_ids": [STOP]}
+            for request in job.requests
+        ],
+    )
+    wall_s = time.perf_counter() - began
+    while not engine.flush_cache().success:
+        time.sleep(0.05)
+    engine.shutdown()
+    run: Run = pickle.loads(measured.read_bytes())
+    run.retractions = sum(answer["meta_info"].get("num_retractions", 0) for answer in answers)
+    run.outputs, run.wall_s = [len(answer["output_ids"]) for answer in answers], wall_s
+    return run
+
+
+def _run_scheduler(probe: Callable[[], object], *args: Any, **kwargs: Any) -> None:
+    probe()
+    run_scheduler_process(*args, **kwargs)
+
+
+class _Probe:
+    """Times a scheduler if it has `turns` to take, and otherwise counts. A cache flush makes it report."""
+
+    def __init__(
+        self, num_requests: int, side: str, on_cpu: bool, turns: Callable[[], Turns] | None, measured: Path
+    ) -> None:
+        self._side, self._open_turns, self._measured = side, turns, measured
+        self._turns: Turns | None = None
+        self._clock = clock = Clock()
+        self._nanoseconds = [0, 0, 0]
+        self._stage = Stage(num_requests, clock, self._start)
+        self._counter = None if turns else StepCounter(clock, on_cpu=on_cpu)
+        if on_cpu:
+            cpu_server.set_kernels_aside(clock, self._counter.note_kernel if self._counter else lambda name: None)
+        clock.bill(REST, Scheduler, "run_batch")  # inside any hook that a plugin will put around it
+        around(Scheduler, "flush_cache", self._report)
+
+    def _start(self, scheduler: Any) -> None:
+        """By now the plugin has applied its hooks, so these wrappers stand outside them."""
+        pools = [queue.pool for queue in queues_of(scheduler.token_to_kv_pool_allocator)]
+        if bool(pools) != (self._side == "ours"):
+            raise RunFailed("SGLang did not load the plugin; `fusedpool doctor` says why")
+        clock = self._clock
+        if self._counter:
+            self._counter.start(pools)
+        for owner, name in (
+            (ScheduleBatch, "check_decode_mem"),
+            (ScheduleBatch, "prepare_for_decode"),
+            (RequestRetirer, "release"),
+            (Scheduler, "run_batch"),
+        ):
+            clock.bill(MEMORY, owner, name)
+        around(Scheduler, "process_batch_result", self._lap)
+        if self._open_turns and torch.distributed.get_rank() == 0:
+            self._turns = self._open_turns()
+        clock.reset()
+
+    def _lap(self, process: Any, *args: Any, **kwargs: Any) -> None:
+        process(*args, **kwargs)
+        earlier = self._clock.switch(ASIDE)
+        self._nanoseconds = list(self._clock.nanoseconds)  # Idling after the last result is no part of a step.
+        if self._turns and self._stage.passes % _STEPS_PER_TURN == 0:
+            self._turns.give_way()
+        self._clock.switch(earlier)
+
+    def _report(self, flush_cache: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._turns:
+            self._turns.leave()
+        if torch.distributed.get_rank() == 0:
+            stage, spent = self._stage, self._nanoseconds
+            run = Run(
+                passes=stage.passes,
+                prefills=stage.prefills,
+                decoded=stage.decoded,
+                waited=sum(stage.waits.values()),
+                step_ns=spent[REST] + spent[MEMORY],
+                memory_ns=spent[MEMORY],
+                counts=self._counter.by_kind if self._counter else {},
+            )
+            self._measured.write_bytes(pickle.dumps(run))
+        return flush_cache(*args, **kwargs)

@@ -1,0 +1,139 @@
+"""What is served: the built-in models and their targets, and traffic that is drawn or taken from a trace."""
+
+import random
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from fusedpool.replay.trace import BLOCK_TOKENS, Trace
+
+PROMPT_TOKENS, NEW_TOKENS = 256, 400  # on average
+TARGET_RUNNING = 256  # Targets apply from this many running requests.
+_POOL_TOKENS_PER_REQUEST = 1024
+_STATE_SLOTS_PER_REQUEST = 8
+_TOKENS = range(3, 512)
+
+_SIZES = {
+    "vocab_size": _TOKENS.stop,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 8192,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 0,
+    "dtype": "float32",
+}
+_DENSE = {**_SIZES, "architectures": ["LlamaForCausalLM"], "model_type": "llama"}
+_DRAFT = {**_DENSE, "architectures": ["LlamaForCausalLMEagle"], "num_hidden_layers": 1}
+_WINDOW = {
+    **_SIZES,
+    "architectures": ["Olmo3ForCausalLM"],
+    "model_type": "olmo3",
+    "sliding_window": 128,
+    "layer_types": ["sliding_attention", "full_attention"],
+}
+_MAMBA = {
+    **_SIZES,
+    "architectures": ["Qwen3NextForCausalLM"],
+    "model_type": "qwen3_next",
+    "layer_types": ["linear_attention", "full_attention"],
+    "full_attention_interval": 2,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+    "num_experts": 2,
+    "num_experts_per_tok": 1,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 32,
+}
+_LAZY = {"mamba_radix_cache_strategy": "extra_buffer_lazy", "mamba_track_interval": 64}
+_UNIFIED = {"enable_unified_memory": True}
+_EAGLE = {
+    "speculative_algorithm": "EAGLE",
+    "speculative_num_steps": 2,
+    "speculative_eagle_topk": 1,
+    "speculative_num_draft_tokens": 3,
+}
+
+
+class Request(NamedTuple):
+    prompt: list[int]
+    new_tokens: int
+    arrival: int = 0  # in forward passes
+
+
+@dataclass(frozen=True)
+class SetUp:
+    name: str
+    server: Mapping[str, Any]
+    target: float | None = None  # the least gain in memory work, on a CPU
+    configs: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by the server argument that takes its path
+
+
+def _built_in(name: str, target: float, model: Mapping[str, Any], **server: Any) -> SetUp:
+    draft = {"speculative_draft_model_path": _DRAFT} if "speculative_algorithm" in server else {}
+    return SetUp(name, {"page_size": 16, **server}, target, {"model_path": model, **draft})
+
+
+BUILT_IN = {
+    set_up.name: set_up
+    for set_up in (
+        _built_in("window", 4, _WINDOW),
+        _built_in("dense", 2.5, _DENSE),
+        _built_in("dense-page-1", 2, _DENSE, page_size=1),
+        _built_in("mamba", 2.5, _MAMBA, **_LAZY),
+        _built_in("unified-window", 2, _WINDOW, **_UNIFIED),
+        _built_in("unified-mamba", 2, _MAMBA, **_LAZY, **_UNIFIED),
+        _built_in("eagle", 2, _DENSE, **_EAGLE),
+    )
+}
+
+
+def sized_server(set_up: SetUp, running: int, requests: Sequence[Request]) -> dict[str, Any]:
+    """The server arguments of `set_up`, with pools in proportion to `running` unless it sizes them itself."""
+    longest = max(len(request.prompt) + request.new_tokens for request in requests)
+    sizes = {
+        "max_running_requests": running,
+        "max_total_tokens": _POOL_TOKENS_PER_REQUEST * max(running, 4, longest // 256),
+        "context_length": max(8192, longest + 256),
+        "chunked_prefill_size": 8192,
+    }
+    if set_up.configs.get("model_path") is _MAMBA:
+        sizes["max_mamba_cache_size"] = _STATE_SLOTS_PER_REQUEST * max(running, 2)
+    return {**sizes, **set_up.server}
+
+
+def drawn_traffic(running: int, seed: int) -> list[Request]:
+    """Twice as many requests as may run, all queued before the first step, each within half of the mean lengths."""
+    rng = random.Random(seed)
+
+    def near(mean: int) -> int:
+        return rng.randrange(mean // 2, mean * 3 // 2)
+
+    prompts = [rng.choices(_TOKENS, k=near(PROMPT_TOKENS)) for _ in range(2 * max(running, 2))]
+    return [Request(prompt, near(NEW_TOKENS)) for prompt in prompts]
+
+
+def equal_traffic(count: int, prompt_tokens: int, new_tokens: int) -> list[Request]:
+    rng = random.Random(0)
+    return [Request(rng.choices(_TOKENS, k=prompt_tokens), new_tokens) for _ in range(count)]
+
+
+def trace_traffic(trace: Trace, step_ms: float, seed: int) -> list[Request]:
+    """Made-up tokens of the trace's lengths, the same wherever it says that two prompts share a block."""
+    rng, requests = random.Random(seed), []
+    blocks: dict[int, list[int]] = {}
+    for index, (seconds, length, new) in enumerate(zip(trace.arrivals, trace.prompts, trace.outputs, strict=True)):
+        prompt: list[int] = []
+        for block in trace.prefixes[index].tolist() if trace.prefixes else ():
+            if block not in blocks:
+                blocks[block] = rng.choices(_TOKENS, k=BLOCK_TOKENS)
+            prompt += blocks[block]
+        prompt = prompt[:length] + rng.choices(_TOKENS, k=max(int(length) - len(prompt), 0))
+        requests.append(Request(prompt, max(int(new), 1), int(seconds * 1e3 / step_ms)))
+    return requests

@@ -1,0 +1,117 @@
+"""Whole-batch forms of the SGLang kernels that run one program a request or page, and so take minutes to interpret.
+
+Each takes all of its kernel's arguments in order, and leaves the same values. Their time is billed to nobody.
+"""
+
+import ctypes
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _positions(starts: Tensor, ends: Tensor) -> tuple[Tensor, Tensor]:
+    """Each position of all the ranges, and which range it is in."""
+    counts = (ends - starts).long()
+    owners = torch.repeat_interleave(counts)
+    return torch.arange(len(owners)) + (starts - counts.cumsum(0) + counts)[owners], owners
+
+
+def _new_slots(starts: Tensor, ends: Tensor, last_slots: Tensor, free_pages: Tensor, page_size: int) -> Tensor:
+    positions, owners = _positions(starts, ends)
+    slots = last_slots[owners] + 1 + positions - starts[owners]
+    fresh = positions - positions % page_size >= starts[owners]
+    taken = (positions % page_size == 0).cumsum(0) - 1
+    slots[fresh] = free_pages[taken[fresh]] * page_size + positions[fresh] % page_size
+    return slots
+
+
+def alloc_extend_kernel(
+    starts: Tensor, ends: Tensor, last_slots: Tensor, free_pages: Tensor, out: Tensor, page_size: int
+) -> None:
+    slots = _new_slots(starts, ends, last_slots, free_pages, page_size)
+    out[: len(slots)] = slots
+
+
+def alloc_decode_kernel(
+    lens: Tensor,
+    last_slots: Tensor,
+    free_pages: Tensor,
+    out: Tensor,
+    page_size: int,
+    window_pages: Tensor,
+    mapping: Tensor,
+    rows: Tensor,
+    table: Tensor,
+    _: int,
+    writes_table: bool,
+    has_window: bool,
+) -> None:
+    if writes_table:
+        last_slots = table[rows, lens - 2].long()
+    alloc_extend_kernel(lens - 1, lens, last_slots, free_pages, out, page_size)
+    if writes_table:
+        table[rows, lens - 1] = out.int()
+    if has_window:
+        mapping[out] = _new_slots(lens - 1, lens, mapping[last_slots], window_pages, page_size)
+
+
+def assign_req_to_token_pool(rows: Tensor, table: Tensor, starts: Tensor, ends: Tensor, slots: Tensor, _: int) -> None:
+    positions, owners = _positions(starts, ends)
+    table[rows[owners], positions] = slots[: len(owners)].to(table.dtype)
+
+
+def write_req_to_token_pool_triton(
+    table: Tensor, rows: Tensor, prefixes: Tensor, starts: Tensor, ends: Tensor, _: Tensor, slots: Tensor, width: int
+) -> None:
+    for row, address, count in zip(rows.tolist(), prefixes.tolist(), starts.tolist(), strict=True):
+        if address and count:
+            table[row, :count] = torch.frombuffer((ctypes.c_int64 * count).from_address(address), dtype=torch.int64)
+    assign_req_to_token_pool(rows, table, starts, ends, slots, width)
+
+
+def _bind_zero_pages_kernel(
+    _: Tensor,
+    virtual: Tensor,
+    pages: Tensor,
+    out: Tensor,
+    to_physical: Tensor,
+    to_virtual: Tensor,
+    first: int,
+    *rest: int,
+) -> None:
+    """It leaves the pages' bytes as they are, since only the model reads them."""
+    if not rest[1]:  # No pages are given.
+        pages = torch.arange(first, first + len(virtual), out=out)
+    to_physical[virtual], to_virtual[pages] = pages.long(), virtual.long()
+
+
+def compute_position_kernel(*_: object) -> None:
+    """Only the model reads what it writes."""
+
+
+_STAND_INS: dict[str, Callable[..., None]] = {
+    kernel.__name__: kernel
+    for kernel in (
+        _bind_zero_pages_kernel,
+        alloc_extend_kernel,
+        alloc_decode_kernel,
+        write_req_to_token_pool_triton,
+        compute_position_kernel,
+    )
+}
+
+
+def stand_in_for(kernel: Any) -> Callable[..., None] | None:
+    """It is called as the kernel is, once that has its grid."""
+    if (stand_in := _STAND_INS.get(kernel.fn.__name__)) is None:
+        return None
+
+    def launch(*args: Any, **kwargs: Any) -> None:
+        bound = inspect.signature(kernel.fn).bind(*args, **kwargs)
+        bound.apply_defaults()
+        stand_in(*bound.args)
+
+    return launch

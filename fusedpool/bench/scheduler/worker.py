@@ -1,0 +1,84 @@
+"""`python -m fusedpool.bench.scheduler.worker DEVICE`: imports SGLang once, and forks an engine for each run.
+
+Each line of standard input names a folder with a pickled `Job`. The line is echoed once each side's `Run` is there, or
+one side has failed.
+"""
+
+import gc
+import importlib
+import logging
+import multiprocessing
+import os
+import pickle
+import select
+import signal
+import sys
+import traceback
+import warnings
+from pathlib import Path
+
+from fusedpool.bench.scheduler.job import SIDES, Job
+from fusedpool.sglang.status import DISABLE, STRICT
+
+
+def main() -> None:
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    os.setsid()
+    if os.fork() == 0:
+        answers.close()
+        _end_with_caller()
+    if sys.argv[1] == "cpu":  # A process that has touched a GPU cannot be forked, so there each run imports for itself.
+        _preload()
+    for line in sys.stdin:
+        folder = Path(line.rstrip("\n"))
+        job = pickle.loads((folder / "job").read_bytes())
+        for side in SIDES:
+            os.mkfifo(folder / side)
+        for side in SIDES:
+            if os.fork() == 0:
+                answers.close()
+                _run(job, side, folder)
+        all(os.wait()[1] == 0 for _ in SIDES)  # After a failure the other side may wait for ever; the caller ends it.
+        answers.write(line)
+    os._exit(0)  # Triton would list each frozen object as a leak.
+
+
+def _end_with_caller() -> None:
+    """However the caller ends, its end of standard input is closed."""
+    watch = select.poll()
+    watch.register(sys.stdin, select.POLLHUP)
+    watch.poll()
+    os.killpg(0, signal.SIGKILL)
+
+
+def _preload() -> None:
+    logging.disable(logging.WARNING)  # of each model that cannot run on a CPU
+    with warnings.catch_warnings(action="ignore"):
+        importlib.import_module("fusedpool.bench.scheduler.serving")
+        importlib.import_module("sglang.srt.models.registry").ModelRegistry.get_supported_archs()
+    logging.disable(logging.NOTSET)
+    multiprocessing.set_start_method("fork", force=True)
+    multiprocessing.set_start_method = lambda *_, **__: None  # SGLang asks for "spawn".
+    gc.freeze()  # It also collects several times as it starts.
+
+
+def _run(job: Job, side: str, folder: Path) -> None:
+    status = 1
+    try:
+        log = os.open(folder / f"{side}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        os.environ.update({DISABLE: "0", STRICT: "1"} if side == "ours" else {DISABLE: "1"})
+        from fusedpool.bench.scheduler.serving import serve
+
+        (folder / f"{side}.run").write_bytes(pickle.dumps(serve(job, side, folder)))
+        status = 0
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(status)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,202 @@
+"""`fusedpool bench --scheduler`, and `--engine`, which is the same method on a fixed workload."""
+
+import itertools
+import json
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+import typer
+
+from fusedpool.bench.runner import describe_device
+from fusedpool.bench.scheduler import runs, set_ups
+from fusedpool.bench.scheduler.compare import Comparison, Side, Spread, compare
+from fusedpool.bench.scheduler.job import KINDS, LAUNCH, SIDES, SYNC, WORK, Job, RunFailed, StepCounts
+from fusedpool.bench.scheduler.set_ups import BUILT_IN, TARGET_RUNNING, SetUp
+from fusedpool.cli._terminal import InputError, print_columns, print_error, print_json, print_lines, progress
+from fusedpool.replay.config import Config
+from fusedpool.replay.trace import ReplayError
+from fusedpool.replay.traces.reader import read_trace
+from fusedpool.sglang import status
+
+TRACE_REQUESTS = 1000
+REPEATS = 3
+_ENGINE_TRAFFIC = 16, 128, 192  # requests, prompt tokens and new tokens
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    device: torch.device
+    backend: str
+    settings: Sequence[str]
+    as_json: bool
+    model: str | None = None
+    set_ups: Sequence[str] = ()
+    running: Sequence[int] = ()
+    trace: str | None = None
+    limit: int | None = None
+    seed: int = 0
+    repeats: int = REPEATS
+    counts: bool = True
+
+
+def bench_scheduler(options: Options) -> None:
+    server = _server(options)
+    for name in options.set_ups:
+        if name not in BUILT_IN:
+            raise InputError(f"there is no set-up {name!r}; choose from {', '.join(BUILT_IN)}")
+    if options.model is not None and options.set_ups:
+        raise InputError("--set-up names a built-in model, so it does not go with --model")
+    if options.limit is not None and options.trace is None:
+        raise InputError("--limit needs --trace")
+    traced = None
+    if options.trace is not None:
+        try:
+            trace = read_trace(options.trace, limit=options.limit or TRACE_REQUESTS)
+        except ReplayError as error:
+            raise InputError(str(error)) from None
+        traced = set_ups.trace_traffic(trace, Config.step_ms, options.seed)
+    chosen = [BUILT_IN[name] for name in dict.fromkeys(options.set_ups or BUILT_IN)]
+    if options.model is not None:
+        chosen = [SetUp(options.model, {"model_path": options.model})]
+    as_built = not (options.settings or traced) and options.device.type == "cpu"
+    jobs = []
+    for set_up, running in itertools.product(chosen, options.running or [TARGET_RUNNING]):
+        requests = traced or set_ups.drawn_traffic(running, options.seed)
+        sized = {**set_ups.sized_server(set_up, running, requests), **server}
+        target = set_up.target if as_built and running >= TARGET_RUNNING else None
+        jobs.append((set_up.name, Job(server=sized, configs=set_up.configs, requests=requests), target))
+    rows, hardware = _compare_all("--scheduler", jobs, options), describe_device(options.device)
+    if options.as_json:
+        about = {"device": str(options.device), "hardware": hardware, "sglang": status.sglang_version()}
+        print_json({**about, "seed": options.seed, "repeats": options.repeats, "rows": list(map(asdict, rows))})
+        return
+    traffic = options.trace or f"prompts of about {set_ups.PROMPT_TOKENS} tokens, outputs of about {set_ups.NEW_TOKENS}"
+    _print_rows(rows, options, traffic)
+
+
+def bench_engine(model: str, options: Options) -> None:
+    server, requests = _server(options), set_ups.equal_traffic(*_ENGINE_TRAFFIC)
+    sized = set_ups.sized_server(SetUp(model, {"model_path": model}), len(requests), requests)
+    (row,) = _compare_all(
+        "--engine", [(model, Job(server=sized | server, configs={}, requests=requests), None)], options
+    )
+    if options.as_json:
+        about = {"device": str(options.device), "hardware": describe_device(options.device)}
+        print_json({**about, "model": model, "server": server, "ours": _totals(row.ours), "stock": _totals(row.stock)})
+    else:
+        _print_rows([row], options, "{} requests of {} + {} tokens".format(*_ENGINE_TRAFFIC))
+
+
+def _totals(side: Side) -> dict[str, float]:
+    return {
+        "allocator_ms": side.memory_us.median * side.passes.median / 1e3,
+        "launches": sum(counts.totals[LAUNCH] for counts in side.gpu_work.values()),
+        "host_syncs": sum(counts.totals[SYNC] for counts in side.gpu_work.values()),
+        "steps": round(side.passes.median),
+        "retractions": round(side.retractions.median),
+        "wall_s": side.wall_s,
+    }
+
+
+def _server(options: Options) -> dict[str, Any]:
+    return {
+        "device": options.device.type,
+        "base_gpu_id": options.device.index or 0,
+        **dict(map(_parse, options.settings)),
+    }
+
+
+def _parse(setting: str) -> tuple[str, Any]:
+    name, equals, text = setting.partition("=")
+    if not equals:
+        raise InputError(f"--engine-arg takes NAME=VALUE, such as page_size=16, not {setting!r}")
+    try:
+        return name, json.loads(text.lower() if text in ("True", "False") else text)
+    except ValueError:
+        return name, text
+
+
+def _compare_all(flag: str, jobs: Sequence[tuple[str, Job, float | None]], options: Options) -> list[Comparison]:
+    if status.untested(status.sglang_version()):
+        raise InputError(f"{flag} needs SGLang and the plugin: {status.describe()}")
+    done, rows = itertools.count(1), []
+    with (
+        runs.open_runner(options.device.type, options.backend) as runner,
+        progress("measuring", len(jobs) * (options.repeats + options.counts)) as on_progress,
+    ):
+        for name, job, target in jobs:
+            try:
+                rows.append(
+                    compare(
+                        name,
+                        job,
+                        runner,
+                        repeats=options.repeats,
+                        counts=options.counts,
+                        target=target,
+                        on_run=lambda: on_progress(next(done)),
+                    )
+                )
+            except RunFailed as error:
+                print_error(f"{name}: {error}")
+                raise typer.Exit(1) from None
+    return rows
+
+
+def _print_rows(rows: Sequence[Comparison], options: Options, traffic: str) -> None:
+    print_lines(f"fusedpool beside stock SGLang {status.sglang_version()}: its scheduler, with no model", style="bold")
+    print_lines(f"{options.device} ({describe_device(options.device)}), {traffic}", "")
+    header = ["", "running", "step us", "gain", "memory us", "gain", "target"]
+    print_columns([header, *map(_time_cells, rows)], "<>>>>><")
+    print_lines("")
+    header = ["", "running", "passes", "retractions", "steps to first token"]
+    print_columns([header, *map(_service_cells, rows)], "<>>>>")
+    if options.counts:
+        print_lines("")
+        header = ["a step, mean (most)", "steps", *WORK, "more than stock"]
+        print_columns([header, *(cells for row in rows for cells in _work_cells(row))], "<>>>>><")
+    runs_said = f"{options.repeats} timed run{'s' * (options.repeats > 1)}"
+    print_lines("", f"Pairs are stock/ours. Figures are medians of {runs_said}, with the range of a gain in brackets.")
+    print_lines("Throughput rises only where the scheduler is the bottleneck.")
+
+
+def _label(row: Comparison) -> list[str]:
+    return [row.name, f"{row.server['max_running_requests']:,}"]
+
+
+def _pair(row: Comparison, figure: str, form: str = ",.0f") -> str:
+    return "/".join(format(getattr(getattr(row, side), figure).median, form) for side in SIDES)
+
+
+def _gain(gain: Spread) -> str:
+    median, low, high = (math.floor(value * 100) / 100 for value in (gain.median, gain.low, gain.high))
+    return f"{median:.2f}x ({low:.2f}-{high:.2f})"
+
+
+def _time_cells(row: Comparison) -> list[str]:
+    target = "" if row.target is None else f"{row.target:g}x {row.verdict}"
+    step, memory = _pair(row, "step_us"), _pair(row, "memory_us")
+    return [*_label(row), step, _gain(row.step_gain), memory, _gain(row.memory_gain), target]
+
+
+def _service_cells(row: Comparison) -> list[str]:
+    return [*_label(row), _pair(row, "passes"), _pair(row, "retractions"), _pair(row, "first_token_steps", ",.1f")]
+
+
+def _work_cells(row: Comparison) -> Iterator[list[str]]:
+    yield ["{}, {} running".format(*_label(row)), *[""] * (len(WORK) + 2)]
+    for kind in reversed(KINDS):
+        sides = [side.gpu_work.get(kind) for side in (row.stock, row.ours)]
+        if any(sides):
+            stock, ours = map(_means, sides)
+            most = {work: "/".join(str(side.most[work] if side else 0) for side in sides) for work in WORK}
+            cells = [f"{stock[work]:.1f}/{ours[work]:.1f} ({most[work]})" for work in WORK]
+            more = [work for work in WORK if all(sides) and round(ours[work], 1) > round(stock[work], 1)]
+            yield [f" {kind}", "/".join(str(side.steps if side else 0) for side in sides), *cells, ", ".join(more)]
+
+
+def _means(counts: StepCounts | None) -> Mapping[str, float]:
+    return {work: counts.totals[work] / counts.steps if counts else 0 for work in WORK}
