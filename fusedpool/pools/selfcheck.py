@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Iterator
-from itertools import chain
 
 import torch
 
@@ -24,22 +23,20 @@ _PAGE = 8
 _GPU_ROWS, _CPU_ROWS = 700, 12  # The first is enough to take the spread path; the second suits Triton's interpreter.
 
 
-def check_backend(device: DeviceChoice = "cpu", backend: BackendChoice = "auto", *, ordered: bool = True) -> str | None:
+def check_backend(
+    device: DeviceChoice = "cpu", backend: BackendChoice = "auto", *, ordered: bool = True, bands: bool = True
+) -> str | None:
     """None if `backend` on `device` equals the reference in every result and all state; else where it first differs.
 
-    A caller with no `ordered` pool need not have that kernel compiled.
+    A caller with no `ordered` pool, or none of SGLang's `bands`, need not have those kernels compiled.
     """
     place = WindowPool(1, 1, device=device, backend=backend).device
     num_rows = _CPU_ROWS if place.type == "cpu" else _GPU_ROWS
-    runs = _exercise(device, backend, num_rows), _exercise("cpu", "reference", num_rows)
-    if ordered:
-        runs = (
-            chain(runs[0], _sorting(device, backend, num_rows)),
-            chain(runs[1], _sorting("cpu", "reference", num_rows)),
-        )
-    for (operation, found), (_, expected) in zip(*runs, strict=True):
-        if found != expected:
-            return f"{operation} differs from the reference"
+    for exercise in [_exercise] + [_sorting] * ordered + [_binding] * bands:
+        runs = exercise(device, backend, num_rows), exercise("cpu", "reference", num_rows)
+        for (operation, found), (_, expected) in zip(*runs, strict=True):
+            if found != expected:
+                return f"{operation} differs from the reference"
     return None
 
 
@@ -73,6 +70,9 @@ def _exercise(device: DeviceChoice, backend: BackendChoice, num_rows: int) -> It
     unified.buffer.fill_(1)
     yield from _states(unified, num_rows, backend)
     yield from _pages(unified, unified.pages, num_rows)
+
+
+def _binding(device: DeviceChoice, backend: BackendChoice, num_rows: int) -> Iterator[Observation]:
     bands = ScratchBands(4 * num_rows, 3, 5, device, backend)
     yield from (_seen(operation, bands.pool, *results) for operation, results in bands.exercise())
 

@@ -90,7 +90,7 @@ def _prepare(built: Any, configurator: Any) -> "Takeover | ChainTakeover":
         or coverage.uncovered_model(configurator.model_config, allocator.page_size)
     ):
         raise SteppedAside(reason)
-    if difference := check_backend(requests.req_to_token.device, backend, ordered=allocator.need_sort):
+    if difference := check_backend(requests.req_to_token.device, backend, ordered=allocator.need_sort, bands=shared):
         raise SteppedAside(f"a kernel failed its check: {difference}")
     takeover = (ChainTakeover if shared else Takeover)(allocator, requests, backend)
     if reason := hooks.install(UNIFIED_HOOKS if shared else disaggregation.HOOKS if allocator.need_sort else None):
