@@ -34,6 +34,14 @@ class Destination(NamedTuple):
     states: list[Any]  # for each of SGLang's state types
 
 
+def knows_states(allocator: Any, state_types: list[Any]) -> bool:
+    """Whether all that is sent beside the full pages is a Mamba slot or the window's pages."""
+    known = {StateType.MAMBA}
+    if allocator.has_window_pool and allocator.get_kvcache().request_window is None:
+        known.add(StateType.SWA)
+    return known.issuperset(state_types)
+
+
 class Arrivals:
     """`note_taken` is told the requests of each launch."""
 
@@ -100,10 +108,8 @@ class Arrivals:
     def destination_of(self, queue: Any, req: Any) -> Destination | None:
         """None where SGLang must read for itself: that read also orders other state, or must not wait."""
         if self._unread:
-            state_types, known = queue.kv_manager.kv_args.state_types, {StateType.MAMBA}
-            if self._allocator.has_window_pool and self._allocator.get_kvcache().request_window is None:
-                known.add(StateType.SWA)
-            if known.issuperset(state_types) and not queue.enable_staging:
+            state_types = queue.kv_manager.kv_args.state_types
+            if knows_states(self._allocator, state_types) and not queue.enable_staging:
                 self._read(state_types, queue._storage())
             self._unread = []
         return self._destinations.pop(req, None)

@@ -65,10 +65,10 @@ def uncovered_pools(allocator: Any, requests: Any) -> str | None:
     """Classes are compared exactly, since a subclass may keep state that an adapter would not."""
     if (kind := torch.device(allocator.device).type) not in ("cpu", "cuda"):
         return f"there are no kernels for {kind} devices"
+    if reason := disaggregation.uncovered_pools(allocator):
+        return reason
     sides = [allocator]
     if unpaired_adapter(allocator):
-        if allocator.need_sort:
-            return "all-window models and window rings are not covered on a prefill or decode worker"
         if allocator.swa_req_ring and allocator.page_size == 1:
             return "at page size 1, SGLang takes window slots beside a ring per request and never frees them"
         sides = [allocator.full_attn_allocator]
@@ -81,8 +81,6 @@ def uncovered_pools(allocator: Any, requests: Any) -> str | None:
     for part in (*sides, requests, slots, allocator.state):
         if part is not None and type(part) not in _COVERED_CLASSES:
             return f"there is no adapter for {type(part).__name__}"
-    if reason := disaggregation.uncovered_pools(allocator):
-        return reason
     if any(side.available_size() != side.size - side.size % side.page_size for side in sides) or (
         slots is not None and slots.available_size() != slots.size
     ):

@@ -1,6 +1,5 @@
 """The hooks for SGLang's prefill and decode workers, whose event loops and queues are their own."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,8 +7,8 @@ from sglang.srt.disaggregation.decode import DecodeReqToTokenPool
 from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
 
 from fusedpool.sglang.frees import WRITTEN
-
-Method = Callable[..., Any]
+from fusedpool.sglang.hooks import Method, rank_of
+from fusedpool.sglang.sends import PageIds
 
 
 def uncovered_options(args: Any) -> str | None:
@@ -30,39 +29,53 @@ def uncovered_pools(allocator: Any) -> str | None:
     if not allocator.need_sort:
         return None
     if allocator.has_window_pool and (type(allocator) is not SWATokenToKVPoolAllocator or allocator.swa_req_ring):
-        return "disaggregation with an all-window model or a window ring per request is not covered"
+        return "all-window models and window rings are not covered on a prefill or decode worker"
     if hasattr(DecodeReqToTokenPool.write, "__wrapped__"):
         return "another plugin hooks DecodeReqToTokenPool.write"
     return None
 
 
-def _rank_of(owner: Any) -> Any:
-    return getattr(owner.token_to_kv_pool_allocator, "rank", None)
-
-
 def get_next_disagg_prefill_batch_to_run(original: Method, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
-    if rank := _rank_of(scheduler):
+    if rank := rank_of(scheduler):
         rank.recovery.before_scheduling()
         rank.publish(idle=False)
     return original(scheduler, *args, **kwargs)
 
 
 def process_batch_result_disagg_prefill(original: Method, scheduler: Any, batch: Any, result: Any) -> None:
-    if not (rank := _rank_of(scheduler)) or rank.recovery.keeps_result(batch):
+    rank: Any = rank_of(scheduler)
+    if not rank:
         original(scheduler, batch, result)
+    elif rank.recovery.keeps_result(batch):
+        rank.sends.after(partial(original, scheduler, batch, result))
     elif result.copy_done is not None:
         result.copy_done.synchronize()  # Its pages are about to be freed.
 
 
+def send_kv(original: Method, scheduler: Any, req: Any, end_idx: int | None = None) -> None:
+    if not (end_idx is None and (rank := rank_of(scheduler)) and rank.sends.hold(req)):
+        original(scheduler, req, end_idx)
+
+
+def translate_kv_indices_for_transfer(original: Method, allocator: Any, kv_indices: Any) -> Any:
+    sends = getattr(allocator, "fusedpool_sends", None)
+    return PageIds(sends.sending.page_ids) if sends and sends.sending else original(allocator, kv_indices)
+
+
+def state_indices_per_entry(original: Method, kv_args: Any, *args: Any) -> Any:
+    sends = getattr(kv_args, "fusedpool_sends", None)
+    return sends.sending.states if sends and sends.sending else original(kv_args, *args)
+
+
 def get_next_disagg_decode_batch_to_run(original: Method, scheduler: Any, running_batch: Any) -> Any:
-    if rank := _rank_of(scheduler):
+    if rank := rank_of(scheduler):
         rank.recovery.before_scheduling(running_batch)
         rank.publish(idle=False)
     return original(scheduler, running_batch=running_batch)
 
 
 def move_preallocated(original: Method, queue: Any, *args: Any, **kwargs: Any) -> Any:
-    if not (rank := _rank_of(queue)):
+    if not (rank := rank_of(queue)):
         return original(queue, *args, **kwargs)
     if rank.recovery.under_way:
         return [], []
@@ -70,7 +83,7 @@ def move_preallocated(original: Method, queue: Any, *args: Any, **kwargs: Any) -
 
 
 def move_resumed(original: Method, queue: Any, *args: Any, **kwargs: Any) -> Any:
-    return [] if (rank := _rank_of(queue)) and rank.recovery.under_way else original(queue, *args, **kwargs)
+    return [] if (rank := rank_of(queue)) and rank.recovery.under_way else original(queue, *args, **kwargs)
 
 
 def acquire_rows(original: Method, table: Any, state: Any, reqs: list[Any], **kwargs: Any) -> Any:
@@ -83,14 +96,14 @@ def acquire_rows(original: Method, table: Any, state: Any, reqs: list[Any], **kw
 
 
 def _alloc_for_decode_prealloc(original: Method, queue: Any, allocator: Any, **kwargs: Any) -> Any:
-    if not (rank := _rank_of(queue)):
+    if not (rank := rank_of(queue)):
         return original(queue, allocator, **kwargs)
     tails = kwargs["window_tails"] if kwargs["uses_swa_tail"] else {}
     return WRITTEN if rank.arrivals.take(kwargs["req"], kwargs["total_prefix_len"], kwargs["fill_len"], tails) else None
 
 
 def _publish_destination(original: Method, queue: Any, decode_req: Any, **kwargs: Any) -> None:
-    if not (rank := _rank_of(queue)):
+    if not (rank := rank_of(queue)):
         original(queue, decode_req, **kwargs)
     elif rank.arrivals.in_pass:
         rank.arrivals.hold(queue, decode_req, kwargs)
@@ -103,13 +116,13 @@ def _publish_destination(original: Method, queue: Any, decode_req: Any, **kwargs
 
 
 def _transfer_page_indices(original: Method, queue: Any, *args: Any) -> Any:
-    if (rank := _rank_of(queue)) and (destination := rank.arrivals.publishing):
+    if (rank := rank_of(queue)) and (destination := rank.arrivals.publishing):
         return destination.page_ids
     return original(queue, *args)
 
 
 def state_transfer_payloads(original: Method, queue: Any, req: Any, **kwargs: Any) -> Any:
-    if (rank := _rank_of(queue)) and (destination := rank.arrivals.publishing):
+    if (rank := rank_of(queue)) and (destination := rank.arrivals.publishing):
         return destination.states
     return original(queue, req, **kwargs)
 
@@ -119,6 +132,9 @@ HOOKS: dict[str, Method] = {
     for owner, hook in (
         ("disaggregation.prefill.SchedulerDisaggregationPrefillMixin", get_next_disagg_prefill_batch_to_run),
         ("disaggregation.prefill.SchedulerDisaggregationPrefillMixin", process_batch_result_disagg_prefill),
+        ("disaggregation.prefill.SchedulerDisaggregationPrefillMixin", send_kv),
+        ("mem_cache.allocator.base.BaseTokenToKVPoolAllocator", translate_kv_indices_for_transfer),
+        ("disaggregation.utils", state_indices_per_entry),
         ("disaggregation.decode.SchedulerDisaggregationDecodeMixin", get_next_disagg_decode_batch_to_run),
         ("disaggregation.decode.DecodePreallocQueue", move_preallocated),
         ("disaggregation.decode.DecodePreallocQueue", move_resumed),

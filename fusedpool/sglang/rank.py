@@ -11,6 +11,7 @@ from fusedpool.sglang.metrics import Metrics
 from fusedpool.sglang.pages import Adapter
 from fusedpool.sglang.recovery import Recovery
 from fusedpool.sglang.reserve import Admission
+from fusedpool.sglang.sends import Sends
 from fusedpool.sglang.status import DISABLE_RESERVE, STOP_ON_FAULT, switched_on
 from fusedpool.sglang.transfer_recovery import DecodeRecovery, PrefillRecovery
 from fusedpool.sglang.unpaired import UnpairedAdapter
@@ -38,6 +39,8 @@ class Rank:
         self.recovery = recovery(scheduler, self._queues, stop_on_fault=switched_on(STOP_ON_FAULT))
         if isinstance(self.recovery, DecodeRecovery):
             self.arrivals = Arrivals(scheduler, self.recovery.note_taken)
+        elif isinstance(self.recovery, PrefillRecovery):
+            self.sends = Sends(scheduler)
         reserves = (
             allocator.has_window_pool and scheduler.tree_cache.supports_swa() and not switched_on(DISABLE_RESERVE)
         )

@@ -12,7 +12,7 @@ from fusedpool.sglang.transfer_recovery import LOST
 from tests.sglang import plants
 from tests.sglang.parts import Parts
 from tests.sglang.runs import LAZY, TWO_RANKS
-from tests.sglang.worker_probes import costs, pad_a_prefill, pad_arrivals, publish_later
+from tests.sglang.worker_probes import costs, land_late, pad_a_prefill, pad_arrivals, publish_later, read_at_once
 from tests.sglang.workers import ROLES, count_runs, serve
 
 pytestmark = pytest.mark.sglang
@@ -54,9 +54,14 @@ def test_tight_mamba_workers_give_the_right_tokens_through_retractions_and_abort
     assert run.retractions and len(run.errors) == 2
 
 
-def test_a_later_publication_waits_for_the_launch_that_wrote_its_rows():
-    run = serve("swa", ("turns",), decode=CACHING, prepare={"decode": [publish_later]})
-    assert run.decode[0]["rows_written"] == [True] * 16 and not run.errors
+def test_page_ids_are_read_only_behind_the_launch_or_the_copy_that_gives_them():
+    run = serve("swa", ("turns",), decode=CACHING, prepare={"decode": [publish_later], "prefill": [land_late]})
+    assert run.decode[0]["rows_written"] == [True] * 16 and run.prefill[0]["late_copies"] and not run.errors
+
+
+def test_a_sender_that_takes_no_event_gets_ids_that_have_landed():
+    run = serve("swa", ("wave",), prepare={"prefill": [land_late, read_at_once]})
+    assert not run.errors and "late_copies" not in run.prefill[0]
 
 
 @pytest.mark.parametrize("model", ["dense", "swa", "gdn"])
@@ -65,7 +70,7 @@ def test_launches_do_not_grow_with_the_batch_and_are_never_more_than_stocks(mode
     for event, (few, many) in ours.items():
         ((launches, syncs),) = stock[event]
         assert 0 < few[0] <= launches and few[1] <= syncs, event
-        assert few == many or event == "send", event  # which SGLang does request by request
+        assert few == many, event
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -1,6 +1,7 @@
 """What a test can have a prefill or decode worker do before it starts: count, take another path, or meet a bug."""
 
 import pkgutil
+import threading
 from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
@@ -68,6 +69,7 @@ def _count_costs(role):
                 if name.endswith("_cpu")
             ]
             on_host += [getattr(getattr(owner, "req_to_token_pool", None), "req_generation", None)]
+            on_host += vars(getattr(owner, "disagg_metadata_buffers", Counts)).values()
             counts, sorts = Counts(), len(seen["sorts"])
 
             def read(tensor):  # On a CPU it is no operator.
@@ -133,6 +135,34 @@ def publish_later():
         queues.append(queue)
 
     around(DecodePreallocQueue, "__init__", defer)
+
+
+def land_late():
+    """As on a GPU, the ids of a batch's sends reach the host only when a sender waits for its event."""
+    import torch
+
+    from fusedpool.sglang import sends
+
+    copies = []
+
+    def async_d2h(ids):
+        copies.append((torch.zeros_like(ids), ids))
+        seen["late_copies"].append(len(ids))
+        return copies[-1][0]
+
+    def land(event):
+        if threading.current_thread() is not threading.main_thread():
+            for landing, ids in list(copies):
+                landing.copy_(ids)
+
+    sends.async_d2h, torch.cpu.Event.synchronize = async_d2h, land
+
+
+def read_at_once():
+    """As the senders that take no event do."""
+    from sglang.srt.disaggregation.mooncake.conn import MooncakeKVSender
+
+    MooncakeKVSender.supports_host_tensor_indices = False
 
 
 def pad_a_prefill(nth):
