@@ -1,7 +1,7 @@
 """Binds, unbinds and moves the pages of SGLang's unified memory, each in one launch for a whole batch.
 
 There, every kind of page has a band of one buffer. Requests hold virtual pages, and two tables bind each to a physical
-page, so that a band can move. The tables, the free lists and the choice of pages are SGLang's.
+page, so that a band can move. The tables, and where each band lies, are SGLang's.
 """
 
 from array import array
@@ -32,15 +32,11 @@ class BandTables(NamedTuple):
 
 
 class Placed(NamedTuple):
-    """The physical pages that a band gives out: `holes`, from the last if `backwards`, and then `fresh`."""
+    """The physical pages that a band gives out: `holes`, and then `fresh`."""
 
     band: BandTables
     holes: torch.Tensor | None
-    backwards: bool
     fresh: range
-
-    def numel(self) -> int:
-        return len(self.fresh) + (0 if self.holes is None else self.holes.numel())
 
 
 class Decode(NamedTuple):
@@ -67,6 +63,39 @@ class Runs:
     def add_at(self, address: int, stride: int, count: int) -> None:
         self.words += address, stride, count
         self.num_pages += count
+
+
+class FreeIds:
+    """A first-in first-out list of at most `limit` ids, which grows in place. Its owner takes from the front.
+
+    An entry is booked first, and written by the next `unbind`. It is never written again, so a view of it stays good.
+    """
+
+    def __init__(self, ids: torch.Tensor, limit: int) -> None:
+        self._room, self._tail, self._limit, self._booked = ids, ids.numel(), limit, 0
+        self._old: torch.Tensor | None = None  # what that `unbind` must copy to the start of the room
+
+    def book(self, count: int, num_left: int) -> None:
+        """`num_left` entries have not been taken. Room is made for all that can be freed before they are written."""
+        booked = self._booked
+        needed = count if booked else max(count, self._limit - num_left)
+        if self._tail + needed > self._room.numel():
+            if self._old is None:
+                self._old = self.last(max(num_left - booked, 0), booked)
+            self._tail = self._old.numel() + booked
+            self._room = self._room.new_empty(self._tail + needed + self._limit)
+        self._tail += count
+        self._booked += count
+
+    def last(self, count: int, skipped: int = 0) -> torch.Tensor:
+        """The entries ahead of the `skipped` newest."""
+        end = self._tail - skipped
+        return self._room[end - count : end]
+
+    def unwritten(self) -> tuple[torch.Tensor | None, torch.Tensor]:
+        """The old list and the new, for a `Freeing`. From here on they count as written."""
+        old, booked, self._old, self._booked = self._old, self._booked, None, 0
+        return old, self.last(booked if old is None else self._tail)
 
 
 class Freeing(NamedTuple):
@@ -192,11 +221,8 @@ class BandPool(Pool):
 
 
 def _placement(placed: Placed) -> ops.Placement:
-    band, holes, backwards, fresh = placed
-    index, count = ops.ABSENT, 0
-    if holes is not None:
-        count = holes.numel()
-        index = ops.Index(holes.data_ptr() + 8 * (count - 1) * backwards, (-8 if backwards else 8) | 1)
+    band, holes, fresh = placed
+    index, count = (ops.ABSENT, 0) if holes is None else (ops.Index(holes.data_ptr(), 8 | 1), holes.numel())
     return ops.Placement(band.words, index, count, fresh.start, fresh.step, band.page_words)
 
 

@@ -26,10 +26,10 @@ class ScratchBands:
         self.bands = [self.pool.band(self.maps[k], self.maps[k + 1], page_size, 8 * page_words) for k in (0, 2)]
         self.ids = self.vector(random.Random(0).sample(range(1, size), num_pages))
         self.rows, self.zeros = self.vector(range(num_pages - 1, -1, -1)), self.vector([0] * num_pages)
-        self.holes = self.vector(range(1, num_pages // 4 + 1))
+        self.holes = self.vector(range(num_pages // 4, 0, -1))
         self._places = (
-            Placed(self.bands[0], self.holes, True, range(num_pages, num_pages // 4, -1)),
-            Placed(self.bands[1], None, False, range(num_pages + 1, size)),
+            Placed(self.bands[0], self.holes, range(num_pages, num_pages // 4, -1)),
+            Placed(self.bands[1], None, range(num_pages + 1, size)),
         )
         self.reset()
 

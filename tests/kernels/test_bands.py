@@ -1,9 +1,11 @@
 """The kernels for SGLang's unified memory: equal to the reference, and what they do about a fault."""
 
+import random
+
 import pytest
 import torch
 
-from fusedpool.pools.bands import Decode, Placed
+from fusedpool.pools.bands import Decode, FreeIds, Placed
 from fusedpool.pools.scratch_bands import ScratchBands
 from fusedpool.pools.selfcheck import device_state
 from tests.rig.targets import COMPILED, CPU, REFERENCE, Rig, params
@@ -53,7 +55,7 @@ def test_a_page_freed_twice_is_listed_once_and_then_as_padding(bands):
 
 def test_padding_from_a_free_list_is_reported_and_leaves_the_padding_page_alone(bands):
     owner, before = bands.bands[0], bands.memory.fill_(1).clone()
-    bands.pool.bind(bands.vector([0]), [Placed(owner, bands.vector([0]), False, range(0))], bands.memory)
+    bands.pool.bind(bands.vector([0]), [Placed(owner, bands.vector([0]), range(0))], bands.memory)
     assert settle_fault(bands.pool) == ("exhausted", 0, "bind")
     assert torch.equal(bands.memory, before) and bands.maps[0][0] == bands.maps[1][0] == -1
 
@@ -74,6 +76,21 @@ def test_a_move_keeps_the_pages_that_lie_in_both_spans(bands):
     assert (sources, targets, holes) == ([13, 15, 16, 0], [5, 6, 7, 0], [8])
     assert bands.maps[2][bands.ids].tolist() == [9, 10, 11, 12, 5, -1, 6, 7]
     assert settle_fault(bands.pool) is None
+
+
+def test_a_free_list_keeps_its_order_and_its_old_views_as_it_grows_even_past_its_limit():
+    rng, ids, expected, views = random.Random(0), FreeIds(torch.arange(6), 8), list(range(6)), []
+    for step in range(1, 200):
+        freed = []
+        for _ in range(rng.randrange(1, 4)):
+            del expected[: rng.randrange(len(expected) + 1)]
+            more = [step * 100 + len(freed) + k for k in range(rng.randrange(1, 12))]
+            ids.book(len(more), len(expected))
+            expected, freed = expected + more, freed + more
+        old, new = ids.unwritten()
+        new.copy_(torch.tensor(([] if old is None else old.tolist()) + freed))  # as `unbind` does
+        views.append((ids.last(len(expected)), list(expected)))
+        assert all(view.tolist() == values for view, values in views)
 
 
 @pytest.mark.parametrize("width", [5, 2048, 4100])

@@ -104,6 +104,19 @@ ASSUMED = {
         disaggregation.prefill.SchedulerDisaggregationPrefillMixin.process_prefill_chunk
         mem_cache.static_kv_storage.StaticKVStorage.resume_units
     """,
+    "it asks for a send's page ids and states in just the ways that the plugin answers": """
+        disaggregation.prefill.SchedulerDisaggregationPrefillMixin._send_kv
+        disaggregation.prefill._rows_on_host
+        disaggregation.utils._state_rows
+        disaggregation.utils.record_network_transfer
+    """,
+    "it counts unified memory's pages, and releases those that wait in the order of their frees": """
+        mem_cache.capacity._SharedMemory
+        mem_cache.kv.alloc.chain.take_new_pages
+        mem_cache.kv.alloc.forward_steps
+        mem_cache.kv.alloc.pricing
+        mem_cache.unified_radix_cache.UnifiedRadixCache._reclaim
+    """,
     "it reads a state slot or the ping-pong table only after the launch that writes it": """
         managers.schedule_batch.ScheduleBatch._collect_deferred_mamba_cow_and_clear
         managers.schedule_batch._gather_mamba_track_indices

@@ -17,6 +17,7 @@ TIGHT = {
     "schedule_conservativeness": 0.1,
     "chunked_prefill_size": 64,
 }
+NO_BUFFER = {"mamba_radix_cache_strategy": "no_buffer", "disable_overlap_schedule": True, "page_size": 1}
 
 
 def outcome(run):
@@ -42,7 +43,7 @@ def test_a_tight_pool_serves_as_stock_does_with_no_walk_over_pages(kinds):
     [
         ("window+state", {"enable_mixed_chunk": True}),
         ("window+state", {"mamba_radix_cache_strategy": "extra_buffer", "disable_overlap_schedule": True}),
-        ("state", {"mamba_radix_cache_strategy": "no_buffer", "disable_overlap_schedule": True, "page_size": 1}),
+        ("state", NO_BUFFER),
         ("window", {"page_size": 1}),
         ("window", {"disable_radix_cache": True}),
     ],
@@ -83,19 +84,29 @@ def test_a_burst_leaves_room_to_decode():
     assert run.retractions == 0 and 8 < run.rank["peak_batch"] < 40
 
 
-def test_each_event_launches_as_much_for_256_requests_as_for_8():
-    def events(count):
-        pool = {"max_total_tokens": 1 << 15, "swa_full_tokens_ratio": 1, "max_mamba_cache_size": 1280}
-        wide = {"max_running_requests": 256, "chunked_prefill_size": 1 << 14, "max_prefill_tokens": 1 << 14}
-        run = serve("window+state", "alike", count=count, new=50, counted=True, **pool, **wide)
-        assert run.rank["peak_batch"] == count
-        return run.rank["events"]
+def counted(kinds, count, *scripts, **options):
+    wide = {"max_running_requests": count, "chunked_prefill_size": 1 << 15, "max_prefill_tokens": 1 << 15}
+    run = serve(kinds, *scripts, count=count, new=50, counted=True, **wide, **options)
+    return run.rank["events"] | {"cached": run.cached}
 
-    ones = dict.fromkeys(("eviction", "decode", "boundary", "old checkpoints", "finish"), 1)
-    for most in (events(8), events(256)):
-        assert most.items() >= (ones | {"syncs": 0}).items()
-        # Which of the three bands have holes to sort, or must move, depends on the layout.
-        assert most["sort"] <= 3 and 0 < most["move"] <= 2 * 3
+
+@pytest.mark.parametrize("count", [8, 256])
+def test_each_event_launches_as_much_for_256_requests_as_for_8(count):
+    pool = {"max_total_tokens": 1 << 15, "swa_full_tokens_ratio": 1, "max_mamba_cache_size": 1280}
+    most = counted("window+state", count, "alike", **pool)
+    assert most["finishes"] == most["old checkpoints"] == count
+    assert most.items() >= {"decode": 1, "boundary": 1, "each free": 0, "checkpoints": 0, "syncs": 0}.items()
+    assert most["frees"] <= 2 and 0 < most["move"] <= 2 * 3  # Which of the three bands move depends on the layout.
+
+
+@pytest.mark.parametrize(("count", "options"), [(8, {}), (64, {}), (64, NO_BUFFER)], ids=["8", "64", "no buffer"])
+def test_a_full_prefix_cache_evicts_and_takes_checkpoints_with_no_launch_for_each(count, options):
+    pool = {"max_total_tokens": 128 * count, "max_mamba_cache_size": 4 * count}
+    most = counted("state", count, "crowds", hybrid_cache_checkpoints_level=3, **pool, **options)
+    assert most["checkpoints made"] == count and most["cached"] and most["nodes evicted"] >= count
+    # With no ping-pong buffer, SGLang's copy of the states follows the one launch that binds their slots.
+    assert (most["each free"], most["checkpoints"], most["syncs"]) == (0, 8 if options else 2, 0)
+    assert most["frees"] <= 2 + most["move"] // 2  # A move comes after the frees that made room for it.
 
 
 @pytest.mark.parametrize(

@@ -61,6 +61,13 @@ class _Client(client.Client):
         """All reach each event in the same step."""
         self.generate([self.tokens(49) for _ in range(self.count)])
 
+    def crowds(self):
+        """Each prompt has a checkpoint to donate, and each wave pushes out another's. The last goes on from them."""
+        for _ in range(5):
+            prompts = [self.tokens(65) for _ in range(self.count)]
+            self.generate(prompts, {**self.sampling, "max_new_tokens": 2})
+        self.generate([[*prompt, 7] for prompt in prompts])
+
     def hopeful(self):
         """From here on requests might stop early, so SGLang admits more than will fit. None does stop."""
         self.sampling = {**self.sampling, "ignore_eos": False}
@@ -142,12 +149,15 @@ def free_twice(method, nth):
 
 
 def _count_launches():
-    """Gives a function for the most that each event has launched in one step. An inner event is counted apart."""
+    """Gives a function for the most that each event has launched in one step. An inner event is counted apart.
+
+    It also gives the most that one step had of some things, such as finishes.
+    """
     import torch
     from sglang.srt.managers import schedule_batch
     from sglang.srt.managers.scheduler import Scheduler
     from sglang.srt.mem_cache.kv.alloc import chain as chain_module
-    from sglang.srt.mem_cache.kv.alloc.band import Band
+    from sglang.srt.mem_cache.unified_cache.components.mamba import MambaComponent
     from torch.utils._python_dispatch import _disable_current_modes
     from triton.runtime.jit import KernelInterface
 
@@ -164,8 +174,6 @@ def _count_launches():
             return launch(*args, **kwargs)
 
     def watch(event, method, *args, **kwargs):
-        if event == "frees" and events:
-            return method(*args, **kwargs)
         on_host = [args[0].seq_lens_cpu] if event == "decode" else []
         events.append(event)
         try:
@@ -176,38 +184,44 @@ def _count_launches():
 
     def next_step(next_batch, scheduler, *args, **kwargs):
         if not most:  # By now the plugin has put in its own hooks and classes, so these go around them.
-            chain = scheduler.token_to_kv_pool_allocator
+            chain, cache = scheduler.token_to_kv_pool_allocator, scheduler.tree_cache
+            storage = type(chain.storage)
             for event, owner, name in (
                 ("decode", schedule_batch, "alloc_for_decode"),
-                ("eviction", schedule_batch.ScheduleBatch, "maybe_evict_swa"),
                 ("boundary", schedule_batch.ScheduleBatch, "_alloc_tracking_slots"),
-                ("move", type(chain), "_lay_out"),
-                ("move", type(chain), "_pack_ends_on_device"),
-                ("sort", Band, "_sorted_free_phys_pages"),
-                ("frees", type(chain.storage), "release_tracking_slot"),
-                ("frees", type(chain.storage), "release_state"),
-                ("frees", type(chain.storage), "advance"),
-                ("frees", type(scheduler.tree_cache), "free_kv_row"),
-                ("frees", type(chain), "free_group_end"),
+                ("checkpoints", MambaComponent, "prepare_for_caching_req"),
+                ("checkpoints", storage, "keep_promises"),
+                ("move", type(chain), "_make_room"),
+                ("frees", type(chain.frees), "flush"),
+                ("each free", storage, "release_state"),
+                ("each free", storage, "advance"),
+                ("each free", type(cache), "free_kv_row"),
+                ("each free", type(cache), "evict_for_alloc"),
+                ("each free", type(chain), "free_group_end"),
+                ("each free", type(chain.forward_steps), "forward_processed"),
             ):
                 around(owner, name, partial(watch, event))
-            around(chain.storage, "release_tracking_slot", partial(naming, "old checkpoints"))
-            around(chain.storage, "release_row", partial(naming, "finish"))
+            for thing, owner, name in (
+                ("nodes evicted", type(cache), "_apply_eviction_result"),
+                ("old checkpoints", storage, "release_tracking_slot"),
+                ("checkpoints made", storage, "donate_tracking_slot"),
+                ("checkpoints made", storage, "copy_state"),
+                ("finishes", storage, "release_row"),
+            ):
+                around(owner, name, partial(tally, thing))
             most["syncs"] = 0
         end_step()
         return next_batch(scheduler, *args, **kwargs)
 
     def end_step():
-        name = next((name for name in ("finish", "old checkpoints") if step.pop(name, None)), "other frees")
         for event, counts in step.items():
-            event = name if event == "frees" else event
             most[event] = max(most.get(event, 0), counts.launches)
             most["syncs"] += counts.host_syncs
         step.clear()
         return most
 
-    def naming(name, method, *args, **kwargs):
-        step[name] = True
+    def tally(thing, method, *args, **kwargs):
+        step[thing].launches += 1
         return method(*args, **kwargs)
 
     for kernel in (KernelInterface, type(chain_module.alloc_decode_kernel)):

@@ -1,20 +1,32 @@
-"""SGLang's bands. They keep their own books and choose their own pages, and leave the device's work to the kernels."""
+"""SGLang's bands. They keep their own counts, and leave the device's work to the kernels.
 
-from typing import Any
+Capacity depends on how many holes a band has, and never on where they are. So holes are reused in the order of their
+frees, and nothing sorts them or reads them back.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
 
 import torch
-from sglang.srt.mem_cache.kv.alloc.band import Band, FloatBand, allocator_operation
+from sglang.srt.mem_cache.kv.alloc.band import Band, FloatBand
 
-from fusedpool.pools.bands import BandTables, Freeing, Placed, Runs
+from fusedpool.pools.bands import BandTables, FreeIds, Freeing, Placed, Runs
 
 
-class _Fused(Band):  # type: ignore[misc]
+class FusedBand(Band):  # type: ignore[misc]
     tables: BandTables
     free_virtual_ids: Any
     _free_phys_pages: torch.Tensor
-    _placed: Placed | None = None  # what the take that is under way has chosen so far
-    _id_room: torch.Tensor | None = None  # The free virtual ids lie in this, with room behind them...
-    _id_tail = 0  # ...from this address on.
+    _ids: FreeIds
+    _holes: FreeIds  # and behind them, the pages that wait for a forward pass
+
+    def adopt_lists(self) -> None:
+        self._holes = FreeIds(self._free_phys_pages, self.num_pages)
+        self._ids = FreeIds(self.free_virtual_ids if self.is_id_owner else self._free_phys_pages, self.num_pages)
+
+    def clear(self) -> None:
+        super().clear()
+        self.adopt_lists()
 
     def free(self, free_index: torch.Tensor | None, *, _pages: torch.Tensor | None = None, owned: bool = False) -> None:
         if free_index is None or not free_index.numel():
@@ -26,126 +38,112 @@ class _Fused(Band):  # type: ignore[misc]
     def free_segment(self, free_index: torch.Tensor | None, *, start_pos: int) -> None:
         self.chain_allocator.free_run((self,), free_index, start_pos)
 
-    def make_room(self, runs: Runs) -> Freeing:
-        """The lists that will hold these pages once they are unbound."""
-        empty, count = self.chain_allocator.frees.device.empty, runs.num_pages
-        old_ids, ids = self._longer_ids(count) if self.is_id_owner else (None, empty(count))
-        # While a forward pass may touch the pages, they wait in a list of their own.
-        holes = None if self.forward_steps.in_flight() else self._free_phys_pages
-        return Freeing(self.tables, runs, old_ids, ids, holes, empty(count + (0 if holes is None else holes.numel())))
-
-    def take_back(self, freeing: Freeing) -> None:
+    def book(self, count: int) -> None:
+        """Count this many more pages as free. The next `unbind` says which they are."""
+        # Until a double free is found, SGLang plans with these counts, and it cannot with fewer pages than none.
+        counted = min(count, self.allocated_count() // self.page_size)
         if self.is_id_owner:
-            assert self._id_room is not None
-            end = (self._id_tail - self._id_room.data_ptr()) // 8
-            self.free_virtual_ids = self._id_room[end - self.free_virtual_ids.numel() - freeing.runs.num_pages : end]
+            left = self.free_virtual_ids.numel()
+            self._ids.book(count, left)
+            self.free_virtual_ids = self._ids.last(left + counted)
+        self._holes.book(count, self._reusable_pages())
         if self.lazy_compaction:
-            self.live_page_count -= freeing.runs.num_pages
-        if not self._pend_until_retire(freeing.holes):
-            self._free_phys_pages, self._holes_dirty = freeing.holes, True
-        self.clear_inverse_history()
+            self.live_page_count -= counted
+        if counted and not self._pend_until_retire(freed := self._holes.last(counted)):
+            self.release(freed)
 
-    def _longer_ids(self, count: int) -> tuple[torch.Tensor | None, torch.Tensor]:
-        """What to copy, and where to. Freed ids go straight behind the free ones, until the room there is used up."""
-        ids, room, tail = self.free_virtual_ids, self._id_room, self._id_tail
-        if room is not None and ids.data_ptr() + ids.nbytes == tail:
-            end = (tail - room.data_ptr()) // 8
-            if end + count <= room.numel():
-                self._id_tail += 8 * count
-                return None, room[end : end + count]
-        self._id_room = room = self.chain_allocator.frees.device.empty(ids.numel() + count + self.num_pages)
-        self._id_tail = room.data_ptr() + ids.nbytes + 8 * count
-        return ids, room[: ids.numel() + count]
+    def freeing(self, runs: Runs) -> Freeing:
+        """Where `unbind` is to write what has been booked."""
+        ids = self._ids.unwritten() if self.is_id_owner else (None, self._free_phys_pages.new_empty(runs.num_pages))
+        return Freeing(self.tables, runs, *ids, *self._holes.unwritten())
 
-    def _acquire(self, num_pages: int, consumer: Any, *, bind: torch.Tensor | None = None, **plan: Any) -> Any:
-        """Within one of the chain's takes, say which pages they are instead of listing them on the device."""
-        if self.chain_allocator.placed is None or num_pages <= 0:
-            return super()._acquire(num_pages, consumer, bind=bind, **plan)
-        self._placed = Placed(self.tables, None, False, range(0))
-        try:
-            super()._acquire(num_pages, consumer, **plan)
-            placed = self._placed
-        finally:
-            self._placed = None
-        if placed.numel() != num_pages:
-            return None
-        if bind is not None:
-            self._bind_pages(bind, placed)
-        return placed
+    def release(self, pages: torch.Tensor | Sequence[torch.Tensor], *_: Any, **__: Any) -> None:
+        """They are the oldest that waited, and so lie right behind the holes."""
+        count = pages.numel() if isinstance(pages, torch.Tensor) else sum(part.numel() for part in pages)
+        self._free_phys_pages = self._holes.last(self._free_pages.numel() + count, self._pending_until_retire.count)
 
-    def _take_holes(self, n: int, consumers: Any, *, span: tuple[int, int]) -> Any:
-        holes, clearance = super()._take_holes(n, consumers, span=span)
-        if self._placed is None:
-            return holes, clearance
-        self._placed = self._placed._replace(holes=holes)
-        return None, clearance
+    def place(self, count: int, planned: Any = None) -> Placed:
+        """Give out pages that are known to fit: holes, then those that wait for a forward pass, then new ones."""
+        self._note_step_activity()
+        if (short := count - self._free_pages.numel()) > 0:
+            self.settle_pending(self._pending_until_retire.batches_for(short))
+        holes, fresh = None, range(0)
+        if num_holes := min(count, self._free_pages.numel()):
+            holes, self._free_phys_pages = self._free_pages[:num_holes], self._free_pages[num_holes:]
+        if count > num_holes:
+            fresh = range(*self._advance_frontier(count - num_holes, planned and planned.pages))
+        self._count_taken(count)
+        return Placed(self.tables, holes, fresh)
 
-    def _take_free_pages_from_end(self, n: int, end: str) -> Any:
-        if self._placed is None or self._keeps_host_copy():
-            return super()._take_free_pages_from_end(n, end)
-        holes, backwards = self._sorted_free_phys_pages(), end == "high"
-        cut = holes.numel() - n if backwards else n
-        low, high = holes[:cut], holes[cut:]
-        self._free_phys_pages = self._free_phys_sorted = low if backwards else high
-        self._placed = self._placed._replace(backwards=backwards)
-        return high if backwards else low
+    def quiesce(self) -> None:
+        """Put the stream behind the forward pass, after which any page may move."""
+        self._settle_inflight_forward()
+        self.settle_pending()
 
-    def _extension_pages(self, first: int, end: int, *, after_holes: bool = False) -> Any:
-        if self._placed is None:
-            return super()._extension_pages(first, end, after_holes=after_holes)
-        downwards = self._placed.holes is not None and self.grow_direction == "down"
-        self._placed = self._placed._replace(fresh=range(first, end)[:: -1 if downwards else 1])
-        return None
+    def _bind_pages(self, v_pages: torch.Tensor, phys_pages: Placed) -> None:
+        """The chain binds all its bands in one launch."""
 
-    def _bind_pages(self, v_pages: torch.Tensor, phys_pages: torch.Tensor | Placed) -> None:
-        if isinstance(phys_pages, Placed):
-            self.chain_allocator.placed[self] = phys_pages
-        else:
-            super()._bind_pages(v_pages, phys_pages)
+    def _before_wait(self) -> None:
+        """Stock reads its lists back here, in case it goes on to choose pages on the host."""
 
-    def _move_into(self, span: range, num_live: int) -> torch.Tensor:
-        """Once no forward pass can touch the band: move its pages into `span`, and return the holes there."""
-        self._wait_fences(span.start, span.stop)
-        pool = self.chain_allocator.frees.pool
-        sources, targets, holes = pool.rebind(self.tables, range(*self._span_range()), span, num_live)
-        self._move_pages(sources, targets)
-        return holes  # type: ignore[no-any-return]
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise RuntimeError(f"with fusedpool, only the chain allocator may take or move pages of {self.sub_pool_name}")
+
+    # Only a host tier or a transfer comes to these, and neither is covered. They would put the lists out of order.
+    _acquire = _known_free_pages_host = _refuse
+
+    def _move_into(self, span: range, num_live: int) -> None:
+        """Move the band's pages into `span`. The caller sets the band's bounds."""
+        frees, holes = self.chain_allocator.frees, self._free_pages[:0]
+        frees.flush()
+        if span:
+            sources, targets, holes = frees.pool.rebind(self.tables, range(*self._span_range()), span, num_live)
+            self._move_pages(sources, targets)
+        self._free_phys_pages, self._holes = holes, FreeIds(holes, self.num_pages)
 
 
-class EndBand(_Fused):
-    def flush_for_allocation(self) -> Any:
-        if self._recovery_depth or not self.can_pack_on_device():
-            return super().flush_for_allocation()
-        self.pack_on_device()
+class EndBand(FusedBand):
+    def flush_for_allocation(self) -> int:
+        return self._shrink(self._reusable_pages())
+
+    def flush_opportunistic(self) -> int:
+        """SGLang limits how much it moves at a time when nobody needs the room."""
+        count, limit = self._reusable_pages(), self._lazy_max_moves_per_call
+        if self.forward_steps.in_flight():
+            return 0
+        return self._shrink(count if self.live_page_count <= limit else min(count, limit))
+
+    def _shrink(self, count: int) -> int:
+        if count:
+            if self is self.chain_allocator.mamba_allocator:
+                self.chain_allocator.storage.keep_promises()  # A move finds a band's pages by their bindings.
+            self.quiesce()
+            (first, end), upwards = self._span_range(), self.grow_direction == "up"
+            span = range(first, end - count) if upwards else range(first + count, end)
+            self._move_into(span, self.live_page_count)
+            self.watermark_physical = span.stop if upwards else span.start - 1
         return 0  # The host does not learn how many pages moved, and no caller asks.
 
-    def flush_opportunistic(self) -> Any:
-        num_holes = self._free_phys_pages.numel()
-        # SGLang limits how much it moves when nobody needs the room. A pack on the device is all or nothing.
-        within_limit = min(num_holes, self.live_page_count) <= self._lazy_max_moves_per_call
-        if not (num_holes and within_limit and self.can_pack_on_device()) or self.forward_steps.in_flight():
-            return super().flush_opportunistic()
-        # Outside an operation, SGLang reads every band's free list before it waits for the forward pass.
-        with allocator_operation(self._chain_bands()) as operation:
-            operation.declare_takes(())
-            self.pack_on_device()
-        return 0
 
-    def _move_packed_pages(self, first: int, end: int, packed_end: int, grow_up: bool) -> None:
-        span = range(first, packed_end) if grow_up else range(packed_end, end)
-        self._move_into(span, len(span))
-
-
-class MiddleBand(_Fused, FloatBand):  # type: ignore[misc]
-    def take_back(self, freeing: Freeing) -> None:
-        super().take_back(freeing)
+class MiddleBand(FusedBand, FloatBand):  # type: ignore[misc]
+    def book(self, count: int) -> None:
+        super().book(count)
         self._park_if_empty()
 
-    def relocate_into(self, first: int, end: int) -> Any:
-        if self._recovery_depth:  # SGLang is laying the chain out from the host.
-            return super().relocate_into(first, end)
-        holes = self._move_into(range(first, end), self._live_pages())
+    def place(self, count: int, planned: Any = None) -> Placed:
+        if planned.side == "place":
+            self._park_if_empty()
+        return super().place(count, planned)
+
+    def quiesce(self) -> None:
+        super().quiesce()
+        self._park_if_empty()
+
+    def flush_opportunistic(self) -> int:
+        """Stock trims the holes at the band's edges. A move drops them too, once a neighbour needs the room."""
+        return 0
+
+    def relocate_into(self, first: int, end: int) -> int:
+        self._move_into(range(first, end), self._live_pages())
         self.low_wm_page, self.high_wm_page = first, end
-        self._free_phys_pages = self._free_phys_sorted = holes
-        self._holes_dirty = True
         return 0

@@ -1,12 +1,13 @@
-"""The frees of a free group, which wait for one launch.
+"""Frees, which wait for one launch.
 
-The queue is empty outside a group. Inside one, it is launched before anything reads what it will change: the free
-lists, the counts, a window's tables or a queued row of the request table.
+They are booked at once, or as their free group ends, so SGLang's counts are right without a launch. That comes before
+anything reads what they change on the device: the free lists, a band's tables or a queued row of the request table.
 """
 
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 
 from fusedpool.pools.bands import BandPool, Runs
@@ -19,8 +20,10 @@ class ChainQueue(Watched):
         super().__init__()
         self.page_size: int = chain.page_size
         self._chain, self._address, self._width = chain, table.data_ptr(), table.shape[1]
-        self._num_bytes = table.nbytes
+        self.table, self._num_bytes = table, table.nbytes
+        self.due_lens = np.zeros(len(table), np.int64)  # by row: no eviction falls due at a shorter length
         self._runs: dict[Any, Runs] = {}  # by band
+        self._booked: dict[Any, int] = {}  # how many of their pages
         self._rows: dict[int, list[tuple[Runs, int, int, int]]] = {}  # where each run's words are, its start and end
         self._entries: list[tuple[torch.Tensor, int]] = []
         self._insert: tuple[int, Any] | None = None
@@ -29,19 +32,21 @@ class ChainQueue(Watched):
         """Free the page of every `step`th slot. Unless they are `owned`, the caller may overwrite them at once."""
         grouped, offset = self._chain.free_group is not None, slots.data_ptr() - self._address
         if slots.ndim == 1 and 0 <= offset < self._num_bytes and step == self.page_size and slots.stride(0) == 1:
-            row, start = divmod(offset // 4, self._width)
+            (row, start), owned = divmod(offset // 4, self._width), True  # Its writers are watched.
             for band in bands:
                 self._add_range(band, row, start, start + slots.numel())
         else:
             if slots.ndim != 1 or (grouped and not owned):
-                slots, step = slots.flatten()[::step].clone(), 1
+                slots, step, owned = slots.flatten()[::step].clone(), 1, True
             for band in bands:
                 self._runs_of(band).add(slots, step)
-        if not grouped:
+        if not owned:
             self.flush()
+        elif not grouped:
+            self.book()
 
     def evict(self, ranges: Iterable[tuple[int, int, int]]) -> None:
-        """Queue the window's pages of each (row, start, end). The caller launches them."""
+        """Queue the window's pages of each (row, start, end). The caller books them."""
         window = self._chain.swa_attn_allocator
         for row, start, end in ranges:
             self._add_range(window, row, start, end)
@@ -51,7 +56,7 @@ class ChainQueue(Watched):
         self._runs_of(band).add_at(own[0].data_ptr() + 8 * own[1], 8 | 1, 1)
         self._entries += own, copy
         if self._chain.free_group is None:
-            self.flush()
+            self.book()
 
     def expect_insert(self, row: int, insert: Any) -> None:
         """Note that `insert.value` is about to be the prefix cache's own copy of `row`, which is then rewritten."""
@@ -64,18 +69,21 @@ class ChainQueue(Watched):
             if not isinstance(row, int) or (row in self._rows and not self._read_from_copy(row)):
                 self.flush()
 
+    def book(self) -> None:
+        for band, runs in self._runs.items() if self._runs and self.on_scheduler_thread() else ():
+            if count := runs.num_pages - self._booked.get(band, 0):
+                self._booked[band] = runs.num_pages
+                band.book(count)
+
     def flush(self) -> None:
-        if not (self._runs and self.on_scheduler_thread()):
-            return
-        queued, entries = self._runs, self._entries
-        self.forget()
-        lists = [band.make_room(runs) for band, runs in queued.items()]
-        self.pool.unbind(lists, entries)
-        for band, freeing in zip(queued, lists, strict=True):
-            band.take_back(freeing)
+        if self._runs and self.on_scheduler_thread():
+            self.book()
+            queued, entries = self._runs, self._entries
+            self.forget()
+            self.pool.unbind([band.freeing(runs) for band, runs in queued.items()], entries)
 
     def forget(self) -> None:
-        self._runs, self._rows, self._entries, self._insert = {}, {}, [], None
+        self._runs, self._booked, self._rows, self._entries, self._insert = {}, {}, {}, [], None
 
     def _runs_of(self, band: Any) -> Runs:
         if (runs := self._runs.get(band)) is None:

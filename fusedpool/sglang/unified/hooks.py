@@ -2,12 +2,15 @@
 
 from typing import Any
 
+from sglang.srt.beam_search.batch_tail import num_beam_member_rows
 from sglang.srt.environ import envs
 from sglang.srt.mem_cache.common import available_and_evictable_str, evict_from_tree_cache
 from sglang.srt.mem_cache.kv.alloc.demand import KVDemand, window_retire_interval, windows_retire_by_forward
 
-from fusedpool.sglang.eviction import evict_decoding
+from fusedpool.pools.state_queue import Place
+from fusedpool.sglang.eviction import evict_decoding, evict_due
 from fusedpool.sglang.hooks import Method
+from fusedpool.sglang.mamba import Slot
 from fusedpool.sglang.rank import Rank
 from fusedpool.sglang.unified.chain import ChainAdapter
 
@@ -18,30 +21,40 @@ def run_event_loop(original: Method, scheduler: Any) -> None:
     original(scheduler)
 
 
-def alloc_for_decode(original: Method, batch: Any, token_per_req: int) -> Any:
+def check_decode_mem(original: Method, batch: Any, selected_indices: list[int] | None = None) -> Any:
     chain = batch.token_to_kv_pool_allocator
+    if isinstance(chain, ChainAdapter):
+        count = len(batch.reqs) + (num_beam_member_rows(batch.reqs) if chain.page_size == 1 else 0)
+        if chain.pages_fit(chain.token_bands, count):
+            return True
+    return original(batch, selected_indices)
+
+
+def alloc_for_decode(original: Method, batch: Any, token_per_req: int) -> Any:
+    chain, cache = batch.token_to_kv_pool_allocator, batch.tree_cache
     if not isinstance(chain, ChainAdapter) or token_per_req != 1 or batch.model_config.is_encoder_decoder:
         return original(batch, token_per_req)
-    batch.maybe_evict_swa()
-    evict_from_tree_cache(batch.tree_cache, batch.seq_lens.numel() * chain.page_size)
-    slots = chain.decode(batch.req_pool_indices, batch.seq_lens, batch.seq_lens_cpu)
-    if slots is None:
-        raise RuntimeError(f"unified memory has no room for a decode: {available_and_evictable_str(batch.tree_cache)}")
+    rows, lens = batch.req_pool_indices_cpu.numpy(), batch.seq_lens_cpu.numpy()
+    if _evicts_by_length(batch):
+        evict_due(chain.frees, cache, batch.reqs, rows, lens, window_retire_interval())  # type: ignore[arg-type]
+    elif cache.supports_swa():
+        batch.maybe_evict_swa()
+    if not chain.pages_fit(chain.token_bands, len(lens)):  # SGLang makes room for a page each.
+        evict_from_tree_cache(cache, len(lens) * chain.page_size)
+    if (slots := chain.decode(batch.req_pool_indices, batch.seq_lens, batch.seq_lens_cpu)) is None:
+        raise RuntimeError(f"unified memory has no room for a decode: {available_and_evictable_str(cache)}")
     for req in batch.reqs:
-        req.kv.allocate_decode(1)
+        kv = req.kv
+        kv.kv_allocated_len += 1
+        kv.kv_committed_len += 1
     return slots
 
 
 def maybe_evict_swa(original: Method, batch: Any) -> None:
-    chain: Any = batch.token_to_kv_pool_allocator
-    if (
-        _has_one_window(batch)
-        and batch.forward_mode.is_decode()
-        and not envs.SGLANG_OPT_RELEASE_PREFILL_SWA.get()
-        and not windows_retire_by_forward()
-    ):
-        evict_decoding(chain.frees, batch.tree_cache, batch.reqs, window_retire_interval())
-        chain.frees.flush()
+    if batch.forward_mode.is_decode() and _evicts_by_length(batch):
+        frees = batch.token_to_kv_pool_allocator.frees
+        evict_decoding(frees, batch.tree_cache, batch.reqs, window_retire_interval())
+        frees.book()
     else:
         original(batch)  # Its own loop, in a free group.
 
@@ -56,13 +69,18 @@ def _alloc_tracking_slots(original: Method, batch: Any, candidates: list[tuple[A
     return [place < served for place in range(count)]
 
 
-def mamba_lazy_undo_prealloc_at_boundary(original: Method, batch: Any) -> None:
-    _in_free_group(batch.token_to_kv_pool_allocator, lambda: original(batch))
-
-
-def release_kv_cache(original: Method, req: Any, tree_cache: Any, **options: Any) -> None:
-    """SGLang retracts and aborts outside any free group, and a request has several ranges and slots."""
-    _in_free_group(tree_cache.token_to_kv_pool_allocator, lambda: original(req, tree_cache, **options))
+def prepare_for_caching_req(original: Method, component: Any, *, req: Any, is_finished: bool, **kwargs: Any) -> Any:
+    """A request that has finished drops its slots, so the prefix cache can have a view where SGLang makes a copy."""
+    kv = req.kv
+    if not (is_finished and isinstance(component.cache.token_to_kv_pool_allocator, ChainAdapter)):
+        return original(component, req=req, is_finished=is_finished, **kwargs)
+    name = "mamba_ping_pong_track_buffer" if component.cache.enable_mamba_extra_buffer else "mamba_pool_idx"
+    if (slots := getattr(kv, name)) is not None:
+        setattr(kv, name, Slot.of(slots, Place.nowhere()))
+    try:
+        return original(component, req=req, is_finished=True, **kwargs)
+    finally:
+        setattr(kv, name, slots)
 
 
 def free_out_of_window_slots(original: Method, component: Any, req: Any, pre_len: int, insert_params: Any) -> None:
@@ -71,20 +89,15 @@ def free_out_of_window_slots(original: Method, component: Any, req: Any, pre_len
         chain.frees.expect_insert(req.kv.req_pool_idx, insert_params)
 
 
-def _has_one_window(batch: Any) -> bool:
+def _evicts_by_length(batch: Any) -> bool:
     chain = batch.token_to_kv_pool_allocator
-    return isinstance(chain, ChainAdapter) and len(chain.window_allocators) == 1 and batch.tree_cache.supports_swa()
-
-
-def _in_free_group(chain: Any, frees: Method) -> None:
-    if not isinstance(chain, ChainAdapter) or chain.free_group is not None:
-        frees()
-        return
-    chain.free_group_begin()
-    try:
-        frees()
-    finally:
-        chain.free_group_end()
+    return (
+        isinstance(chain, ChainAdapter)
+        and len(chain.window_allocators) == 1
+        and batch.tree_cache.supports_swa()
+        and not envs.SGLANG_OPT_RELEASE_PREFILL_SWA.get()
+        and not windows_retire_by_forward()
+    )
 
 
 HOOKS: dict[str, Method] = {
@@ -93,9 +106,9 @@ HOOKS: dict[str, Method] = {
         ("managers.scheduler.Scheduler", run_event_loop),
         ("managers.schedule_batch.ScheduleBatch", maybe_evict_swa),
         ("managers.schedule_batch.ScheduleBatch", _alloc_tracking_slots),
-        ("managers.schedule_batch.ScheduleBatch", mamba_lazy_undo_prealloc_at_boundary),
+        ("managers.schedule_batch.ScheduleBatch", check_decode_mem),
         ("mem_cache.allocation", alloc_for_decode),
-        ("mem_cache.common", release_kv_cache),
+        ("mem_cache.unified_cache.components.mamba.MambaComponent", prepare_for_caching_req),
         ("mem_cache.unified_cache.components.swa.SWAComponent", free_out_of_window_slots),
     )
 }

@@ -63,6 +63,8 @@ class ChainTakeover:
         chain.frees = requests.frees = ChainQueue(self._pool, chain, requests.req_to_token)
         for band, tables in zip(chain.members, self._tables, strict=True):
             band.tables, band.__class__ = tables, MiddleBand if isinstance(band, FloatBand) else EndBand
+            band.adopt_lists()
+        chain.token_bands = (chain.full_attn_allocator, *chain.window_allocators.values())
         chain.__class__, chain.storage.__class__, requests.__class__ = ChainAdapter, ChainStorage, WatchedTable
         if chain.state is not None:
             chain.state.slots._take = chain.alloc_state_slots  # It was bound to the stock method.
