@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from fusedpool.bench import markers, sessions, workloads
+from fusedpool.bench import host_lists, markers, sessions, workloads
 from fusedpool.bench.allocator import LIVE_REQUESTS, LIVE_TOKENS, POOL_TOKENS, Allocator, Shape
 from fusedpool.bench.ours import OurAllocator
 from fusedpool.bench.trial import Trial
@@ -73,6 +73,16 @@ def _marker_case(
     )
 
 
+def _list_cases(step: host_lists.Step, work: str) -> list[Case]:
+    def build(shape: Shape, rig: Rig) -> tuple[Trial, Trial]:
+        ours = host_lists.ours(step, OurAllocator(shape, rig.device, rig.backend))
+        return ours, host_lists.rival(step, shape, rig.device)
+
+    shapes = dict.fromkeys((Shape(1), Shape(16), Shape(16, windowed=True)))
+    cases = cases_by_shape(host_lists.OPERATION, f"{work}, beside page ids in host lists", build, shapes)
+    return [replace(case, baseline="lists") for case in cases]
+
+
 PAGE_1, PAGE_64, WINDOW_1, WINDOW_64 = Shape(1), Shape(64), Shape(1, windowed=True), Shape(64, windowed=True)
 _NO_TARGETS = dict.fromkeys((PAGE_1, PAGE_64, WINDOW_64))
 _TEN_TIMES = dict.fromkeys(replace(shape, num_tokens=10 * POOL_TOKENS) for shape in _NO_TARGETS)
@@ -101,6 +111,10 @@ CASES = (
     ),
     _marker_case(markers.fill_slots, "index_put_", target=5),
     _marker_case(markers.count_mismatches, "indexed compares"),
+    *_list_cases(host_lists.SMALL_DECODE, f"a decode of {host_lists.FEW}"),
+    *_list_cases(host_lists.DECODE, f"a decode of {LIVE_REQUESTS}"),
+    *_list_cases(host_lists.BUSY_DECODE, f"a decode after {host_lists.FINISHED} finishes"),
+    *_list_cases(host_lists.PREFILL, f"a prefill of {host_lists.PREFILLS} by {host_lists.PREFILL_TOKENS}"),
 )
 
 OPERATIONS = tuple(dict.fromkeys(case.operation for case in CASES))

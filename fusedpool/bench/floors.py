@@ -1,6 +1,5 @@
 """How far each CPU kernel is from a plain copy of the bytes that it must touch, on large calls with contiguous ids."""
 
-import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -11,10 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from fusedpool.bench.spread import MET, judge_ratio, relative_spread
 from fusedpool.pools.pages import PagePool
 from fusedpool.pools.scratch_bands import ScratchBands
 from fusedpool.pools.state import StatePool
 from fusedpool.pools.window import WindowPool
+from fusedpool.profiles.timing import Time, summarise
 from fusedpool.runtime.backends import load_kernel
 from fusedpool.runtime.device import Device, Kernel
 from fusedpool.runtime.launcher import Launcher
@@ -39,7 +40,9 @@ class Floor:
     kernel_us: float
     copy_us: float
     times_copy: float
+    spread: float  # of the kernel's time
     met: bool
+    verdict: str
 
 
 def _touched() -> Device:
@@ -186,31 +189,33 @@ def measure_floors(rounds: int) -> list[Floor]:
             for call in script():
                 times[call].append(watch.last_ns)
         for (operation, num_bytes), (_, *samples) in times.items():
-            kernel_us, copy_us = statistics.median(samples) / 1e3, _copy_us(num_bytes, rounds)
-            ratio = kernel_us / copy_us
+            kernel, copy = summarise([sample / 1e3 for sample in samples]), _copy_time(num_bytes, rounds)
+            verdict = judge_ratio(copy, kernel, 1 / TARGET)
             floors.append(
                 Floor(
                     operation=operation,
                     setting=setting,
                     num_bytes=num_bytes,
-                    kernel_us=kernel_us,
-                    copy_us=copy_us,
-                    times_copy=ratio,
-                    met=ratio <= TARGET,
+                    kernel_us=kernel.median,
+                    copy_us=copy.median,
+                    times_copy=kernel.median / copy.median,
+                    spread=relative_spread(kernel),
+                    met=verdict == MET,
+                    verdict=verdict,
                 )
             )
     return floors
 
 
-def _copy_us(num_bytes: int, rounds: int) -> float:
+def _copy_time(num_bytes: int, rounds: int) -> Time:
     """The best of several placements, since some CPUs copy slowly between addresses that nearly match."""
     source, room = np.ones(num_bytes, np.uint8), np.ones(num_bytes + 4096, np.uint8)
-    medians = []
+    times = []
     for offset in (0, 1024, 2048):
         target, samples = room[offset : offset + num_bytes], []
         for _ in range(rounds):
             began = perf_counter_ns()
             np.copyto(target, source)
-            samples.append(perf_counter_ns() - began)
-        medians.append(statistics.median(samples))
-    return min(medians) / 1e3
+            samples.append((perf_counter_ns() - began) / 1e3)
+        times.append(summarise(samples))
+    return min(times, key=lambda time: time.median)

@@ -1,6 +1,5 @@
 """The Python cost of the GPU path, on a CPU, with the launch, the copy and the CUDA runtime stubbed out."""
 
-import statistics
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -11,8 +10,10 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
+from fusedpool.bench.spread import MET, judge_ratio, relative_spread
 from fusedpool.pools.state import StatePool
 from fusedpool.pools.window import WindowPool
+from fusedpool.profiles.timing import Time, summarise
 from fusedpool.runtime import device as devices
 from fusedpool.runtime.launcher import Launcher
 from fusedpool.tuning.settings import default_buckets
@@ -27,7 +28,9 @@ _FINISHED = 8
 class PythonCost:
     operation: str
     host_us: float
+    spread: float
     met: bool
+    verdict: str
 
 
 @contextmanager
@@ -87,5 +90,10 @@ def measure_python_costs(rounds: int) -> list[PythonCost]:
                 began = perf_counter_ns()
                 call()
                 samples[operation].append(perf_counter_ns() - began)
-    medians = {operation: statistics.median(times) / 1e3 for operation, times in samples.items()}
-    return [PythonCost(operation=name, host_us=us, met=us < TARGET_US) for name, us in medians.items() if name]
+    return [_cost(name, summarise([time / 1e3 for time in times])) for name, times in samples.items() if name]
+
+
+def _cost(operation: str, time: Time) -> PythonCost:
+    verdict = judge_ratio(Time(TARGET_US, TARGET_US, TARGET_US, 1), time, 1)
+    spread = relative_spread(time)
+    return PythonCost(operation=operation, host_us=time.median, spread=spread, met=verdict == MET, verdict=verdict)

@@ -6,6 +6,7 @@ from itertools import groupby
 
 from fusedpool.bench.cases import MAX_BYTES_PER_PAGE
 from fusedpool.bench.runner import Row
+from fusedpool.bench.spread import MET, MISSED, UNCLEAR, relative_spread
 from fusedpool.profiles.timing import Time
 
 
@@ -27,8 +28,10 @@ def table_lines(rows: Sequence[Row], baseline: str) -> Iterator[str]:
 def summary_lines(rows: Sequence[Row], baseline: str) -> Iterator[str]:
     yield f"Times are medians +- half the interquartile range. Counts are ours/{baseline}."
     if judged := [row for row in rows if row.met is not None]:
-        missed = [row for row in judged if not row.met]
-        yield f"Targets met: {len(judged) - len(missed)} of {len(judged)}. Missed: {_names(missed)}."
+        met, missed, unclear = ([row for row in judged if row.verdict == one] for one in (MET, MISSED, UNCLEAR))
+        yield f"Targets met: {len(met)} of {len(judged)}. Missed: {_names(missed)}."
+        if unclear:
+            yield f"Unclear, since the spread covers the target: {_names(unclear)}."
     yield f"Slower than the baseline: {_names([row for row in rows if row.ratio < 1])}."
     if sizes := [row.bytes_per_page for row in rows if row.bytes_per_page is not None]:
         verdict = "met" if max(sizes) <= MAX_BYTES_PER_PAGE else "MISSED"
@@ -39,7 +42,7 @@ def _cells(row: Row) -> list[str]:
     ours, baseline = row.ours, row.baseline
     verdict = "SLOWER" if row.ratio < 1 else ""
     if row.target is not None:
-        verdict = f"{row.target:g}x {'met' if row.met else 'MISSED'}"
+        verdict = f"{row.target:g}x {row.verdict}"
     return [
         f" {row.setting}",
         _time(ours.host_us),
@@ -53,7 +56,7 @@ def _cells(row: Row) -> list[str]:
 
 
 def _time(time: Time) -> str:
-    spread = (time.p75 - time.p25) / 2 / time.median if time.median else 0
+    spread = relative_spread(time)
     return f"{time.median:,.{0 if time.median >= 100 else 1}f} {f'+-{spread:.0%}':>5}"
 
 
@@ -63,4 +66,4 @@ def _ratio(ratio: float) -> str:
 
 
 def _names(rows: Sequence[Row]) -> str:
-    return ", ".join(f"{row.operation} ({row.setting})" for row in rows) or "none"
+    return ", ".join(dict.fromkeys(f"{row.operation} ({row.setting})" for row in rows)) or "none"

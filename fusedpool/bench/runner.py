@@ -12,6 +12,7 @@ import torch
 from fusedpool.bench.cases import Case, Rig
 from fusedpool.bench.counting import count
 from fusedpool.bench.plain import PlainAllocator
+from fusedpool.bench.spread import MET, judge_ratio
 from fusedpool.bench.stock import StockAllocator, serving_on
 from fusedpool.bench.trial import Snapshot, Trial
 from fusedpool.pools.faults import PoolFault
@@ -41,12 +42,13 @@ class Row:
     page_size: int | None
     pool_tokens: int | None
     bytes_per_page: float | None
-    against: str  # "sglang", "plain" or "loop"
+    against: str  # "sglang", "plain", "loop" or "lists"
     ours: Cost
     baseline: Cost
     ratio: float  # of median host times; above 1, fusedpool is faster
     target: float | None
     met: bool | None
+    verdict: str | None  # unclear, and so not met, if the spread covers the target
 
 
 @contextmanager
@@ -95,6 +97,7 @@ def _run_case(case: Case, rig: Rig, effort: Effort) -> Row:
     )
     ratio = baseline.host_us.median / ours.host_us.median
     target = case.target if (case.baseline or rig.baseline) != "plain" and rig.device.type == "cpu" else None
+    verdict = None if target is None else judge_ratio(baseline.host_us, ours.host_us, target)
     return Row(
         operation=case.operation,
         work=case.work,
@@ -107,7 +110,8 @@ def _run_case(case: Case, rig: Rig, effort: Effort) -> Row:
         baseline=baseline,
         ratio=ratio,
         target=target,
-        met=None if target is None else ratio >= target,
+        met=None if target is None else verdict == MET,
+        verdict=verdict,
     )
 
 

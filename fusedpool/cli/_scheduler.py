@@ -1,7 +1,6 @@
 """`fusedpool bench --scheduler`, and `--engine`, which is the same method on a fixed workload."""
 
 import itertools
-import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -15,6 +14,7 @@ from fusedpool.bench.scheduler import runs, set_ups
 from fusedpool.bench.scheduler.compare import Comparison, Side, Spread, compare
 from fusedpool.bench.scheduler.job import KINDS, LAUNCH, SIDES, SYNC, WORK, Job, RunFailed, StepCounts
 from fusedpool.bench.scheduler.set_ups import BUILT_IN, TARGET_RUNNING, SetUp
+from fusedpool.cli._server_flags import server_arguments
 from fusedpool.cli._terminal import InputError, print_columns, print_error, print_json, print_lines, progress
 from fusedpool.replay.config import Config
 from fusedpool.replay.trace import ReplayError
@@ -31,6 +31,7 @@ class Options:
     device: torch.device
     backend: str
     settings: Sequence[str]
+    flags: str
     as_json: bool
     model: str | None = None
     set_ups: Sequence[str] = ()
@@ -47,8 +48,11 @@ def bench_scheduler(options: Options) -> None:
     for name in options.set_ups:
         if name not in BUILT_IN:
             raise InputError(f"there is no set-up {name!r}; choose from {', '.join(BUILT_IN)}")
-    if options.model is not None and options.set_ups:
+    model, most_running = server.pop("model_path", options.model), server.pop("max_running_requests", None)
+    if model is not None and options.set_ups:
         raise InputError("--set-up names a built-in model, so it does not go with --model")
+    if most_running is not None and (options.running or type(most_running) is not int or most_running < 1):
+        raise InputError("give the running requests once, as a positive number: --running or --max-running-requests")
     if options.limit is not None and options.trace is None:
         raise InputError("--limit needs --trace")
     traced = None
@@ -59,11 +63,11 @@ def bench_scheduler(options: Options) -> None:
             raise InputError(str(error)) from None
         traced = set_ups.trace_traffic(trace, Config.step_ms, options.seed)
     chosen = [BUILT_IN[name] for name in dict.fromkeys(options.set_ups or BUILT_IN)]
-    if options.model is not None:
-        chosen = [SetUp(options.model, {"model_path": options.model})]
-    as_built = not (options.settings or traced) and options.device.type == "cpu"
+    if model is not None:
+        chosen = [SetUp(model, {"model_path": model})]
+    as_built = not (options.settings or options.flags or traced) and options.device.type == "cpu"
     jobs = []
-    for set_up, running in itertools.product(chosen, options.running or [TARGET_RUNNING]):
+    for set_up, running in itertools.product(chosen, options.running or [most_running or TARGET_RUNNING]):
         requests = traced or set_ups.drawn_traffic(running, options.seed)
         sized = {**set_ups.sized_server(set_up, running, requests), **server}
         target = set_up.target if as_built and running >= TARGET_RUNNING else None
@@ -102,21 +106,8 @@ def _totals(side: Side) -> dict[str, float]:
 
 
 def _server(options: Options) -> dict[str, Any]:
-    return {
-        "device": options.device.type,
-        "base_gpu_id": options.device.index or 0,
-        **dict(map(_parse, options.settings)),
-    }
-
-
-def _parse(setting: str) -> tuple[str, Any]:
-    name, equals, text = setting.partition("=")
-    if not equals:
-        raise InputError(f"--engine-arg takes NAME=VALUE, such as page_size=16, not {setting!r}")
-    try:
-        return name, json.loads(text.lower() if text in ("True", "False") else text)
-    except ValueError:
-        return name, text
+    device = {"device": options.device.type, "base_gpu_id": options.device.index or 0}
+    return device | server_arguments(options.flags, options.settings)
 
 
 def _compare_all(flag: str, jobs: Sequence[tuple[str, Job, float | None]], options: Options) -> list[Comparison]:

@@ -63,6 +63,9 @@ def bench(
     model: Annotated[
         str | None, Option("--model", metavar="MODEL", help="Your own model instead. Only its config is read.")
     ] = None,
+    server_flags: Annotated[
+        str | None, Option(metavar="FLAGS", help="SGLang's flags, in one string, as its server takes them.")
+    ] = None,
     running: Annotated[
         list[int] | None,
         Option(min=1, max=1 << 16, metavar="N", help=f"Requests that may run ({TARGET_RUNNING}); repeat for more."),
@@ -86,14 +89,24 @@ def bench(
       fusedpool bench
       fusedpool bench --op evict --op free --quick --json
       fusedpool bench --scheduler
-      fusedpool bench --scheduler --model openai/gpt-oss-20b --trace day.csv --engine-arg page_size=64
+      fusedpool bench --scheduler --model openai/gpt-oss-20b --trace day.csv --server-flags "--page-size 64"
     """
     if engine_args and engine is None and not scheduler:
         raise InputError("--engine-arg needs --engine MODEL or --scheduler")
     if overheads + scheduler + (engine is not None) > 1:
         raise InputError("--scheduler, --engine and --overheads are separate measurements; give one of them")
-    theirs = {"set-up": set_ups, "model": model, "running": running, "trace": trace, "limit": limit, "seed": seed}
-    for flag, value in {**theirs, "repeats": repeats, "no-counts": no_counts or None}.items():
+    theirs = {
+        "set-up": set_ups,
+        "model": model,
+        "running": running,
+        "trace": trace,
+        "limit": limit,
+        "seed": seed,
+        "server-flags": server_flags,
+        "repeats": repeats,
+        "no-counts": no_counts or None,
+    }
+    for flag, value in theirs.items():
         if value is not None and not scheduler:
             raise InputError(f"--{flag} needs --scheduler")
     if overheads:
@@ -109,6 +122,7 @@ def bench(
         device=resolved,
         backend=backend.value,
         settings=engine_args or (),
+        flags=server_flags or "",
         as_json=as_json,
         model=model,
         set_ups=set_ups or (),
@@ -178,16 +192,16 @@ def _overheads(quick: bool, as_json: bool) -> None:
     if as_json:
         print_json({"hardware": hardware, "floors": list(map(asdict, kernels)), "gpu_path": list(map(asdict, costs))})
         return
-    verdicts = {True: "met", False: "MISSED"}
     print_lines(f"CPU kernels beside a copy of the bytes that they touch ({hardware})")
     print_table(
-        ["", "kB", "kernel us", "copy us", "times", f"within {floors.TARGET}x"],
+        ["", "kB", "kernel us", "copy us", "times", "", f"within {floors.TARGET}x"],
         [
             [
                 f"{row.operation}, {row.setting}",
                 *(f"{figure:,.0f}" for figure in (row.num_bytes / 1e3, row.kernel_us, row.copy_us)),
                 f"{row.times_copy:.1f}",
-                verdicts[row.met],
+                f"+-{row.spread:.0%}",
+                row.verdict,
             ]
             for row in kernels
         ],
@@ -195,5 +209,5 @@ def _overheads(quick: bool, as_json: bool) -> None:
     print_lines(
         "", f"Python cost of the GPU path for {gpu_path.BATCH} requests as arrays, with launch and copy stubbed out"
     )
-    rows = [[cost.operation, f"{cost.host_us:.1f}", verdicts[cost.met]] for cost in costs]
-    print_table(["", "us", f"under {gpu_path.TARGET_US} us"], rows)
+    rows = [[cost.operation, f"{cost.host_us:.1f}", f"+-{cost.spread:.0%}", cost.verdict] for cost in costs]
+    print_table(["", "us", "", f"under {gpu_path.TARGET_US} us"], rows)

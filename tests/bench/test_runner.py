@@ -11,7 +11,10 @@ from fusedpool.bench.runner import WorkDiffers, open_rig, run_cases
 from fusedpool.profiles.timing import Effort, Time
 
 ONE_TURN = Effort(seconds=0, turns=1)
-every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.operation}-{case.setting}")
+LIST_CASES = [case for case in CASES if case.baseline == "lists"]
+every_case = pytest.mark.parametrize(
+    "case", [case for case in CASES if case not in LIST_CASES], ids=lambda case: f"{case.operation}-{case.setting}"
+)
 
 
 def find(operation, setting):
@@ -31,6 +34,12 @@ def test_every_row_matches_the_plain_baseline_in_one_launch_and_no_sync(case, pl
     assert row.against == ("plain" if case.shape else "loop")
     assert row.target == (None if case.shape else case.target)
     assert 0 < row.bytes_per_page <= MAX_BYTES_PER_PAGE if case.shape else row.bytes_per_page is None
+
+
+@pytest.mark.parametrize("case", LIST_CASES, ids=lambda case: f"{case.work}-{case.setting}")
+def test_host_lists_hand_out_the_same_slots_with_no_launch(case, plain_rig):
+    row = measure(case, plain_rig)  # It raises unless the slots and the free tokens agree.
+    assert (row.against, row.target, row.baseline.launches, row.baseline.host_syncs) == ("lists", None, 0, 0)
 
 
 @pytest.mark.sglang
@@ -122,12 +131,22 @@ def test_a_failed_audit_gets_no_row(plain_rig, monkeypatch):
         measure(find("release", "page 64"), plain_rig)
 
 
-@pytest.mark.parametrize(("baseline_us", "met"), [(150, True), (149, False)])
-def test_a_target_is_judged_on_the_ratio_of_medians(baseline_us, met, plain_rig, monkeypatch):
-    times = [(Time(10, 1, 99, 5), None), (Time(baseline_us, 1, 999, 5), None)]
-    monkeypatch.setattr(runner, "time_trials", lambda *_: times)
+@pytest.mark.parametrize(
+    ("ours", "baseline", "verdict"),
+    [
+        ((10, 10, 10), (150, 150, 150), "met"),
+        ((10, 10, 10), (149, 149, 149), "MISSED"),
+        ((10, 10, 11), (160, 160, 160), "unclear"),
+        ((10, 10, 10), (160, 149, 160), "unclear"),
+        ((10, 9, 10), (140, 140, 140), "unclear"),
+        ((10, 10, 10), (300, 300, 13_000), "unclear"),  # The printed spread covers it, though the quartiles do not.
+        ((10, 10, 440), (300, 300, 300), "unclear"),
+    ],
+)
+def test_a_target_is_not_met_while_the_spread_covers_it(ours, baseline, verdict, plain_rig, monkeypatch):
+    monkeypatch.setattr(runner, "time_trials", lambda *_: [(Time(*ours, 5), None), (Time(*baseline, 5), None)])
     row = measure(find("release", "page 64"), replace(plain_rig, baseline="sglang"))
-    assert (row.ratio, row.target, row.met) == (baseline_us / 10, 15, met)
+    assert (row.ratio, row.target, row.verdict, row.met) == (baseline[0] / 10, 15, verdict, verdict == "met")
 
 
 def test_a_run_uses_one_thread_and_gives_the_others_back():

@@ -1,9 +1,14 @@
 import importlib.metadata
 import json
+from contextlib import nullcontext
 
 import pytest
 
 from fusedpool.bench.plain import PlainAllocator
+from fusedpool.bench.scheduler import runs
+from fusedpool.bench.scheduler.job import WORK, Run, StepCounts
+from fusedpool.cli._server_flags import server_arguments
+from fusedpool.sglang import status as plugin_status
 
 
 @pytest.fixture
@@ -50,6 +55,19 @@ def test_json_is_one_object_with_only_the_operations_asked_for(run, no_sglang):
         ("--engine model --engine-arg page_size", "takes NAME=VALUE"),
         ("--engine model --op free", "neither --op nor --quick"),
         ("--engine-arg page_size=4", "needs --engine"),
+        ("--scheduler", "--scheduler needs SGLang and the plugin: SGLang is not installed"),
+        ("--scheduler --engine model", "give one of them"),
+        ("--scheduler --op free", "takes no --op"),
+        ("--scheduler --set-up swa", "there is no set-up 'swa'; choose from window, dense"),
+        ("--scheduler --set-up dense --model m", "does not go with --model"),
+        ("--scheduler --running 0", "--running"),
+        ("--scheduler --running 2 --engine-arg max_running_requests=4", "give the running requests once"),
+        ("--scheduler --limit 5", "--limit needs --trace"),
+        ("--scheduler --trace absent.csv", "absent.csv"),
+        ("--scheduler --server-flags page_size=4", "such as --page-size 16, not 'page_size=4'"),
+        ("--scheduler --server-flags=--dp=2", "cannot run dp_size=2"),
+        ("--scheduler --engine-arg speculative_algorithm=NGRAM", "use EAGLE or"),
+        ("--seed 0", "--seed needs --scheduler"),
         ("--overheads --quick --engine model", "give one of them"),
         ("--overheads --quick --engine-arg page_size=4", "needs --engine"),
     ],
@@ -65,3 +83,36 @@ def test_unequal_work_prints_no_times_and_exits_1(run, no_sglang, monkeypatch):
     status, out, err = run("bench --op evict --quick")
     assert (status, out) == (1, "")
     assert "evict, page 1 window: fusedpool and the baseline disagree on the free tokens" in err
+
+
+def test_server_flags_are_read_as_sglang_spells_them():
+    flags = "--tp 2 --page-size=16 --enable-metrics --model 7 --cuda-graph-bs 1 2"
+    flags += """ --json-model-override-args '{"a": 1}'"""
+    assert server_arguments(flags, ["page_size=64"]) == {
+        "tp_size": 2,
+        "page_size": 64,
+        "enable_metrics": True,
+        "model_path": "7",
+        "cuda_graph_bs": [1, 2],
+        "json_model_override_args": '{"a": 1}',
+    }
+
+
+def test_the_scheduler_report_shows_losses_and_judges_only_full_batches(run, monkeypatch):
+    def side(memory_us, *work):
+        counts = StepCounts(
+            10, {name: 10 * n for name, n in zip(WORK, work, strict=True)}, dict(zip(WORK, work, strict=True))
+        )
+        times = {"step_ns": (100 + memory_us) * 10_000, "memory_ns": memory_us * 10_000}
+        return Run(passes=10, prefills=0, decoded=10, waited=3, counts={"decode": counts}, outputs=[10], **times)
+
+    sides = {"stock": side(40, 9, 0, 1, 1), "ours": side(20, 8, 1, 1, 1)}
+    monkeypatch.setattr(plugin_status, "sglang_version", lambda: plugin_status.TESTED_VERSIONS[0])
+    monkeypatch.setattr(runs, "open_runner", lambda *_: nullcontext(lambda job: sides))
+    status, out, _ = run("bench --scheduler --set-up window --running 8 --running 256")
+    lines = [" ".join(line.split()) for line in out.splitlines()]
+    assert status == 0
+    assert "window 8 140/120 1.16x (1.16-1.16) 40/20 2.00x (2.00-2.00)" in lines
+    assert "window 256 140/120 1.16x (1.16-1.16) 40/20 2.00x (2.00-2.00) 4x MISSED" in lines
+    assert "window 256 10/10 0/0 3.0/3.0" in lines
+    assert "decode 10/10 9.0/8.0 (9/8) 0.0/1.0 (0/1) 1.0/1.0 (1/1) 1.0/1.0 (1/1) uploads" in lines

@@ -3,12 +3,12 @@
 import json
 import math
 import random
-from collections import Counter, deque
+from collections import Counter
 from dataclasses import dataclass, field
 
+from fusedpool.bench.scheduler.clock import Clock
 from tests.sglang.engines import around, running_engine
 
-STOP = 2  # the tiny models' end of sequence
 ENDINGS = ("early", "exact", "ignore_eos", "mixed")
 
 
@@ -33,19 +33,21 @@ class Traffic:
     server: dict = field(default_factory=dict)
 
     def requests(self):
-        """The arguments of `Engine.generate`. A request's id holds its place, its arrival and where it stops."""
+        """The arguments of `Engine.generate`. Then each request's priority, by its id."""
+        from fusedpool.bench.scheduler.stubs import STOP, request_id
+
         rng = random.Random(self.seed)
         prompts = [rng.choices(range(3, 512), k=self._length(rng, self.prompt)) for _ in range(self.count)]
         lengths = [self._length(rng, self.new) for _ in prompts]
         shared, arrival, rids, sampling = rng.choices(range(3, 512), k=self.shared), 0, [], []
         for place, length in enumerate(lengths):
-            rids.append(f"{place}-{int(arrival)}-{length}")
+            rids.append(request_id(place, int(arrival), length))
             arrival += rng.expovariate(1) * self.steps_between
             ending = rng.choice(ENDINGS[:3]) if self.ending == "mixed" else self.ending
             stops = {"ignore_eos": True} if ending == "ignore_eos" else {"stop_token_ids": [STOP]}
             sampling.append({"temperature": 0, "max_new_tokens": self.ask if ending == "early" else length, **stops})
         arguments = {"input_ids": [shared + prompt for prompt in prompts], "rid": rids, "sampling_params": sampling}
-        return arguments, [rng.randrange(3) * 20 for _ in prompts]
+        return arguments, {rid: rng.randrange(3) * 20 for rid in rids}
 
     def _length(self, rng, mean):
         if not self.spread:
@@ -57,10 +59,18 @@ class Traffic:
 
 def serve(traffic):
     """Call in a forked process. Returns the counts of a run, and its outputs."""
-    counts, first_tokens = Counter(), {}
+    from fusedpool.bench.scheduler.stubs import Stage
+
+    counts, stage = Counter(), Stage(traffic.count, Clock())
     arguments, priorities = traffic.requests()
-    _stub_model(counts, first_tokens)
-    _pace_arrivals(traffic, counts, priorities)
+    _watch_memory_pressure(counts)
+    if traffic.priorities:
+        _give_priorities(priorities)
+
+    def report(scheduler):
+        waited = sum(stage.waits.values())
+        return {**counts, "passes": stage.passes, "prefilled": stage.prefilled_tokens, "waited": waited}
+
     server = {
         "page_size": traffic.page_size,
         "max_total_tokens": traffic.full_tokens,
@@ -73,7 +83,7 @@ def serve(traffic):
         "log_level": "warning",
         **traffic.server,
     }
-    with running_engine("swa", server, lambda _: {**counts, "waited": sum(first_tokens.values())}) as (engine, reports):
+    with running_engine("swa", server, report) as (engine, reports):
         results = engine.generate(**arguments)
         seen, *other_ranks = map(Counter, reports())
     assert all(other["passes"] == seen["passes"] for other in other_ranks)
@@ -87,34 +97,8 @@ def serve(traffic):
     }
 
 
-def _stub_model(counts, first_tokens):
-    import torch
-    from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+def _watch_memory_pressure(counts):
     from sglang.srt.managers import scheduler as module
-    from sglang.srt.model_executor.forward_batch_info import PPProxyTensors
-    from sglang.srt.model_executor.model_runner import ModelRunner, ModelRunnerOutput
-    from sglang.srt.runtime_context import get_parallel
-
-    current = []
-
-    def forward(runner, batch, *_, **__):
-        if get_parallel().pp_rank < get_parallel().pp_size - 1:
-            return ModelRunnerOutput(PPProxyTensors({"hidden_states": torch.zeros(1)}), False)
-        return ModelRunnerOutput(LogitsProcessorOutput(next_token_logits=torch.zeros(batch.batch_size, 4)), False)
-
-    def sample(runner, logits, batch, **_):
-        # By position, since under overlap a request's `output_ids` are a token behind.
-        ends = [len(req.origin_input_ids) + int(req.rid.split("-")[2]) for req in current]
-        return torch.where(batch.seq_lens >= torch.tensor(ends), STOP, 5)
-
-    def counting(run_batch, scheduler, batch, *args, **kwargs):
-        current[:] = batch.reqs
-        counts.update(passes=1, clock=1)
-        if batch.forward_mode.is_extend():
-            counts["prefilled"] += batch.extend_num_tokens
-            fresh = (req.rid for req in batch.reqs if not req.output_ids and not req.decode_batch_idx)
-            first_tokens.update((rid, counts["clock"] - int(rid.split("-")[1])) for rid in fresh)
-        return run_batch(scheduler, batch, *args, **kwargs)
 
     def retracting(retract_decode, *, batch, **kwargs):
         full_fits = batch.token_to_kv_pool_allocator.full_available_size() >= batch.new_tokens_required_next_decode()
@@ -128,34 +112,15 @@ def _stub_model(counts, first_tokens):
         counts["preempted"] += len(adder.preempt_list) - before
         return done
 
-    ModelRunner.forward, ModelRunner.sample = forward, sample
-    ModelRunner.support_pp = property(lambda runner: True, lambda runner, value: None)
-    around(module.Scheduler, "run_batch", counting)
     around(module, "retract_decode", retracting)
     around(module.PrefillAdder, "preempt_to_schedule", preempting)
 
 
-def _pace_arrivals(traffic, counts, priorities):
-    """Hold the requests until all have come, and then let each in at its own step."""
+def _give_priorities(priorities):
     from sglang.srt.managers.scheduler import Scheduler
 
-    held = deque()
+    def queueing(add_to_queue, scheduler, req, *args, **kwargs):
+        req.priority = priorities[req.rid]
+        return add_to_queue(scheduler, req, *args, **kwargs)
 
-    def holding(add_to_queue, scheduler, req, *args, **kwargs):
-        if counts["received"] == traffic.count:
-            return add_to_queue(scheduler, req, *args, **kwargs)
-        counts["received"] += 1
-        req.priority = priorities[int(req.rid.split("-")[0])] if traffic.priorities else None
-        held.append(req)
-
-    def releasing(ingest, scheduler, *args, **kwargs):
-        received = ingest(scheduler, *args, **kwargs)
-        if held and counts["received"] == traffic.count:
-            if scheduler.is_fully_idle():
-                counts["clock"] = max(counts["clock"], int(held[0].rid.split("-")[1]))
-            while held and int(held[0].rid.split("-")[1]) <= counts["clock"]:
-                scheduler._add_request_to_queue(held.popleft())
-        return received
-
-    around(Scheduler, "_add_request_to_queue", holding)
-    around(Scheduler, "ingest_requests", releasing)
+    around(Scheduler, "_add_request_to_queue", queueing)

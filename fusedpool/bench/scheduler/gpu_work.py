@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.managers.scheduler_components.request_retirer import RequestRetirer
+from triton.runtime.jit import KernelInterface
 
 from fusedpool.bench.scheduler.clock import ASIDE, Clock
 from fusedpool.bench.scheduler.job import DOWNLOAD, KINDS, LAUNCH, SYNC, UPLOAD, WORK, StepCounts
@@ -41,6 +42,8 @@ class StepCounter:
             around(Device, "upload", self._upload)
             around(Device, "to_tensor", lambda *args: place_on_device(self._upload(*args)))
             around(Device, "begin_read", self._begin_read)
+        else:
+            around(KernelInterface, "__getitem__", self._find_kernel)
 
     def start(self, pools: Sequence[Any]) -> None:
         self._pools = pools
@@ -51,6 +54,11 @@ class StepCounter:
 
     def note_kernel(self, name: str) -> None:
         self._step[LAUNCH, name] += 1
+
+    def _find_kernel(self, with_grid: Any, kernel: Any, grid: Any) -> Any:
+        if not kernel.fn.__module__.startswith("fusedpool."):  # The pools count theirs.
+            self.note_kernel(kernel.fn.__name__)
+        return with_grid(kernel, grid)
 
     def _note(self, work: str, operator: str) -> None:
         if self._clock.account == ASIDE:

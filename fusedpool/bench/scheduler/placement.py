@@ -39,6 +39,8 @@ def place_on_device(tensor: torch.Tensor) -> torch.Tensor:
 def _means_device(device: Any) -> bool:
     if isinstance(device, torch.Tensor):
         return on_device(device)
+    if torch.cuda.is_available():  # Then a device is what it says it is.
+        return not str(device).startswith("cpu")
     return device is not _HOST and device is not sys.intern("cpu")
 
 
@@ -47,10 +49,12 @@ class Transfers(TorchFunctionMode):
 
     def __init__(self, note: Note) -> None:
         super().__init__()
-        self._note = note
+        self._note, self._on_cpu = note, not torch.cuda.is_available()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if self._on_cpu and kwargs.get("pin_memory"):
+            kwargs = {**kwargs, "pin_memory": False}
         if name == "__get__":
             return self._attribute(func, args[0])
         if func is torch.device:

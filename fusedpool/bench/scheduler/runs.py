@@ -1,4 +1,4 @@
-"""Starts the worker, hands it jobs, and ends it with all that it started."""
+"""Starts the worker and hands it jobs."""
 
 import os
 import pickle
@@ -24,12 +24,11 @@ _ON_CPU = {
     "CUDA_VISIBLE_DEVICES": "",
     "OMP_NUM_THREADS": "1",
     "SGLANG_USE_CPU_ENGINE": "1",
-    "SGLANG_CPU_OMP_THREADS_BIND": "0",
     "SGLANG_MAMBA_CONV_DTYPE": "float32",
     "TORCHDYNAMO_DISABLE": "1",
     "TRITON_INTERPRET": "1",
 }
-_CAUSE = re.compile(r"^[\w.]*(?:Error|Exception|SteppedAside|RunFailed)\b.*", re.MULTILINE)
+_CAUSE = re.compile(r"^(?!EOFError)[\w.]*(?:Error|Exception|SteppedAside|RunFailed)\b.*", re.MULTILINE)
 
 
 @contextmanager

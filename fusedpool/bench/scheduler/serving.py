@@ -34,18 +34,18 @@ _SERVER = {
 
 def serve(job: Job, side: str, folder: Path) -> Run:
     """Call in a process of its own. `folder` has a named pipe for each side."""
-    server = {**_SERVER, **job.server}
+    server = {**job.server, **_SERVER}
     for argument, config in job.configs.items():
         (model := folder / f"{side}-{argument}").mkdir()
         (model / "config.json").write_text(json.dumps(config))
         server[argument] = str(model)
     if on_cpu := server["device"] == "cpu":
-        server = cpu_server.prepare(server, gpu_paths=job.counting)
+        server = cpu_server.prepare(server, gpu_paths=job.counting, any_size=not job.configs)
     measured = folder / f"{side}.measured"
     turns = None
-    if not job.counting:
+    if on_cpu and not job.counting:
         turns = partial(Turns, folder / side, folder / SIDES[side == SIDES[0]], first=side == job.first)
-    probe = partial(_Probe, len(job.requests), side, on_cpu, turns, measured)
+    probe = partial(_Probe, len(job.requests), side, on_cpu, job.counting, turns, measured)
 
     class Stubbed(Engine):  # type: ignore[misc]
         run_scheduler_process_func = staticmethod(partial(_run_scheduler, probe))
@@ -76,17 +76,23 @@ def _run_scheduler(probe: Callable[[], object], *args: Any, **kwargs: Any) -> No
 
 
 class _Probe:
-    """Times a scheduler if it has `turns` to take, and otherwise counts. A cache flush makes it report."""
+    """Times a scheduler, or counts its GPU work. A cache flush makes it report."""
 
     def __init__(
-        self, num_requests: int, side: str, on_cpu: bool, turns: Callable[[], Turns] | None, measured: Path
+        self,
+        num_requests: int,
+        side: str,
+        on_cpu: bool,
+        counting: bool,
+        turns: Callable[[], Turns] | None,
+        measured: Path,
     ) -> None:
         self._side, self._open_turns, self._measured = side, turns, measured
         self._turns: Turns | None = None
         self._clock = clock = Clock()
         self._nanoseconds = [0, 0, 0]
         self._stage = Stage(num_requests, clock, self._start)
-        self._counter = None if turns else StepCounter(clock, on_cpu=on_cpu)
+        self._counter = StepCounter(clock, on_cpu=on_cpu) if counting else None
         if on_cpu:
             cpu_server.set_kernels_aside(clock, self._counter.note_kernel if self._counter else lambda name: None)
         clock.bill(REST, Scheduler, "run_batch")  # inside any hook that a plugin will put around it

@@ -15,8 +15,12 @@ import signal
 import sys
 import traceback
 import warnings
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import IO
 
+from fusedpool.bench.scheduler import no_kernels
 from fusedpool.bench.scheduler.job import SIDES, Job
 from fusedpool.sglang.status import DISABLE, STRICT
 
@@ -25,23 +29,35 @@ def main() -> None:
     answers = os.fdopen(os.dup(1), "w", buffering=1)
     os.dup2(2, 1)
     os.setsid()
-    if os.fork() == 0:
-        answers.close()
-        _end_with_caller()
-    if sys.argv[1] == "cpu":  # A process that has touched a GPU cannot be forked, so there each run imports for itself.
+    _fork(answers, _end_with_caller)
+    on_cpu = sys.argv[1] == "cpu"
+    if on_cpu:  # A process that has touched a GPU cannot be forked, so there each run imports for itself.
         _preload()
     for line in sys.stdin:
         folder = Path(line.rstrip("\n"))
         job = pickle.loads((folder / "job").read_bytes())
         for side in SIDES:
             os.mkfifo(folder / side)
-        for side in SIDES:
-            if os.fork() == 0:
-                answers.close()
-                _run(job, side, folder)
-        all(os.wait()[1] == 0 for _ in SIDES)  # After a failure the other side may wait for ever; the caller ends it.
+        # A GPU may have room for only one model. After a failure the other side may wait, until the caller ends it.
+        for together in [SIDES] if on_cpu else [[side] for side in SIDES]:
+            running = {_fork(answers, partial(_run, job, side, folder)) for side in together}
+            while running:
+                ended, status = os.wait()
+                running = set() if status and ended in running else running - {ended}
         answers.write(line)
     os._exit(0)  # Triton would list each frozen object as a leak.
+
+
+def _fork(answers: IO[str], function: Callable[[], None]) -> int:
+    if child := os.fork():
+        return child
+    try:
+        answers.close()
+        function()
+        os._exit(0)
+    except BaseException:
+        traceback.print_exc()
+        os._exit(1)
 
 
 def _end_with_caller() -> None:
@@ -53,6 +69,7 @@ def _end_with_caller() -> None:
 
 
 def _preload() -> None:
+    no_kernels.install()
     logging.disable(logging.WARNING)  # of each model that cannot run on a CPU
     with warnings.catch_warnings(action="ignore"):
         importlib.import_module("fusedpool.bench.scheduler.serving")
@@ -64,20 +81,13 @@ def _preload() -> None:
 
 
 def _run(job: Job, side: str, folder: Path) -> None:
-    status = 1
-    try:
-        log = os.open(folder / f"{side}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-        os.dup2(log, 1)
-        os.dup2(log, 2)
-        os.environ.update({DISABLE: "0", STRICT: "1"} if side == "ours" else {DISABLE: "1"})
-        from fusedpool.bench.scheduler.serving import serve
+    log = os.open(folder / f"{side}.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    os.environ.update({DISABLE: "0", STRICT: "1"} if side == "ours" else {DISABLE: "1"})
+    from fusedpool.bench.scheduler.serving import serve
 
-        (folder / f"{side}.run").write_bytes(pickle.dumps(serve(job, side, folder)))
-        status = 0
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        os._exit(status)
+    (folder / f"{side}.run").write_bytes(pickle.dumps(serve(job, side, folder)))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,87 @@
+"""The scheduler benchmark on SGLang's real scheduler. Only counts are checked, and they repeat exactly."""
+
+import json
+from contextlib import nullcontext
+
+import pytest
+
+from fusedpool.bench.scheduler import runs, set_ups
+from fusedpool.bench.scheduler.job import Job
+from fusedpool.bench.scheduler.set_ups import BUILT_IN
+from fusedpool.cli import main
+
+pytestmark = pytest.mark.sglang
+pytest.importorskip("sgl_cpu_shim", reason="these need SGLang")
+
+
+@pytest.fixture(scope="module")
+def runner():
+    with runs.open_runner("cpu", "auto") as run:
+        yield run
+
+
+@pytest.fixture
+def bench(runner, monkeypatch, capsys):
+    monkeypatch.setattr(runs, "open_runner", lambda *_: nullcontext(runner))
+
+    def run(*words):
+        assert main(["bench", *map(str, words)]) == 0
+        return capsys.readouterr().out
+
+    return run
+
+
+def job(name, requests, **options):
+    server = {"device": "cpu", **set_ups.sized_server(BUILT_IN[name], 4, requests)}
+    return Job(server=server, configs=BUILT_IN[name].configs, requests=requests, **options)
+
+
+@pytest.mark.parametrize("name", ["dense-page-1", "mamba", "unified-window", "unified-mamba", "eagle"])
+def test_a_built_in_set_up_serves_every_token_on_the_gpu_paths(name, runner):
+    for side in runner(job(name, set_ups.equal_traffic(6, 50, 20), counting=True)).values():
+        assert side.outputs == [20] * 6
+        assert sum(counts.steps for counts in side.counts.values()) == side.passes
+        assert side.counts["prefill"].steps == side.prefills
+        assert side.passes < 30 if name == "eagle" else side.passes >= 40  # Drafts are accepted.
+
+
+def test_gpu_work_is_told_apart_by_kind_of_step_and_by_source(runner):
+    short, long = set_ups.equal_traffic(2, 8, 260)
+    stock, ours = runner(job("window", [short._replace(new_tokens=30), long], counting=True)).values()
+    for side in stock, ours:
+        assert side.counts["decode after finishes"].steps == side.counts["decode with evictions"].steps == 1
+        assert side.counts["decode"].most["syncs"] == 1  # for the sampled tokens
+    decodes = stock.counts["decode"]
+    assert decodes.sources["launches: alloc_decode_kernel"] == decodes.steps
+    assert "launches: get_and_clear_swa_pages_kernel" in stock.counts["decode with evictions"].sources
+    assert not [source for source in ours.counts["decode"].sources if "alloc_decode_kernel" in source]
+    assert ours.counts["decode with evictions"].sources["launches: fusedpool's pools"] >= 1
+
+
+def test_a_trace_arrives_at_its_own_times_under_the_users_flags(bench, tmp_path):
+    trace = tmp_path / "trace.jsonl"
+    lines = ({"timestamp": ms, "input_length": 40, "output_length": 10} for ms in (0, 0, 60_000))
+    trace.write_text("\n".join(map(json.dumps, lines)))
+    flags = "--max-running-requests 1 --disable-overlap-schedule"
+    out = bench("--scheduler", "--set-up", "dense", "--trace", trace, "--server-flags", flags, "--quick", "--json")
+    (row,) = json.loads(out)["rows"]
+    assert row["target"] is None
+    for side in row["stock"], row["ours"]:
+        # The second waits for the first. The third comes to an idle server.
+        assert (side["passes"]["median"], side["first_token_steps"]["median"]) == (30, (1 + 11 + 1) / 3)
+        assert 0 < side["memory_us"]["median"] < side["step_us"]["median"]
+
+
+def test_a_model_far_larger_than_the_machine_needs_only_its_config(bench, tmp_path, monkeypatch):
+    sizes = {"hidden_size": 16384, "intermediate_size": 1 << 22, "head_dim": 4096, "num_hidden_layers": 16}
+    (tmp_path / "config.json").write_text(json.dumps(BUILT_IN["dense"].configs["model_path"] | sizes))
+    monkeypatch.setattr("fusedpool.cli._scheduler._ENGINE_TRAFFIC", (2, 20, 8))
+    report = json.loads(bench("--engine", tmp_path, "--engine-arg", "page_size=16", "--json"))
+    assert report["ours"]["steps"] == report["stock"]["steps"] >= 8
+    assert 0 < report["ours"]["launches"] < report["stock"]["launches"]
+
+
+def test_an_engine_that_cannot_start_says_why(bench, capsys):
+    assert main(["bench", "--scheduler", "--set-up", "dense", "--server-flags", "--page-sise 4"]) == 1
+    out, err = capsys.readouterr()
+    assert out == "" and err.startswith("error: dense: the engine failed: ") and "page_sise" in err

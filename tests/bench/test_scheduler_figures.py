@@ -1,0 +1,97 @@
+"""The scheduler benchmark's arithmetic and traffic, which need no SGLang."""
+
+import itertools
+import os
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from fusedpool.bench.scheduler import clock
+from fusedpool.bench.scheduler.clock import ASIDE, MEMORY, REST, Clock, Turns
+from fusedpool.bench.scheduler.compare import Spread, compare
+from fusedpool.bench.scheduler.job import Job, Run, RunFailed
+from fusedpool.bench.scheduler.set_ups import trace_traffic
+from fusedpool.replay.trace import Trace
+
+
+def run(rest_us, memory_us):
+    step_ns, memory_ns = (rest_us + memory_us) * 10_000, memory_us * 10_000
+    return Run(
+        passes=10, prefills=1, decoded=9, waited=1, step_ns=step_ns, memory_ns=memory_ns, counts={}, outputs=[10]
+    )
+
+
+def compared(*ours, target=2):
+    runs, jobs = iter(ours), []
+
+    def runner(job):
+        jobs.append(job)
+        return {"stock": run(100, 40), "ours": next(runs)}
+
+    job = Job(server={}, configs={}, requests=[])
+    return compare("", job, runner, repeats=len(ours), counts=False, target=target, on_run=lambda: None), jobs
+
+
+def test_the_gain_in_memory_work_does_not_depend_on_the_pace_of_a_run():
+    row, jobs = compared(run(100, 10), run(300, 30), run(50, 5))
+    assert row.memory_gain == Spread(4, 4, 4)
+    assert row.step_gain == Spread(140 / 110, 140 / 330, 140 / 55)
+    assert [job.first for job in jobs] == ["stock", "ours", "stock"]
+
+
+@pytest.mark.parametrize(
+    ("memory_us", "verdict"),
+    [((10, 20), "met"), ((10, 10, 21), "unclear"), ((19, 30, 30), "unclear"), ((21, 30), "MISSED"), ((1,), "unclear")],
+)
+def test_a_target_is_met_only_if_several_runs_all_meet_it(memory_us, verdict):
+    row, _ = compared(*(run(100, us) for us in memory_us))
+    assert row.verdict == verdict
+
+
+def test_sides_that_wrote_different_outputs_are_not_compared():
+    with pytest.raises(RunFailed, match="different lengths"):
+        compared(replace(run(100, 10), outputs=[9]))
+
+
+def test_a_call_is_billed_to_the_innermost_account_alone(monkeypatch):
+    now = [0]
+    monkeypatch.setattr(clock, "thread_time_ns", lambda: now[0])
+
+    def spend(nanoseconds, then=lambda: None):
+        now[0] += nanoseconds
+        then()
+        now[0] += nanoseconds
+
+    watch = Clock()
+    kernel = watch.billed(ASIDE, lambda: spend(100))
+    spend(1, watch.billed(MEMORY, lambda: spend(10, kernel)))
+    watch.switch(REST)
+    assert watch.nanoseconds == [2, 20, 200]
+
+
+def test_two_sides_take_turns_until_one_leaves(tmp_path):
+    order = []
+
+    def side(name, other, turns):
+        baton = Turns(tmp_path / name, tmp_path / other, first=name == "a")
+        for _ in range(turns):
+            order.append(name)
+            baton.give_way()
+        baton.leave()
+
+    for name in "ab":
+        os.mkfifo(tmp_path / name)
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(side, "ab", "ba", [2, 4]))
+    assert "".join(order) == "ababbb"
+
+
+def test_a_traces_requests_keep_their_lengths_times_and_shared_blocks():
+    blocks = [np.array([7, 8]), np.array([7, 9]), np.array([], int)]
+    trace = Trace("", np.array([0, 0.1, 1]), np.array([1100, 1024, 5]), np.array([3, 0, 9]), blocks)
+    first, second, third = requests = trace_traffic(trace, 25, seed=0)
+    assert [(len(prompt), *rest) for prompt, *rest in requests] == [(1100, 3, 0), (1024, 1, 4), (5, 9, 40)]
+    shared = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first.prompt, second.prompt, strict=False))
+    assert len(list(shared)) == 512 and third.prompt != first.prompt[:5]
