@@ -76,7 +76,7 @@ def prepare_for_caching_req(original: Method, component: Any, *, req: Any, is_fi
         return original(component, req=req, is_finished=is_finished, **kwargs)
     name = "mamba_ping_pong_track_buffer" if component.cache.enable_mamba_extra_buffer else "mamba_pool_idx"
     if (slots := getattr(kv, name)) is not None:
-        setattr(kv, name, Slot.of(slots, Place.nowhere()))
+        setattr(kv, name, Slot.of(slots[...], Place.nowhere()))
     try:
         return original(component, req=req, is_finished=True, **kwargs)
     finally:
