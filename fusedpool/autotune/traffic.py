@@ -30,7 +30,7 @@ class Traffic:
             def launch(self, op: ops.Operation, weights: ops.Weights, args: tuple[Any, ...]) -> None:
                 calls[op.name][op.size(weights, *args)] += 1
                 if op is ops.step:  # A server may make its three calls apart.
-                    call, _, _, table, released, evicted, decoded, out, _ = args
+                    call, _, _, _, table, released, evicted, decoded, out, _ = args
                     parts = {ops.release: (released,), ops.evict: (evicted,), ops.decode: (decoded, out)}
                     for part, own in parts.items():
                         if size := part.size(weights, call, table, *own):

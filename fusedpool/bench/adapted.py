@@ -15,7 +15,7 @@ from sglang.srt.runtime_context import get_context
 
 from fusedpool.bench.allocator import LIVE_REQUESTS, Ranges, Shape
 from fusedpool.bench.counting import watch_pools
-from fusedpool.bench.sglang_objects import add_states, make_cache, make_decode_batch, make_request
+from fusedpool.bench.sglang_objects import NO_BEAMS, add_states, make_cache, make_decode_batch, make_request
 from fusedpool.bench.stock import StockAllocator, load_sglang
 from fusedpool.bench.trial import Counts, Snapshot, Trial
 from fusedpool.bench.workloads import BATCH_REQUESTS, EVICT_TOKENS
@@ -42,6 +42,8 @@ class ScheduledAllocator(StockAllocator):
             self._cache = make_cache(self._stock, self._requests, WINDOW if shape.windowed else None)
             self._reqs = [make_request(row, WINDOW + EVICT_TOKENS) for row in range(LIVE_REQUESTS)]
             self._batch = make_decode_batch(self._cache, self._reqs, device)
+            if backend is not None:
+                self._stock.decoder = decode.Decoder(self._cache, NO_BEAMS)
         if backend is not None:
             for owner, hook in (
                 (self._batch, decode.maybe_evict_swa),
@@ -67,6 +69,16 @@ class ScheduledAllocator(StockAllocator):
 
     def available_size(self) -> None:
         self._stock.available_size()
+
+    def _in_free_group(self, frees: Call) -> Call:
+        grouped = super()._in_free_group(frees)
+
+        def and_launch() -> None:  # In a server, the next step's launch does them.
+            grouped()
+            for queue in self._queues:
+                queue.flush()
+
+        return and_launch
 
     def evict(self, ranges: Ranges) -> Call:
         call: Call = self._batch.maybe_evict_swa

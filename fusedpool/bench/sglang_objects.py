@@ -18,6 +18,8 @@ from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.sampling.sampling_params import SamplingParams
 
+NO_BEAMS = SimpleNamespace(_num_live_groups=0)  # as a scheduler's beam coordinator
+
 
 def make_cache(allocator: Any, requests: Any, window: int | None, *, disable: bool = False) -> Any:
     """SGLang's prefix cache. Build it under a server configuration, and after any takeover."""

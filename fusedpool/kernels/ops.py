@@ -59,6 +59,26 @@ class Batch(NamedTuple):
     num_peers: int
 
 
+class Prefixes(NamedTuple):
+    """The cached slots that each row of a batch begins with, up to its start. That must end a page."""
+
+    addresses: Index  # [num_rows] of int64 slots, or 0 for a row that has them already
+    num_tokens: int
+
+
+class Lengths(NamedTuple):
+    """A server's `seq_lens` and `orig_seq_lens`, and where each is to be written a token longer."""
+
+    old: Index  # [num_rows], as all four
+    old_original: Index
+    grown: Pointer
+    grown_original: int  # the address of int32
+    num_rows: int
+
+
+NO_PREFIXES, NO_LENGTHS = Prefixes(ABSENT, 0), Lengths(ABSENT, ABSENT, 0, 0, 0)
+
+
 class Segments(NamedTuple):
     """Runs of slots that each begin a page. Each is given as the first slots of its pages."""
 
@@ -195,9 +215,9 @@ def alloc(weights: Weights, call: Call, num_tokens: int, num_pages: int, num_pee
 
 
 @_operation(TAKE)
-def extend(weights: Weights, call: Call, table: Table, batch: Batch, out: Pointer) -> int:
+def extend(weights: Weights, call: Call, prefixes: Prefixes, table: Table, batch: Batch, out: Pointer) -> int:
     """Grow each row from its start to its end, filling its partial page first. `out` gets the new slots too."""
-    return weights.taking(batch)
+    return weights.taking(batch) + prefixes.num_tokens
 
 
 @_operation(TAKE)
@@ -218,6 +238,7 @@ def step(
     call: Call,  # its stamp is the release's
     evict_stamp: int,
     decode_stamp: int,
+    lengths: Lengths,  # written first, so the decode's ends may be its `grown`
     table: Table,
     released: Batch,
     evicted: Batch,

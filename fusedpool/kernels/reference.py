@@ -8,7 +8,19 @@ import numpy as np
 
 from fusedpool.kernels import layout
 from fusedpool.kernels.layout import Fault, Kind
-from fusedpool.kernels.ops import ABSENT, Batch, Buffer, Call, Index, Pointer, Segments, States, Table
+from fusedpool.kernels.ops import (
+    ABSENT,
+    Batch,
+    Buffer,
+    Call,
+    Index,
+    Lengths,
+    Pointer,
+    Prefixes,
+    Segments,
+    States,
+    Table,
+)
 from fusedpool.kernels.reference_bands import bind, rebind, unbind  # noqa: F401
 from fusedpool.kernels.reference_pool import Pool, Range, open_pool, read, words
 
@@ -18,11 +30,13 @@ def alloc(call: Call, num_tokens: int, num_pages: int, num_peers: int, out: Poin
         pool.take([(0, 0, num_tokens, 0)], lambda row, start: 0, (num_tokens, num_pages, num_peers), out)
 
 
-def extend(call: Call, table: Table, batch: Batch, out: Pointer) -> None:
-    with open_pool(call) as pool:
-        taken = pool.take(_ranges(table, batch), lambda row, start: _cell(table, row, start - 1).value, batch[-3:], out)
-    for row, position, slot in taken:
-        _cell(table, row, position).value = slot
+def extend(call: Call, prefixes: Prefixes, table: Table, batch: Batch, out: Pointer) -> None:
+    columns = (read(column, batch.num_rows) for column in (prefixes.addresses, batch.rows, batch.starts))
+    for address, row, start in zip(*columns, strict=True):
+        if address and 0 <= row < table.num_rows and start <= table.width:
+            for position in range(start):
+                _cell(table, row, position).value = words(address)[position]
+    _grow(call, table, batch, out)
 
 
 def append(call: Call, batch: Batch, out: Pointer) -> None:
@@ -34,13 +48,14 @@ def append(call: Call, batch: Batch, out: Pointer) -> None:
 
 
 def decode(call: Call, table: Table, batch: Batch, out: Pointer) -> None:
-    extend(call, table, batch, out)
+    _grow(call, table, batch, out)
 
 
 def step(
     call: Call,
     evict_stamp: int,
     decode_stamp: int,
+    lengths: Lengths,
     table: Table,
     released: Batch,
     evicted: Batch,
@@ -48,6 +63,10 @@ def step(
     out: Pointer,
     window_out: Pointer,
 ) -> None:
+    for r, olds in enumerate(
+        zip(read(lengths.old, lengths.num_rows), read(lengths.old_original, lengths.num_rows), strict=True)
+    ):
+        words(lengths.grown)[r], words(lengths.grown_original, c_int32)[r] = olds[0] + 1, olds[1] + 1
     if released.num_pages:
         release(call, table, released)
     if evicted.num_pages:
@@ -181,6 +200,13 @@ def count_mismatches(buffers: Pointer, num_buffers: int, slots: Index, count: in
 
 def _cell(table: Table, row: int, position: int) -> c_int32:
     return c_int32.from_address(table.address + row * table.row_stride + position * table.column_stride)
+
+
+def _grow(call: Call, table: Table, batch: Batch, out: Pointer) -> None:
+    with open_pool(call) as pool:
+        taken = pool.take(_ranges(table, batch), lambda row, start: _cell(table, row, start - 1).value, batch[-3:], out)
+    for row, position, slot in taken:
+        _cell(table, row, position).value = slot
 
 
 def _ranges(table: Table, batch: Batch) -> list[Range]:

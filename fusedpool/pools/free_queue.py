@@ -4,14 +4,16 @@ Flush before anything could see or spoil a queued free: an allocation, a remap, 
 table row, or a forward pass.
 """
 
-from collections import Counter
 from collections.abc import Iterable
 from enum import IntEnum
 
 import torch
 
-from fusedpool.pools.pages import PagePool
+from fusedpool.kernels.ops import NO_LENGTHS, NO_PREFIXES, Lengths, Prefixes
+from fusedpool.pools.pages import NO_EVICTION, NO_RELEASE, Column, PagePool, Part
 from fusedpool.pools.window import WindowPool
+from fusedpool.profiles import ranges
+from fusedpool.runtime._native import DECODE, EVICT, RELEASE, vector
 from fusedpool.runtime.checks import HostInts
 
 
@@ -25,6 +27,7 @@ class Target(IntEnum):
 
 
 _SIDES = {Target.PEERS: (1,), Target.BOTH: (0, 1), Target.FULL: (0,), Target.WINDOW: (1,)}  # that gain pages
+_HOST_ONLY = (None,) * 4  # as the device copies of a part's columns
 
 
 class FreeQueue:
@@ -35,16 +38,17 @@ class FreeQueue:
         self.sides = (pool.full, pool.window) if isinstance(pool, WindowPool) else (pool,)
         self.uncounted = False  # whether there have been frees that only the device can count
         self.num_set_aside = 0, 0  # pages of each side
+        self._empty_int32 = self.device.empty(0, dtype=torch.int32).new_empty
         self._forget()
 
     def _forget(self) -> None:
-        self._pending = False
+        self.pending = False
         self._num_pages = [-self.num_set_aside[0], -self.num_set_aside[1]]  # counted and not yet launched, on each side
         self._runs: dict[Target, list[torch.Tensor]] = {}
         self._loose: dict[Target, list[torch.Tensor]] = {}
         self._releases: list[tuple[int, int, int, int]] = []
         self._evictions: list[tuple[int, int, int]] = []
-        self._rows: Counter[int] = Counter()  # how many queued ranges each row has
+        self._rows: dict[int, int] = {}  # how many queued ranges each row has
 
     def available(self, side: int = 0) -> int:
         return self.sides[side].available() + self._num_pages[side] * self.page_size
@@ -62,7 +66,7 @@ class FreeQueue:
             self._runs.setdefault(target, []).append(slots if owned else slots.to(torch.int64, copy=True))
             for side in _SIDES[target]:
                 self._num_pages[side] += num_pages
-            self._pending = True
+            self.pending = True
 
     def add_slots(self, target: Target, slots: torch.Tensor) -> None:
         """Queue a copy of arbitrary slots. At page size 1 each is a page, and counts at once."""
@@ -71,7 +75,7 @@ class FreeQueue:
         elif slots.numel():
             self.device.order()
             self._loose.setdefault(target, []).append(slots.to(torch.int64, copy=True))
-            self._pending = self.uncounted = True
+            self.pending = self.uncounted = True
 
     def release(self, row: int, start: int, end: int, evicted: int = 0) -> None:
         """Queue part of a row, whose peers below `evicted` are gone. `start` and `evicted` begin pages."""
@@ -79,35 +83,65 @@ class FreeQueue:
         self._num_pages[0] += end_page - start // self.page_size
         self._num_pages[1] += max(end_page - max(start, evicted) // self.page_size, 0)
         self._releases.append((row, start, end, evicted))
-        self._rows[row] += 1
-        self._pending = True
+        self._rows[row] = self._rows.get(row, 0) + 1
+        self.pending = True
 
-    def evict(self, ranges: Iterable[tuple[int, int, int]]) -> None:
+    def evict(self, spans: Iterable[tuple[int, int, int]]) -> None:
         """Queue the window peers of each (row, start, end), whose bounds begin pages."""
-        if ranges := list(ranges):
-            rows, starts, ends = zip(*ranges, strict=True)
-            self._num_pages[1] += (sum(ends) - sum(starts)) // self.page_size
-            self._evictions += ranges
-            self._rows.update(rows)
-            self._pending = True
+        rows = self._rows
+        for span in spans:
+            row, start, end = span
+            self._num_pages[1] += (end - start) // self.page_size
+            self._evictions.append(span)
+            rows[row] = rows.get(row, 0) + 1
+            self.pending = True
 
     def step(self, rows: HostInts, new_lens: HostInts) -> tuple[torch.Tensor, torch.Tensor] | None:
         """Flush and decode, in one launch if only ranges are queued. The new slots and their window slots, or None."""
-        if not self._pending and not isinstance(self.pool, WindowPool):
-            slots = self.pool.decode(self.table, rows, new_lens)
-            return None if slots is None else (slots, slots)
-        # A fused step releases first, which must not overtake an eviction from the same row.
-        if self._runs or self._loose or (self._releases and any(self._rows[row] > 1 for row, _, _ in self._evictions)):
-            self.flush()
-        releases, evictions = list(zip(*self._releases, strict=True)), list(zip(*self._evictions, strict=True))
-        self._forget()
-        if isinstance(self.pool, WindowPool):
-            return self.pool.step(self.table, rows, new_lens, release=releases or None, evict=evictions or None)
-        slots = self.pool.step(self.table, rows, new_lens, release=releases[:3] or None)
-        return None if slots is None else (slots, slots)
+        return self._step((DECODE, (rows, None), (new_lens, None)), NO_LENGTHS, rows)
+
+    def advance(
+        self, rows: torch.Tensor, new_lens: HostInts, lens: torch.Tensor, original_lens: torch.Tensor
+    ) -> tuple[torch.Tensor, ...] | None:
+        """`step` for a server that has its rows and old lengths on the device, so that only frees are uploaded.
+
+        The same launch gives two more results: `lens` and `original_lens`, each a token longer.
+        """
+        device = self.device
+        old, count, _kept = vector(device, "lens", lens)
+        old_original, num_original, _also_kept = vector(device, "original_lens", original_lens)
+        if num_original != count:
+            raise ValueError(f"original_lens has {num_original} entries, but lens has {count}")
+        grown, grown_original = device.empty(count), self._empty_int32(count)
+        lengths = tuple.__new__(Lengths, (old, old_original, grown.data_ptr(), grown_original.data_ptr(), count))
+        slots = self._step((DECODE, (None, rows), (new_lens, grown)), lengths, count)
+        return slots and (*slots, grown, grown_original)
+
+    def extend(self, *columns: Column, prefixes: Prefixes = NO_PREFIXES) -> torch.Tensor | None:
+        """Flush, and grow rows from their old lengths to their new ones. `prefixes` are written in the same launch."""
+        self.flush()
+        return ranges.within("extend", columns[1][0], self.pool._extend, self.table, *columns, prefixes=prefixes)
+
+    def _step(self, decode: Part, lengths: Lengths, size: object) -> tuple[torch.Tensor, torch.Tensor] | None:
+        release: Part = NO_RELEASE
+        evict: Part = NO_EVICTION
+        if self.pending:
+            releases, evictions = self._releases, self._evictions
+            # A fused step releases first, which must not overtake an eviction from the same row.
+            if self._runs or self._loose or (releases and any(self._rows[row] > 1 for row, _, _ in evictions)):
+                self.flush()
+                return self._step(decode, lengths, size)
+            if releases:
+                release = RELEASE, *zip(zip(*releases, strict=True), _HOST_ONLY, strict=False)
+            if evictions:
+                evict = EVICT, *zip(zip(*evictions, strict=True), _HOST_ONLY, strict=False)
+            self._forget()
+        if ranges.active:
+            return ranges.within("step", size, self.pool._step, self.table, decode, release, evict, lengths)
+        return self.pool._step(self.table, decode, release, evict, lengths)
 
     def flush(self) -> None:
-        if not self._pending:
+        if not self.pending:
             return
         pool, runs, loose = self.pool, self._runs, self._loose
         evictions, releases = self._evictions, self._releases

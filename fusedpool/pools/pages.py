@@ -7,7 +7,7 @@ import torch
 
 from fusedpool.kernels import layout, ops
 from fusedpool.kernels.layout import Kind
-from fusedpool.kernels.ops import ABSENT, Batch, Operation
+from fusedpool.kernels.ops import ABSENT, NO_LENGTHS, NO_PREFIXES, Batch, Lengths, Operation, Prefixes
 from fusedpool.pools.base import Core, DeviceChoice, Pool, pool_call
 from fusedpool.pools.ledger import Account
 from fusedpool.pools.order import OrderedAccount
@@ -18,8 +18,11 @@ from fusedpool.runtime.checks import HostInts, check_count
 
 PAGE_OPERATIONS = ("alloc", "extend", "append", "decode", "step", "release", "free", "free_segments")
 Column = tuple[HostInts | None, torch.Tensor | None]  # a host sequence, and its copy on the device
+Part = tuple[Any, ...]  # a verb of `plan`, and then its columns
 
+NO_RELEASE, NO_EVICTION = (RELEASE,), (EVICT,)
 _NO_BATCH = Batch(ABSENT, ABSENT, ABSENT, ABSENT, 0, 0, 0, 0)
+_NO_FREES = _NO_BATCH, _NO_BATCH
 _MOST_ZEROED_IN_A_STEP = 1 << 18  # bytes; a step has one block to zero them with
 # Pages. Reasoned, not measured: the step's one block would take 128 rounds a phase, against six more launches.
 _MOST_FREED_IN_A_STEP = 1 << 15
@@ -111,8 +114,9 @@ class KVPool(Pool):
             self._launch(op, self._view, segments)
         return segments.num_pages
 
-    def _extend(self, table: torch.Tensor, *columns: Column) -> torch.Tensor | None:
-        return self._take(ops.extend, *plan(self._device, self._page_size, self._windowed, table, (EXTEND, *columns)))
+    def _extend(self, table: torch.Tensor, *columns: Column, prefixes: Prefixes = NO_PREFIXES) -> torch.Tensor | None:
+        planned = plan(self._device, self._page_size, self._windowed, table, (EXTEND, *columns))
+        return self._take(ops.extend, prefixes, *planned)
 
     def _append(self, last_slots: torch.Tensor, *columns: Column) -> torch.Tensor | None:
         _, batch = plan(self._device, self._page_size, self._windowed, None, (APPEND, (None, last_slots), *columns))
@@ -139,55 +143,58 @@ class KVPool(Pool):
     def _step(
         self,
         table: torch.Tensor,
-        rows: Column,
-        new_lens: Column,
-        release: Sequence[HostInts] | None,
-        evict: Sequence[HostInts] | None,
+        decode: Part,
+        release: Part = NO_RELEASE,
+        evict: Part = NO_EVICTION,
+        lengths: Lengths = NO_LENGTHS,
     ) -> tuple[torch.Tensor, torch.Tensor] | None:
         """The new slots, and their window slots or else themselves again."""
-        parts = _ranges(RELEASE, release, 3 + self._windowed), _ranges(EVICT, evict, 3), (DECODE, rows, new_lens)
-        table_words, released, evicted, decoded = plan(self._device, self._page_size, self._windowed, table, *parts)
-        account, num_pages = self._account, decoded.num_pages
-        peers_counted = not released.num_pages or (release is not None and len(release) > 3 and release[3] is not None)
-        freed_peers = evicted.num_pages + released.num_peers * peers_counted
-        # The decode goes apart if it may need the whole GPU, or if its fit rests on what only the device knows.
-        fused = num_pages * self._core.state.block_bytes <= _MOST_ZEROED_IN_A_STEP and account.covers(
-            num_pages, num_pages, released.num_pages, freed_peers
+        account, windowed = self._account, self._windowed
+        table_words, released, evicted, decoded = plan(
+            self._device, self._page_size, windowed, table, release, evict, decode
         )
-        out = self._empty(decoded.num_rows * fused)
-        peers = self._empty(len(out)) if self._windowed else out
-        self._launch_step(table_words, released, evicted, decoded if fused else _NO_BATCH, out, peers)
-        if released.num_pages or evicted.num_pages:
-            account.credit(released.num_pages, freed_peers)
-        if not peers_counted:
-            account.credit(0, None)
+        _, _, _, _, num_rows, _, num_pages, _ = decoded
+        freed_pages, freed_peers = released.num_pages, evicted.num_pages
+        freed, peers_counted = (
+            freed_pages + freed_peers,
+            not freed_pages or (len(release) > 4 and release[4][0] is not None),
+        )
+        if freed_pages and peers_counted:
+            freed_peers += released.num_peers
+        # The decode goes apart if it may need the whole GPU, or if its fit rests on what only the device knows.
+        fused = num_pages * self._rings.block_bytes <= _MOST_ZEROED_IN_A_STEP and account.covers(
+            num_pages, num_pages, freed_pages, freed_peers
+        )
+        out = self._empty(num_rows * fused)
+        peers = self._empty(num_rows * fused) if windowed else out
+        frees = released, evicted
+        if freed > _MOST_FREED_IN_A_STEP and self._launcher.choose(ops.release, freed)[1] > 1:
+            for op, batch in zip((ops.release, ops.evict), frees, strict=True):
+                if batch.num_pages:
+                    self._launch(op, self._view, table_words, batch)
+            frees = _NO_FREES
+        if (num_rows and fused) or lengths.num_rows or (freed and frees is not _NO_FREES):
+            stamp = self._ledger.stamp  # A fault names its part.
+            self._launch(
+                ops.step, self._view, stamp | ops.evict.code, stamp | ops.decode.code, lengths, table_words, *frees,
+                decoded if fused else _NO_BATCH, out.data_ptr(), peers.data_ptr(), named=ops.release,
+            )  # fmt: skip
+        if freed:
+            account.credit(freed_pages, freed_peers)
+            if not peers_counted:
+                account.credit(0, None)
         if not fused:
             slots = self._take(ops.decode, table_words, decoded)
             return None if slots is None else (slots, self._peers_of(slots))
-        if decoded.num_rows:
+        if num_rows:
             account.debit(num_pages, num_pages)
         return out, peers
-
-    def _launch_step(
-        self, table: ops.Table, released: Batch, evicted: Batch, decoded: Batch, out: torch.Tensor, peers: torch.Tensor
-    ) -> None:
-        freed = released.num_pages + evicted.num_pages
-        if freed > _MOST_FREED_IN_A_STEP and self._launcher.choose(ops.release, freed)[1] > 1:
-            for op, batch in ((ops.release, released), (ops.evict, evicted)):
-                if batch.num_pages:
-                    self._launch(op, self._view, table, batch)
-            released, evicted, freed = _NO_BATCH, _NO_BATCH, 0
-        if freed or decoded.num_rows:
-            stamp = self._ledger.stamp
-            stamps = stamp | ops.evict.code, stamp | ops.decode.code  # A fault names its part.
-            args = *stamps, table, released, evicted, decoded, out.data_ptr(), peers.data_ptr()
-            self._launch(ops.step, self._view, *args, named=ops.release)
 
     def _peers_of(self, slots: torch.Tensor) -> torch.Tensor:
         return slots
 
 
-def _ranges(verb: int, columns: Sequence[HostInts] | None, most: int) -> tuple[Any, ...]:
+def part_of(verb: int, columns: Sequence[HostInts] | None, most: int) -> Part:
     if columns is None:
         return (verb,)
     if not isinstance(columns, tuple | list) or not 3 <= len(columns) <= most:
@@ -266,7 +273,7 @@ class PagePool(KVPool):
         self, table: torch.Tensor, rows: HostInts, new_lens: HostInts, *, release: Sequence[HostInts] | None = None
     ) -> torch.Tensor | None:
         """`release(table, *release)` and then `decode`, in one upload and launch. It releases even on None."""
-        outs = self._step(table, (rows, None), (new_lens, None), release, None)
+        outs = self._step(table, (DECODE, (rows, None), (new_lens, None)), part_of(RELEASE, release, 3))
         return None if outs is None else outs[0]
 
     @pool_call

@@ -6,9 +6,11 @@ from collections.abc import Iterator
 import torch
 
 from fusedpool.kernels import layout
+from fusedpool.kernels.ops import Index, Prefixes
 from fusedpool.pools.base import DeviceChoice, Pool
 from fusedpool.pools.blocks import KVLayout, StateLayout
 from fusedpool.pools.faults import PoolFault
+from fusedpool.pools.free_queue import FreeQueue
 from fusedpool.pools.pages import PagePool
 from fusedpool.pools.scratch_bands import ScratchBands
 from fusedpool.pools.state_queue import StateQueue
@@ -103,10 +105,17 @@ def _pages(whole: Pool, pool: WindowPool, num_rows: int) -> Iterator[Observation
     pool.evict(table, rows[::2], zeros[::2], [_PAGE] * len(rows[::2]))
     yield _seen("evict", whole)
     yield _seen("translate", whole, pool.translate(table))
-    finished, leaving = (rows[:2], [0, 0], [n + 1 for n in lens[:2]]), (rows[3:4], [0], [_PAGE])
-    yield _seen(
-        "step", whole, *pool.step(table, rows[2:], [n + 2 for n in lens[2:]], release=finished, evict=leaving) or ()
-    )
+    queue = FreeQueue(pool, table)
+    for row, length in zip(rows[:2], lens, strict=False):
+        queue.release(row, 0, length + 1)
+    queue.evict([(rows[3], 0, _PAGE)])
+    running, old = torch.tensor([rows[2:], [n + 1 for n in lens[2:]]], device=pool.device)
+    yield _seen("step", whole, *queue.advance(running, [n + 2 for n in lens[2:]], old, old.int()) or ())
+    addresses = torch.tensor([loose.data_ptr(), 0], device=pool.device)
+    prefixes = Prefixes(Index(addresses.data_ptr(), 8 | 1), 2 * _PAGE)
+    queue.extend((rows[:2], None), ([2 * _PAGE, 0], None), ([2 * _PAGE + 1, 0], None), prefixes=prefixes)
+    yield _seen("extend, behind a cached prefix", whole, table)
+    pool.release(table, rows[:1], [2 * _PAGE], [2 * _PAGE + 1])
     pool.release(table, rows[2:], zeros[2:], [n + 2 for n in lens[2:]])
     yield _seen("release", whole)
     yield _seen("append", whole, pool.append(loose[2::_PAGE], [3] * num_rows, [_PAGE + 1] * num_rows))
@@ -149,13 +158,13 @@ def _states(pool: UnifiedPool, num_rows: int, backend: BackendChoice) -> Iterato
     yield _seen("release_states", pool)
     queue = StateQueue(states)
     taken = [queue.take() for _ in range(2 * num_rows)]
-    for k, (_, _, place) in enumerate(taken):
+    for k, place in enumerate(taken):
         queue.bind(place, k // 2, k % 2 * (1 + k // 2 % 2))
     queue.flush()
-    yield _seen("track, of named entries", pool, taken[0][0][: len(taken)])
-    for k, (_, _, place) in enumerate(taken):
+    yield _seen("track, of named entries", pool, taken[0].ids[: len(taken)])
+    for k, place in enumerate(taken):
         queue.free(place) if k % 3 else queue.donate(place)
-    queue.free_loose(taken[0][0][: len(taken) : 3])
+    queue.free_loose(taken[0].ids[: len(taken) : 3])
     queue.flush()
     yield _seen("commit or donate, of named entries", pool)
     # Send the ring round, so that pages come to lie on blocks that states have used.

@@ -13,28 +13,27 @@ import torch
 from fusedpool.kernels import ops
 from fusedpool.pools.state import StatePool
 from fusedpool.profiles import ranges
-from fusedpool.runtime._native import plan_segments
+from fusedpool.runtime._native import plan_segments, vector
 
 WORKING, PING = 0, 1  # entries; pong follows
 NO_ROW = -1
 
 
 class Place:
-    """Where one slot is: in an entry of a row, or else loose, as a prefix cache's slots are."""
+    """Where one slot is: in an entry of a row, or else loose, as a prefix cache's slots are.
 
-    __slots__ = ("dropped", "entry", "row", "waits")
+    Once it no longer waits, its id is `ids[index]`.
+    """
 
-    def __init__(self) -> None:
-        self.row, self.entry = NO_ROW, WORKING
-        self.waits = True  # for the launch that takes it
+    __slots__ = ("dropped", "entry", "ids", "index", "row", "waits")
+
+    def __init__(self, ids: torch.Tensor, index: int, *, waits: bool) -> None:
+        self.ids, self.index, self.row, self.entry = ids, index, NO_ROW, WORKING
+        self.waits = waits  # for the launch that takes it
         self.dropped = False  # It was given back while it waited, so it is never taken.
 
-    @classmethod
-    def nowhere(cls) -> "Place":
-        """Of the -1 that stands for an empty entry."""
-        place = cls()
-        place.waits = False
-        return place
+    def view(self) -> torch.Tensor:
+        return self.ids[self.index : self.index + 1]
 
 
 class StateQueue:
@@ -50,6 +49,7 @@ class StateQueue:
         self._change = 0  # to the count of free slots
         self._donated: list[tuple[int, int]] = []  # rows and entries
         self._freed: list[tuple[int, int]] = []
+        self._emptied: set[int] = set()  # the rows of both
         self._vacated: set[int] = set()
         self._left_behind: set[int] = set()  # those of them whose slots may yet be freed
         self._loose: list[torch.Tensor] = []
@@ -59,18 +59,42 @@ class StateQueue:
     def available(self) -> int:
         return self.pool.available() + self._change - self.set_aside
 
-    def take(self) -> tuple[torch.Tensor, int, Place]:
-        """A slot, which the caller knows to be available: after the flush, that tensor has its id at that index."""
+    def take(self) -> Place:
+        """A slot, which the caller knows to be available. It waits for the flush."""
         if self._out is not None and len(self._waiting) == len(self._out):
             self.flush()
         if self._out is None:
             # A cache keeps views of this for as long as it likes, so many flushes share one buffer.
             room = 4 * self.pool.max_requests
             self._out = self._spare if len(self._spare) >= room else self.device.empty(2 * room)
-        self._waiting.append(place := Place())
+        self._waiting.append(place := Place(self._out, len(self._waiting), waits=True))
         self._change -= 1
         self.pending = True
-        return self._out, len(self._waiting) - 1, place
+        return place
+
+    def track(
+        self, rows: torch.Tensor, entries: bytes, taking: Sequence[tuple[int, int, int]]
+    ) -> tuple[torch.Tensor, list[Place]]:
+        """The slot in one entry, an int32, of each row, in one launch. Frees wait on, unless this needs them.
+
+        Just the entries in `taking` are empty, each as (its index here, row, entry). They get slots, which the caller
+        knows to be available, and whose places are the second result.
+        """
+        pool, count, emptied = self.pool, len(taking), self._emptied
+        if self._waiting or (count and (count > pool.available() or any(row in emptied for _, row, _ in taking))):
+            self.flush()
+        index, num_rows, _kept = vector(self.device, "rows", rows)
+        out, places = self.device.empty(num_rows), []
+        args = pool._view, pool._rows.words(), index, (self.device.upload(entries), 4), num_rows, count, out.data_ptr()
+        ranges.within("track", num_rows, pool._launch, ops.track, *args)
+        if count:
+            pool._account.debit(count)
+        for nth, row, entry in taking:
+            places.append(place := Place(out, nth, waits=False))
+            place.row, place.entry = row, entry
+            self._rows.setdefault(row, {})[entry] = place
+            pool._mirror[row] ^= 1 << entry
+        return out, places
 
     def bind(self, place: Place, row: int, entry: int) -> None:
         """Have a slot that still waits go into an empty entry."""
@@ -156,6 +180,7 @@ class StateQueue:
             self.flush()
         row, place.row = place.row, NO_ROW
         del self._rows[row][place.entry]
+        self._emptied.add(row)
         self.pending = True
         return row, place.entry
 

@@ -8,9 +8,9 @@ import torch
 from fusedpool.kernels import ops
 from fusedpool.kernels.layout import Kind
 from fusedpool.pools.base import Core, DeviceChoice, pool_call
-from fusedpool.pools.pages import PAGE_OPERATIONS, KVPool, PagePool, check_pages
+from fusedpool.pools.pages import PAGE_OPERATIONS, KVPool, PagePool, check_pages, part_of
 from fusedpool.profiles import ranges
-from fusedpool.runtime._native import EVICT, plan, vector
+from fusedpool.runtime._native import DECODE, EVICT, RELEASE, plan, vector
 from fusedpool.runtime.backends import BackendChoice
 from fusedpool.runtime.checks import HostInts, check_count
 
@@ -137,7 +137,8 @@ class WindowPool(KVPool):
         `release` is (rows, starts, ends), and perhaps `evicted`; `evict` is (rows, starts, ends). If the decode does
         not fit, the result is None and the frees are done all the same.
         """
-        return self._step(table, (rows, None), (new_lens, None), release, evict)
+        frees = part_of(RELEASE, release, 4), part_of(EVICT, evict, 3)
+        return self._step(table, (DECODE, (rows, None), (new_lens, None)), *frees)
 
     @pool_call
     def release(

@@ -35,6 +35,18 @@ def vector(device: Device, name: str, tensor: torch.Tensor, /) -> tuple[Index, i
 def buffer_key(device: Device, buffers: Sequence[torch.Tensor], /) -> bytes | None:
     """Bytes that differ if any buffer's address, type, shape or strides do. None unless all are plain tensors."""
 
+def count_up(objects: list[Any], name: str, part: str = ..., /, *slots: Any) -> list[int]:
+    """Add 1 to each object's `name`, whose new values are the result, and to these `__slots__` of its `part`."""
+
+def add_one(lens: HostInts, address: int, /) -> None:
+    """Write each of `lens`, plus 1, as int64 from `address` on."""
+
+def find_multiples(lens: HostInts, ahead: int, step: int, /) -> list[int]:
+    """The places of the lengths that are a multiple of `step` once they have grown by `ahead`."""
+
+def find_reached(lens: HostInts, rows: HostInts, limits: HostInts, /) -> list[int]:
+    """The places at which `lens[place] >= limits[rows[place]]`."""
+
 def pack_words(args: tuple[Any, ...], /) -> bytes: ...
 def address_of(packed: bytes, /) -> int: ...
 def copy_to(address: int, packed: bytes, /) -> None: ...

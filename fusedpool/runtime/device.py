@@ -28,9 +28,9 @@ class Device:
         # (count, dtype=torch.int64). `new_empty` has the fewest arguments to parse.
         self.empty: Callable[..., torch.Tensor] = torch.empty(0, dtype=torch.int64, device=torch_device).new_empty
 
-    def to_tensor(self, packed: bytes) -> torch.Tensor:
-        """A byte tensor on the device that holds `packed`."""
-        return torch.frombuffer(bytearray(packed), dtype=torch.uint8)
+    def to_tensor(self, packed: bytes, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
+        """A vector on the device that holds `packed`."""
+        return torch.frombuffer(bytearray(packed), dtype=dtype)
 
     def upload(self, packed: bytes) -> int:
         """The device address of `packed`, which is good until the next upload."""
@@ -74,12 +74,13 @@ class GpuDevice(Device):
         self._handle = self._stream.cuda_stream
         self._shared: list[torch.Tensor] = []
 
-    def to_tensor(self, packed: bytes) -> torch.Tensor:
+    def to_tensor(self, packed: bytes, dtype: torch.dtype = torch.uint8) -> torch.Tensor:
         # torch's pinned allocator records an event on the copy, and reuses the memory only once that has fired.
         staging = _forever_pinned.take(len(packed)) if cuda.is_current_stream_capturing() else _pinned(len(packed))
         _native.copy_to(staging.data_ptr(), packed)
         self.uploads += 1
-        return staging.to(self.torch_device, torch.uint8, True)  # non-blocking; a keyword costs more to parse
+        moved = staging.to(self.torch_device, torch.uint8, True)  # non-blocking; a keyword costs more to parse
+        return moved if dtype is torch.uint8 else moved.view(dtype)
 
     def upload(self, packed: bytes) -> int:
         self._uploaded = tensor = self.to_tensor(packed)

@@ -1,10 +1,10 @@
 """The pools' queues as SGLang's scheduler uses them."""
 
 import threading
+from array import array
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 import torch
 
 from fusedpool.pools.alarms import Alarms
@@ -39,10 +39,13 @@ class Watched:
     def tick(self) -> int:
         """End a step, on the scheduler's own thread and stream. Returns a stamp above those of all calls so far."""
         self._thread = threading.get_ident()
-        self.flush()
+        self.before_forward()
         self.device.order()
         self.device.changed_stream = False
         return int(self.pool._core.ledger.tick_without_reading())
+
+    def before_forward(self) -> None:
+        self.flush()
 
     def settle(self) -> None:
         self.flush()
@@ -59,13 +62,17 @@ class SchedulerQueue(Watched, FreeQueue):
     def __init__(self, pool: PagePool | WindowPool, requests: Any = None) -> None:
         super().__init__(pool, torch.empty(0) if requests is None else requests.req_to_token)
         self.requests = requests
-        self.due_lens = np.zeros(len(self.table), np.int64)  # by row: no eviction falls due at a shorter length
+        self.due_lens = array("q", [0]) * len(self.table)  # by row: no eviction falls due at a shorter length
 
     def available(self, side: int = 0) -> int:
         """Free tokens, exactly. Waits for the device only after a free for which stock would have waited too."""
         if self.uncounted and self.on_scheduler_thread():
             self.settle()
         return self.sides[side].available() + self._num_pages[side] * self.page_size
+
+    def writes(self, requests: Any) -> bool:
+        """Whether a kernel may write this request pool's table, and that is all that it keeps for a row's tokens."""
+        return requests is self.requests and getattr(requests, "_aux_cache", None) is None
 
     def expect_insert(self, row: int, insert: Any) -> None:
         """Note that `insert.value` is about to be the prefix cache's own copy of `row`, which is then rewritten."""

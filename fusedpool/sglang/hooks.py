@@ -7,8 +7,7 @@ from typing import Any
 
 from sglang.srt.plugins.hook_registry import HookRegistry, HookSource, HookType
 
-from fusedpool.sglang import mamba
-from fusedpool.sglang.decode import alloc_for_decode_default, check_decode_mem, maybe_evict_swa
+from fusedpool.sglang import decode, mamba, prefill
 from fusedpool.sglang.frees import WRITTEN
 from fusedpool.sglang.pages import Adapter
 from fusedpool.sglang.rank import Rank
@@ -27,7 +26,7 @@ def rank_of(owner: Any) -> Rank | None:
 
 def run_event_loop(original: Method, scheduler: Any) -> None:
     if isinstance(allocator := scheduler.token_to_kv_pool_allocator, Adapter):
-        allocator.rank = Rank(scheduler)
+        allocator.rank, allocator.decoder = Rank(scheduler), decode.decoder_for(scheduler)
     original(scheduler)
 
 
@@ -69,9 +68,20 @@ def _check_prefill_budget(original: Method, adder: Any, req: Any, **kwargs: Any)
 
 
 def release(original: Method, retirer: Any, req: Any, **kwargs: Any) -> None:
-    if (rank := rank_of(retirer.tree_cache)) and rank.admission:
+    if (rank := rank_of(retirer.tree_cache)) is None:
+        original(retirer, req, **kwargs)
+        return
+    if rank.admission:
         rank.admission.note_finish(req)
+    rank.leaving = req
     original(retirer, req, **kwargs)
+    rank.leaving = None
+
+
+def _checkpoint_into_tree(original: Method, cache: Any, req: Any, *, up_to: int, **kwargs: Any) -> None:
+    rank = rank_of(cache)
+    if not (rank and rank.leaving is req and rank.finisher and rank.finisher.insert(req, up_to)):
+        original(cache, req, up_to=up_to, **kwargs)
 
 
 def free_kv_row(original: Method, cache: Any, kv: Any, ranges: list[tuple[int, int]], **kwargs: Any) -> None:
@@ -123,12 +133,16 @@ HOOKS: dict[str, Method] = {
         ("managers.scheduler_components.batch_result_processor.SchedulerBatchResultProcessor", _rows_still_in_batch),
         ("managers.scheduler_components.prefill_admission.PrefillAdder", _check_prefill_budget),
         ("managers.scheduler_components.request_retirer.RequestRetirer", release),
-        ("managers.schedule_batch.ScheduleBatch", maybe_evict_swa),
-        ("managers.schedule_batch.ScheduleBatch", check_decode_mem),
-        ("mem_cache.allocation", alloc_for_decode_default),
+        ("managers.schedule_batch.ScheduleBatch", decode.maybe_evict_swa),
+        ("managers.schedule_batch.ScheduleBatch", decode.check_decode_mem),
+        ("managers.schedule_batch.ScheduleBatch", decode.prepare_for_decode),
+        ("speculative.eagle_utils", decode.eagle_prepare_for_decode),
+        ("mem_cache.kv.alloc.iteration_ids.IterationIds", decode._window_in),
+        ("mem_cache.allocation", prefill.alloc_for_extend),
         ("managers.scheduler_components.invariant_checker.SchedulerInvariantChecker", _check_all_pools),
         ("mem_cache.base_prefix_cache.BasePrefixCache", free_kv_row),
         ("mem_cache.memory_pool.ReqToTokenPool", write),
+        ("mem_cache.unified_radix_cache.UnifiedRadixCache", _checkpoint_into_tree),
         ("mem_cache.pure_swa_radix_cache.PureSWARadixCache", checkpoint),
         ("mem_cache.unified_cache.components.swa.SWAComponent", free_out_of_window_slots),
     )

@@ -28,9 +28,10 @@ class Slot(torch.Tensor):
 
     @staticmethod
     def of(view: torch.Tensor, place: Place) -> "Slot":
-        slot: Slot = view.as_subclass(Slot)
-        slot.place = place
-        return slot
+        """`view` must be the caller's own, since it becomes the slot."""
+        view.__class__ = Slot
+        view.place = place  # type: ignore[attr-defined]
+        return view  # type: ignore[return-value]
 
     def unsqueeze(self, dim: int) -> "Slot":
         return Slot.of(torch.unsqueeze(self, dim), self.place)
@@ -40,6 +41,14 @@ class Slot(torch.Tensor):
 
     def clone(self, **_: Any) -> torch.Tensor:
         return self.as_subclass(torch.Tensor)
+
+
+class PingPong(list[Place]):
+    """A request's ping-pong buffer. Most of its slots come and go unread, so each is a tensor only when indexed."""
+
+    def __getitem__(self, index: Any) -> Any:
+        found = list.__getitem__(self, index)
+        return Slot.of(found.ids[found.index], found) if isinstance(found, Place) else found
 
 
 class SlotQueue(Watched, StateQueue):
@@ -58,6 +67,11 @@ class SlotQueue(Watched, StateQueue):
 
     def copy_later(self, source: torch.Tensor, target: Slot) -> None:
         self._copies.append((source, target))
+
+    def before_forward(self) -> None:
+        """A forward pass reads only entries that are held, so frees can wait on."""
+        if self._waiting or self._copies:
+            self.flush()
 
     def flush(self, taker: ops.Operation = ops.track) -> None:
         if not self.pending:
@@ -89,7 +103,7 @@ class SlotAdapter(MambaSlotAllocator):  # type: ignore[misc]
         del state.slots.free_slots
         state.__class__, state.slots.__class__ = StateAdapter, cls
         state.slots.frees, state.slots.leased = SlotQueue(pool, requests, state), []
-        state.empty_entry = Slot.of(pool.slots.new_full((), -1), Place.nowhere())
+        state.empty_entry = Place(pool.slots.new_full((1,), -1), 0, waits=False)
 
     @property
     def free_slots(self) -> torch.Tensor:
@@ -112,23 +126,22 @@ class SlotAdapter(MambaSlotAllocator):  # type: ignore[misc]
         if need_size > self.frees.available():
             return None
         if need_size == 1 and self.defers:
-            out, index, place = self.frees.take()
-            return Slot.of(out[index : index + 1], place)
+            place = self.frees.take()
+            return Slot.of(place.view(), place)
         self.frees.flush()
         slots: torch.Tensor | None = self.frees.pool.alloc(need_size)
         return slots
 
-    def take_into(self, row: int, entry: int) -> Slot:
-        out, index, place = self.frees.take()
-        self.frees.bind(place, row, entry)
-        return Slot.of(out[index], place)
+    def take_into(self, row: int, entry: int) -> Place:
+        self.frees.bind(place := self.frees.take(), row, entry)
+        return place
 
-    def free(self, free_index: torch.Tensor | list[Slot], *, owned: bool = False) -> None:
+    def free(self, free_index: torch.Tensor | list[Place], *, owned: bool = False) -> None:
         """A list is a request's ping-pong buffer, or a part of it."""
         if isinstance(free_index, list | Slot):
-            for slot in free_index if isinstance(free_index, list) else (free_index,):
-                if not self.frees.free(slot.place):
-                    self.frees.free_loose(slot.clone())
+            for place in free_index if isinstance(free_index, list) else (free_index.place,):
+                if not self.frees.free(place):
+                    self.frees.free_loose(place.view())
         else:
             self.frees.free_loose(free_index if owned else free_index.to(torch.int64, copy=True))
 
@@ -138,7 +151,7 @@ class SlotAdapter(MambaSlotAllocator):  # type: ignore[misc]
 
 class StateAdapter(StateStorage):  # type: ignore[misc]
     slots: SlotAdapter
-    empty_entry: Slot
+    empty_entry: Place
 
     def acquire(self, table: Any, reqs: Sequence[Any], rows: Sequence[int]) -> None:
         """One launch gives every request what it lacks, and writes both of the table's columns."""
@@ -153,7 +166,8 @@ class StateAdapter(StateStorage):  # type: ignore[misc]
         for req, row in zip(reqs, rows, strict=True):
             kv, place = req.kv, getattr(req.kv.mamba_pool_idx, "place", None)
             if not kv.holds_mamba:
-                kv.mamba_pool_idx = fresh[row] = slots.take_into(row, WORKING)
+                place = slots.take_into(row, WORKING)
+                kv.mamba_pool_idx = fresh[row] = Slot.of(place.ids[place.index], place)
                 kv.mamba_needs_clear = True
             elif place and place.waits and place.row == NO_ROW:  # It was promised when its prefix was matched.
                 queue.bind(place, row, WORKING)
@@ -177,20 +191,20 @@ class StateAdapter(StateStorage):  # type: ignore[misc]
             self._start_tracking(table, req.kv, req.kv.req_pool_idx)
         return bool(fits)
 
-    def set_entry(self, kv: Any, position: int, slot: Slot | None) -> None:
+    def set_entry(self, kv: Any, position: int, slot: Place | None) -> None:
         kv.mamba_ping_pong_track_buffer[position] = self.empty_entry if slot is None else slot
         kv.mamba_ping_pong_empty[position] = slot is None
 
     def _start_tracking(self, table: Any, kv: Any, row: int) -> None:
         width, count = table.mamba_ping_pong_track_buffer_size, table.mamba_initial_tracking_slots
         taken = [self.slots.take_into(row, PING + position) for position in range(count)]
-        kv.mamba_ping_pong_track_buffer = taken + [self.empty_entry] * (width - count)
+        kv.mamba_ping_pong_track_buffer = PingPong(taken + [self.empty_entry] * (width - count))
         kv.mamba_ping_pong_empty = [position >= count for position in range(width)]
         kv.mamba_next_track_idx, kv.mamba_prev_track_seqlen = 0, None
         kv.mamba_last_track_idx = 0 if table.enable_mamba_extra_buffer_lazy else width - 1
 
     def _on_device(self, by_row: dict[int, Any]) -> tuple[torch.Tensor, torch.Tensor]:
-        rows = self.slots.frees.device.to_tensor(array("q", by_row).tobytes()).view(torch.int64)
+        rows = self.slots.frees.device.to_tensor(array("q", by_row).tobytes(), torch.int64)
         return rows, torch.stack(list(by_row.values()))
 
 
@@ -215,12 +229,6 @@ def _before_a_load(original: Method, component: Any, *args: Any, **kwargs: Any) 
     return original(component, *args, **kwargs)
 
 
-def _before_a_decode(original: Method, batch: Any) -> Any:
-    if slots := _slots_of(batch):
-        slots.frees.flush()
-    return original(batch)
-
-
 def _after_a_boundary(original: Method, batch: Any, candidates: Any) -> Any:
     took = original(batch, candidates)
     if slots := _slots_of(batch):
@@ -235,6 +243,5 @@ HOOKS: dict[str, Method] = {
     f"{_COMPONENT}.prepare_for_caching_req": _deferring,
     f"{_COMPONENT}.prepare_load_back": _before_a_load,
     f"{_COMPONENT}.prepare_buffer_load_back": _before_a_load,
-    f"{_BATCH}.prepare_for_decode": _before_a_decode,
     f"{_BATCH}._alloc_tracking_slots": _after_a_boundary,
 }

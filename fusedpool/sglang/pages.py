@@ -21,6 +21,7 @@ class Adapter(BaseTokenToKVPoolAllocator):  # type: ignore[misc]
 
     frees: SchedulerQueue
     rank: Any = None  # a `Rank`, once the scheduler's event loop has started
+    decoder: Any = None  # and a `Decoder`
     free_group: list[torch.Tensor] | None
     page_size: int
     _target: Target
@@ -90,8 +91,7 @@ class Adapter(BaseTokenToKVPoolAllocator):  # type: ignore[misc]
         self.free_group = []
 
     def free_group_end(self) -> None:
-        self.free_group = None
-        self.frees.flush()
+        self.free_group = None  # Its frees wait for the next step's launch.
 
     def _free_run(self, target: Target, slots: torch.Tensor, start_pos: int) -> None:
         assert start_pos % self.page_size == 0 or not slots.numel(), f"position {start_pos} does not begin a page"

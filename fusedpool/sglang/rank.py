@@ -5,6 +5,7 @@ from typing import Any
 from sglang.srt.runtime_context import get_observability, get_parallel
 
 from fusedpool.sglang.arrivals import Arrivals
+from fusedpool.sglang.finish import Finisher
 from fusedpool.sglang.frees import Watched
 from fusedpool.sglang.mamba import SlotAdapter
 from fusedpool.sglang.metrics import Metrics
@@ -48,6 +49,8 @@ class Rank:
         # Where windows have no pool of their own, SGLang's admission leaves running requests their growth.
         one_pool = allocator.pools_share_memory or isinstance(allocator, UnpairedAdapter)
         self.admission = Admission(scheduler) if reserves and not one_pool else None
+        self.finisher = Finisher(scheduler.tree_cache) if Finisher.serves(scheduler.tree_cache) else None
+        self.leaving: Any = None  # the request that is being released
         self._scheduler = scheduler
         self._metrics = Metrics() if get_observability().enable_metrics else None
         self._published = -1, 0  # the step, and if it was idle, a count that rises with each fault

@@ -15,6 +15,7 @@ from fusedpool.sglang.storage import WINDOW
 Verdict = tuple[bool, int | None]  # whether a request is admitted, and its chunk limit
 _STEPS_BETWEEN_LOOKS = 8
 _TWIN_TOKENS = 32
+_CUT_SHORT = FINISH_LENGTH, FINISH_ABORT
 
 
 class ReservingBudget(SWAPrefillBudget):  # type: ignore[misc]
@@ -60,7 +61,7 @@ class Admission:
 
     def note_finish(self, req: Any) -> None:
         if req.output_ids and not req.sampling_params.ignore_eos:
-            stopped = not isinstance(req.finished_reason, FINISH_LENGTH | FINISH_ABORT)
+            stopped = not isinstance(req.finished_reason, _CUT_SHORT)
             self._reserve.note_finish(len(req.output_ids), stopped=stopped)
 
     def judge(self, adder: Any, req: Any, ask_sglang: Callable[[], Verdict]) -> Verdict:

@@ -25,8 +25,8 @@ class BatchingStorage(StaticKVStorage):  # type: ignore[misc]
     def acquire(self, reqs: list[Any]) -> Any:
         # A row's next owner may write it behind the table's back, as beam search does.
         self._allocator.frees.before_write(slice(None))
-        if rows := super().acquire(reqs):
-            self._allocator.frees.due_lens[rows] = 0
+        for row in (rows := super().acquire(reqs)) or ():
+            self._allocator.frees.due_lens[row] = 0
         return rows
 
     def take_rows(self, num_rows: int) -> Any:
@@ -57,18 +57,18 @@ class BatchingStorage(StaticKVStorage):  # type: ignore[misc]
         return bool(fits)
 
     def release_tracking_slot(self, req: Any, position: int) -> None:
-        self._allocator.state_slots.free(req.kv.mamba_ping_pong_track_buffer[position])
+        self._allocator.state_slots.free(req.kv.mamba_ping_pong_track_buffer[position : position + 1])
         self._allocator.state.set_entry(req.kv, position, None)
 
-    def donate_tracking_slot(self, sub_pool: str, req: Any, new_slot: Any) -> torch.Tensor:
+    def donate_tracking_slot(self, sub_pool: str, req: Any, new_slot: Any) -> Any:
         """`new_slot` is a promise. It is traded for one that its launch puts in the place of the donated slot."""
         state, position = self._allocator.state, self.requests.get_mamba_ping_pong_keep_idx(req)
-        donated: Slot = req.kv.mamba_ping_pong_track_buffer[position].unsqueeze(0)
+        (donated,) = req.kv.mamba_ping_pong_track_buffer[position : position + 1]
         state.slots.free(new_slot)
         if not req.kv.mamba_ping_pong_empty[position]:
-            state.slots.frees.donate(donated.place)
+            state.slots.frees.donate(donated)
         state.set_entry(req.kv, position, state.slots.take_into(req.kv.req_pool_idx, PING + position))
-        return donated.clone()
+        return donated.view()
 
     @contextmanager
     def lease_state_slots(self, sub_pool: str, count: int) -> Iterator[None]:

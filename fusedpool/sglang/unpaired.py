@@ -20,8 +20,8 @@ from fusedpool.sglang.storage import WINDOW
 class AllWindowQueue(SchedulerQueue):
     """A slot that leaves its window is free at once, and its request's release must then pass over it."""
 
-    def evict(self, ranges: Iterable[tuple[int, int, int]]) -> None:
-        for row, start, end in ranges:
+    def evict(self, spans: Iterable[tuple[int, int, int]]) -> None:
+        for row, start, end in spans:
             self.release(row, start, end)
 
     def release(self, row: int, start: int, end: int, evicted: int = 0) -> None:
@@ -32,7 +32,7 @@ class AllWindowQueue(SchedulerQueue):
 class RingQueue(SchedulerQueue):
     """A ring overwrites itself, so the window's share of a free is nothing."""
 
-    def evict(self, ranges: Iterable[tuple[int, int, int]]) -> None:
+    def evict(self, spans: Iterable[tuple[int, int, int]]) -> None:
         pass
 
     def add_run(self, target: Target, slots: torch.Tensor, *, owned: bool = False) -> None:

@@ -28,8 +28,8 @@ def history(rig, num_rows, rounds):
                 else:
                     assert queue.free(place)
             elif queue.available():
-                out, index, place = queue.take()
-                taken.append(out[index : index + 1])
+                place = queue.take()
+                taken.append(place.view())
                 if rng.random() < 0.1:
                     loose.append(taken[-1])
                 else:
@@ -57,7 +57,7 @@ def test_a_refused_named_entry_gives_padding_and_stays_empty(rig):
     pool = rig.states(1, 1, policy="lazy")
     pool.free(pool.alloc(1) * 0, counted=True)
     queue = StateQueue(pool)
-    out, index, place = queue.take()
+    place = queue.take()
     queue.bind(place, 0, 0)
     queue.flush()
-    assert (out[index].item(), pool.slots.tolist()) == (0, [[-1, -1, -1]])
+    assert (place.view().item(), pool.slots.tolist()) == (0, [[-1, -1, -1]])

@@ -9,7 +9,7 @@ from fusedpool.pools.state_queue import PING, StateQueue
 @pytest.mark.parametrize(("verb", "available"), [("free", 4), ("donate", 3)])
 def test_a_slot_that_still_waits_can_leave_its_row(verb, available):
     queue = StateQueue(pool := StatePool(4, 2, policy="lazy"))
-    _, _, place = queue.take()
+    place = queue.take()
     queue.bind(place, 0, PING)
     getattr(queue, verb)(place)
     queue.flush()

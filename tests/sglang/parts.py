@@ -10,8 +10,9 @@ from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 
 from fusedpool.bench.counting import OperatorCounter, watch_pools
-from fusedpool.bench.sglang_objects import add_states, make_cache, make_decode_batch, make_request
+from fusedpool.bench.sglang_objects import NO_BEAMS, add_states, make_cache, make_decode_batch, make_request
 from fusedpool.bench.trial import Counts
+from fusedpool.sglang.decode import Decoder
 from fusedpool.sglang.rank import queues_of
 from fusedpool.sglang.takeover import Takeover
 
@@ -53,6 +54,8 @@ class Parts:
 
     def with_cache(self, window=None, **options):
         self.cache = make_cache(self.allocator, self.requests, window, **options)
+        if queues_of(self.allocator):
+            self.allocator.decoder = Decoder(self.cache, NO_BEAMS)
         return self
 
     def available(self):

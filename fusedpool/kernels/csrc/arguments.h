@@ -41,6 +41,18 @@ struct Batch {
   FP_FN i64 window_start(i64 r) const { return window_starts.address ? window_starts[r] : 0; }
 };
 
+struct Prefixes {
+  Index addresses;
+  i64 num_tokens;
+};
+
+struct Lengths {
+  Index old, old_original;
+  i64* grown;
+  i32* grown_original;
+  i64 num_rows;
+};
+
 struct Segments {
   Index first;
   i64 first_count;

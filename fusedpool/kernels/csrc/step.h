@@ -5,8 +5,12 @@
 
 namespace fusedpool {
 
-FP_FN void step(const Call& call, i64 evict_stamp, i64 decode_stamp, const Table& table, const Batch& released,
-                const Batch& evicted, const Batch& decoded, i64* out, i64* window_out) {
+FP_FN void step(const Call& call, i64 evict_stamp, i64 decode_stamp, const Lengths& lengths, const Table& table,
+                const Batch& released, const Batch& evicted, const Batch& decoded, i64* out, i64* window_out) {
+  for (i64 r = thread_index(); r < lengths.num_rows; r += kThreads) {
+    lengths.grown[r] = lengths.old[r] + 1;
+    lengths.grown_original[r] = i32(lengths.old_original[r] + 1);
+  }
   if (released.num_pages) release({kWhole, call.pool, call.stamp}, table, released);
   barrier();
   if (evicted.num_pages) evict({kWhole, call.pool, evict_stamp}, table, evicted);

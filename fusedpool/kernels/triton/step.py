@@ -1,11 +1,12 @@
 import triton
 import triton.language as tl
 
-from fusedpool.kernels.ops import Batch, Call, Table
+from fusedpool.kernels.ops import Batch, Call, Lengths, Table
 from fusedpool.kernels.triton.decode import fusedpool_decode
 from fusedpool.kernels.triton.evict import fusedpool_evict
 from fusedpool.kernels.triton.pool import open_pool
 from fusedpool.kernels.triton.release import fusedpool_release
+from fusedpool.kernels.triton.runs import load_index
 
 
 @triton.jit
@@ -13,6 +14,7 @@ def fusedpool_step(
     call: Call,
     evict_stamp: int,
     decode_stamp: int,
+    lengths: Lengths,
     table: Table,
     released: Batch,
     evicted: Batch,
@@ -22,6 +24,13 @@ def fusedpool_step(
     BLOCK: tl.constexpr,
 ) -> None:
     pool, whole = open_pool(call), call.phase * 0
+    first, originals = whole, tl.cast(lengths.grown_original, tl.pointer_type(tl.int32))
+    while first < lengths.num_rows:
+        r = first + tl.arange(0, BLOCK)
+        named = r < lengths.num_rows
+        tl.store(lengths.grown + r, load_index(lengths.old, r, named) + 1, named)
+        tl.store(originals + r, (load_index(lengths.old_original, r, named) + 1).to(tl.int32), named)
+        first += BLOCK
     if released.num_pages > 0:
         fusedpool_release(Call(whole, call.pool, call.stamp), table, released, BLOCK)
     tl.debug_barrier()

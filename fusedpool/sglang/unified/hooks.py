@@ -8,7 +8,7 @@ from sglang.srt.mem_cache.common import available_and_evictable_str, evict_from_
 from sglang.srt.mem_cache.kv.alloc.demand import KVDemand, window_retire_interval, windows_retire_by_forward
 
 from fusedpool.pools.state_queue import Place
-from fusedpool.sglang.eviction import evict_decoding, evict_due
+from fusedpool.sglang.eviction import Evictor
 from fusedpool.sglang.hooks import Method
 from fusedpool.sglang.mamba import Slot
 from fusedpool.sglang.rank import Rank
@@ -36,7 +36,7 @@ def alloc_for_decode(original: Method, batch: Any, token_per_req: int) -> Any:
         return original(batch, token_per_req)
     rows, lens = batch.req_pool_indices_cpu.numpy(), batch.seq_lens_cpu.numpy()
     if _evicts_by_length(batch):
-        evict_due(chain.frees, cache, batch.reqs, rows, lens, window_retire_interval())  # type: ignore[arg-type]
+        Evictor(chain.frees, cache, window_retire_interval()).evict_due(batch.reqs, rows, lens)  # type: ignore[arg-type]
     elif cache.supports_swa():
         batch.maybe_evict_swa()
     if not chain.pages_fit(chain.token_bands, len(lens)):  # SGLang makes room for a page each.
@@ -53,7 +53,7 @@ def alloc_for_decode(original: Method, batch: Any, token_per_req: int) -> Any:
 def maybe_evict_swa(original: Method, batch: Any) -> None:
     if batch.forward_mode.is_decode() and _evicts_by_length(batch):
         frees = batch.token_to_kv_pool_allocator.frees
-        evict_decoding(frees, batch.tree_cache, batch.reqs, window_retire_interval())
+        Evictor(frees, batch.tree_cache, window_retire_interval()).evict(batch.reqs)
         frees.book()
     else:
         original(batch)  # Its own loop, in a free group.
@@ -76,7 +76,7 @@ def prepare_for_caching_req(original: Method, component: Any, *, req: Any, is_fi
         return original(component, req=req, is_finished=is_finished, **kwargs)
     name = "mamba_ping_pong_track_buffer" if component.cache.enable_mamba_extra_buffer else "mamba_pool_idx"
     if (slots := getattr(kv, name)) is not None:
-        setattr(kv, name, Slot.of(slots[...], Place.nowhere()))
+        setattr(kv, name, Slot.of(slots[...], Place(slots, 0, waits=False)))
     try:
         return original(component, req=req, is_finished=True, **kwargs)
     finally:

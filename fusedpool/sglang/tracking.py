@@ -1,0 +1,104 @@
+"""The Mamba part of a decode step: which requests write a checkpoint in it, and to which slots."""
+
+from itertools import compress
+from typing import Any
+
+import torch
+from sglang.srt.managers.schedule_batch import set_mamba_track_indices_from_reqs
+from sglang.srt.mem_cache.kv.alloc.demand import KVDemand
+from sglang.srt.runtime_context import get_exec, get_schedule, mamba_track_grid
+
+from fusedpool.pools.state_queue import PING
+from fusedpool.runtime._native import find_multiples
+
+Boundary = tuple[int, int]  # a place in the batch, and the empty position of that request's ping-pong buffer
+_ENTRY_OF_POSITION = bytes.maketrans(bytes([0, 1]), bytes([PING, PING + 1]))
+
+
+class Tracker:
+    """Visits only the requests that are at a boundary."""
+
+    def __init__(self, cache: Any) -> None:
+        self._cache, self._device = cache, cache.token_to_kv_pool_allocator.frees.device
+        self._interval: int = mamba_track_grid(cache.page_size)
+        self._lazy: bool = get_exec().mamba.enable_mamba_extra_buffer_lazy
+        self._overlaps = bool(get_schedule().launches_before_result)
+
+    def track(self, batch: Any, lens: torch.Tensor, num_decodes: list[int]) -> None:
+        """`lens` and `num_decodes` count this step."""
+        reqs, interval = batch.reqs, self._interval
+        writing = find_multiples(lens, 0, interval)
+        writing_next = find_multiples(lens, 1, interval) if self._overlaps else []
+        if batch.has_bidir_reqs:  # Those keep the checkpoint of their prompt.
+            writing, writing_next = (
+                [k for k in places if reqs[k].bidir_prefix_len < 0] for places in (writing, writing_next)
+            )
+        if self._lazy:
+            boundaries = []
+            for place in writing:
+                kv = reqs[place].kv
+                # Under overlap it may still be held, until the last boundary's result comes.
+                if kv.mamba_ping_pong_empty[other := 1 - kv.mamba_next_track_idx]:
+                    boundaries.append((place, other))
+            writing = [place for place, _ in self._choose_slots(batch, boundaries)]
+        else:
+            self._choose_slots(batch, [])
+        batch.mamba_track_mask_cpu = mask = _mask(len(reqs), writing)
+        batch.mamba_track_mask = self._device.to_tensor(bytes(mask), torch.bool)
+        batch.mamba_track_mask_next_cpu = _mask(len(reqs), writing_next) if self._overlaps else None
+        batch.mamba_decode_batch_idx_cpu = num_decodes
+
+    @staticmethod
+    def forget(batch: Any) -> None:
+        """Where decodes write no checkpoint: drop what the batch's prefill left."""
+        batch.mamba_track_mask = batch.mamba_track_indices = batch.mamba_track_seqlens = None
+        batch.mamba_track_mask_cpu = batch.mamba_track_mask_next_cpu = None
+        batch.mamba_track_buffer_indices = batch.mamba_decode_batch_idx_cpu = None
+
+    def _choose_slots(self, batch: Any, boundaries: list[Boundary]) -> list[Boundary]:
+        """Fill the boundaries' positions, and give the batch each request's slot. Returns those that were filled."""
+        reqs = batch.reqs
+        served = batch._alloc_tracking_slots([(reqs[place], position) for place, position in boundaries])
+        boundaries = list(compress(boundaries, served))
+        for place, position in boundaries:
+            reqs[place].kv.mamba_next_track_idx = position
+        set_mamba_track_indices_from_reqs(batch)
+        return boundaries
+
+
+class StateTracker(Tracker):
+    """On a `StatePool`, one `track` both takes the boundaries' slots and reads those of all the other requests."""
+
+    def __init__(self, cache: Any) -> None:
+        super().__init__(cache)
+        self._slots = cache.token_to_kv_pool_allocator.state_slots
+
+    def _choose_slots(self, batch: Any, boundaries: list[Boundary]) -> list[Boundary]:
+        reqs, queue = batch.reqs, self._slots.frees
+        positions = [req.kv.mamba_next_track_idx for req in reqs]
+        if not self._lazy and None in positions:  # Under overlap, a request may have ended and given its slots back.
+            return super()._choose_slots(batch, boundaries)
+        if len(boundaries) > queue.available():
+            if self._cache.supports_mamba():
+                self._cache.evict_for_alloc(KVDemand(state_slots=len(boundaries)))
+            boundaries = boundaries[: max(queue.available(), 0)]
+        taking = []
+        for place, position in boundaries:
+            kv = reqs[place].kv
+            kv.mamba_next_track_idx = positions[place] = position
+            kv.mamba_ping_pong_empty[position] = False
+            taking.append((place, kv.req_pool_idx, PING + position))
+        entries = bytearray(4 * len(reqs))  # as int32
+        entries[::4] = bytes(positions).translate(_ENTRY_OF_POSITION)
+        batch.mamba_track_indices, taken = queue.track(batch.req_pool_indices, bytes(entries), taking)
+        batch.mamba_track_buffer_indices = positions
+        for (place, position), slot in zip(boundaries, taken, strict=True):
+            reqs[place].kv.mamba_ping_pong_track_buffer[position] = slot
+        return boundaries
+
+
+def _mask(count: int, places: list[int]) -> list[bool]:
+    mask = [False] * count
+    for place in places:
+        mask[place] = True
+    return mask
