@@ -68,7 +68,13 @@ def make_request(row: int, length: int) -> Any:
 
 
 def make_decode_batch(cache: Any, reqs: Sequence[Any], device: torch.device) -> Any:
+    rows, lens = torch.tensor([(req.kv.req_pool_idx, req.kv.kv_committed_len) for req in reqs]).T.contiguous()
     return ScheduleBatch(
+        req_pool_indices=rows.to(device, copy=True),
+        req_pool_indices_cpu=rows,
+        seq_lens=lens.to(device, copy=True),
+        seq_lens_cpu=lens,
+        orig_seq_lens=lens.to(device, torch.int32),
         reqs=list(reqs),
         req_to_token_pool=cache.req_to_token_pool,
         token_to_kv_pool_allocator=cache.token_to_kv_pool_allocator,

@@ -54,9 +54,12 @@ class Parts:
 
     def with_cache(self, window=None, **options):
         self.cache = make_cache(self.allocator, self.requests, window, **options)
-        if queues_of(self.allocator):
-            self.allocator.decoder = Decoder(self.cache, NO_BEAMS)
         return self
+
+    def start_decoder(self, kind=Decoder):
+        """As the scheduler's event loop does. A decoder reads SGLang's settings once."""
+        if queues_of(self.allocator):
+            self.allocator.decoder = kind(self.cache, NO_BEAMS)
 
     def available(self):
         return [side.available_size() for side in self.sides]
@@ -80,6 +83,7 @@ class Parts:
         """A decode batch of new requests with these lengths."""
         rows = self.requests.alloc_rows(len(lengths))
         assert self.grow([(row, 0, length) for row, length in zip(rows, lengths, strict=True)])
+        self.start_decoder()
         return make_decode_batch(self.cache, list(map(make_request, rows, lengths)), torch.device("cpu"))
 
     def cost(self, call):

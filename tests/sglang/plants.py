@@ -134,16 +134,13 @@ def pad_a_decode(nth):
 
 
 def pad_a_decode_that_takes_a_page():
-    from fusedpool.sglang import decode
-
     due = _at(1)
 
-    def faulty(surely_fits, allocator, batch):
+    def bug(allocator, batch):
         if batch.new_tokens_required_next_decode() and due():
             _run_dry(allocator.frees)
-        return surely_fits(allocator, batch)
 
-    around(decode, "_surely_fits", faulty)
+    at_decode(1, bug, every=True)
 
 
 def _once_when(condition, bug):
@@ -208,18 +205,19 @@ def pad_state_slots():
     around(BatchingStorage, "acquire", faulty)
 
 
-def at_decode(nth, bug):
+def at_decode(nth, bug, every=False):
     """Call `bug(allocator, batch)` just before a decode step allocates."""
-    from fusedpool.sglang import decode
+    from fusedpool.sglang.decode import Decoder, DraftDecoder
 
-    due = _at(nth)
+    due = _at(nth, every)
 
-    def faulty(surely_fits, allocator, batch):
+    def faulty(fits, decoder, batch):
         if due():
-            bug(allocator, batch)
-        return surely_fits(allocator, batch)
+            bug(batch.token_to_kv_pool_allocator, batch)
+        return fits(decoder, batch)
 
-    around(decode, "_surely_fits", faulty)
+    around(Decoder, "fits", faulty)
+    around(DraftDecoder, "fits", faulty)
 
 
 def free_a_free_page(allocator, batch):

@@ -20,6 +20,7 @@ from fusedpool.sglang import fingerprint, status
 HANDED = """
 arg_groups.fields.disagg.Disagg
 arg_groups.fields.exec_.ExecDllm
+arg_groups.fields.exec_.ExecMamba
 arg_groups.fields.exec_.ExecMoe
 arg_groups.fields.memory.Memory
 arg_groups.fields.observability.Observability
@@ -28,6 +29,7 @@ arg_groups.fields.schedule.Schedule
 arg_groups.fields.spec.Spec
 configs.model_config.ModelConfig
 environ.Envs
+beam_search.coordinator.BeamCoordinator
 managers.req.Req
 managers.req.ReqKvInfo
 managers.scheduler_components.pool_stats_observer.PoolStats
@@ -52,6 +54,13 @@ ASSUMED = {
         managers.schedule_batch.ScheduleBatch._evict_swa
         managers.schedule_batch.ScheduleBatch._window_eviction_trigger
         managers.req.ReqKvInfo.allocate_decode
+        managers.req.ReqKvInfo.allocate_spec_decode
+        managers.schedule_batch.ScheduleBatch.mamba_lazy_prealloc_at_boundary
+        mem_cache.allocation._prefix_kv_indices
+        mem_cache.allocation.alloc_for_decode
+        mem_cache.allocation.alloc_tracking_slots
+        mem_cache.base_swa_memory_pool.BaseSWAKVPool.id_spaces
+        mem_cache.static_kv_storage.StaticKVStorage.take_decode
         managers.schedule_batch.ScheduleBatch.new_tokens_required_next_decode
         mem_cache.allocation.retire_window
         mem_cache.allocation_sizing.decode_alloc_targets

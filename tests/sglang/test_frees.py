@@ -102,17 +102,18 @@ def test_an_allocation_can_take_what_is_only_queued(window_pages, verb):
     parts.audit()
 
 
-def test_the_queue_is_launched_when_a_group_closes_and_at_a_tick():
+def test_freed_pages_wait_for_the_tick_and_freed_state_slots_for_a_take():
     parts = Parts(4, 2, states=2)
     allocator, slots = parts.allocator, parts.allocator.state_slots
     pages, pools = allocator.alloc(8).split(4), [queue.pool for queue in queues_of(allocator)]
     slots.free(slots.alloc(2))
     in_a_group(parts, lambda page: allocator.free_segment(page, start_pos=0), pages[:1])
     allocator.free_segment(pages[1], start_pos=0)
-    assert [pool.available() for pool in pools] == [4, 0]
+    assert [pool.available() for pool in pools] == [0, 0]
     for queue in queues_of(allocator):
         queue.tick()
-    assert [(pool.available(), pool.stats().steps) for pool in pools] == [(8, 1), (2, 1)]
+    assert [(pool.available(), pool.stats().steps) for pool in pools] == [(8, 1), (0, 1)]
+    assert sorted(slots.alloc(2).tolist()) == [1, 2]
 
 
 def admit(parts, lengths, *, same_prompt=False):

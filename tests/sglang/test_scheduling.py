@@ -55,6 +55,7 @@ def test_eviction_frees_what_stock_frees(page_size, window, intervals, disable, 
                 patch.object(schedule_batch, "windows_retire_by_forward", lambda: rule == "by forward"),
                 patch.object(decode, "windows_retire_by_forward", lambda: rule == "by forward"),
             ):
+                parts.start_decoder()
                 batch.maybe_evict_swa()
             live = parts.allocator.translate_loc_from_full_to_swa(parts.table.long()) > 0
             cursors = [req.kv.get_evicted_seqlen(WINDOW) for req in batch.reqs]
@@ -71,11 +72,7 @@ def test_evicting_for_256_requests_is_one_launch(mode):
     for req in batch.reqs:
         req.extend_batch_idx = 2
 
-    def evict():
-        batch.maybe_evict_swa()
-        assert parts.allocator.frees.pool.window.available() == 256 * 152  # launched, and not only queued
-
-    cost = parts.cost(evict)
+    cost = parts.cost(batch.maybe_evict_swa)
     assert (cost.launches, cost.host_syncs, parts.available()) == (1, 0, [0, 256 * 152])
     parts.audit()
 

@@ -71,6 +71,7 @@ class Unpaired(Parts):
         return req
 
     def batch(self, reqs):
+        self.start_decoder()
         return make_decode_batch(self.cache, reqs, torch.device("cpu"))
 
     def decode(self, reqs, count=1):

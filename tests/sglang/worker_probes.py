@@ -13,13 +13,13 @@ from tests.sglang.workers import ROLES, seen, serve
 
 EVENTS = {
     "prefill": {
-        "allocate": "mem_cache.static_kv_storage.StaticKVStorage.take_extend",
+        "allocate": "managers.schedule_batch.alloc_for_extend",
         "send": "managers.scheduler.Scheduler.process_batch_result_disagg_prefill",
         "release": "managers.scheduler.Scheduler.process_disagg_prefill_transfer_queue",
     },
     "decode": {
         "preallocate": "disaggregation.decode.DecodePreallocQueue.move_preallocated",
-        "step": "mem_cache.allocation.alloc_for_decode_default",
+        "step": "managers.schedule_batch.ScheduleBatch.prepare_for_decode",
         "finish": "managers.scheduler_components.batch_result_processor.SchedulerBatchResultProcessor"
         ".process_batch_result_decode",
     },
