@@ -106,6 +106,28 @@ def test_a_slot_tensor_may_be_overwritten_once_it_is_freed(grouped):
     assert not memory.chain.frees.alarms.take()
 
 
+def test_a_checkpoint_that_the_prefix_cache_has_already_is_bound_before_it_is_freed():
+    memory = Memory("state")
+    memory.start(8)
+    storage, before = memory.storage, memory.check()
+    with storage.lease_state_slots("mamba", 1):
+        slot = storage.take_state_slots("mamba", 1)
+        storage.copy_state("mamba", memory.reqs[0].kv.mamba_pool_idx.view(1), slot)
+        storage.free_state_slots("mamba", slot)
+    assert memory.check() == before and not memory.chain.frees.alarms.take()
+
+
+@pytest.mark.parametrize("method", ["free", "free_swa"])
+def test_a_free_of_arbitrary_slots_skips_the_window_pages_that_are_queued(method):
+    memory = Memory("window")
+    memory.start(16)
+    chain, row = memory.chain, memory.table[memory.reqs.pop().kv.req_pool_idx]
+    chain.free_swa_segment(row[:8], start_pos=0)
+    getattr(chain, method)(row[:16].long())
+    memory.check()
+    assert chain.swa_attn_allocator.allocated_count() == 0 and not chain.frees.alarms.take()
+
+
 @pytest.mark.parametrize("kind", ["full", "window_8", "mamba"])
 def test_a_double_free_in_any_band_raises_the_alarm_and_unbinds_nothing_else(kind):
     memory = Memory("all three")

@@ -115,8 +115,6 @@ class EndBand(FusedBand):
 
     def _shrink(self, count: int) -> int:
         if count:
-            if self is self.chain_allocator.mamba_allocator:
-                self.chain_allocator.storage.keep_promises()  # A move finds a band's pages by their bindings.
             self.quiesce()
             (first, end), upwards = self._span_range(), self.grow_direction == "up"
             span = range(first, end - count) if upwards else range(first + count, end)

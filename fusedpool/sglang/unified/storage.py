@@ -75,7 +75,10 @@ class ChainStorage(KVStorage):  # type: ignore[misc]
 
     @contextmanager
     def lease_state_slots(self, sub_pool: str, count: int) -> Iterator[None]:
-        """Each checkpoint asks for its own slot, so the prefix cache evicts just what it would in stock."""
+        """Each checkpoint asks for its own slot, so the prefix cache evicts just what it would in stock.
+
+        The state band cannot move meanwhile: one slot needs room made for it only when the band has no holes.
+        """
         self._promises = _Promises()
         try:
             yield
