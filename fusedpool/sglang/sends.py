@@ -85,7 +85,7 @@ class Sends:
         places += [np.array([req.kv.req_pool_idx]) for req in reqs]
         lengths, count = [len(each) for each in places], len(reqs)
         num_pages, num_cells = sum(lengths[:count]), sum(lengths[:-count])
-        index = frees.device.to_tensor(np.concatenate(places).tobytes()).view(torch.int64)
+        index = frees.device.to_tensor(np.concatenate(places).tobytes(), torch.int64)
         ids = frees.table.new_empty(len(index))
         slots = torch.index_select(frees.table.view(-1), 0, index[:num_cells], out=ids[:num_cells])
         if StateType.SWA in self._state_types:

@@ -67,7 +67,7 @@ class Memory:
             for each in ([r.kv.req_pool_idx for r in reqs], [r.length for r in reqs])
         )
         if self.ours:
-            slots = self.chain.decode(rows, lens, lens)
+            slots = self.chain.decode(rows, lens, int((lens % self.page_size == 0).sum()))
         else:
             last = self.table[rows, lens - 1].long()
             slots = (

@@ -75,7 +75,6 @@ class _Client(client.Client):
 
 def _prepare(kinds, real, counted, plant):
     from sglang.srt.layers.attention.triton_backend import TritonAttnBackend
-    from sglang.srt.managers.schedule_batch import ScheduleBatch
     from sglang.srt.managers.scheduler import Scheduler
     from sglang.srt.mem_cache.kv.alloc import band, chain
     from sglang.srt.mem_cache.prefill_budget import ChainPrefillBudget
@@ -95,12 +94,13 @@ def _prepare(kinds, real, counted, plant):
         calls["states debited"] += kwargs.get("state_slots", 0)
         return reserve(*args, **kwargs)
 
-    def decoding(prepare, batch):
-        prepare(batch)
+    def decoding(run_batch, scheduler, batch, *args, **kwargs):
         for req, length in zip(batch.reqs, batch.seq_lens_cpu.tolist(), strict=True):
-            if held := req.kv.mamba_ping_pong_empty:  # With overlap, a boundary's result comes a step later.
+            # With overlap, a boundary's result comes a step later.
+            if batch.forward_mode.is_decode() and (held := req.kv.mamba_ping_pong_empty):
                 place = "at a boundary" if length % LAZY["mamba_track_interval"] < 2 else "elsewhere"
                 calls[f"checkpoints {place}"] = max(calls[f"checkpoints {place}"], held.count(False))
+        return run_batch(scheduler, batch, *args, **kwargs)
 
     def arriving(add_to_queue, scheduler, req, *args, **kwargs):
         """SGLang does this when it falls idle, and whether it does so between two turns depends on timing."""
@@ -111,7 +111,7 @@ def _prepare(kinds, real, counted, plant):
     calls, events = Counter(), dict
     around(Scheduler, "_add_request_to_queue", arriving)
     around(ChainPrefillBudget, "reserve", debiting)
-    around(ScheduleBatch, "prepare_for_decode", decoding)
+    around(Scheduler, "run_batch", decoding)
     around(band.Band, "_move_pages", partial(noting, "moves"))
     around(band.Band, "_topmost_survivor", partial(noting, "walks"))
     around(band.FloatBand, "relocate_into", partial(noting, "walks"))
@@ -154,7 +154,6 @@ def _count_launches():
     It also gives the most that one step had of some things, such as finishes.
     """
     import torch
-    from sglang.srt.managers import schedule_batch
     from sglang.srt.managers.scheduler import Scheduler
     from sglang.srt.mem_cache.kv.alloc import chain as chain_module
     from sglang.srt.mem_cache.unified_cache.components.mamba import MambaComponent
@@ -174,10 +173,9 @@ def _count_launches():
             return launch(*args, **kwargs)
 
     def watch(event, method, *args, **kwargs):
-        on_host = [args[0].seq_lens_cpu] if event == "decode" else []
         events.append(event)
         try:
-            with _disable_current_modes(), OperatorCounter(step[event], on_host):
+            with _disable_current_modes(), OperatorCounter(step[event], ()):
                 return method(*args, **kwargs)
         finally:
             events.pop()
@@ -187,8 +185,8 @@ def _count_launches():
             chain, cache = scheduler.token_to_kv_pool_allocator, scheduler.tree_cache
             storage = type(chain.storage)
             for event, owner, name in (
-                ("decode", schedule_batch, "alloc_for_decode"),
-                ("boundary", schedule_batch.ScheduleBatch, "_alloc_tracking_slots"),
+                ("decode", type(chain), "decode"),
+                ("boundary", storage, "take_tracking_slots"),
                 ("checkpoints", MambaComponent, "prepare_for_caching_req"),
                 ("checkpoints", storage, "keep_promises"),
                 ("move", type(chain), "_make_room"),

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from sglang.srt.mem_cache.kv.alloc.chain import ChainAllocator
 from sglang.srt.mem_cache.kv.alloc.pricing import NO_MOVE, first_plan, plan
@@ -23,6 +22,7 @@ class ChainAdapter(ChainAllocator):  # type: ignore[misc]
     frees: ChainQueue
     token_bands: tuple[Any, ...]  # the full band, and the windows
     rank: Any = None
+    decoder: Any = None
 
     def alloc_state_slots(self, need_size: int, entries: Sequence[tuple[torch.Tensor, int]] = ()) -> Any:
         """`entries` has two places for each slot, which are given it."""
@@ -32,9 +32,9 @@ class ChainAdapter(ChainAllocator):  # type: ignore[misc]
         self.bind(chosen, entries=entries)
         return chosen.ids
 
-    def decode(self, rows: torch.Tensor, lens: torch.Tensor, lens_cpu: torch.Tensor) -> torch.Tensor | None:
-        """Grow each row of the request table by a token. Returns the new slots, or None if they do not fit."""
-        bands, count = self.token_bands, int(np.count_nonzero(lens_cpu.numpy() % self.page_size == 0))
+    def decode(self, rows: torch.Tensor, lens: torch.Tensor, count: int) -> torch.Tensor | None:
+        """Grow each row of the request table by a token, `count` of them on new pages. None if those do not fit."""
+        bands = self.token_bands
         if (chosen := self.choose(bands, count)) is None:
             return None
         return self.bind(chosen, decode=Decode(bands[0].tables, self.frees.table, rows, lens))
@@ -62,8 +62,8 @@ class ChainAdapter(ChainAllocator):  # type: ignore[misc]
             bind(ids, places[first : first + 2], self.arena.raw)
         return bind(ids, places[:2], self.arena.raw, **uses) if places or "decode" in uses else None
 
-    def pages_fit(self, bands: Sequence[Any], count: int) -> bool:
-        return self.units_fit({band.sub_pool_name: count for band in bands})
+    def pages_fit(self, count: int) -> bool:
+        return not count or self.units_fit({band.sub_pool_name: count for band in self.token_bands})
 
     def units_fit(self, demands: Mapping[str, int]) -> bool:
         return self._surely_fit(demands) or bool(super().units_fit(demands))

@@ -4,10 +4,10 @@ They are booked at once, or as their free group ends, so SGLang's counts are rig
 anything reads what they change on the device: the free lists, a band's tables or a queued row of the request table.
 """
 
+from array import array
 from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
 import torch
 
 from fusedpool.pools.bands import BandPool, Runs
@@ -21,7 +21,7 @@ class ChainQueue(Watched):
         self.page_size: int = chain.page_size
         self._chain, self._address, self._width = chain, table.data_ptr(), table.shape[1]
         self.table, self._num_bytes = table, table.nbytes
-        self.due_lens = np.zeros(len(table), np.int64)  # by row: no eviction falls due at a shorter length
+        self.due_lens = array("q", [0]) * len(table)  # by row: no eviction falls due at a shorter length
         self._runs: dict[Any, Runs] = {}  # by band
         self._booked: dict[Any, int] = {}  # how many of their pages
         self._rows: dict[int, list[tuple[Runs, int, int, int]]] = {}  # where each run's words are, its start and end

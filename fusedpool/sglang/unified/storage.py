@@ -43,8 +43,8 @@ class ChainStorage(KVStorage):  # type: ignore[misc]
     _promises: _Promises | None = None  # while a batch of checkpoints is made
 
     def acquire(self, reqs: list[Any]) -> Any:
-        if rows := super().acquire(reqs):
-            self._allocator.frees.due_lens[rows] = 0
+        for row in (rows := super().acquire(reqs)) or ():
+            self._allocator.frees.due_lens[row] = 0
         return rows
 
     def take_tracking_slots(self, candidates: Sequence[tuple[Any, int]]) -> int:
@@ -118,7 +118,7 @@ class ChainStorage(KVStorage):  # type: ignore[misc]
         ids = _joined([chosen.ids for chosen in promised.slots.values()])
         entries: list[tuple[torch.Tensor, int]] = []
         if promised.donors:
-            rows = chain.frees.device.to_tensor(array("q", promised.donors).tobytes()).view(torch.int64)
+            rows = chain.frees.device.to_tensor(array("q", promised.donors).tobytes(), torch.int64)
             buffers = self.requests.req_index_to_mamba_ping_pong_track_buffer_mapping[rows]
             for (kv, position), buffer in zip(promised.donors.values(), buffers, strict=True):
                 kv.mamba_ping_pong_track_buffer = buffer

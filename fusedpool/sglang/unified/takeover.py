@@ -68,6 +68,7 @@ class ChainTakeover:
         chain.__class__, chain.storage.__class__, requests.__class__ = ChainAdapter, ChainStorage, WatchedTable
         if chain.state is not None:
             chain.state.slots._take = chain.alloc_state_slots  # It was bound to the stock method.
+            chain.state.slots.frees = chain.frees
         if self._clear_states is not None:
             chain.state.pool.clear_slots = self._clear_states
 
