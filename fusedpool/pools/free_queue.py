@@ -36,6 +36,7 @@ class FreeQueue:
     def __init__(self, pool: PagePool | WindowPool, table: torch.Tensor) -> None:
         self.pool, self.table, self.page_size, self.device = pool, table, pool.page_size, pool._core.device
         self.sides = (pool.full, pool.window) if isinstance(pool, WindowPool) else (pool,)
+        self._ledger, self._ring_numbers = pool._core.ledger, [side._view.pages.number for side in self.sides]
         self.uncounted = False  # whether there have been frees that only the device can count
         self.num_set_aside = 0, 0  # pages of each side
         self._empty_int32 = self.device.empty(0, dtype=torch.int32).new_empty
@@ -51,7 +52,7 @@ class FreeQueue:
         self._rows: dict[int, int] = {}  # how many queued ranges each row has
 
     def available(self, side: int = 0) -> int:
-        return self.sides[side].available() + self._num_pages[side] * self.page_size
+        return (self._ledger.available(self._ring_numbers[side]) + self._num_pages[side]) * self.page_size
 
     def set_aside(self, num_pages: int, num_peers: int) -> None:
         """Leave so many out of `available` from now on, for an allocation that is yet to be launched."""

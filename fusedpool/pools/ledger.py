@@ -48,7 +48,8 @@ class Ledger:
 
     def available(self, ring: int) -> int:
         # A faulty free that was counted can take the sum outside the ring, until a read corrects it.
-        return max(0, min(self.base[ring] + self.net[ring], self.capacities[ring]))
+        count = self.base[ring] + self.net[ring]
+        return count if 0 <= count <= self.capacities[ring] else max(0, min(count, self.capacities[ring]))
 
     def fits(self, ring: int, count: int) -> bool:
         """Whether `count` ids are free. Waits for the device only where that could turn a no into a yes."""

@@ -37,6 +37,8 @@ class Place:
 
 
 class StateQueue:
+    place_type = Place
+
     def __init__(self, pool: StatePool) -> None:
         self.pool, self.device = pool, pool._core.device
         self._rows: dict[int, dict[int, Place]] = {}  # by row, then by entry
@@ -67,7 +69,7 @@ class StateQueue:
             # A cache keeps views of this for as long as it likes, so many flushes share one buffer.
             room = 4 * self.pool.max_requests
             self._out = self._spare if len(self._spare) >= room else self.device.empty(2 * room)
-        self._waiting.append(place := Place(self._out, len(self._waiting), waits=True))
+        self._waiting.append(place := self.place_type(self._out, len(self._waiting), waits=True))
         self._change -= 1
         self.pending = True
         return place
@@ -90,7 +92,7 @@ class StateQueue:
         if count:
             pool._account.debit(count)
         for nth, row, entry in taking:
-            places.append(place := Place(out, nth, waits=False))
+            places.append(place := self.place_type(out, nth, waits=False))
             place.row, place.entry = row, entry
             self._rows.setdefault(row, {})[entry] = place
             pool._mirror[row] ^= 1 << entry

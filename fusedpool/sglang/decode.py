@@ -14,13 +14,14 @@ from sglang.srt.managers.req import ReqKvInfo
 from sglang.srt.mem_cache.allocation_sizing import get_decode_ahead
 from sglang.srt.mem_cache.capacity import check_decode_capacity
 from sglang.srt.mem_cache.common import available_and_evictable_str, evict_from_tree_cache
-from sglang.srt.mem_cache.kv.alloc.demand import window_retire_interval, windows_retire_by_forward
+from sglang.srt.mem_cache.kv.alloc.demand import KVDemand, window_retire_interval, windows_retire_by_forward
 from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.runtime_context import get_exec
 
 from fusedpool.runtime._native import add_one, count_up, find_multiples
 from fusedpool.sglang.eviction import Evictor, unlock_prompts
+from fusedpool.sglang.pages import PagedAdapter, TokenAdapter
 from fusedpool.sglang.swa import WindowAdapter
 from fusedpool.sglang.tracking import StateTracker, Tracker
 from fusedpool.sglang.unpaired import AllWindowAdapter, UnpairedAdapter
@@ -45,6 +46,7 @@ class Decoder:
         self.evictor = Evictor(self._frees, cache, window_retire_interval()) if self._evicts_by_length() else None
         self._tracker = self.tracker_type(cache) if get_exec().mamba.enable_mamba_decode_tracking else None
         paired = isinstance(allocator, WindowAdapter)
+        self._trims_pages = isinstance(allocator, TokenAdapter | PagedAdapter) and cache.supports_prefix_sharing()
         self._window_space = (IdSpaceKind.SLIDING_WINDOW, id(allocator.get_kvcache())) if paired else None
 
     def fits(self, batch: Any) -> bool:
@@ -53,8 +55,8 @@ class Decoder:
         needed = len(reqs) * self._page_size
         if self._beams._num_live_groups:  # They need page size 1, and have rows beyond their requests.
             needed += num_beam_member_rows(reqs)
-        elif free < needed:
-            needed = self._fresh_tokens(batch)
+        elif free < needed and self._page_size > 1:
+            needed = len(find_multiples(batch.seq_lens_cpu, 0, self._page_size)) * self._page_size
         return free >= needed or self._makes_room(batch, needed)
 
     def reclaims_windows(self, reqs: list[Any], fits: Callable[[], Any]) -> bool:
@@ -93,24 +95,22 @@ class Decoder:
         """Give each row a slot, and the batch its new lengths on the device."""
         # SGLang trims the prefix cache at every step, to keep a page free for each row. Here it is trimmed as far,
         # but only once the pool has run short, which makes many small evictions one.
-        free, room = self._allocator.available_size(), num_rows * self._page_size
-        if free < room and (self._ran_short or free < self._fresh_tokens(batch)):
-            evict_from_tree_cache(self._cache, room)
-        self._ran_short = False
-        results = self._frees.advance(batch.req_pool_indices, new_lens, batch.seq_lens, batch.orig_seq_lens)
-        if results is None:
-            raise no_room(f"decode {num_rows} requests", self._cache)
+        arguments = batch.req_pool_indices, new_lens, batch.seq_lens, batch.orig_seq_lens
+        if self._ran_short or (results := self._frees.advance(*arguments)) is None:
+            self._ran_short = False
+            evict_from_tree_cache(self._cache, num_rows * self._page_size)
+            if (results := self._frees.advance(*arguments)) is None:
+                raise no_room(f"decode {num_rows} requests", self._cache)
         slots, window_slots, batch.seq_lens, batch.orig_seq_lens = results
         if self._window_space:
             slots.translated = self._window_space, window_slots  # So they live as long as SGLang keeps the slots.
         batch.out_cache_loc = slots
 
-    def _fresh_tokens(self, batch: Any) -> int:
-        size, lens = self._page_size, batch.seq_lens_cpu
-        return int(lens.numel() if size == 1 else len(find_multiples(lens, 0, size)) * size)
-
     def _makes_room(self, batch: Any, num_tokens: int) -> bool:
-        self._ran_short = True
+        self._ran_short = self._page_size > 1  # Otherwise this makes all the room that SGLang wants.
+        if self._trims_pages:
+            self._cache.evict_for_alloc(KVDemand(full_tokens=num_tokens))
+            return bool(self._allocator.available_size() >= num_tokens)
         asking = {"num_tokens": num_tokens, "requests": batch.reqs, "spec_algorithm": batch.spec_algorithm}
         return bool(check_decode_capacity(self._cache, self._allocator, **asking))
 

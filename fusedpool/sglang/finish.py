@@ -11,6 +11,7 @@ from sglang.srt.mem_cache.base_prefix_cache import InsertParams
 from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.mem_cache.unified_cache.component_type import BASE_COMPONENT_TYPE
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
+from sglang.srt.runtime_context import get_memory
 
 _TOP_PRIORITY = (1 << 63) - 1
 
@@ -20,6 +21,7 @@ class Finisher:
         self._cache, self._parts, self._page_size = cache, cache._components_tuple, cache.page_size
         self._table, self._bigrams = cache.req_to_token_pool.req_to_token, cache.tree_core.is_eagle
         self._only_pages = [part.component_type for part in self._parts] == [BASE_COMPONENT_TYPE]
+        self._by_recency = get_memory().radix_eviction_policy == "lru"
 
     @staticmethod
     def serves(cache: Any) -> bool:
@@ -63,6 +65,9 @@ class Finisher:
 
     def _favour_prompt(self, req: Any, params: Any, kept: int) -> None:
         """Insert the prompt again, so that it ends a node and outlasts the output."""
+        size = self._page_size
+        if self._by_recency and (len(req.origin_input_ids) - self._bigrams) // size * size == params.prev_prefix_len:
+            return  # Its prefill has ended a node there, and priorities play no part.
         key = self._key(req, req.origin_input_ids)
         if 0 < (length := len(key)) < kept:
             params.key, params.value = key, params.value[:length]

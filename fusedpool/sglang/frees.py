@@ -10,6 +10,7 @@ import torch
 from fusedpool.pools.alarms import Alarms
 from fusedpool.pools.faults import PoolFault
 from fusedpool.pools.free_queue import FreeQueue, Target
+from fusedpool.pools.ledger import Ledger
 from fusedpool.pools.pages import PagePool
 from fusedpool.pools.window import WindowPool
 from fusedpool.runtime.device import Device
@@ -27,6 +28,7 @@ class Watched:
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.alarms, self._thread = Alarms(self.pool), threading.get_ident()
+        self._ledger: Ledger = self.pool._core.ledger
 
     if TYPE_CHECKING:
 
@@ -42,7 +44,7 @@ class Watched:
         self.before_forward()
         self.device.order()
         self.device.changed_stream = False
-        return int(self.pool._core.ledger.tick_without_reading())
+        return self._ledger.tick_without_reading()
 
     def before_forward(self) -> None:
         self.flush()
@@ -61,14 +63,14 @@ class SchedulerQueue(Watched, FreeQueue):
 
     def __init__(self, pool: PagePool | WindowPool, requests: Any = None) -> None:
         super().__init__(pool, torch.empty(0) if requests is None else requests.req_to_token)
-        self.requests = requests
+        self.requests, self.width = requests, self.table.shape[-1]
         self.due_lens = array("q", [0]) * len(self.table)  # by row: no eviction falls due at a shorter length
 
     def available(self, side: int = 0) -> int:
         """Free tokens, exactly. Waits for the device only after a free for which stock would have waited too."""
         if self.uncounted and self.on_scheduler_thread():
             self.settle()
-        return self.sides[side].available() + self._num_pages[side] * self.page_size
+        return FreeQueue.available(self, side)
 
     def writes(self, requests: Any) -> bool:
         """Whether a kernel may write this request pool's table, and that is all that it keeps for a row's tokens."""

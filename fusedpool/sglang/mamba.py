@@ -43,16 +43,25 @@ class Slot(torch.Tensor):
         return self.as_subclass(torch.Tensor)
 
 
-class PingPong(list[Place]):
-    """A request's ping-pong buffer. Most of its slots come and go unread, so each is a tensor only when indexed."""
+class Checkpoint(Place):
+    """An item of a request's ping-pong buffer. Most come and go unread, so it is a tensor only once it is copied."""
 
-    def __getitem__(self, index: Any) -> Any:
-        found = list.__getitem__(self, index)
-        return Slot.of(found.ids[found.index], found) if isinstance(found, Place) else found
+    __slots__ = ()
+
+    def unsqueeze(self, dim: int) -> "Checkpoint":
+        return self
+
+    def clone(self) -> torch.Tensor:
+        return self.view()
+
+    def reshape(self, *_: int) -> torch.Tensor:
+        return self.view()
 
 
 class SlotQueue(Watched, StateQueue):
     """`requests` is SGLang's request pool, and `state` its state storage, whose copies can wait for the flush too."""
+
+    place_type = Checkpoint
 
     def __init__(self, pool: StatePool, requests: Any, state: Any) -> None:
         super().__init__(pool)
@@ -103,7 +112,7 @@ class SlotAdapter(MambaSlotAllocator):  # type: ignore[misc]
         del state.slots.free_slots
         state.__class__, state.slots.__class__ = StateAdapter, cls
         state.slots.frees, state.slots.leased = SlotQueue(pool, requests, state), []
-        state.empty_entry = Place(pool.slots.new_full((1,), -1), 0, waits=False)
+        state.empty_entry = Checkpoint(pool.slots.new_full((1,), -1), 0, waits=False)
 
     @property
     def free_slots(self) -> torch.Tensor:
@@ -136,12 +145,16 @@ class SlotAdapter(MambaSlotAllocator):  # type: ignore[misc]
         self.frees.bind(place := self.frees.take(), row, entry)
         return place
 
-    def free(self, free_index: torch.Tensor | list[Place], *, owned: bool = False) -> None:
+    def free(self, free_index: torch.Tensor | Place | list[Place], *, owned: bool = False) -> None:
         """A list is a request's ping-pong buffer, or a part of it."""
-        if isinstance(free_index, list | Slot):
-            for place in free_index if isinstance(free_index, list) else (free_index.place,):
-                if not self.frees.free(place):
-                    self.frees.free_loose(place.view())
+        if isinstance(free_index, list):
+            for place in free_index:
+                self.free(place)
+        elif isinstance(free_index, Place):
+            if not self.frees.free(free_index):
+                self.frees.free_loose(free_index.view())
+        elif isinstance(free_index, Slot):
+            self.free(free_index.place)
         else:
             self.frees.free_loose(free_index if owned else free_index.to(torch.int64, copy=True))
 
@@ -186,6 +199,11 @@ class StateAdapter(StateStorage):  # type: ignore[misc]
             if self.own_state is not None:
                 self.own_state.reset_state_slots(ids, fresh_rows)
 
+    def release(self, table: Any, req: Any, mamba_ping_pong_track_buffer_to_keep: int | None = None) -> None:
+        kv = req.kv
+        kv.mamba_pool_idx = getattr(kv.mamba_pool_idx, "place", kv.mamba_pool_idx)  # which spares a tensor
+        super().release(table, req, mamba_ping_pong_track_buffer_to_keep)
+
     def alloc_ping_pong_buffer(self, table: Any, req: Any) -> bool:
         if fits := self.slots.available_size() >= table.mamba_initial_tracking_slots:
             self._start_tracking(table, req.kv, req.kv.req_pool_idx)
@@ -198,7 +216,7 @@ class StateAdapter(StateStorage):  # type: ignore[misc]
     def _start_tracking(self, table: Any, kv: Any, row: int) -> None:
         width, count = table.mamba_ping_pong_track_buffer_size, table.mamba_initial_tracking_slots
         taken = [self.slots.take_into(row, PING + position) for position in range(count)]
-        kv.mamba_ping_pong_track_buffer = PingPong(taken + [self.empty_entry] * (width - count))
+        kv.mamba_ping_pong_track_buffer = taken + [self.empty_entry] * (width - count)
         kv.mamba_ping_pong_empty = [position >= count for position in range(width)]
         kv.mamba_next_track_idx, kv.mamba_prev_track_seqlen = 0, None
         kv.mamba_last_track_idx = 0 if table.enable_mamba_extra_buffer_lazy else width - 1

@@ -52,9 +52,9 @@ class Recovery:
         """Launch the queued frees, and close the step that is about to run. Call it on the scheduler's stream."""
         stamps = [queue.tick() for queue in self._queues]
         if batch.reqs:
-            wait = self._queues[0].device.record_event()
             chunked = batch.chunked_req is not None and batch.forward_mode.is_extend()
-            self._steps.append(Step(self._scheduler.forward_ct + 1, stamps, wait, batch.reqs, chunked))
+            step = self._scheduler.forward_ct + 1, stamps, self._queues[0].device.record_event(), batch.reqs, chunked
+            self._steps.append(tuple.__new__(Step, step))  # with no Python call
 
     def rows_to_commit(self, batch: Any, rows: list[bool]) -> list[bool]:
         """Which `rows` of a step's result may be kept. The caller is about to wait for that forward pass."""

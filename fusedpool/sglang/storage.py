@@ -14,7 +14,7 @@ from sglang.srt.mem_cache.static_kv_storage import StaticKVStorage
 from sglang.srt.runtime_context import get_memory
 
 from fusedpool.pools.free_queue import Target
-from fusedpool.pools.state_queue import PING
+from fusedpool.pools.state_queue import PING, Place
 from fusedpool.sglang.frees import SchedulerQueue
 from fusedpool.sglang.mamba import Slot
 
@@ -57,13 +57,13 @@ class BatchingStorage(StaticKVStorage):  # type: ignore[misc]
         return bool(fits)
 
     def release_tracking_slot(self, req: Any, position: int) -> None:
-        self._allocator.state_slots.free(req.kv.mamba_ping_pong_track_buffer[position : position + 1])
+        self._allocator.state_slots.free(req.kv.mamba_ping_pong_track_buffer[position])
         self._allocator.state.set_entry(req.kv, position, None)
 
     def donate_tracking_slot(self, sub_pool: str, req: Any, new_slot: Any) -> Any:
         """`new_slot` is a promise. It is traded for one that its launch puts in the place of the donated slot."""
         state, position = self._allocator.state, self.requests.get_mamba_ping_pong_keep_idx(req)
-        (donated,) = req.kv.mamba_ping_pong_track_buffer[position : position + 1]
+        donated = req.kv.mamba_ping_pong_track_buffer[position]
         state.slots.free(new_slot)
         if not req.kv.mamba_ping_pong_empty[position]:
             state.slots.frees.donate(donated)
@@ -85,13 +85,13 @@ class BatchingStorage(StaticKVStorage):  # type: ignore[misc]
                 slots.free(slots.leased.pop(), owned=True)
             slots.frees.flush()
 
-    def copy_state(self, sub_pool: str, src: torch.Tensor, dst: torch.Tensor) -> None:
+    def copy_state(self, sub_pool: str, src: torch.Tensor, dst: torch.Tensor | Place) -> None:
         slots = self._allocator.state_slots
         if slots.defers_copies and isinstance(dst, Slot) and dst.place.waits:
             slots.frees.copy_later(src, dst)
         else:
             slots.frees.flush()
-            super().copy_state(sub_pool, src, dst)
+            super().copy_state(sub_pool, src, dst.view() if isinstance(dst, Place) else dst)
 
     def window_ids(self, sub_pool: str, owner_ids: torch.Tensor) -> Any:
         # The tree asks at every insert, and only about live peers, which no queued free can change.
@@ -133,11 +133,14 @@ class BatchingStorage(StaticKVStorage):  # type: ignore[misc]
 
 def release_row(frees: SchedulerQueue, kv: Any, ranges: list[tuple[int, int]]) -> bool:
     """Queue these ranges of a request's row. False, with nothing queued, if a bound is not one that stock accepts."""
-    page_size, width = frees.page_size, frees.requests.req_to_token.shape[1]
-    ranges = [(start, end) for start, end in coalesce_ranges(ranges) if start < end]
+    page_size, width = frees.page_size, frees.width
+    if len(ranges) > 1:
+        ranges = coalesce_ranges(ranges)
+    if not (ranges := [(start, end) for start, end in ranges if start < end]):
+        return True
     # The request itself has evicted the peers from `gone_from` up to `gone_to`.
     gone_from = gone_to = 0
-    if (evicted := kv.get_evicted_seqlen(WINDOW)) > (floor := kv.window_dead_lo(page_size)):
+    if (evicted := kv.get_evicted_seqlen(WINDOW)) and evicted > (floor := kv.window_dead_lo(page_size)):
         gone_from, gone_to = floor, evicted
     if gone_from % page_size or gone_to % page_size or any(start % page_size or end > width for start, end in ranges):
         return False

@@ -43,9 +43,9 @@ class Tracker:
             writing = [place for place, _ in self._choose_slots(batch, boundaries)]
         else:
             self._choose_slots(batch, [])
-        batch.mamba_track_mask_cpu = mask = _mask(len(reqs), writing)
-        batch.mamba_track_mask = self._device.to_tensor(bytes(mask), torch.bool)
-        batch.mamba_track_mask_next_cpu = _mask(len(reqs), writing_next) if self._overlaps else None
+        batch.mamba_track_mask = self._device.to_tensor(bytes(_marked(bytearray(len(reqs)), writing)), torch.bool)
+        batch.mamba_track_mask_cpu = _marked([False] * len(reqs), writing)
+        batch.mamba_track_mask_next_cpu = _marked([False] * len(reqs), writing_next) if self._overlaps else None
         batch.mamba_decode_batch_idx_cpu = num_decodes
 
     @staticmethod
@@ -89,7 +89,7 @@ class StateTracker(Tracker):
             kv.mamba_ping_pong_empty[position] = False
             taking.append((place, kv.req_pool_idx, PING + position))
         entries = bytearray(4 * len(reqs))  # as int32
-        entries[::4] = bytes(positions).translate(_ENTRY_OF_POSITION)
+        entries[::4] = bytearray(positions).translate(_ENTRY_OF_POSITION)
         batch.mamba_track_indices, taken = queue.track(batch.req_pool_indices, bytes(entries), taking)
         batch.mamba_track_buffer_indices = positions
         for (place, position), slot in zip(boundaries, taken, strict=True):
@@ -97,8 +97,7 @@ class StateTracker(Tracker):
         return boundaries
 
 
-def _mask(count: int, places: list[int]) -> list[bool]:
-    mask = [False] * count
+def _marked(mask: Any, places: list[int]) -> Any:
     for place in places:
         mask[place] = True
     return mask

@@ -126,7 +126,7 @@ class Server:
             ids.append(kv.mamba_pool_idx.item())
             assert self.requests.req_index_to_mamba_index_mapping[kv.req_pool_idx] == ids[-1]
             if self.requests.enable_mamba_extra_buffer:
-                pair = [kv.mamba_ping_pong_track_buffer[k].item() for k in range(len(kv.mamba_ping_pong_empty))]
+                pair = [slot.clone().item() for slot in kv.mamba_ping_pong_track_buffer]
                 row = self.requests.req_index_to_mamba_ping_pong_track_buffer_mapping[kv.req_pool_idx]
                 assert row.clamp(min=0).tolist() == [max(slot, 0) for slot in pair]
                 ids += [slot for slot in pair if slot > 0]

@@ -74,7 +74,9 @@ def test_the_same_requests_write_checkpoints_as_in_stock_and_each_to_its_own_slo
             while len(each.reqs) < 6 and each.slots.available_size() > 2 and (roll > 0.8 or not each.reqs):
                 each.start(length, bidirectional=roll > 0.97)
             (batch := each.batch()).prepare_for_decode()
-            slots = [req.kv.mamba_ping_pong_track_buffer[req.kv.mamba_next_track_idx].item() for req in each.reqs]
+            slots = [
+                req.kv.mamba_ping_pong_track_buffer[req.kv.mamba_next_track_idx].clone().item() for req in each.reqs
+            ]
             assert batch.mamba_track_indices.tolist() == slots and len(set(slots) - {0, -1}) == len(slots)
             assert batch.mamba_track_mask.dtype is torch.bool
             assert batch.mamba_track_mask.tolist() == batch.mamba_track_mask_cpu
