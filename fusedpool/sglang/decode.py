@@ -55,8 +55,8 @@ class Decoder:
         needed = len(reqs) * self._page_size
         if self._beams._num_live_groups:  # They need page size 1, and have rows beyond their requests.
             needed += num_beam_member_rows(reqs)
-        elif free < needed and self._page_size > 1:
-            needed = len(find_multiples(batch.seq_lens_cpu, 0, self._page_size)) * self._page_size
+        elif free < needed:
+            needed = self._fresh_tokens(batch)
         return free >= needed or self._makes_room(batch, needed)
 
     def reclaims_windows(self, reqs: list[Any], fits: Callable[[], Any]) -> bool:
@@ -105,6 +105,10 @@ class Decoder:
         if self._window_space:
             slots.translated = self._window_space, window_slots  # So they live as long as SGLang keeps the slots.
         batch.out_cache_loc = slots
+
+    def _fresh_tokens(self, batch: Any) -> int:
+        size, lens = self._page_size, batch.seq_lens_cpu
+        return int(lens.numel() if size == 1 else len(find_multiples(lens, 0, size)) * size)
 
     def _makes_room(self, batch: Any, num_tokens: int) -> bool:
         self._ran_short = self._page_size > 1  # Otherwise this makes all the room that SGLang wants.
