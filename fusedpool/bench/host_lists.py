@@ -67,10 +67,10 @@ class _Lists:
                     table[row, first:last] = pages = [take() for _ in range(first, last)]
                     held[row] += pages
 
-    def release(self, row: int) -> None:
+    def release(self, row: int, first_page: int = 0) -> None:
         for free, held in zip(self.free, self.held, strict=True):
-            free.extend(held[row])
-            held[row].clear()
+            free.extend(held[row][first_page:])
+            del held[row][first_page:]
 
     def evict(self, row: int, num_tokens: int) -> None:
         pages, count = self.held[1][row], num_tokens // self.size
@@ -87,7 +87,8 @@ class _Lists:
 
 def rival(step: Step, shape: Shape, device: torch.device) -> Trial:
     lists, starts, slots = _Lists(shape, device), _LENS[step.rows], [torch.zeros(0)]
-    growth = step.ends - starts
+    growth, grown = step.ends - starts, step.rows[-step.ends // lists.size < -starts // lists.size].tolist()
+    lists.grow(_ROWS, _ZEROS, _LENS)
 
     def call() -> None:
         for row in range(step.finished):
@@ -101,20 +102,24 @@ def rival(step: Step, shape: Shape, device: torch.device) -> Trial:
         else:
             slots[0] = lists.upload(step.rows, starts)
 
-    def reset() -> None:
-        for row in range(LIVE_REQUESTS):
+    def undo() -> None:
+        again = step.finished + step.evicting
+        for row in range(again):
             lists.release(row)
-        lists.grow(_ROWS, _ZEROS, _LENS)
+        for row in grown:
+            lists.release(row, -(-int(_LENS[row]) // lists.size))
+        lists.grow(_ROWS[:again], _ZEROS[:again], _LENS[:again])
 
     def snapshot() -> Snapshot:
         return {"free tokens": torch.tensor([len(free) * lists.size for free in lists.free]), "new slots": slots[0]}
 
     # On a CPU the upload is a plain copy, which must not count as a launch.
-    return Trial(_calls(reset, call), snapshot=snapshot, host_tensors=lambda: [lists.host, lists.on_device])
+    return Trial(_calls(call, undo), snapshot=snapshot, host_tensors=lambda: [lists.host, lists.on_device])
 
 
 def ours(step: Step, allocator: OurAllocator) -> Trial:
-    pool, table, lens = allocator.pool, allocator.table, _ZEROS.copy()
+    pool, table = allocator.pool, allocator.table
+    pool.extend(table, _ROWS, _ZEROS, _LENS)
     slots: list[torch.Tensor] = []
     done, evicting = slice(step.finished), slice(step.finished, step.finished + step.evicting)
     frees = {"release": (_ROWS[done], _ZEROS[done], _LENS[done])} if step.finished else {}
@@ -132,21 +137,22 @@ def ours(step: Step, allocator: OurAllocator) -> Trial:
         assert taken is not None
         slots[:] = taken if isinstance(taken, tuple) else [taken]
 
-    def reset() -> None:
-        pool.release(table, _ROWS, _ZEROS, lens)
+    def undo() -> None:
+        pool.release(table, step.rows, _LENS[step.rows], step.ends)
+        if step.finished:
+            again = slice(evicting.stop)
+            pool.release(table, _ROWS[evicting], _ZEROS[evicting], _LENS[evicting])
+            pool.extend(table, _ROWS[again], _ZEROS[again], _LENS[again])
         pool.settle()
-        pool.extend(table, _ROWS, _ZEROS, _LENS)
-        lens[:] = _LENS
-        lens[done], lens[step.rows] = 0, step.ends
 
     def snapshot() -> Snapshot:
         allocator.audit()
         return {"free tokens": torch.tensor(allocator.available()), "new slots": torch.stack(slots)}
 
-    return Trial(_calls(reset, call), snapshot=snapshot, watch=allocator.watch)
+    return Trial(_calls(call, undo), snapshot=snapshot, watch=allocator.watch)
 
 
-def _calls(reset: Callable[[], None], call: Callable[[], None]) -> Calls:
+def _calls(call: Callable[[], None], undo: Callable[[], None]) -> Calls:
     while True:
-        reset()
         yield call
+        undo()
