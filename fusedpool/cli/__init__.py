@@ -17,7 +17,7 @@ from fusedpool.cli.tune import tune
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
 app.command(short_help="Run a request trace through the real pools.")(replay)
-app.command(short_help="Time each operation beside stock SGLang or plain PyTorch.")(bench)
+app.command(short_help="Time the scheduler, or each operation, beside stock SGLang.")(bench)
 app.command(short_help="Find and save the fastest kernel settings for a device.")(tune)
 app.command(short_help="Check the install, and every back end that can run here.")(doctor)
 app.add_typer(profile, name="profile", short_help="Capture or summarize a timeline of pool operations.")

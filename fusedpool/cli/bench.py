@@ -22,10 +22,10 @@ from fusedpool.cli._terminal import (
     JsonFlag,
     check_operations,
     open_device_option,
+    print_columns,
     print_error,
     print_json,
     print_lines,
-    print_table,
     progress,
     warn,
 )
@@ -193,21 +193,19 @@ def _overheads(quick: bool, as_json: bool) -> None:
         print_json({"hardware": hardware, "floors": list(map(asdict, kernels)), "gpu_path": list(map(asdict, costs))})
         return
     print_lines(f"CPU kernels beside a copy of the bytes that they touch ({hardware})")
-    print_table(
-        ["", "kB", "kernel us", "copy us", "times", "", f"within {floors.TARGET}x"],
+    rows = [
         [
-            [
-                f"{row.operation}, {row.setting}",
-                *(f"{figure:,.0f}" for figure in (row.num_bytes / 1e3, row.kernel_us, row.copy_us)),
-                f"{row.times_copy:.1f}",
-                f"+-{row.spread:.0%}",
-                row.verdict,
-            ]
-            for row in kernels
-        ],
-    )
+            f"{row.operation}, {row.setting}",
+            *(f"{figure:,.0f}" for figure in (row.num_bytes / 1e3, row.kernel_us, row.copy_us)),
+            f"{row.times_copy:.1f}",
+            f"+-{row.spread:.0%}",
+            row.verdict,
+        ]
+        for row in kernels
+    ]
+    print_columns([["", "kB", "kernel us", "copy us", "times", "", f"within {floors.TARGET}x"], *rows], "<>>>>>>")
     print_lines(
         "", f"Python cost of the GPU path for {gpu_path.BATCH} requests as arrays, with launch and copy stubbed out"
     )
     rows = [[cost.operation, f"{cost.host_us:.1f}", f"+-{cost.spread:.0%}", cost.verdict] for cost in costs]
-    print_table(["", "us", "", f"under {gpu_path.TARGET_US} us"], rows)
+    print_columns([["", "us", "", f"under {gpu_path.TARGET_US} us"], *rows], "<>>>")
