@@ -72,19 +72,21 @@ def test_a_band_refuses_a_take_that_would_put_its_lists_out_of_order():
         Memory("window").chain.full_attn_allocator.alloc(4)
 
 
-@pytest.mark.parametrize("event", ["write", "reissue", "copy"])
+@pytest.mark.parametrize("event", ["write", "reissue", "copy", "old copy"])
 def test_a_queued_row_is_read_before_it_changes(event):
     memory = Memory("window")
     memory.start(16)
     chain, row, window = memory.chain, memory.reqs[0].kv.req_pool_idx, memory.chain.swa_attn_allocator
     slots, launches = memory.table[row, :16].long(), chain.frees.pool.stats().launches
+    chain.frees.expect_insert(row, SimpleNamespace(value=slots.flip(0)))
     chain.free_group_begin()
     chain.free_window_segment(window.sub_pool_name, memory.table[row, 4:12], start_pos=4)
     if event == "reissue":
         memory.requests.alloc_rows(1)
         memory.table[row] = 0
     else:
-        chain.frees.expect_insert(row, SimpleNamespace(value=slots if event == "copy" else slots[:8]))
+        if event != "old copy":
+            chain.frees.expect_insert(row, SimpleNamespace(value=slots if event == "copy" else slots[:8]))
         memory.requests.write((row, slice(0, 16)), 0)
     assert chain.frees.pool.stats().launches == launches + (event != "copy")
     chain.free_group_end()

@@ -92,6 +92,7 @@ class ChainQueue(Watched):
 
     def _add_range(self, band: Any, row: int, start: int, end: int) -> None:
         runs, size = self._runs_of(band), self.page_size
+        self._insert = None  # The row may have changed since that copy was made.
         self._rows.setdefault(row, []).append((runs, len(runs.words), start, end))
         runs.add_at(self._address + 4 * (row * self._width + start), 4 * size, -((start - end) // size))
 
