@@ -13,13 +13,13 @@ import json
 import os
 import re
 import tempfile
-import tomllib
 import typing
 from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import pytest
+import tomllib
 import typer
 
 import fusedpool

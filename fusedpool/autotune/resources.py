@@ -13,7 +13,8 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass
-from typing import Self
+
+from typing_extensions import Self
 
 from fusedpool.profiles.sinks import rocm_root
 from fusedpool.runtime.backends import first_line

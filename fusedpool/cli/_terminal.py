@@ -4,7 +4,7 @@ import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from enum import StrEnum
+from enum import Enum
 from typing import TYPE_CHECKING, Annotated, Any
 
 import torch
@@ -21,13 +21,20 @@ JsonFlag = Annotated[
     bool, typer.Option("--json", help="Print one JSON object on standard output, and all else on standard error.")
 ]
 
+
+class Choice(str, Enum):
+    """The values of an option, which print as they are typed."""
+
+    __str__ = str.__str__
+
+
 if TYPE_CHECKING:  # mypy cannot see the members of an enum that is made from a variable.
 
-    class Backend(StrEnum):
+    class Backend(Choice):
         auto = "auto"
 
 else:
-    Backend = StrEnum("Backend", BACKENDS)
+    Backend = Choice("Backend", {name: name for name in BACKENDS})
 
 
 class InputError(Exception):

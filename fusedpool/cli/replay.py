@@ -1,50 +1,45 @@
 """`fusedpool replay`."""
 
 import math
-from dataclasses import asdict
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Option
 
+from fusedpool.cli._replay_report import print_problems, print_report
 from fusedpool.cli._terminal import (
     Backend,
+    Choice,
     InputError,
     JsonFlag,
-    print_error,
-    print_json,
-    print_lines,
-    print_table,
     progress,
     warn,
 )
+from fusedpool.cli._traffic import (
+    BlockTokensOption,
+    BurstOption,
+    LimitOption,
+    TimeUnitOption,
+    TraceArgument,
+    load_traffic,
+)
 from fusedpool.replay.config import MAX_POOL_TOKENS, MAX_STATE_SLOTS, Config
-from fusedpool.replay.fit import Fit, fit_sizes
-from fusedpool.replay.flags import sglang_flags
-from fusedpool.replay.report import Report, run_replay
-from fusedpool.replay.trace import MAX_TOKENS, ReplayError, Trace, burst
-from fusedpool.replay.traces.reader import read_trace
+from fusedpool.replay.fit import fit_sizes
+from fusedpool.replay.report import run_replay
+from fusedpool.replay.trace import MAX_TOKENS, ReplayError
 
 
-class Model(StrEnum):
+class Model(Choice):
     dense = "dense"
     swa = "swa"
     mamba = "mamba"
     mamba_swa = "mamba-swa"
 
 
-class Policy(StrEnum):
+class Policy(Choice):
     lazy = "lazy"
     eager = "eager"
-
-
-class TimeUnit(StrEnum):
-    s = "s"
-    ms = "ms"
-    us = "us"
-    ns = "ns"
 
 
 def _number(value: float | None) -> float | None:
@@ -60,14 +55,11 @@ def _share(value: float) -> float:
 
 
 def replay(
-    trace: Annotated[
-        str | None, typer.Argument(metavar="TRACE", help="Azure, BurstGPT or Mooncake trace; - for standard input.")
-    ] = None,
-    burst_shape: Annotated[
-        str | None, Option("--burst", metavar="NxINxOUT", help="Instead of a trace: N requests that arrive at once.")
-    ] = None,
-    limit: Annotated[int | None, Option(min=1, metavar="N", help="Replay only the first N requests to arrive.")] = None,
-    time_unit: Annotated[TimeUnit | None, Option(help="Unit of numeric timestamps.  [default: detected]")] = None,
+    trace: TraceArgument = None,
+    burst_shape: BurstOption = None,
+    limit: LimitOption = None,
+    time_unit: TimeUnitOption = None,
+    block_tokens: BlockTokensOption = None,
     model: Annotated[
         Model, Option(case_sensitive=False, help="swa adds window pages, and mamba state slots.")
     ] = Model.dense,
@@ -114,6 +106,12 @@ def replay(
     max_running: Annotated[
         int | None,
         Option(min=1, metavar="N", help="Most requests that run, or idle in a session.  [default: up to 1024]"),
+    ] = None,
+    max_new_tokens: Annotated[
+        int | None,
+        Option(
+            min=1, max=MAX_TOKENS, metavar="N", help="What requests ask for.  [default: from the log, or their output]"
+        ),
     ] = None,
     chunk_tokens: Annotated[
         int, Option(min=1, max=MAX_TOKENS, metavar="N", help="Most tokens in a prefill step.")
@@ -174,6 +172,7 @@ def replay(
         turns=turns,
         think_ms=think_ms,
         max_running=max_running,
+        max_new_tokens=max_new_tokens,
         chunk_tokens=chunk_tokens,
         decode_reserve=not no_decode_reserve,
         output_ratio=output_ratio,
@@ -196,7 +195,7 @@ def replay(
             from fusedpool.replay.plot import check_plot_path, save_plot  # matplotlib is slow to import
 
             check_plot_path(plot)
-        requests = _load(trace, burst_shape, limit, time_unit)
+        requests = load_traffic(trace, burst_shape, limit, time_unit, block_tokens)
         if requests.prefixes is None and (prefix_cache or host_tokens):
             warn(f"{requests.name} has no hash_ids for a whole block of 512 tokens, so nothing is cached")
         elif host_tokens and not config.caches(requests):
@@ -213,85 +212,11 @@ def replay(
                 keep_timeline=bool(plot),
                 on_progress=on_progress,
             )
-        _print_report(requests, config, report, None if report.failed else found, as_json)
-        _print_problems(report)
+        print_report(requests, config, report, None if report.failed else found, as_json)
+        print_problems(report)
         if plot:
             save_plot(report, timeline, plot)
     except ReplayError as error:
         raise InputError(str(error)) from None
     if report.failed:
         raise typer.Exit(1)
-
-
-def _load(path: str | None, burst_shape: str | None, limit: int | None, time_unit: TimeUnit | None) -> Trace:
-    if path is not None and burst_shape is None:
-        return read_trace(path, limit=limit, time_unit=time_unit)
-    if burst_shape is not None and path is None:
-        return burst(burst_shape, limit=limit)
-    if path is None:
-        raise InputError("give either a trace file or --burst, such as --burst 256x4096x3072")
-    raise InputError("give either a trace file or --burst, not both")
-
-
-def _print_report(trace: Trace, config: Config, report: Report, fit: Fit | None, as_json: bool) -> None:
-    flags = sglang_flags(trace, config, report) if fit else None
-    if as_json:
-        fitted = {"max_wait": fit.max_wait, "replays": fit.replays, "sglang_flags": flags} if fit else None
-        print_json(asdict(report) | {"fit": fitted})
-        return
-    _print_summary(report, config, "fitted" if fit else "from the trace")
-    if fit:
-        found = f"smallest pools with no retraction and no wait over {fit.max_wait:g} s, from {fit.replays} replays"
-        print_lines("", found, f"SGLang: {flags}")
-
-
-def _print_summary(report: Report, config: Config, chosen: str) -> None:
-    settings = [report.model, f"page {report.page_size:,}"]
-    if config.windowed:
-        settings += [f"window {report.window:,}", f"decode reserve {'on' if report.decode_reserve else 'off'}"]
-    if config.stateful:
-        settings.append(config.policy)
-    print_lines(f"{report.printable_trace}: {', '.join(settings)}", style="bold")
-    print_lines(f"clock: {report.step_ms:g} ms a step + {report.token_us:g} us a token", "")
-
-    given = {"full": config.full_tokens, "window": config.window_tokens, "state": config.state_slots}
-    given["unified"] = any(given.values())
-    pools = [
-        (name, report.size_of(name).removesuffix(" tokens"), "given" if given[name] else chosen, f"{peak:.1%}")
-        for name, peak in report.peak_usage.items()
-    ]
-    print_table(("pool", "tokens", "size", "peak usage"), pools)
-    print_lines()
-    rows = [
-        ("completed", f"{report.completed:,} of {report.requests:,}"),
-        ("rejected", f"{report.rejected:,}"),
-        ("retractions", f"{report.retractions:,}"),
-        ("tokens in / out", f"{report.input_tokens:,} / {report.output_tokens:,}"),
-        ("peak running / limit", f"{report.peak_running:,} / {report.max_running:,}"),
-        ("wait p50 / p99 / max", " / ".join(f"{wait:,.2f}" for wait in report.wait_seconds.values()) + " s"),
-    ]
-    if report.prefix_cache:
-        rows.append(("cache hit rate", f"{report.cache_hit_rate:.1%}"))
-        rows.append(("spills / load-backs", f"{report.spills:,} / {report.load_backs:,}"))
-    if config.stateful:
-        rows.append(("checkpoints skipped", f"{report.skipped_checkpoints:,}"))
-    if report.turns > 1:
-        rows.append(("sessions closed early", f"{report.closed_sessions:,}"))
-    rows += [
-        ("steps", f"{report.steps:,} in {report.modelled_seconds:,.1f} modelled s"),
-        ("launches / host syncs", f"{report.launches:,} / {report.host_syncs:,}"),
-        ("leaked pages and slots" if config.stateful else "leaked pages", f"{report.leaked:,}"),
-        ("marker mismatches", f"{report.marker_mismatches:,}" if report.verified else "not checked"),
-        ("ran in", f"{report.wall_seconds:,.1f} s on {report.device} ({report.backend} back end)"),
-    ]
-    print_table(("", ""), rows)
-
-
-def _print_problems(report: Report) -> None:
-    if report.rejected:
-        warn(f"{report.rejected:,} of {report.requests:,} requests can never fit; the first: {report.first_rejection}")
-    if report.failed:
-        faults = f"; first fault: {report.faults[0]}" if report.faults else ""
-        print_error(
-            f"the pools failed: {report.leaked:,} pages or slots lost, {report.marker_mismatches:,} mismatches{faults}"
-        )

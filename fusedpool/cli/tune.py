@@ -26,8 +26,8 @@ from fusedpool.cli._terminal import (
     progress,
     warn,
 )
+from fusedpool.cli._traffic import TimeUnit
 from fusedpool.cli._tuning import describe_tuned, print_in_use, print_tuned
-from fusedpool.cli.replay import TimeUnit
 from fusedpool.kernels.ops import OPERATIONS
 from fusedpool.profiles.timing import Effort
 from fusedpool.replay.config import Config

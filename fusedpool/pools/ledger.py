@@ -89,8 +89,8 @@ class Ledger:
         if self._faults:
             first, *later = self._faults
             self._faults = []
-            for fault in later:
-                first.add_note(f"and later: {fault}")
+            if later:  # as add_note does, which Python 3.10 lacks
+                vars(first)["__notes__"] = [f"and later: {fault}" for fault in later]
             raise first
 
     def _start_read(self) -> None:

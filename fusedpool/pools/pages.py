@@ -1,9 +1,10 @@
 """KV pages of one kind, and the calls that a window pool shares with them."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, Self
+from typing import Any
 
 import torch
+from typing_extensions import Self
 
 from fusedpool.kernels import layout, ops
 from fusedpool.kernels.layout import Kind

@@ -1,9 +1,10 @@
 """Recurrent state slots: a working slot and a ping-pong pair of checkpoints per request."""
 
-from typing import Literal, Self
+from typing import Literal
 
 import numpy as np
 import torch
+from typing_extensions import Self
 
 from fusedpool.kernels import layout, ops
 from fusedpool.kernels.layout import Kind

@@ -1,9 +1,10 @@
 """Full-attention pages, each with a sliding-window peer that can be given up early."""
 
 from collections.abc import Iterable, Sequence
-from typing import Any, Self
+from typing import Any
 
 import torch
+from typing_extensions import Self
 
 from fusedpool.kernels import ops
 from fusedpool.kernels.layout import Kind

@@ -6,7 +6,7 @@ import signal
 import subprocess
 import time
 from collections.abc import Sequence
-from enum import StrEnum
+from enum import Enum
 from itertools import count
 from pathlib import Path
 
@@ -18,11 +18,13 @@ from fusedpool.profiles.sinks import rocm_root
 from fusedpool.profiles.timeline import ProfileError
 
 
-class Tool(StrEnum):
+class Tool(str, Enum):
     nsys = "nsys"
     ncu = "ncu"
     rocprofv3 = "rocprofv3"
     torch = "torch"
+
+    __str__ = str.__str__
 
 
 NCU_LAUNCHES = 1000  # ncu replays each launch many times, so a server would never get through its traffic.

@@ -38,6 +38,7 @@ class Config:
     turns: int = 1
     think_ms: float = 5000.0
     max_running: int | None = None
+    max_new_tokens: int | None = None
     chunk_tokens: int = 8192
     decode_reserve: bool = True
     output_ratio: float = 1.0

@@ -27,6 +27,8 @@ class Trace:
     prompts: Ints
     outputs: Ints
     prefixes: Sequence[Ints] | None = None  # per request, an id for the prompt up to the end of each whole block
+    block_tokens: int = BLOCK_TOKENS
+    caps: Ints | None = None  # each request's max_new_tokens, or 0 where the log gives none
 
     def __len__(self) -> int:
         return len(self.arrivals)

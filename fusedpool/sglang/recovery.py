@@ -132,7 +132,7 @@ class Recovery:
         later = (step.number for step in self._steps if alarm.first_stamp < step.stamps[pool_index])
         fault = fault_of(kind, alarm.page, alarm.first_stamp, next(later, self._scheduler.forward_ct + 1))
         if self._stop_on_fault:
-            fault.add_note("FUSEDPOOL_STOP_ON_FAULT is set, so the server stops")
+            fault.args = (f"{fault}\nFUSEDPOOL_STOP_ON_FAULT is set, so the server stops", *fault.args[1:])
             raise fault
         self.faults[fault.kind] += 1
         # A bug that strikes at every step would otherwise bury the log.

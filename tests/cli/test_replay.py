@@ -90,7 +90,9 @@ def test_fit_reports_the_replay_at_its_sizes_and_the_flags(run, report):
 
 
 def test_the_manual_describes_every_option_and_json_key(run, report):
-    manual = (Path(__file__).parents[2] / "docs" / "replay.md").read_text()
+    manual = "".join(
+        (Path(__file__).parents[2] / f"docs/{page}.md").read_text() for page in ("replay", "planning", "logs")
+    )
     options = set(re.findall(r"--[a-z-]+", run("replay --help").out)) - {"--help"}
     assert {name for name in {*options, *report(SMALL)} if not re.search(rf"[` ]{name}[` ]", manual)} == set()
 

@@ -1,8 +1,8 @@
 import subprocess
 import sys
-import tomllib
 
 import pytest
+import tomllib
 
 from fusedpool.sglang import status
 from tests.rig.tools import ROOT

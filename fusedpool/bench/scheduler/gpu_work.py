@@ -16,6 +16,7 @@ from fusedpool.bench.scheduler.clock import ASIDE, Clock
 from fusedpool.bench.scheduler.job import DOWNLOAD, KINDS, LAUNCH, SYNC, UPLOAD, WORK, StepCounts
 from fusedpool.bench.scheduler.placement import Operators, Transfers, place_on_device
 from fusedpool.bench.scheduler.stubs import around
+from fusedpool.pools.base import Core
 from fusedpool.runtime.device import Device
 
 
@@ -67,7 +68,7 @@ class StepCounter:
         while frame.f_back and frame.f_globals["__name__"].startswith(("torch.", __package__, "fusedpool.runtime")):
             frame = frame.f_back
         code = frame.f_code
-        if not (work == SYNC and code.co_qualname == "Core.fetch"):  # The pool counts that one.
+        if not (work == SYNC and code is Core.fetch.__code__):  # The pool counts that one.
             self._step[work, f"{operator} at {Path(code.co_filename).name}:{frame.f_lineno} {code.co_name}"] += 1
 
     def _upload(self, original: Any, *args: Any) -> Any:

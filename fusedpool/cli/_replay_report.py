@@ -1,0 +1,80 @@
+"""What `fusedpool replay` prints."""
+
+from dataclasses import asdict
+
+from fusedpool.cli._terminal import (
+    print_error,
+    print_json,
+    print_lines,
+    print_table,
+    warn,
+)
+from fusedpool.replay.config import Config
+from fusedpool.replay.fit import Fit
+from fusedpool.replay.flags import sglang_flags
+from fusedpool.replay.report import Report
+from fusedpool.replay.trace import Trace
+
+
+def print_report(trace: Trace, config: Config, report: Report, fit: Fit | None, as_json: bool) -> None:
+    flags = sglang_flags(trace, config, report) if fit else None
+    if as_json:
+        fitted = {"max_wait": fit.max_wait, "replays": fit.replays, "sglang_flags": flags} if fit else None
+        print_json(asdict(report) | {"fit": fitted})
+        return
+    _print_summary(report, config, "fitted" if fit else "from the trace")
+    if fit:
+        found = f"smallest pools with no retraction and no wait over {fit.max_wait:g} s, from {fit.replays} replays"
+        print_lines("", found, f"SGLang: {flags}")
+
+
+def _print_summary(report: Report, config: Config, chosen: str) -> None:
+    settings = [report.model, f"page {report.page_size:,}"]
+    if config.windowed:
+        settings += [f"window {report.window:,}", f"decode reserve {'on' if report.decode_reserve else 'off'}"]
+    if config.stateful:
+        settings.append(config.policy)
+    print_lines(f"{report.printable_trace}: {', '.join(settings)}", style="bold")
+    print_lines(f"clock: {report.step_ms:g} ms a step + {report.token_us:g} us a token", "")
+
+    given = {"full": config.full_tokens, "window": config.window_tokens, "state": config.state_slots}
+    given["unified"] = any(given.values())
+    pools = [
+        (name, report.size_of(name).removesuffix(" tokens"), "given" if given[name] else chosen, f"{peak:.1%}")
+        for name, peak in report.peak_usage.items()
+    ]
+    print_table(("pool", "tokens", "size", "peak usage"), pools)
+    print_lines()
+    rows = [
+        ("completed", f"{report.completed:,} of {report.requests:,}"),
+        ("rejected", f"{report.rejected:,}"),
+        ("retractions", f"{report.retractions:,}"),
+        ("tokens in / out", f"{report.input_tokens:,} / {report.output_tokens:,}"),
+        ("peak running / limit", f"{report.peak_running:,} / {report.max_running:,}"),
+        ("wait p50 / p99 / max", " / ".join(f"{wait:,.2f}" for wait in report.wait_seconds.values()) + " s"),
+    ]
+    if report.prefix_cache:
+        rows.append(("cache hit rate", f"{report.cache_hit_rate:.1%}"))
+        rows.append(("spills / load-backs", f"{report.spills:,} / {report.load_backs:,}"))
+    if config.stateful:
+        rows.append(("checkpoints skipped", f"{report.skipped_checkpoints:,}"))
+    if report.turns > 1:
+        rows.append(("sessions closed early", f"{report.closed_sessions:,}"))
+    rows += [
+        ("steps", f"{report.steps:,} in {report.modelled_seconds:,.1f} modelled s"),
+        ("launches / host syncs", f"{report.launches:,} / {report.host_syncs:,}"),
+        ("leaked pages and slots" if config.stateful else "leaked pages", f"{report.leaked:,}"),
+        ("marker mismatches", f"{report.marker_mismatches:,}" if report.verified else "not checked"),
+        ("ran in", f"{report.wall_seconds:,.1f} s on {report.device} ({report.backend} back end)"),
+    ]
+    print_table(("", ""), rows)
+
+
+def print_problems(report: Report) -> None:
+    if report.rejected:
+        warn(f"{report.rejected:,} of {report.requests:,} requests can never fit; the first: {report.first_rejection}")
+    if report.failed:
+        faults = f"; first fault: {report.faults[0]}" if report.faults else ""
+        print_error(
+            f"the pools failed: {report.leaked:,} pages or slots lost, {report.marker_mismatches:,} mismatches{faults}"
+        )
