@@ -4,7 +4,6 @@ import json
 import math
 import re
 import sys
-import warnings
 from random import Random
 
 import pytest
@@ -46,6 +45,7 @@ SAVED_AS = {
     "unsorted": HEADER + "".join(reversed(ROWS)),
     "joined files": HEADER + ROWS[0] + "\ufeff" + HEADER + "".join(ROWS[1:]),
     "iso with zones": CLEAN.replace(" 09:01:00", "T10:01:00+01:00").replace(" 09:00:01.5000000", "T09:00:01.5Z"),
+    "spaced zones": CLEAN.replace(" 09:01:00", " 10:01:00 +0100").replace("01.5000000", "01.5 UTC"),
     "slashed dates": CLEAN.replace("2024-03-01 09", "2024/3/1 9"),
     "thousands": CLEAN.replace("1200", '"1,200"'),
     "european": CLEAN.replace(",", ";").replace("1200", "1.200").replace(";64", ";64,0"),
@@ -161,6 +161,7 @@ def test_reading_stops_at_the_limit_on_requests(read, monkeypatch):
         read(CLEAN)
 
 
+@pytest.mark.filterwarnings("ignore")
 @settings(max_examples=400, deadline=None, derandomize=True)
 @given(st.sampled_from(list(SAVED_AS.values())), st.integers(0, 300), st.integers(0, 6), st.binary(max_size=6))
 def test_a_damaged_file_gives_a_valid_trace_or_a_one_line_error(tmp_path_factory, content, at, cut, junk):
@@ -169,8 +170,7 @@ def test_a_damaged_file_gives_a_valid_trace_or_a_one_line_error(tmp_path_factory
     path = tmp_path_factory.getbasetemp() / "damaged"
     path.write_bytes(data[:at] + junk + data[at + cut :])
     try:
-        with warnings.catch_warnings(action="ignore"):
-            found = requests(read_trace(str(path)))
+        found = requests(read_trace(str(path)))
     except ReplayError as error:
         assert str(error).startswith(str(path)) and "\n" not in str(error)
     else:

@@ -6,9 +6,10 @@ Each parser raises `ValueError` with the end of a sentence that begins with the 
 import hashlib
 import math
 import re
-from datetime import UTC, datetime
+from datetime import datetime, timezone
 
 import numpy as np
+from dateutil.parser import isoparse  # type: ignore[import-untyped, unused-ignore]
 
 from fusedpool.replay.trace import BLOCK_TOKENS, MAX_TOKENS, Ints
 
@@ -50,11 +51,8 @@ def parse_time(cell: str, decimal: str | None) -> tuple[float, bool]:
         if abs(number) > 1e20:
             raise ValueError("is too large for a timestamp")
         return number, False
-    try:
-        moment = datetime.fromisoformat(cell)
-    except ValueError:
-        moment = _parse_loose_date(cell)
-    return (moment if moment.tzinfo else moment.replace(tzinfo=UTC)).timestamp(), True
+    moment = _parse_date(cell)
+    return (moment if moment.tzinfo else moment.replace(tzinfo=timezone.utc)).timestamp(), True
 
 
 def parse_prefixes(hash_ids: object, prompt: int) -> Ints:
@@ -71,15 +69,16 @@ def parse_prefixes(hash_ids: object, prompt: int) -> Ints:
     return np.frombuffer(b"".join(ids), np.int64)
 
 
-def _parse_loose_date(cell: str) -> datetime:
+def _parse_date(cell: str) -> datetime:
     # Only dates that start with the year: 01/02/2024 means different days in different countries.
     if match := _YEAR_FIRST.fullmatch(cell.upper()) if len(cell) < 64 else None:
-        year, month, day, hour, rest = match.groups()
-        try:
-            return datetime.fromisoformat(f"{year}-{month:0>2}-{day:0>2}T{hour or '':0>2}{rest or ''}")
-        except ValueError:
-            pass
-    raise ValueError("is neither a number nor an ISO 8601 time such as 2023-11-16 18:17:03.98")
+        year, month, day, hour, rest = match.groups("")
+        cell = f"{year}-{month:0>2}-{day:0>2}T{hour:0>2}{rest.replace(' ', '')}"
+    try:
+        moment: datetime = isoparse(cell)
+    except (ValueError, OverflowError):
+        raise ValueError("is neither a number nor an ISO 8601 time such as 2023-11-16 18:17:03.98") from None
+    return moment
 
 
 def _parse_number(cell: str, decimal: str | None) -> float | None:
