@@ -6,10 +6,10 @@ Each parser raises `ValueError` with the end of a sentence that begins with the 
 import hashlib
 import math
 import re
+from contextlib import suppress
 from datetime import datetime, timezone
 
 import numpy as np
-from dateutil.parser import isoparse  # type: ignore[import-untyped, unused-ignore]
 
 from fusedpool.replay.trace import BLOCK_TOKENS, MAX_TOKENS, Ints
 
@@ -70,6 +70,10 @@ def parse_prefixes(hash_ids: object, prompt: int) -> Ints:
 
 
 def _parse_date(cell: str) -> datetime:
+    with suppress(ValueError):
+        return datetime.fromisoformat(cell)  # many times faster, but before Python 3.11 it knows few spellings
+    from dateutil.parser import isoparse  # type: ignore[import-untyped, unused-ignore]
+
     # Only dates that start with the year: 01/02/2024 means different days in different countries.
     if match := _YEAR_FIRST.fullmatch(cell.upper()) if len(cell) < 64 else None:
         year, month, day, hour, rest = match.groups("")
