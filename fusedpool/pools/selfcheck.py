@@ -1,40 +1,51 @@
 """Runs every kernel of a back end on scratch pools beside the reference, and reports the first difference."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
 
 import torch
 
 from fusedpool.kernels import layout
-from fusedpool.kernels.ops import Index, Prefixes
+from fusedpool.kernels.ops import OPERATIONS, Index, Prefixes
+from fusedpool.pools.bands import BAND_OPERATIONS
 from fusedpool.pools.base import DeviceChoice, Pool
 from fusedpool.pools.blocks import KVLayout, StateLayout
 from fusedpool.pools.faults import PoolFault
 from fusedpool.pools.free_queue import FreeQueue
-from fusedpool.pools.pages import PagePool
+from fusedpool.pools.pages import PAGE_OPERATIONS, PagePool
 from fusedpool.pools.scratch_bands import ScratchBands
+from fusedpool.pools.state import STATE_OPERATIONS, StatePool
 from fusedpool.pools.state_queue import StateQueue
 from fusedpool.pools.unified import UnifiedPool
-from fusedpool.pools.window import WindowPool
+from fusedpool.pools.window import WINDOW_OPERATIONS, WindowPool
 from fusedpool.runtime import backends
 from fusedpool.runtime.backends import BackendChoice
-from fusedpool.runtime.markers import count_mismatches, fill_slots
+from fusedpool.runtime.device import open_device
+from fusedpool.runtime.markers import MARKER_OPERATIONS, count_mismatches, fill_slots
 
 Observation = tuple[str, object]
+Exercise = Callable[[DeviceChoice, BackendChoice, int], Iterator[Observation]]  # The last is a number of rows.
 _PAGE = 8
 _GPU_ROWS, _CPU_ROWS = 700, 12  # The first is enough to take the spread path; the second suits Triton's interpreter.
 
 
 def check_backend(
-    device: DeviceChoice = "cpu", backend: BackendChoice = "auto", *, ordered: bool = True, bands: bool = True
+    device: DeviceChoice = "cpu",
+    backend: BackendChoice = "auto",
+    *,
+    ordered: bool = True,
+    bands: bool = True,
+    only: Collection[str] = OPERATIONS,
 ) -> str | None:
     """None if `backend` on `device` equals the reference in every result and all state; else where it first differs.
 
-    A caller with no `ordered` pool, or none of SGLang's `bands`, need not have those kernels compiled.
+    Given `only` the operations of some pools, it compiles no others. A caller with no `ordered` pool, or none of
+    SGLang's `bands`, can also leave those out.
     """
-    place = WindowPool(1, 1, device=device, backend=backend).device
-    num_rows = _CPU_ROWS if place.type == "cpu" else _GPU_ROWS
-    for exercise in [_exercise] + [_sorting] * ordered + [_binding] * bands:
+    num_rows = _CPU_ROWS if open_device(device).torch_device.type == "cpu" else _GPU_ROWS
+    left_out = {*["sort_free"] * (not ordered), *["bind", "unbind", "rebind"] * (not bands)}
+    for exercise in _exercises(set(only) - left_out):
         runs = exercise(device, backend, num_rows), exercise("cpu", "reference", num_rows)
         for (operation, found), (_, expected) in zip(*runs, strict=True):
             if found != expected:
@@ -59,24 +70,65 @@ def device_state(pool: Pool) -> list[bytes]:
     return [tensor.cpu().numpy().tobytes() for tensor in (*tensors, state.alarms)]
 
 
-def _exercise(device: DeviceChoice, backend: BackendChoice, num_rows: int) -> Iterator[Observation]:
-    static = WindowPool(8 * num_rows, 8 * num_rows - 1, _PAGE, device=device, backend=backend)
-    yield from _pages(static, static, num_rows)
+def _exercises(wanted: set[str]) -> list[Exercise]:
+    """One for each kind of pool whose operations are all wanted, or every one if that would leave some unchecked."""
+    windowed, paged = wanted >= set(WINDOW_OPERATIONS), wanted >= set(PAGE_OPERATIONS)
+    kinds: list[tuple[Collection[str], Exercise]] = [
+        (WINDOW_OPERATIONS if windowed else PAGE_OPERATIONS, partial(_static, windowed)),
+        (STATE_OPERATIONS, partial(_unified, windowed) if paged else _states_alone),
+        (MARKER_OPERATIONS, _marking),
+        ((*PAGE_OPERATIONS, "sort_free"), _sorting),
+        (BAND_OPERATIONS, _binding),
+    ]
+    kinds = [(operations, exercise) for operations, exercise in kinds if wanted.issuperset(operations)]
+    if wanted.difference(*(operations for operations, _ in kinds)) and wanted != set(OPERATIONS):
+        return _exercises(set(OPERATIONS))
+    return [exercise for _, exercise in kinds]
+
+
+def _static(windowed: bool, device: DeviceChoice, backend: BackendChoice, num_rows: int) -> Iterator[Observation]:
+    pool: PagePool | WindowPool
+    if windowed:
+        pool = WindowPool(8 * num_rows, 8 * num_rows - 1, _PAGE, device=device, backend=backend)
+    else:
+        pool = PagePool(8 * num_rows, _PAGE, device=device, backend=backend)
+    yield from _pages(pool, pool, num_rows)
+
+
+def _unified(windowed: bool, device: DeviceChoice, backend: BackendChoice, num_rows: int) -> Iterator[Observation]:
     kv = KVLayout(layers=1, heads=1, head_dim=4, dtype=torch.float32)
     state = StateLayout(layers=1, parts={"ssm": ((8 * _PAGE,), torch.float32)})
-    unified = UnifiedPool(
-        15 * num_rows * 32 * _PAGE, full=kv, window=kv, state=state, max_requests=num_rows, policy="lazy",
-        device=device, backend=backend,
+    pool = UnifiedPool(
+        15 * num_rows * 32 * _PAGE, full=kv, window=kv if windowed else None, state=state, max_requests=num_rows,
+        policy="lazy", device=device, backend=backend,
     )  # fmt: skip
-    assert isinstance(unified.pages, WindowPool)
-    unified.buffer.fill_(1)
-    yield from _states(unified, num_rows, backend)
-    yield from _pages(unified, unified.pages, num_rows)
+    pool.buffer.fill_(1)
+    yield from _states(pool, pool.states, num_rows)
+    # Send the ring round, so that pages come to lie on blocks that states have used.
+    if (spare := pool.states.alloc(pool.num_blocks - 2 * num_rows)) is not None:
+        pool.states.free(spare)
+    yield from _pages(pool, pool.pages, num_rows)
+
+
+def _states_alone(device: DeviceChoice, backend: BackendChoice, num_rows: int) -> Iterator[Observation]:
+    pool = StatePool(8 * num_rows, num_rows, policy="lazy", device=device, backend=backend)
+    yield from _states(pool, pool, num_rows)
+
+
+def _marking(device: DeviceChoice, backend: BackendChoice, num_rows: int) -> Iterator[Observation]:
+    place = open_device(device).torch_device
+    buffer = torch.ones(2, 3 * num_rows, 9 * _PAGE, device=place)[:, :, _PAGE:]  # with gaps, as a unified pool's views
+    slots = torch.arange(-1, 3 * num_rows + 1, device=place)  # The first and the last lie outside it.
+    fill_slots(buffer, slots[::3], 2.5, dim=1, backend=backend)
+    yield "fill_slots", buffer.cpu().numpy().tobytes()
+    yield "count_mismatches", count_mismatches(buffer, slots, 2.5, dim=1, backend=backend).item()
 
 
 def _binding(device: DeviceChoice, backend: BackendChoice, num_rows: int) -> Iterator[Observation]:
     bands = ScratchBands(4 * num_rows, 3, 5, device, backend)
     yield from (_seen(operation, bands.pool, *results) for operation, results in bands.exercise())
+    bands.pool.zeroer(bands.memory.fill_(1).view(-1, 5))(bands.ids)
+    yield _seen("fill_slots", bands.pool, bands.memory)
 
 
 def _sorting(device: DeviceChoice, backend: BackendChoice, num_rows: int) -> Iterator[Observation]:
@@ -92,7 +144,7 @@ def _seen(operation: str, pool: Pool, *results: torch.Tensor | None) -> Observat
     return operation, (device_state(pool), [None if result is None else result.tolist() for result in results])
 
 
-def _pages(whole: Pool, pool: WindowPool, num_rows: int) -> Iterator[Observation]:
+def _pages(whole: Pool, pool: PagePool | WindowPool, num_rows: int) -> Iterator[Observation]:
     rng = random.Random(0)
     table = torch.zeros(num_rows, 5 * _PAGE, dtype=torch.int32, device=pool.device)
     rows, zeros = rng.sample(range(num_rows), num_rows), [0] * num_rows
@@ -102,13 +154,14 @@ def _pages(whole: Pool, pool: WindowPool, num_rows: int) -> Iterator[Observation
     yield _seen("alloc", whole, loose)
     yield _seen("extend", whole, pool.extend(table, rows, zeros, lens), table)
     yield _seen("decode", whole, pool.decode(table, rows, [n + 1 for n in lens]), table)
-    pool.evict(table, rows[::2], zeros[::2], [_PAGE] * len(rows[::2]))
-    yield _seen("evict", whole)
-    yield _seen("translate", whole, pool.translate(table))
     queue = FreeQueue(pool, table)
+    if isinstance(pool, WindowPool):
+        pool.evict(table, rows[::2], zeros[::2], [_PAGE] * len(rows[::2]))
+        yield _seen("evict", whole)
+        yield _seen("translate", whole, pool.translate(table))
+        queue.evict([(rows[3], 0, _PAGE)])
     for row, length in zip(rows[:2], lens, strict=False):
         queue.release(row, 0, length + 1)
-    queue.evict([(rows[3], 0, _PAGE)])
     running, old = torch.tensor([rows[2:], [n + 1 for n in lens[2:]]], device=pool.device)
     yield _seen("step", whole, *queue.advance(running, [n + 2 for n in lens[2:]], old, old.int()) or ())
     addresses = torch.tensor([loose.data_ptr(), 0], device=pool.device)
@@ -119,13 +172,14 @@ def _pages(whole: Pool, pool: WindowPool, num_rows: int) -> Iterator[Observation
     pool.release(table, rows[2:], zeros[2:], [n + 2 for n in lens[2:]])
     yield _seen("release", whole)
     yield _seen("append", whole, pool.append(loose[2::_PAGE], [3] * num_rows, [_PAGE + 1] * num_rows))
-    pool.free_window(loose[: 2 * _PAGE].flip(0))
-    yield _seen("free_window", whole)
-    pool.evict_segments([loose[3 * _PAGE : 4 * _PAGE + 1].int(), loose[6 * _PAGE :]])
-    yield _seen("evict_segments", whole)
-    peers = pool.window.alloc(_PAGE)
-    pool.remap(loose[:_PAGE], loose[:_PAGE] * 0 if peers is None else peers)
-    yield _seen("remap", whole)
+    if isinstance(pool, WindowPool):
+        pool.free_window(loose[: 2 * _PAGE].flip(0))
+        yield _seen("free_window", whole)
+        pool.evict_segments([loose[3 * _PAGE : 4 * _PAGE + 1].int(), loose[6 * _PAGE :]])
+        yield _seen("evict_segments", whole)
+        peers = pool.window.alloc(_PAGE)
+        pool.remap(loose[:_PAGE], loose[:_PAGE] * 0 if peers is None else peers)
+        yield _seen("remap", whole)
     pool.free_segments([loose[: _PAGE + 1], loose[2 * _PAGE : 3 * _PAGE].int()])
     yield _seen("free_segments", whole)
     pool.free(loose.flip(0))  # Its last pages are free already.
@@ -138,8 +192,8 @@ def _pages(whole: Pool, pool: WindowPool, num_rows: int) -> Iterator[Observation
         yield "the fault record", None
 
 
-def _states(pool: UnifiedPool, num_rows: int, backend: BackendChoice) -> Iterator[Observation]:
-    states, rows = pool.states, list(reversed(range(num_rows)))
+def _states(pool: Pool, states: StatePool, num_rows: int) -> Iterator[Observation]:
+    rows = list(reversed(range(num_rows)))
     states.acquire(rows)
     yield _seen("acquire", pool)
     yield _seen("track", pool, states.track(rows[::2]))
@@ -148,14 +202,15 @@ def _states(pool: UnifiedPool, num_rows: int, backend: BackendChoice) -> Iterato
     donated = states.donate(rows[::3])
     yield _seen("donate", pool, donated)
     yield _seen("held", pool, states.held(rows[1:]))
-    fill_slots(pool.state("ssm"), donated, 2.5, dim=1, backend=backend)
-    yield _seen("fill_slots", pool)
-    yield _seen(
-        "count_mismatches", pool, count_mismatches(pool.state("ssm"), states.slots, 2.5, dim=1, backend=backend)
-    )
     states.release(rows)
-    states.free(donated)
     yield _seen("release_states", pool)
+    states.free(donated)
+    yield _seen("free", pool)
+    loose = states.alloc(num_rows)
+    assert loose is not None
+    yield _seen("alloc", pool, loose)
+    states.free(loose, counted=True)
+    yield _seen("free_segments", pool)
     queue = StateQueue(states)
     taken = [queue.take() for _ in range(2 * num_rows)]
     for k, place in enumerate(taken):
@@ -167,6 +222,3 @@ def _states(pool: UnifiedPool, num_rows: int, backend: BackendChoice) -> Iterato
     queue.free_loose(taken[0].ids[: len(taken) : 3])
     queue.flush()
     yield _seen("commit or donate, of named entries", pool)
-    # Send the ring round, so that pages come to lie on blocks that states have used.
-    spare = states.alloc(pool.num_blocks - 2 * num_rows)
-    states.free(donated[:0] if spare is None else spare)

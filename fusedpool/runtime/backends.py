@@ -2,7 +2,7 @@
 
 import importlib.util
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import zip_longest
 from typing import TypeAlias
@@ -11,12 +11,12 @@ import torch
 
 from fusedpool.kernels import reference
 from fusedpool.kernels.ops import OPERATIONS
-from fusedpool.runtime import _native, cupy_compiler
+from fusedpool.runtime import _native, cupy_compiler, turns
 from fusedpool.runtime.device import BackendError, Device, GpuDevice, Kernel
 from fusedpool.runtime.identity import key_of
 from fusedpool.runtime.launcher import Launcher
 from fusedpool.tuning.files import TunedTable, TunedTableError
-from fusedpool.tuning.lookup import Source, choose, find_tables, name_tables, warn_once
+from fusedpool.tuning.lookup import Chosen, Source, choose, find_tables, name_tables, warn_once
 from fusedpool.tuning.settings import ANY_WORK, Bucket, Setting, default_buckets
 
 BACKENDS = ("auto", "cpu", "triton", "cuda", "hip", "reference")
@@ -25,7 +25,7 @@ BACKENDS = ("auto", "cpu", "triton", "cuda", "hip", "reference")
 BackendChoice: TypeAlias = str | Callable[[Device, Iterable[str]], Launcher]
 
 # The start-up check needs pools, which are built on this module. So `pools.selfcheck` puts itself here.
-start_up_check: Callable[[Device, BackendChoice], str | None] = lambda device, backend: "it is not loaded"  # noqa: E731
+start_up_check: Callable[..., str | None] = lambda *args, **kwargs: "it is not loaded"  # noqa: E731
 _verdicts: dict[object, str | None] = {}
 
 
@@ -88,8 +88,10 @@ def open_backend(choice: BackendChoice, device: Device, operations: Iterable[str
     for source in sources:
         if source.advice:
             warn_once(source.path, source.advice)
-    launcher, used = Launcher(variants[0], device, {}, load_kernel), []
-    for operation in operations:
+    launcher = Launcher(variants[0], device, {}, load_kernel)
+    used: list[Chosen] = []
+
+    def use(operation: str) -> None:
         chosen = choose(sources, operation, variants)
         try:
             launcher.use(operation, chosen.buckets)
@@ -101,6 +103,8 @@ def open_backend(choice: BackendChoice, device: Device, operations: Iterable[str
             chosen = choose((), operation, variants)
             launcher.use(operation, chosen.buckets)
         used.append(chosen)
+
+    _load_each(launcher, operations, use)
     in_use = {bucket.setting.variant for chosen in used for bucket in chosen.buckets}
     launcher.name = "+".join(variant for variant in variants if variant in in_use) or variants[0]
     launcher.tuning = name_tables(used)
@@ -113,23 +117,40 @@ def with_settings(variant: str, settings: Mapping[str, Setting]) -> Callable[[De
     def buckets(operation: str) -> Sequence[Bucket]:
         return [Bucket(ANY_WORK, settings[operation])] if operation in settings else default_buckets(variant, operation)
 
-    return lambda device, operations: Launcher(variant, device, {op: buckets(op) for op in operations}, load_kernel)
+    def backend(device: Device, operations: Iterable[str]) -> Launcher:
+        launcher = Launcher(variant, device, {}, load_kernel)
+        _load_each(launcher, operations, lambda operation: launcher.use(operation, buckets(operation)))
+        return launcher
+
+    return backend
 
 
-def tables_for(device: Device, variants: Sequence[str]) -> list[Source]:
-    """The tuned tables of `device`. One from other kernels or compilers is kept if it passes the start-up check."""
+def _load_each(launcher: Launcher, operations: Iterable[str], use: Callable[[str], None]) -> None:
+    if isinstance(launcher.device, GpuDevice):
+        turns.build_in_turns(turns.cache_of(launcher.name), operations, use)
+    else:
+        for operation in operations:
+            use(operation)
+
+
+def tables_for(device: Device, variants: Sequence[str], operations: Collection[str] = OPERATIONS) -> list[Source]:
+    """The tuned tables of `device`. One from other kernels or compilers is kept if `operations` pass the check."""
     sources = find_tables(key_of(device))
     for place, source in enumerate(sources):
-        if source.table and source.outdated and (difference := _first_failure(source.table, device, variants)):
+        if not (source.table and source.outdated):
+            continue
+        if difference := _first_failure(source.table, device, variants, operations):
             problem = TunedTableError(f"{source.outdated}, and fails the start-up check: {difference}")
             sources[place] = replace(source, table=None, problem=problem)
     return sources
 
 
-def why_unsound(device: Device, variant: str, settings: Mapping[str, Setting]) -> str | None:
+def why_unsound(
+    device: Device, variant: str, settings: Mapping[str, Setting], operations: Collection[str] = OPERATIONS
+) -> str | None:
     """Where the start-up check finds these settings to differ from the reference, if anywhere."""
     try:
-        return start_up_check(type(device)(device.torch_device), with_settings(variant, settings))
+        return start_up_check(type(device)(device.torch_device), with_settings(variant, settings), only=operations)
     except Exception as error:  # Each compiler and runtime has error types of its own.
         return first_line(error)
 
@@ -141,12 +162,13 @@ def first_line(error: BaseException) -> str:
     return (causes or lines or [type(error).__name__])[0][:200]
 
 
-def _first_failure(table: TunedTable, device: Device, variants: Sequence[str]) -> str | None:
+def _first_failure(table: TunedTable, device: Device, variants: Sequence[str], wanted: Collection[str]) -> str | None:
+    operations = [operation for operation in table.operations if operation in wanted]
     # One run of the check tries one setting of every operation.
-    for settings in zip_longest(*(table.settings_of(operation, variants) for operation in table.operations)):
-        tried = {operation: setting for operation, setting in zip(table.operations, settings, strict=True) if setting}
+    for settings in zip_longest(*(table.settings_of(operation, variants) for operation in operations)):
+        tried = {operation: setting for operation, setting in zip(operations, settings, strict=True) if setting}
         if (key := (device.torch_device, *tried.items())) not in _verdicts:
-            _verdicts[key] = why_unsound(device, variants[0], tried)
+            _verdicts[key] = why_unsound(device, variants[0], tried, wanted)
         if _verdicts[key]:
             return _verdicts[key]
     return None

@@ -15,6 +15,7 @@ from fusedpool.runtime.checks import check_tensor
 from fusedpool.runtime.device import open_device, reserve_capture_staging, resolve_device
 from fusedpool.runtime.launcher import Launcher
 
+MARKER_OPERATIONS = ("fill_slots", "count_mismatches")
 Buffers = torch.Tensor | Sequence[torch.Tensor]
 
 
@@ -60,7 +61,7 @@ def warm_up(device: str | torch.device = "cpu", *, backend: BackendChoice = "aut
 
 @cache
 def _launcher(backend: BackendChoice, device: torch.device) -> Launcher:
-    return open_backend(backend, open_device(device), ("fill_slots", "count_mismatches"))
+    return open_backend(backend, open_device(device), MARKER_OPERATIONS)
 
 
 def _visit(

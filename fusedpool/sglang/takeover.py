@@ -5,14 +5,27 @@ from typing import Any
 from sglang.srt.mem_cache.allocator.token import TokenToKVPoolAllocator
 from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 
-from fusedpool.pools.pages import PagePool
-from fusedpool.pools.state import StatePool
-from fusedpool.pools.window import WindowPool
+from fusedpool.pools.bands import BAND_OPERATIONS
+from fusedpool.pools.pages import PAGE_OPERATIONS, PagePool
+from fusedpool.pools.state import STATE_OPERATIONS, StatePool
+from fusedpool.pools.window import WINDOW_OPERATIONS, WindowPool
 from fusedpool.sglang.frees import SchedulerQueue
 from fusedpool.sglang.mamba import SlotAdapter
 from fusedpool.sglang.pages import PagedAdapter, TokenAdapter
 from fusedpool.sglang.swa import WindowAdapter
 from fusedpool.sglang.unpaired import unpaired_adapter
+
+
+def operations_of(allocator: Any) -> set[str]:
+    """The kernels of the pools that would take this allocator's place. A server compiles and checks no others."""
+    if allocator.pools_share_memory:
+        return set(BAND_OPERATIONS)
+    pages = WINDOW_OPERATIONS if _has_peers(allocator) else PAGE_OPERATIONS
+    return {*pages, *["sort_free"] * allocator.need_sort, *STATE_OPERATIONS * (allocator.state_slots is not None)}
+
+
+def _has_peers(allocator: Any) -> bool:
+    return bool(allocator.has_window_pool and not unpaired_adapter(allocator))
 
 
 class Takeover:
@@ -23,7 +36,7 @@ class Takeover:
         page_size, where = allocator.page_size, {"device": requests.req_to_token.device, "backend": backend}
         kv = {**where, "ordered": allocator.need_sort}  # as a prefill or decode worker asks
         self._kv: PagePool | WindowPool
-        if allocator.has_window_pool and not unpaired_adapter(allocator):
+        if _has_peers(allocator):
             self._kv = WindowPool(allocator.size_full // page_size, allocator.size_swa // page_size, page_size, **kv)
         else:
             self._kv = PagePool(allocator.size_full // page_size, page_size, **kv)
