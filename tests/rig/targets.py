@@ -1,7 +1,7 @@
 """The back ends that tests run on, and the rig that builds pools and tensors for one of them."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -11,26 +11,30 @@ from fusedpool.kernels.layout import MAX_BLOCKS
 from fusedpool.kernels.ops import OPERATIONS, STATELESS
 from fusedpool.runtime.backends import cupy_variant, load_kernel
 from fusedpool.runtime.launcher import Launcher
-from fusedpool.tuning.settings import ANY_WORK, Bucket, Setting
+from fusedpool.tuning.settings import ANY_WORK, Bucket, Setting, default_buckets
 from tests.rig import emulator, tools
 from tests.rig.guards import Guards, guarded_device
+from tests.rig.ptx.runner import Runner
 
 VARIED = -1  # as a target's blocks: another number at each call, up to MAX_BLOCKS
 
 
 @dataclass(frozen=True)
 class Target:
-    variant: str  # a back end's name, or an emulator's
+    variant: str  # a back end's name, an emulator's, or "ptx"
     blocks: int = 0  # 0 launches as the product does; otherwise always this many
     warp: int = 0
     device: str = "cpu"
+    build: Setting | None = None  # for "ptx": the compiler and the block shape
 
     @property
     def slow(self):
-        return self.device == "cpu" and self.variant in ("triton", *emulator.SANITIZERS)
+        return self.device == "cpu" and self.variant in ("triton", "ptx", *emulator.SANITIZERS)
 
     def __str__(self):
         grid = {0: "", VARIED: "xN"}.get(self.blocks, f"x{self.blocks}")
+        if self.build:
+            return f"ptx-{self.build}{grid}".replace(" ", "-")
         return f"{self.variant}{self.warp or ''}{grid}" + "-gpu" * (self.device != "cpu")
 
 
@@ -77,12 +81,24 @@ class Rig:
         self.device = torch.device("cpu") if target.device == "cpu" else torch.device("cuda", 0)
         self._guards, self._rng = Guards(), random.Random(seed)
         self._tracked = emulator.TrackedDevice() if target.variant in emulator.SANITIZERS else None
-        self._runner = None
+        self.runner = None
         if target.variant in emulator.FLAGS:
-            self._runner = emulator.runner_for(target.variant, target.warp)
+            self.runner = emulator.runner_for(target.variant, target.warp)
+        elif target.variant == "ptx":
+            tools.package("triton" if target.build.variant == "triton" else "cupy")
+            self.runner = Runner(target.build)
+            self._tracked = self.runner.device
         elif target.variant not in ("cpu", "reference"):
             tools.package("triton" if target.variant == "triton" else "cupy")
-        self.backend = self._forced_grid if target.blocks else target.variant
+        self.backend = self._forced_grid if target.blocks else self._default_grid if target.build else target.variant
+
+    def _default_grid(self, device, operations):
+        def reshaped(bucket):
+            return replace(bucket, setting=replace(build, spread=bucket.setting.spread))
+
+        build = self.target.build
+        tuning = {name: [*map(reshaped, default_buckets(build.variant, name))] for name in operations}
+        return Launcher(build.variant, self._tracked, tuning, self._load)
 
     def _forced_grid(self, device, operations):
         # Narrow in the interpreter, so that loops go round.
@@ -102,7 +118,7 @@ class Rig:
         op = OPERATIONS[operation]
 
         def emulated(blocks, args):
-            self._runner.launch(op, blocks, self._rng.getrandbits(31), args, device)
+            self.runner.launch(op, blocks, self._rng.getrandbits(31), args, device)
 
         def twice(blocks, args):
             kernel(blocks, args)
@@ -110,7 +126,7 @@ class Rig:
                 kernel(blocks, args)
                 self.repeated.add((operation, phase))
 
-        kernel = emulated if self._runner else load_kernel(device, operation, setting)
+        kernel = emulated if self.runner else load_kernel(device, operation, setting)
         return twice if self._repeats and op.phases > STATELESS else kernel
 
     def build(self, pool_class, *args, **kwargs):
@@ -127,9 +143,9 @@ class Rig:
         return self.build(fusedpool.StatePool, *args, **kwargs)
 
     def place(self, tensor):
-        """A contiguous copy on the device, between guards. AddressSanitizer has its own."""
+        """A contiguous copy on the device, between guards. The sanitizers and the PTX machine check bounds instead."""
         if self._tracked:
-            return tensor.clone(memory_format=torch.contiguous_format)
+            return self._tracked.empty(tensor.numel(), dtype=tensor.dtype).view(tensor.shape).copy_(tensor)
         return self._guards.empty(tensor.numel(), tensor.dtype, self.device).view(tensor.shape).copy_(tensor)
 
     def tensor(self, values, dtype=torch.int64):
