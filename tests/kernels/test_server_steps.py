@@ -1,6 +1,7 @@
 """What `extend` and `step` do only for a server: write cached prefixes, and grow its lengths."""
 
 import random
+from array import array
 
 import pytest
 import torch
@@ -19,11 +20,12 @@ def test_prefixes_are_written_ahead_of_the_new_slots(rig):
     cached = rig.tensor([1000 + k for k in range(2 * count + 1)])
     rows, starts = rng.sample(range(count), count), [2 * count, *(2 * rng.randrange(4) for _ in range(count - 1))]
     shifts = [place % 2 if place % 5 < 4 else None for place in range(count)]  # None: the row has its prefix.
-    addresses = rig.tensor([0 if shift is None else cached.data_ptr() + 8 * shift for shift in shifts])
-    prefixes = Prefixes(Index(addresses.data_ptr(), 8 | 1), sum(starts))
-    slots = FreeQueue(pool, table).extend(
-        (rows, None), (starts, None), ([n + 3 for n in starts], None), prefixes=prefixes
-    )
+    addresses = [0 if shift is None else cached.data_ptr() + 8 * shift for shift in shifts]
+    queue, ends = FreeQueue(pool, table), [start + 3 for start in starts]
+    queue.device.share([cached])
+    uploaded = queue.device.to_tensor(array("q", addresses).tobytes(), torch.int64)
+    columns = [(column, rig.tensor(column)) for column in (rows, starts, ends)]
+    slots = queue.extend(*columns, prefixes=Prefixes(Index(uploaded.data_ptr(), 8 | 1), sum(starts)))
     for row, start, shift, new in zip(rows, starts, shifts, slots.view(-1, 3).tolist(), strict=True):
         prefix = [0] * start if shift is None else cached[shift : shift + start].tolist()
         assert table[row, : start + 4].tolist() == [*prefix, *new, 0]

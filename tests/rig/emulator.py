@@ -129,8 +129,8 @@ class TrackedDevice(Device):
         self._kept.append(super().host_words(count))
         return self._kept[-1]
 
-    def to_tensor(self, packed):
-        self._uploaded = super().to_tensor(packed).clone()
+    def to_tensor(self, packed, *dtype):
+        self._uploaded = super().to_tensor(packed, *dtype).clone()
         return self._uploaded
 
     def upload(self, packed):

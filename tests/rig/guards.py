@@ -27,8 +27,8 @@ def guarded_device(guards, torch_device):
     plain = (Device if torch_device.type == "cpu" else GpuDevice)(torch_device)
 
     class Guarded(type(plain)):
-        def to_tensor(self, packed):
-            return self.empty(len(packed), torch.uint8).copy_(plain.to_tensor(packed))
+        def to_tensor(self, packed, dtype=torch.uint8):
+            return self.empty(len(packed), torch.uint8).copy_(plain.to_tensor(packed)).view(dtype)
 
         def upload(self, packed):
             return self.to_tensor(packed).data_ptr()
