@@ -130,11 +130,14 @@ def state_transfer_payloads(original: Method, queue: Any, req: Any, **kwargs: An
 HOOKS: dict[str, Method] = {
     f"sglang.srt.{owner}.{hook.__name__}": hook
     for owner, hook in (
+        # Retract or abort after a fault, and drop a result that ran on padding before its KV is sent.
         ("disaggregation.prefill.SchedulerDisaggregationPrefillMixin", get_next_disagg_prefill_batch_to_run),
         ("disaggregation.prefill.SchedulerDisaggregationPrefillMixin", process_batch_result_disagg_prefill),
+        # Hold a batch's sends, and answer them from one read.
         ("disaggregation.prefill.SchedulerDisaggregationPrefillMixin", send_kv),
         ("mem_cache.allocator.base.BaseTokenToKVPoolAllocator", translate_kv_indices_for_transfer),
         ("disaggregation.utils", state_indices_per_entry),
+        # Recover from a fault, then count a pass's pages and state slots, launch them at once, and share one read.
         ("disaggregation.decode.SchedulerDisaggregationDecodeMixin", get_next_disagg_decode_batch_to_run),
         ("disaggregation.decode.DecodePreallocQueue", move_preallocated),
         ("disaggregation.decode.DecodePreallocQueue", move_resumed),

@@ -125,25 +125,36 @@ def _check_all_pools(original: Method, checker: Any, stats: Any, *args: Any, **k
 HOOKS: dict[str, Method] = {
     f"sglang.srt.{owner}.{hook.__name__}": hook
     for owner, hook in (
+        # Set up the decoder, the reserve, recovery and metrics.
         ("managers.scheduler.Scheduler", run_event_loop),
+        # Retract after a fault, and start no prefill meanwhile.
         ("managers.scheduler.Scheduler", get_next_batch_to_run),
         ("managers.scheduler.Scheduler", _get_new_batch_prefill_raw),
+        # Launch the queues and close the step, on the scheduler's stream.
         ("managers.scheduler.Scheduler", run_batch),
         ("managers.scheduler.Scheduler", _pp_launch_batch),
+        # Drop the tokens of a step that ran on padding.
         ("managers.scheduler_components.batch_result_processor.SchedulerBatchResultProcessor", _rows_still_in_batch),
+        # Refuse a request that would take the reserve, which learns from where requests end.
         ("managers.scheduler_components.prefill_admission.PrefillAdder", _check_prefill_budget),
         ("managers.scheduler_components.request_retirer.RequestRetirer", release),
+        # One launch for a decode step, and one for a prefill.
         ("managers.schedule_batch.ScheduleBatch", decode.maybe_evict_swa),
         ("managers.schedule_batch.ScheduleBatch", decode.check_decode_mem),
         ("managers.schedule_batch.ScheduleBatch", decode.prepare_for_decode),
         ("speculative.eagle_utils", decode.eagle_prepare_for_decode),
         ("mem_cache.kv.alloc.iteration_ids.IterationIds", decode._window_in),
         ("mem_cache.allocation", prefill.alloc_for_extend),
+        # Ask the device before a leak alarm.
         ("managers.scheduler_components.invariant_checker.SchedulerInvariantChecker", _check_all_pools),
+        # Queue a row and a range with no copy, and launch that before the row changes.
         ("mem_cache.base_prefix_cache.BasePrefixCache", free_kv_row),
         ("mem_cache.memory_pool.ReqToTokenPool", write),
+        # Cache a finished request's tokens without rewriting its row.
         ("mem_cache.unified_radix_cache.UnifiedRadixCache", _checkpoint_into_tree),
+        # Keep freed slots out of an all-window model's cache, where stock stores them.
         ("mem_cache.pure_swa_radix_cache.PureSWARadixCache", checkpoint),
+        # Let a prefill's eviction wait, by reading the prefix cache's copy of the row.
         ("mem_cache.unified_cache.components.swa.SWAComponent", free_out_of_window_slots),
     )
 } | mamba.HOOKS

@@ -257,8 +257,10 @@ def _after_a_boundary(original: Method, batch: Any, candidates: Any) -> Any:
 _COMPONENT = "sglang.srt.mem_cache.unified_cache.components.mamba.MambaComponent"
 _BATCH = "sglang.srt.managers.schedule_batch.ScheduleBatch"
 HOOKS: dict[str, Method] = {
+    # The slots that these take wait for the batch's launch.
     f"{_COMPONENT}.finalize_match_result_in_cache": _deferring,
     f"{_COMPONENT}.prepare_for_caching_req": _deferring,
+    # These read slots or the ping-pong table, so the queue is launched for them.
     f"{_COMPONENT}.prepare_load_back": _before_a_load,
     f"{_COMPONENT}.prepare_buffer_load_back": _before_a_load,
     f"{_BATCH}._alloc_tracking_slots": _after_a_boundary,
