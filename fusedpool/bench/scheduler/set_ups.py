@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from fusedpool.replay.trace import BLOCK_TOKENS, Trace
+from fusedpool.replay.trace import Trace
 
 PROMPT_TOKENS, NEW_TOKENS = 256, 400  # on average
 TARGET_RUNNING = 256  # Targets apply from this many running requests.
@@ -132,7 +132,7 @@ def trace_traffic(trace: Trace, step_ms: float, seed: int) -> list[Request]:
         prompt: list[int] = []
         for block in trace.prefixes[index].tolist() if trace.prefixes else ():
             if block not in blocks:
-                blocks[block] = rng.choices(_TOKENS, k=BLOCK_TOKENS)
+                blocks[block] = rng.choices(_TOKENS, k=trace.block_tokens)
             prompt += blocks[block]
         prompt = prompt[:length] + rng.choices(_TOKENS, k=max(int(length) - len(prompt), 0))
         requests.append(Request(prompt, max(int(new), 1), int(seconds * 1e3 / step_ms)))
