@@ -76,17 +76,19 @@ def run(
     device = "cuda" if torch.cuda.is_available() else "cpu"
     command = command or [sys.executable, "-m", "fusedpool", *SHORT_REPLAY.split(), "--device", device]
     try:
-        status, folder = capture(tool, command, output, quiet=as_json)
+        status, folder, num_lost_parts = capture(tool, command, output, quiet=as_json)
     except ProfileError as error:
         raise InputError(str(error)) from None
     if status:
         culprit = "the command" if tool is Tool.torch else f"{tool} or the command"
         warn(f"{culprit} ended with status {status}")
+    if num_lost_parts:
+        warn(f"{num_lost_parts} of the command's processes ended before writing the last part of their trace")
 
     files = sorted(str(file) for file in folder.rglob("*") if file.is_file())
     summary = None
     if not files:
-        warn(f"{tool} wrote nothing to {folder}" + ("" if status else _WHY_EMPTY.get(tool, "")))
+        warn(f"{tool} wrote nothing to {folder}" + ("" if status or num_lost_parts else _WHY_EMPTY.get(tool, "")))
     elif tool is not Tool.ncu:
         try:
             summary = _summarize([folder])

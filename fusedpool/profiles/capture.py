@@ -9,9 +9,11 @@ from collections.abc import Sequence
 from enum import Enum
 from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
+from fusedpool.profiles.parts import clear_markers, collect
 from fusedpool.profiles.ranges import SWITCH
 from fusedpool.profiles.recorder import FOLDER_VARIABLE
 from fusedpool.profiles.sinks import rocm_root
@@ -25,6 +27,12 @@ class Tool(str, Enum):
     torch = "torch"
 
     __str__ = str.__str__
+
+
+class Capture(NamedTuple):
+    status: int
+    folder: Path
+    num_lost_parts: int  # of the torch tool's, in processes that ended before they wrote them
 
 
 NCU_LAUNCHES = 1000  # ncu replays each launch many times, so a server would never get through its traffic.
@@ -42,8 +50,8 @@ def default_tool() -> Tool:
     return tool if torch.cuda.is_available() and _find(tool) else Tool.torch
 
 
-def capture(tool: Tool, command: Sequence[str], folder: Path | None, *, quiet: bool) -> tuple[int, Path]:
-    """The command's exit status, and the folder of its profile. `quiet` sends its output to standard error."""
+def capture(tool: Tool, command: Sequence[str], folder: Path | None, *, quiet: bool) -> Capture:
+    """Run the command to its end. `quiet` sends its output to standard error."""
     program = shutil.which(command[0])
     if program is None:
         raise ProfileError(f"cannot run {command[0]!r}: there is no such program, or it is not executable")
@@ -59,7 +67,9 @@ def capture(tool: Tool, command: Sequence[str], folder: Path | None, *, quiet: b
         child = subprocess.Popen(arguments, env=environment, stdout=_STANDARD_ERROR if quiet else None)
     except OSError as error:
         raise ProfileError(f"cannot run {arguments[0]}: {error.strerror}") from None
-    return _wait(child), folder
+    status = _wait(child)
+    collect(folder)  # A wrapper script can end before the workers that it started.
+    return Capture(status, folder, clear_markers(folder))
 
 
 def _wrapper(tool: Tool, folder: Path) -> list[str]:

@@ -1,4 +1,4 @@
-"""Runs `torch.profiler` inside each process that `profile run --tool torch` starts, from its first pool call on."""
+"""Runs `torch.profiler` inside each process that `profile run --tool torch` starts, while it is calling pools."""
 
 import atexit
 import os
@@ -7,15 +7,22 @@ import threading
 import time
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import FrameType
 
 import torch
 
+from fusedpool.profiles.parts import Marker
+
 FOLDER_VARIABLE = "_FUSEDPOOL_TRACE_FOLDER"
-# torch keeps a trace in memory until it is stopped, and servers end their workers with SIGKILL. So write in parts.
+# torch keeps a trace in memory until it is stopped, so write in parts.
 PART_SECONDS = 10.0
+# An idle scheduler calls no pool, but its loop opens ranges that would fill memory. So pause after this long.
+IDLE_SECONDS = 2.0
+_WATCH_SECONDS = 0.25
+_WAKE = signal.SIGURG  # Hardly any program uses it, and with no handler it does nothing.
 
 
 class _ThreadLife:
@@ -25,26 +32,32 @@ class _ThreadLife:
 class Recorder:
     """Records one thread at a time, which also starts and stops each part.
 
-    torch can record all threads, but stopping that races with the operators that the others are running.
+    torch can record all threads, but stopping that races with the operators that the others are running. To end a
+    part between pool calls, a watcher interrupts the recorded thread with a signal, which only the main one can take.
     """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._profiler: torch.autograd.profiler.profile | None = None
-        self._due = 0.0
+        self._marker: Marker | None = None
+        self._due = self._last_call = 0.0
         self._owner: int | None = None
         self._local = threading.local()
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
+        if self._marker:
+            self._marker.close()  # the parent's, whose lock must end with the parent
+        self._marker = None
         self._lock = threading.RLock()
         self._num_open = self._num_parts = 0
-        self._adopted = self._finished = self._missed = False
+        self._adopted = self._finished = self._missed = self._watched = False
 
     def hold(self, name: str, size: int | None) -> Callable[[], None]:
         """A sink: makes sure that a part is being recorded, and keeps it open until the range ends."""
         with self._lock:
+            self._last_call = time.monotonic()
             if not self._adopted:
                 self._adopt()
             if self._profiler is None:
@@ -62,8 +75,9 @@ class Recorder:
             )
 
     def _release(self) -> None:
+        self._last_call = time.monotonic()
         self._num_open -= 1
-        if not self._num_open and time.monotonic() >= self._due and not _capturing_graph():
+        if not self._num_open and self._last_call >= self._due and not _capturing_graph():
             with self._lock:
                 self._write()
                 self._start()
@@ -81,8 +95,15 @@ class Recorder:
         self._profiler = None
         atexit.register(self._finish)
         Finalize(None, self._finish, exitpriority=0)  # Forked workers skip `atexit`.
-        if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
-            signal.signal(signal.SIGTERM, self._terminate)
+
+    def _listen(self) -> bool:
+        """Take the signals that the program leaves alone. False if this thread cannot be woken."""
+        if threading.current_thread() is not threading.main_thread():
+            return False
+        for number, handler in ((signal.SIGTERM, self._terminate), (_WAKE, self._wake)):
+            if signal.getsignal(number) is signal.SIG_DFL:
+                signal.signal(number, handler)
+        return signal.getsignal(_WAKE) == self._wake
 
     def _start(self) -> None:
         if self._finished or torch.autograd.profiler._is_profiler_enabled or _capturing_graph():
@@ -93,27 +114,63 @@ class Recorder:
             use_kineto=True,
             record_shapes=True,  # torch writes a range's size only along with shapes.
         )
-        profiler.__enter__()
-        self._profiler, self._due = profiler, time.monotonic() + PART_SECONDS
-        self._owner = threading.get_ident()
+        self._num_parts += 1
+        answers = self._listen()
+        with _signals_deferred(), self._giving_up_on_error():
+            self._marker = Marker(self._path(), answers=answers)
+            profiler.__enter__()
+            self._profiler, self._owner = profiler, threading.get_ident()
+            self._last_call = time.monotonic()
+            self._due = self._last_call + PART_SECONDS
+            if answers and not self._watched:
+                self._watched = True
+                threading.Thread(target=self._watch, name="fusedpool-recorder", daemon=True).start()
         if not hasattr(self._local, "life"):
             self._local.life = _ThreadLife()
             weakref.finalize(self._local.life, self._hand_over).atexit = False
 
     def _write(self) -> None:
-        profiler, self._profiler = self._profiler, None
-        if profiler is None:
-            return
-        self._num_parts += 1
-        path = self._folder / f"torch-{os.getpid()}-{self._num_parts}.json"
-        unfinished = path.with_suffix(".unfinished")
+        with _signals_deferred(), self._giving_up_on_error():
+            profiler, marker = self._profiler, self._marker
+            self._profiler = self._marker = None
+            if profiler is None or marker is None:
+                return
+            unfinished = self._path().with_suffix(".unfinished")
+            try:
+                profiler.__exit__(None, None, None)
+                profiler.export_chrome_trace(str(unfinished))
+                unfinished.replace(self._path())
+                marker.remove()
+            finally:
+                marker.close()
+
+    def _path(self) -> Path:
+        return self._folder / f"torch-{os.getpid()}-{self._num_parts}.json"
+
+    @contextmanager
+    def _giving_up_on_error(self) -> Iterator[None]:
         try:
-            profiler.__exit__(None, None, None)
-            profiler.export_chrome_trace(str(unfinished))
-            unfinished.replace(path)
-        except (OSError, RuntimeError) as error:  # A full disk must not fail the pool call that this follows.
+            yield
+        except (OSError, RuntimeError) as error:  # A full disk must not fail a pool call.
             self._finished = True
-            warnings.warn(f"profiling has stopped, since {path} could not be written: {error}", stacklevel=1)
+            warnings.warn(f"profiling has stopped, since {self._path()} could not be written: {error}", stacklevel=1)
+
+    def _should_pause(self) -> bool:
+        marker = self._marker
+        return marker is not None and (time.monotonic() - self._last_call >= IDLE_SECONDS or marker.is_asked())
+
+    def _watch(self) -> None:
+        main = threading.main_thread().ident
+        while main and not self._finished:
+            time.sleep(_WATCH_SECONDS)
+            if self._owner == main and self._should_pause():
+                self._due = 0.0  # for a thread that the signal finds inside a range
+                signal.pthread_kill(main, _WAKE)
+
+    def _wake(self, number: int, frame: FrameType | None) -> None:
+        """The watcher tries again if this is a bad moment. The next pool call starts a new part."""
+        if not self._num_open and self._should_pause() and not _capturing_graph():
+            self._hand_over()
 
     def _hand_over(self) -> None:
         if self._is_owner():
@@ -128,6 +185,24 @@ class Recorder:
         self._finish()
         signal.signal(number, signal.SIG_DFL)
         signal.raise_signal(number)
+
+
+@contextmanager
+def _signals_deferred() -> Iterator[None]:
+    """A busy server spends much of its time writing parts, and Ctrl-C in the middle of one would lose it."""
+    on_main = threading.current_thread() is threading.main_thread()
+    numbers = (signal.SIGINT, signal.SIGTERM, _WAKE) if on_main else ()
+    handlers = {int(number): handler for number in numbers if callable(handler := signal.getsignal(number))}
+    arrived: list[int] = []
+    for number in handlers:
+        signal.signal(number, lambda number, frame: arrived.append(number))
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for number in arrived:
+            handlers[number](number, None)
 
 
 def _capturing_graph() -> bool:

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from torch._C import _autograd
 
+from fusedpool.profiles.parts import collect_before_each_kill
 from fusedpool.profiles.recorder import FOLDER_VARIABLE, Recorder
 from fusedpool.profiles.timeline import label
 
@@ -19,6 +20,10 @@ Sink = Callable[[str, int | None], Close]
 NVTX_DOMAIN = "fusedpool"
 ROCTX_LIBRARY = "librocprofiler-sdk-roctx.so"
 _found: dict[str, tuple[Sink, ...]] = {}
+
+# At import, since the process that kills a server's workers opens no range itself.
+if _folder := os.environ.get(FOLDER_VARIABLE):
+    collect_before_each_kill(Path(_folder))
 
 
 def open_sinks() -> tuple[Sink, ...]:

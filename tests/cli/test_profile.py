@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -11,10 +12,9 @@ import torch
 
 from fusedpool.cli import main
 from fusedpool.profiles.capture import default_tool
-from fusedpool.profiles.readers.kineto import read_kineto
 from tests.profiles.calls import RANGES
 from tests.profiles.samples import write_nsys, write_rocprofv3
-from tests.profiles.workers import SIZES
+from tests.profiles.workers import RECORDED, SIZES
 from tests.rig.tools import ROOT, package
 
 AWKWARD = ["two words", "$(touch hit); `touch hit` > hit", "--json", "*"]
@@ -148,13 +148,38 @@ def test_real_nsight_systems_shows_every_operation_and_its_size(run, tmp_path, m
     assert sizes == dict(RANGES) | {"release": 1.5}
 
 
+@pytest.mark.slow
 def test_each_process_of_a_command_leaves_its_ranges_once_however_it_ends(tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(ROOT)
     command = [sys.executable, "-m", "tests.profiles.workers"]
     status = main(["profile", "run", "--tool", "torch", "--output", str(tmp_path), *command])
-    sizes = [entry.size for file in tmp_path.iterdir() for entry in read_kineto(file).ranges]
-    assert (status, sorted(sizes)) == (0, sorted(size for name, size in SIZES.items() if name != "missed"))
-    assert capfd.readouterr().err.count("UserWarning: the torch tool records one thread") == 1
+    events = [event for file in tmp_path.iterdir() for event in json.loads(file.read_text())["traceEvents"]]
+    sizes = [int(event["args"]["Concrete Inputs"][0]) for event in events if event["name"] == "fusedpool.fits"]
+    assert (status, sorted(sizes)) == (0, [SIZES[name] for name in RECORDED])
+    err = capfd.readouterr().err
+    assert err.count("UserWarning: the torch tool records one thread") == 1
+    # `crashes` and `deaf` lose their call. `crashes_after_a_part` had begun a new part, and `killed_in_a_range` may.
+    assert re.search("[34] of the command's processes ended before writing the last part", err)
+
+
+@pytest.mark.slow
+def test_a_worker_that_outlives_the_command_is_asked_for_its_part(run, tmp_path):
+    script = """if True:
+        import fusedpool, os, sys, time
+        fusedpool.profiles.recorder.IDLE_SECONDS = 600
+        heard, tell = os.pipe()
+        if os.fork():
+            sys.exit(os.read(heard, 1) != b"!")
+        fusedpool.PagePool(8).alloc(3)
+        os.write(tell, b"!")
+        for _ in range(600):
+            time.sleep(0.05)
+            if any(name.endswith(".json") for name in os.listdir(sys.argv[1])):
+                break
+        os._exit(0)
+    """
+    status, out, err = run("profile run --tool torch --json --output", tmp_path, sys.executable, "-c", script, tmp_path)
+    assert (status, json.loads(out)["ranges"], err) == (0, 1, "")
 
 
 def test_the_commands_status_is_passed_on_and_an_empty_profile_is_explained(run, tmp_path):
