@@ -115,7 +115,7 @@ def run(
 def summarize(
     paths: Annotated[
         list[Path],
-        Argument(metavar="PATH...", help="An nsys SQLite export, rocprofv3 CSVs or torch traces, or their folder."),
+        Argument(metavar="PATH...", help="nsys SQLite exports, rocprofv3 output or torch traces, or their folder."),
     ],
     as_json: JsonFlag = False,
 ) -> None:
@@ -124,6 +124,7 @@ def summarize(
     \b
     Examples:
       fusedpool profile summarize report.sqlite
+      fusedpool profile summarize 3100_results.db
       fusedpool profile summarize rocprof-output/ --json
     """
     try:
@@ -139,6 +140,8 @@ def summarize(
 def _summarize(paths: list[Path]) -> Summary:
     with progress("reading", 100) as on_progress:
         summary = summarize_paths(paths, lambda share: on_progress(round(100 * share)))
+    for message in summary.warnings:
+        warn(message)
     for row in summary.by_sync:
         if not row.expected:
             warn(f"host sync inside {PREFIX}{row.operation}: {row.calls:,} x {row.call}, {_us(row.host_time_ns)} us")

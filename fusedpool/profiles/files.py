@@ -2,50 +2,70 @@
 
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 
-from fusedpool.profiles.readers.kineto import GZIP_MAGIC, read_kineto
-from fusedpool.profiles.readers.nsys import read_nsys
-from fusedpool.profiles.readers.rocprof import process_of, read_rocprof
+from fusedpool.profiles.readers.database import SQLITE_MAGIC, open_database
+from fusedpool.profiles.readers.document import GZIP_MAGIC, load_document
+from fusedpool.profiles.readers.kineto import is_kineto, read_kineto
+from fusedpool.profiles.readers.nsys import is_nsys, read_nsys
+from fusedpool.profiles.readers.rocprof_csv import read_rocprof_csv, run_of
+from fusedpool.profiles.readers.rocprof_db import is_rocpd, read_rocpd
+from fusedpool.profiles.readers.rocprof_json import is_rocprof_json, read_rocprof_json
+from fusedpool.profiles.repeats import Repeats
 from fusedpool.profiles.summary import Summary, Tally
 from fusedpool.profiles.timeline import NotAProfile, ProfileError, Timeline
 
-_SUFFIXES = (".sqlite", ".csv", ".json", ".json.gz")
+_SUFFIXES = (".sqlite", ".db", ".csv", ".json", ".json.gz")
 _JSON = re.compile(r"\s*(\{|\[\s*[][{])")  # not a title in brackets
+_ROCPROF_FORMATS = "run rocprofv3 with --output-format rocpd, csv or json"
 _REPORTS = {
     ".nsys-rep": "is an Nsight Systems report; summarize the export that `nsys export --type sqlite` makes of it",
     ".ncu-rep": "is an Nsight Compute report, which has no timeline; read it with `ncu --import` or ncu-ui",
+    ".pftrace": f"is a Perfetto trace; {_ROCPROF_FORMATS}",
+    ".otf2": f"is an OTF2 trace; {_ROCPROF_FORMATS}",
 }
+
+_Reader = Callable[[Path], tuple[str, list[Timeline]]]  # gives the tool's name too
 
 
 def summarize_paths(paths: Sequence[Path], on_progress: Callable[[float], None] = lambda share: None) -> Summary:
     """One summary of all the profiles in `paths`, which must come from one tool."""
-    tally = Tally()
+    tally, repeats = Tally(), Repeats()
     tools: dict[Path, str] = {}  # of the files that have been read
+    originals: dict[Path, Path] = {}  # of the files that repeat others
     try:
-        files = {file.resolve(): file for path in paths for file in _files_in(path)}.values()
+        files = sorted({file.resolve(): file for path in paths for file in _files_in(path)}.values())
         named = {path.resolve() for path in paths}
         num_seen = 0
-        # Sorted, so that a rocprofv3 process's files come together, and only one timeline is in memory at a time.
-        for _, group in groupby(sorted(files, key=lambda file: (process_of(file), file)), process_of):
-            process = Timeline()
+        for reader, group in _groups(files):
+            timelines: list[Timeline] = []
             for file in group:
                 try:
-                    tools[file] = _read(file, tally, process)
+                    tools[file], timelines = reader(file)
                 except NotAProfile:
                     if file.resolve() in named:
                         raise
                 _check_one_tool(tools)
                 num_seen += 1
                 on_progress(num_seen / len(files))
-            tally.add(process)
+            for timeline in timelines:
+                source = next(file for file in group if file in tools)
+                if original := repeats.drop(source, timeline):
+                    originals.setdefault(source, original)
+                tally.add(timeline)
     except OSError as error:
         raise ProfileError(f"cannot read {error.filename or paths[0]}: {error.strerror or error}") from None
     if not tools:
-        raise NotAProfile(f"{paths[0]} holds no nsys SQLite export, rocprofv3 CSV trace or torch trace")
-    return tally.summary(next(iter(tools.values())), [str(file) for file in tools])
+        raise NotAProfile(f"{paths[0]} holds no nsys SQLite export, rocprofv3 trace or torch trace")
+    summary = tally.summary(next(iter(tools.values())), [str(file) for file in tools])
+    if originals:
+        repeat, original = next(iter(originals.items()))
+        more = f", and {len(originals) - 1} more repeat others" if len(originals) > 1 else ""
+        summary.warnings.append(f"{repeat} repeats {original}{more}; each event is counted once")
+    return summary
 
 
 def _files_in(path: Path) -> Iterator[Path]:
@@ -59,20 +79,44 @@ def _files_in(path: Path) -> Iterator[Path]:
         yield path
 
 
-def _read(path: Path, tally: Tally, process: Timeline) -> str:
-    """Add a whole timeline to `tally`, or one of rocprofv3's parts to `process`. Gives the tool's name."""
-    with path.open("rb") as file:
-        head = file.read(4096)
-    if not head:
-        raise NotAProfile(f"{path} is empty")
-    if head.startswith(b"SQLite format 3\0"):
-        tally.add(read_nsys(path))
-        return "nsys"
-    if head.startswith(GZIP_MAGIC) or _JSON.match(head.decode(json.detect_encoding(head), "replace")):
-        tally.add(read_kineto(path))
-        return "torch"
-    read_rocprof(path, process)
-    return "rocprofv3"
+def _groups(files: Sequence[Path]) -> Iterator[tuple[_Reader, list[Path]]]:
+    """The files that must be in memory together. CSVs come last: where a run is in two formats, they hold less."""
+    runs: dict[Hashable, list[Path]] = defaultdict(list)
+    for path in files:
+        with path.open("rb") as file:
+            head = file.read(4096)
+        if head.startswith(SQLITE_MAGIC):
+            yield _read_database, [path]
+        elif head.startswith(GZIP_MAGIC) or _JSON.match(head.decode(json.detect_encoding(head), "replace")):
+            yield _read_document, [path]
+        else:
+            runs[run_of(path)].append(path)
+    for group in runs.values():
+        yield partial(_read_csv, defaultdict(Timeline)), group
+
+
+def _read_database(path: Path) -> tuple[str, list[Timeline]]:
+    with open_database(path) as database:
+        if is_nsys(database):
+            return "nsys", [read_nsys(database)]
+        if is_rocpd(database):
+            return "rocprofv3", read_rocpd(database)
+    raise NotAProfile(f"{path} is SQLite, but not an Nsight Systems export or rocprofv3's database")
+
+
+def _read_document(path: Path) -> tuple[str, list[Timeline]]:
+    document = load_document(path)
+    if is_kineto(document):
+        return "torch", read_kineto(path, document)
+    if is_rocprof_json(document):
+        return "rocprofv3", read_rocprof_json(path, document)
+    raise NotAProfile(f"{path} is JSON, but not a torch trace, which has a list of traceEvents, or rocprofv3's")
+
+
+def _read_csv(processes: defaultdict[str, Timeline], path: Path) -> tuple[str, list[Timeline]]:
+    """Gives all that this file and the earlier ones of its run hold."""
+    read_rocprof_csv(path, processes)
+    return "rocprofv3", list(processes.values())
 
 
 def _check_one_tool(tools: dict[Path, str]) -> None:

@@ -12,6 +12,10 @@ from fusedpool.profiles.timeline import Call, Range, Timeline
 # These always wait. `fits` and allocations may too, before a no, but a run in which they often do is worth a look.
 WAITING_OPERATIONS = ("tick", "settle", "audit", "free_pages", "resize", "check_leaks")
 
+_MIXED = (
+    "several processes use the same correlation ids, so some of their work belongs to no operation;"
+    " summarize the files that the profiler wrote, under their own names"
+)
 _VERSION = re.compile(r"(_v\d+|_ptsz|_ptds|_spt)+$")
 _BLOCKING = re.compile(
     r"(cuda|cu|hip)((Device|Stream|Event|Ctx|Thread)Synchronize|Memcpy(?!.*Async)\w*|(Mem|Host)?Free(Host)?)"
@@ -68,6 +72,7 @@ class Summary:
     by_operation: list[OperationRow] = field(default_factory=list)
     by_kernel: list[KernelRow] = field(default_factory=list)
     by_sync: list[SyncRow] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
 
 
 class Tally:
@@ -78,14 +83,16 @@ class Tally:
         self._operations: dict[str, OperationRow] = {}
         self._kernels: dict[str, KernelRow] = {}
         self._syncs: dict[tuple[str, str], SyncRow] = {}
+        self._warnings: set[str] = set()
         self._size_sums, self._size_counts = Counter[str](), Counter[str]()
 
     def add(self, timeline: Timeline) -> None:
+        self._warnings |= timeline.warnings
         self._add_ranges(timeline)
         self._total.api_calls += len(timeline.calls)
         self._total.api_time_ns += sum(call.end - call.start for call in timeline.calls)
         index = _RangeIndex(timeline.ranges)
-        launches = {call.link: call for call in timeline.calls if call.link is not None}
+        launches = self._launches(timeline)
         self._add_kernels(timeline, launches, index)
         self._add_copies(timeline, launches, index)
         for call in _waits(timeline):
@@ -93,7 +100,7 @@ class Tally:
 
     def summary(self, tool: str, files: list[str]) -> Summary:
         total = self._total
-        total.tool, total.files = tool, files
+        total.tool, total.files, total.warnings = tool, files, sorted(self._warnings)
         for name, count in self._size_counts.items():
             self._operations[name].mean_size = self._size_sums[name] / count
         total.by_operation = sorted(self._operations.values(), key=lambda row: (-row.host_time_ns, row.name))
@@ -101,9 +108,17 @@ class Tally:
         total.by_sync = sorted(self._syncs.values(), key=lambda row: (row.expected, -row.host_time_ns))
         return total
 
+    def _launches(self, timeline: Timeline) -> dict[Hashable, Call]:
+        """Calls by their links. One that two threads claim is from two processes, whose work cannot be told apart."""
+        launches = {call.link: call for call in timeline.calls if call.link is not None}
+        shared = {call.link for call in timeline.calls if launches.get(call.link, call).thread != call.thread}
+        if shared and any(work.link in shared for kind in (timeline.kernels, timeline.copies) for work in kind):
+            self._warnings.add(_MIXED)
+        return {link: call for link, call in launches.items() if link not in shared}
+
     def _add_ranges(self, timeline: Timeline) -> None:
         self._total.ranges += len(timeline.ranges)
-        self._total.other_ranges += timeline.other_ranges
+        self._total.other_ranges += len(timeline.other_ranges)
         for name, start, end, _, size in timeline.ranges:
             row = self._operations.get(name) or self._operations.setdefault(name, OperationRow(name))
             row.calls += 1
@@ -114,7 +129,8 @@ class Tally:
 
     def _add_kernels(self, timeline: Timeline, launches: dict[Hashable, Call], index: "_RangeIndex") -> None:
         sharing = Counter(kernel.link for kernel in timeline.kernels)  # One call launches all of a graph's kernels.
-        for name, duration, link in timeline.kernels:
+        for name, start, end, link in timeline.kernels:
+            duration = end - start
             self._total.kernels += 1
             self._total.kernel_time_ns += duration
             row = self._kernels.get(name) or self._kernels.setdefault(name, KernelRow(name))
@@ -130,7 +146,8 @@ class Tally:
 
     def _add_copies(self, timeline: Timeline, launches: dict[Hashable, Call], index: "_RangeIndex") -> None:
         total = self._total
-        for duration, link, num_bytes, _ in timeline.copies:
+        for start, end, link, num_bytes, _ in timeline.copies:
+            duration = end - start
             total.copies += 1
             total.copy_time_ns += duration
             total.copy_bytes = None if total.copy_bytes is None or num_bytes is None else total.copy_bytes + num_bytes

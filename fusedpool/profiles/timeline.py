@@ -1,9 +1,9 @@
 """What a profile holds, whichever tool wrote it. Times are in nanoseconds."""
 
 import re
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 PREFIX = "fusedpool."
 _LABEL = re.compile(r"fusedpool\.([\w.]+)(?:\s+size=([0-9]{1,19})\b)?(?:\s.*)?", re.DOTALL)
@@ -37,15 +37,20 @@ class Call(NamedTuple):
 
 class Kernel(NamedTuple):
     name: str
-    duration: int
+    start: int
+    end: int
     link: Hashable
 
 
 class Copy(NamedTuple):
-    duration: int
+    start: int
+    end: int
     link: Hashable
     num_bytes: int | None
     to_pageable: bool  # from the device to unpinned memory, which holds the host even in an `Async` call
+
+
+Event = Range | Call | Kernel | Copy
 
 
 @dataclass(slots=True)
@@ -57,14 +62,28 @@ class Timeline:
     kernels: list[Kernel] = field(default_factory=list)
     copies: list[Copy] = field(default_factory=list)
     reads: list[Call] = field(default_factory=list)  # torch operators that bring a tensor's values to the host
-    other_ranges: int = 0
+    other_ranges: list[Range] = field(default_factory=list)
+    warnings: set[str] = field(default_factory=set)  # of what the profile is known to lack
 
     def add_range(self, text: str, start: int, end: int, thread: Hashable, size: object = None) -> None:
-        """Keep a range if it is fusedpool's, and otherwise count it."""
         if match := _LABEL.fullmatch(text):
             self.ranges.append(Range(match[1], start, end, thread, int(match[2]) if match[2] else as_count(size)))
         else:
-            self.other_ranges += 1
+            self.other_ranges.append(Range("", start, end, thread, None))
+
+    def events(self) -> list[Event]:
+        return [event for kind in self._kinds() for event in kind]
+
+    def keep(self, wanted: Callable[[Event], bool]) -> None:
+        for kind in self._kinds():
+            kind[:] = filter(wanted, kind)
+
+    def drop_twins(self) -> None:
+        for kind in self._kinds():
+            kind[:] = dict.fromkeys(kind)
+
+    def _kinds(self) -> tuple[list[Any], ...]:
+        return self.ranges, self.other_ranges, self.calls, self.kernels, self.copies, self.reads
 
 
 def label(name: str, size: int | None) -> str:

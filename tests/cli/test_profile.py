@@ -13,7 +13,7 @@ import torch
 from fusedpool.cli import main
 from fusedpool.profiles.capture import default_tool
 from tests.profiles.calls import RANGES
-from tests.profiles.samples import write_nsys, write_rocprofv3
+from tests.profiles.samples import write_nsys, write_rocpd, write_rocprofv3
 from tests.profiles.workers import RECORDED, SIZES
 from tests.rig.tools import ROOT, package
 
@@ -60,6 +60,13 @@ def test_the_summary_shows_operations_kernels_and_syncs(run, tmp_path):
     assert ["free", "cudaStreamSynchronize", "1", "0.5", "NO"] in rows
     assert ["settle", "cudaEventSynchronize", "1", "0.8", "yes"] in rows
     assert err == "warning: host sync inside fusedpool.free: 1 x cudaStreamSynchronize, 0.5 us\n"
+
+
+def test_what_a_profile_lacks_or_repeats_is_a_warning_and_in_the_json(run, tmp_path):
+    write_rocpd(write_rocprofv3(tmp_path))
+    status, out, err = run("profile summarize --json", tmp_path)
+    (warning,) = json.loads(out)["warnings"]
+    assert status == 0 and "counted once" in warning and f"warning: {warning}\n" in err
 
 
 def test_json_is_one_object_with_the_totals(run, tmp_path):

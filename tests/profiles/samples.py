@@ -1,7 +1,9 @@
 """One made-up GPU run, written as each tool would write it, and the real samples beside the repository."""
 
 import csv
+import gzip
 import json
+import re
 import sqlite3
 from contextlib import closing
 
@@ -78,37 +80,132 @@ def write_nsys(folder, name="run.sqlite"):
         ],
         "StringIds (id, value)": [(number, text) for text, number in strings.items()],
     }
-    with closing(sqlite3.connect(folder / name)) as database, database:
+    return write_tables(folder / name, tables)
+
+
+def write_tables(path, tables, script=""):
+    with closing(sqlite3.connect(path)) as database, database:
         database.execute("PRAGMA page_size = 512")
         for table, rows in tables.items():
             database.execute(f"CREATE TABLE {table}")
             database.executemany(f"INSERT INTO {table} VALUES ({', '.join('?' * len(rows[0]))})", rows)
-    return folder / name
+        database.executescript(script)
+    return path
+
+
+def write_csv(path, header, rows):
+    with path.open("w", newline="") as file:
+        writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
+        writer.writerow((*header, "Start_Timestamp", "End_Timestamp"))
+        writer.writerows((*cells, ORIGIN + a, ORIGIN + b) for *cells, a, b in rows)
+
+
+# As rocprofv3 records them: process, domain, call, a range's text, thread, correlation, start, end
+REGIONS = [
+    *(
+        (p, "MARKER_CORE_RANGE_API", "roctxThreadRangeA", f"{text} size={size}" if size else text, t, n, a, b)
+        for n, (p, t, text, size, a, b) in enumerate(RANGES, 50)
+    ),
+    *((p, "HIP_RUNTIME_API_EXT", f"hip{call}", None, t, n, a, b) for p, t, call, n, a, b in CALLS),
+    (1, "MARKER_CORE_RANGE_API", "roctxMarkA", "fusedpool.mark", 11, 70, 1050, 1050),
+    (1, "MARKER_CORE_RANGE_API", "roctxGetThreadId", None, 11, 71, 1060, 1061),
+    (1, "MARKER_CONTROL_API", "roctxProfilerResume", None, 11, 72, 1070, 1071),
+    (1, "HSA_CORE_API", "hsa_signal_wait_scacquire", None, 11, 73, 5200, 5800),
+]
+
+
+def csv_traces():
+    """Each kind's header and rows. A row begins with its process, which is no column."""
+    return {
+        "regions": (
+            ("Domain", "Function", "Process_Id", "Thread_Id", "Correlation_Id"),
+            [(p, domain, text or call, p, *rest) for p, domain, call, text, *rest in REGIONS],
+        ),
+        "kernel": (("Kind", "Kernel_Name", "Correlation_Id"), [(p, "KERNEL_DISPATCH", *rest) for p, *rest in KERNELS]),
+        "memory_copy": (
+            ("Kind", "Direction", "Correlation_Id"),
+            [(p, "MEMORY_COPY", "MEMORY_COPY_HOST_TO_DEVICE", n, a, b) for p, n, a, b, _ in COPIES],
+        ),
+    }
 
 
 def write_rocprofv3(folder):
-    api = ("Domain", "Function", "Process_Id", "Thread_Id", "Correlation_Id")
-    files = {
-        ("marker_api", api): [
-            (p, "MARKER_CORE_RANGE_API", f"{text} size={size}" if size else text, p, t, 50, a, b)
-            for p, t, text, size, a, b in RANGES
-        ],
-        ("hip_api", api): [(p, "HIP_RUNTIME_API", f"hip{call}", p, t, n, a, b) for p, t, call, n, a, b in CALLS],
-        ("kernel", ("Kind", "Kernel_Name", "Correlation_Id")): [(p, "KERNEL_DISPATCH", *rest) for p, *rest in KERNELS],
-        ("memory_copy", ("Kind", "Direction", "Correlation_Id")): [
-            (p, "MEMORY_COPY", "MEMORY_COPY_HOST_TO_DEVICE", n, a, b) for p, n, a, b, _ in COPIES
-        ],
-    }
+    traces = csv_traces()
+    header, regions = traces.pop("regions")
+    for api in ("hip", "hsa", "marker"):
+        traces[f"{api}_api"] = header, [row for row in regions if row[1].startswith(api.upper())]
     host = folder / "host"
     host.mkdir(parents=True)
     (host / "1_agent_info.csv").write_text('"Node_Id","Name"\n1,"gfx942"\n')
-    for (kind, header), rows in files.items():
+    for kind, (header, rows) in traces.items():
         for process in {row[0] for row in rows}:
-            with (host / f"{process}_{kind}_trace.csv").open("w", newline="") as file:
-                writer = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC, lineterminator="\n")
-                writer.writerow((*header, "Start_Timestamp", "End_Timestamp"))
-                writer.writerows((*cells, ORIGIN + a, ORIGIN + b) for p, *cells, a, b in rows if p == process)
+            write_csv(host / f"{process}_{kind}_trace.csv", header, [cells for p, *cells in rows if p == process])
     return folder
+
+
+def write_rocpd_csv(folder):
+    """As `rocpd convert` writes several databases."""
+    for kind, (header, rows) in csv_traces().items():
+        write_csv(folder / f"out_{kind}_trace.csv", ("Guid", *header), [(f"guid-{p}", *cells) for p, *cells in rows])
+    return folder
+
+
+def write_rocpd(folder):
+    """As `rocpd merge` leaves it, with both processes, from a release that does not name regions by their text."""
+    tables = {
+        "rocpd_region (guid, category, name, extdata, tid, stack_id, start, end)": [
+            (f"guid-{p}", domain, call, json.dumps({"message": text} if text else {}), t, n, ORIGIN + a, ORIGIN + b)
+            for p, domain, call, text, t, n, a, b in REGIONS
+        ],
+        "rocpd_kernel_dispatch (guid, name, stack_id, start, end)": [
+            (f"guid-{p}", kernel, n, ORIGIN + a, ORIGIN + b) for p, kernel, n, a, b in KERNELS
+        ],
+        "rocpd_memory_copy (guid, size, stack_id, start, end)": [
+            (f"guid-{p}", size, n, ORIGIN + a, ORIGIN + b) for p, n, a, b, size in COPIES
+        ],
+    }
+    views = {"regions": "region", "kernels": "kernel_dispatch", "memory_copies": "memory_copy"}
+    script = "".join(f"CREATE VIEW {view} AS SELECT *, 0 AS corr_id FROM rocpd_{name};" for view, name in views.items())
+    return write_tables(folder / "1_results.db", tables, script)
+
+
+def write_rocprof_json(folder):
+    def record(number, start, end, **more):
+        stamps = {"start_timestamp": ORIGIN + start, "end_timestamp": ORIGIN + end}
+        return {"correlation_id": {"internal": number, "external": 0}, **stamps, **more}
+
+    def entry(process):
+        regions = [row[1:] for row in REGIONS if row[0] == process]
+        kinds, calls = (sorted({row[place] for row in regions}) for place in (0, 1))
+        names = sorted({row[1] for row in KERNELS if row[0] == process})
+        records = {
+            f"{api}_api": [
+                record(n, a, b, kind=kinds.index(domain), operation=calls.index(call), thread_id=t)
+                for domain, call, _, t, n, a, b in regions
+                if domain.startswith(api.upper())
+            ]
+            for api in ("hip", "hsa", "marker")
+        }
+        records["kernel_dispatch"] = [
+            record(n, a, b, dispatch_info={"kernel_id": names.index(name)})
+            for p, name, n, a, b in KERNELS
+            if p == process
+        ]
+        records["memory_copy"] = [record(n, a, b, bytes=size) for p, n, a, b, size in COPIES if p == process]
+        return {
+            "strings": {
+                "buffer_records": [{"kind": kind, "operations": calls} for kind in kinds],
+                "marker_api": [{"key": n, "value": text} for _, _, text, _, n, _, _ in regions if text],
+            },
+            "kernel_symbols": [
+                {"kernel_id": n, "kernel_name": f"_Z{n}.kd", "formatted_kernel_name": name}
+                for n, name in enumerate(names)
+            ],
+            "buffer_records": records,
+        }
+
+    (folder / "1_results.json").write_text(json.dumps({"rocprofiler-sdk-tool": [entry(1), entry(2)]}))
+    return folder / "1_results.json"
 
 
 def write_torch(folder):
@@ -137,4 +234,32 @@ def write_torch(folder):
     return folder
 
 
-WRITERS = {"nsys": write_nsys, "rocprofv3": write_rocprofv3, "torch": write_torch}
+def write_old_torch(folder):
+    old = {"cuda_runtime": "Runtime", "kernel": "Kernel", "gpu_memcpy": "Memcpy", "cpu_op": "Operator"}
+    for path in write_torch(folder).iterdir():
+        text = path.read_text().replace('"user_annotation", "name": "fusedpool', '"cpu_op", "name": "fusedpool')
+        path.write_text(re.sub(r'(?<="cat": ")\w+', lambda found: old.get(found[0], found[0]), text))
+    return folder
+
+
+def merge(traces, label="[TP{rank:02}-DP00] {pid}"):
+    """What SGLang's `merge_profiles` makes of a file for each rank. Timestamps pass through floats."""
+    events = [
+        event | {"pid": label.format(rank=rank, pid=event["pid"])}
+        for rank, path in enumerate(traces)
+        for event in json.loads(path.read_text())["traceEvents"]
+    ]
+    merged = traces[0].with_name("merged-run.trace.json.gz")
+    merged.write_bytes(gzip.compress(json.dumps({"traceEvents": events}).encode()))
+    return merged
+
+
+WRITERS = {  # The first word is the tool.
+    "nsys": write_nsys,
+    "rocprofv3 csv": write_rocprofv3,
+    "rocprofv3 converted": write_rocpd_csv,
+    "rocprofv3 db": write_rocpd,
+    "rocprofv3 json": write_rocprof_json,
+    "torch": write_torch,
+    "torch old": write_old_torch,
+}

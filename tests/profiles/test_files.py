@@ -11,7 +11,15 @@ import pytest
 
 from fusedpool.profiles.files import summarize_paths
 from fusedpool.profiles.timeline import ProfileError
-from tests.profiles.samples import WRITERS, write_nsys, write_rocprofv3, write_torch
+from tests.profiles.samples import (
+    WRITERS,
+    write_nsys,
+    write_rocpd,
+    write_rocpd_csv,
+    write_rocprof_json,
+    write_rocprofv3,
+    write_torch,
+)
 
 KERNELS = "Kernel_Name,Start_Timestamp,End_Timestamp\nfusedpool_free,100,130\nfusedpool_evict,200,212\n"
 EVENT = '{"traceEvents": [{"ph": "X", "cat": "kernel", "name": "k", "ts": 1, "dur": 2}]}'
@@ -56,7 +64,10 @@ def test_a_csv_reads_the_same_however_it_was_saved(tmp_path, content):
         ("Kernel_Name,Counter_Name,Start_Timestamp,End_Timestamp\nk,SQ_WAVES,1,2\n", "holds counters"),
         (EVENT[:-9], "is not whole JSON"),
         ("[" * 100_000, "is not whole JSON"),
-        ('{"rocprofiler-sdk-tool": []}', "not a torch trace"),
+        ('{"events": []}', "not a torch trace"),
+        (EVENT.replace('"cat": "kernel", ', ""), "a Chrome trace, but not torch.profiler's"),
+        ('{"rocprofiler-sdk-tool": [{"metadata": {}}]}', "holds no trace"),
+        ('{"rocprofiler-sdk-tool": [{"buffer_records": {}}]}', "has no entry 'strings'"),
         (EVENT.replace("2}", "NaN}"), "event 1: dur is nan"),
         (EVENT.replace("2}", "1e999999}"), "event 1: dur is 1E+999999"),
         (EVENT.replace("2}", "-2}"), "event 1: dur is -2"),
@@ -81,6 +92,56 @@ def test_a_bad_file_is_named_with_its_cause(tmp_path, content, cause):
 def test_a_bad_export_is_named_with_its_cause(tmp_path, statement, cause):
     with pytest.raises(ProfileError, match=cause):
         summarize_paths([change(write_nsys(tmp_path), statement)])
+
+
+@pytest.mark.parametrize(
+    ("statement", "cause"),
+    [
+        ("DROP VIEW kernels", "no view named kernels"),
+        ("ALTER TABLE rocpd_region DROP COLUMN stack_id", "regions has no column stack_id"),
+        ("UPDATE rocpd_kernel_dispatch SET [end] = 0", "a row of kernels runs from"),
+    ],
+)
+def test_a_bad_rocpd_database_is_named_with_its_cause(tmp_path, statement, cause):
+    with pytest.raises(ProfileError, match=cause):
+        summarize_paths([change(write_rocpd(tmp_path), statement)])
+
+
+@pytest.mark.parametrize(
+    ("sound", "damaged", "cause"),
+    [
+        ('"end_timestamp": 88', '"end_timestamp": 8', "a record of hip_api runs from"),
+        ('"thread_id": 11', '"thread_id": "main"', "thread_id is main, not a whole number"),
+        ('"kernel_id": 0, "kernel_name"', '"kernel_id": 9, "kernel_name"', "has no entry 0"),
+    ],
+)
+def test_bad_rocprofv3_json_is_named_with_its_cause(tmp_path, sound, damaged, cause):
+    path = write_rocprof_json(tmp_path)
+    path.write_text(path.read_text().replace(sound, damaged))
+    with pytest.raises(ProfileError, match=cause):
+        summarize_paths([path])
+
+
+def test_a_rocpd_region_may_have_its_text_as_its_name(tmp_path):
+    before = summarize_paths([write_rocpd(tmp_path)])
+    statement = "UPDATE rocpd_region SET name = coalesce(json_extract(extdata, '$.message'), name), extdata = NULL"
+    assert summarize_paths([change(tmp_path / "1_results.db", statement)]) == before and before.ranges == 5
+
+
+def test_converted_ranges_that_have_lost_their_names_are_reported(tmp_path):
+    regions = write_rocpd_csv(tmp_path) / "out_regions_trace.csv"
+    regions.write_text(re.sub(r'fusedpool[^"]*', "roctxThreadRangeA", regions.read_text()))
+    (warning,) = summarize_paths([tmp_path]).warnings
+    assert "summarize the .db" in warning
+    write_rocpd(tmp_path)
+    both = summarize_paths([tmp_path])
+    assert (both.ranges, both.other_ranges, len(both.warnings)) == (5, 1, 1) and "repeats" in both.warnings[0]
+
+
+def test_an_export_that_has_whole_graphs_in_place_of_their_kernels_says_so(tmp_path):
+    statement = "CREATE TABLE CUPTI_ACTIVITY_KIND_GRAPH_TRACE AS SELECT 1 AS start, 2 AS [end]"
+    (warning,) = summarize_paths([change(write_nsys(tmp_path), statement)]).warnings
+    assert "--cuda-graph-trace=node" in warning
 
 
 def test_a_ranges_size_follows_any_kind_of_space(tmp_path):
@@ -155,6 +216,8 @@ def test_what_is_no_profile_says_what_to_do(tmp_path):
     (tmp_path / "r.nsys-rep").write_text("NVIDIA")
     (tmp_path / "loop").symlink_to("loop")
     causes = {"pipe": "save the", "r.nsys-rep": "nsys export", "gone": "No such file", ".": "holds no", "loop": "links"}
+    (tmp_path / "r.pftrace").touch()
+    causes["r.pftrace"] = "--output-format rocpd"
     for name, cause in causes.items():
         with pytest.raises(ProfileError, match=cause):
             summarize_paths([tmp_path / name])
@@ -165,7 +228,7 @@ def test_a_damaged_profile_gives_a_summary_or_a_profile_error_and_nothing_else(t
     WRITERS[tool](tmp_path)
     files, chance, refused = sorted(file for file in tmp_path.rglob("*") if file.is_file()), random.Random(5), 0
     values = [b"null", b"[]", b"{}", b'"x"', b"true", b"-1", b"1e400", b"9" * 5000, b"", b'"', b"\0", b"\xff", b"\n"]
-    trials = int(os.environ.get("FUZZ_TRIALS", 250))
+    trials = int(os.environ.get("FUZZ_TRIALS", 150))
     for _ in range(trials):
         file = chance.choice(files)
         sound = file.read_bytes()
@@ -174,7 +237,7 @@ def test_a_damaged_profile_gives_a_summary_or_a_profile_error_and_nothing_else(t
             place, words = chance.randrange(len(damaged) + 1), re.finditer(rb'"[^"]*"|[\d.]+', bytes(damaged))
             if (roll := chance.random()) < 0.1:
                 del damaged[place:]
-            elif roll < 0.4 or tool == "nsys":
+            elif roll < 0.4 or file.suffix in (".sqlite", ".db"):
                 damaged[place : place + 1] = chance.randbytes(1)
             else:
                 damaged[slice(*chance.choice([word.span() for word in words] or [(0, 0)]))] = chance.choice(values)

@@ -14,7 +14,7 @@ from tests.profiles.samples import ORIGIN, WRITERS, shared_sample
 @pytest.fixture(params=WRITERS)
 def summary(request, tmp_path):
     summary = summarize_paths([WRITERS[request.param](tmp_path)])
-    assert summary.tool == request.param
+    assert (summary.tool, summary.warnings) == (request.param.split()[0], [])
     return summary
 
 
@@ -27,7 +27,7 @@ def add_up(**events):
 def test_totals_count_every_process(summary):
     assert (summary.kernels, summary.kernel_time_ns, summary.kernels_without_launch) == (5, 2581, 1)
     assert (summary.copies, summary.copy_time_ns) == (2, 123)
-    assert summary.copy_bytes == (None if summary.tool == "rocprofv3" else 72)
+    assert summary.copy_bytes == (None if summary.files[0].endswith(".csv") else 72)
     assert (summary.ranges, summary.other_ranges, summary.api_calls, summary.api_time_ns) == (5, 1, 11, 2012)
 
 
@@ -68,7 +68,7 @@ def test_only_calls_that_hold_the_host_are_syncs():
 
 def test_an_async_copy_to_pageable_memory_is_a_sync():
     calls = [Call("cudaMemcpyAsync", 1, 2, 1, "pinned"), Call("cudaMemcpyAsync", 3, 7, 1, "pageable")]
-    copies = [Copy(1, "pinned", 8, False), Copy(1, "pageable", 8, True)]
+    copies = [Copy(8, 9, "pinned", 8, False), Copy(4, 5, "pageable", 8, True)]
     (row,) = add_up(ranges=[Range("free", 0, 9, 1, None)], calls=calls, copies=copies).by_sync
     assert (row.calls, row.host_time_ns) == (1, 4)
 
@@ -80,7 +80,7 @@ def test_the_drivers_half_of_a_wait_is_not_a_second_sync():
 
 
 def test_a_graphs_kernels_share_its_launch_time():
-    kernels = [Kernel("a", 1, 5), Kernel("a", 1, 5), Kernel("b", 1, 5)]
+    kernels = [Kernel("a", 91, 92, 5), Kernel("a", 92, 93, 5), Kernel("b", 93, 94, 5)]
     summary = add_up(calls=[Call("cudaGraphLaunch", 0, 90, 1, 5)], kernels=kernels)
     assert [(row.name, row.host_time_ns) for row in summary.by_kernel] == [("a", 60), ("b", 30)]
 

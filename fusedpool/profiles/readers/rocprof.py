@@ -1,102 +1,25 @@
-"""Reads rocprofv3's CSV traces. Columns are found by name, since they differ between versions."""
+"""What rocprofv3's records mean, in whichever of its three formats they come."""
 
-import codecs
-import csv
-import re
-from collections.abc import Iterator
-from itertools import islice
-from pathlib import Path
-from typing import TextIO
+from collections.abc import Hashable
 
-from fusedpool.profiles.timeline import Call, Copy, Kernel, NotAProfile, ProfileError, Timeline
+from fusedpool.profiles.timeline import Call, Kernel, Timeline
 
-_START, _END = "Start_Timestamp", "End_Timestamp"
-_COLUMNS = (_START, _END, "Kernel_Name", "Direction", "Domain", "Function", "Thread_Id", "Correlation_Id")
-_TRACE_NAME = re.compile(r"(.*?)(kernel|hip_[a-z]+|marker_api|memory_copy)_trace.*", re.IGNORECASE)
-_WHOLE_NUMBER = re.compile(r"([0-9]{1,20})(\.0+)?")
-_HEADER_LINES = 20
+_UNNAMED = ("roctxThreadRangeA", "roctxProcessRangeA")
+_NAMES_LOST = "the ranges have lost their names, as they do in the CSVs of an older `rocpd convert`; summarize the .db"
 
 
-def process_of(path: Path) -> tuple[Path, str]:
-    """Kernel and copy rows name no process. The files of one process share a folder and the start of their names."""
-    match = _TRACE_NAME.fullmatch(path.name)
-    return path.resolve().parent, match[1] if match else ""
+def add_region(
+    timeline: Timeline, domain: str, name: str, start: int, end: int, thread: Hashable, link: Hashable
+) -> None:
+    """A span on a host thread: a HIP call, a range, or a call to another library, which is left out."""
+    domain = domain.upper()
+    if domain.startswith("HIP"):
+        timeline.calls.append(Call(name, start, end, thread, link or None))
+    elif domain.startswith("MARKER_CORE") and end > start and name != "roctxGetThreadId":  # A mark has no length.
+        timeline.add_range(name, start, end, thread)
+        if name in _UNNAMED:
+            timeline.warnings.add(_NAMES_LOST)
 
 
-def read_rocprof(path: Path, timeline: Timeline) -> None:
-    """Add one file to its process's timeline."""
-    with path.open("rb") as raw:
-        wide = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    with path.open(encoding="utf-16" if wide else "utf-8-sig", errors="replace", newline="") as file:
-        for line, row in _rows(path, file):
-            try:
-                _add(row, timeline)
-            except ValueError as error:
-                raise ProfileError(f"{path}, line {line}: {error}") from None
-
-
-def _add(row: dict[str, str], timeline: Timeline) -> None:
-    start, end = _number(row, _START), _number(row, _END)
-    if end < start:
-        raise ValueError(f"{_END} {end} is before {_START} {start}")
-    link = (_number(row, "Correlation_Id") or None) if "Correlation_Id" in row else None
-    if "Kernel_Name" in row:
-        timeline.kernels.append(Kernel(row["Kernel_Name"].removesuffix(".kd"), end - start, link))
-    elif "Direction" in row:
-        timeline.copies.append(Copy(end - start, link, None, False))
-    elif row["Domain"].upper().startswith("HIP"):
-        timeline.calls.append(Call(row["Function"], start, end, _number(row, "Thread_Id"), link))
-    elif row["Domain"].upper().startswith("MARKER") and end > start:  # A mark has no length.
-        timeline.add_range(row["Function"], start, end, _number(row, "Thread_Id"))
-
-
-def _number(row: dict[str, str], column: str) -> int:
-    if match := _WHOLE_NUMBER.fullmatch(row[column]):
-        return int(match[1])
-    raise ValueError(f"{column} is {row[column]!r:.40}, not a whole number; use the file as rocprofv3 wrote it")
-
-
-def _rows(path: Path, file: TextIO) -> Iterator[tuple[int, dict[str, str]]]:
-    header_line, delimiter, header = _find_header(path, file)
-    keys = [_key(cell) for cell in header]
-    places = {name: keys.index(_key(name)) for name in _COLUMNS if _key(name) in keys}
-    _check_columns(path, keys, places)
-    width = max(place for place, key in enumerate(keys) if key) + 1
-    reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
-    try:
-        for cells in reader:
-            line = header_line + reader.line_num
-            if not "".join(cells).strip(" \t\x1a") or _key(cells[min(places[_START], len(cells) - 1)]) == _key(_START):
-                continue  # an empty row, or the header again
-            if len(cells) < width or "".join(cells[len(keys) :]).strip():
-                raise ProfileError(f"{path}, line {line}: the row has {len(cells)} cells, but the header has {width}")
-            yield line, {name: cells[place].strip() for name, place in places.items()}
-    except csv.Error as error:
-        raise ProfileError(f"{path}, line {header_line + reader.line_num}: {error}") from None
-
-
-def _check_columns(path: Path, keys: list[str], places: dict[str, int]) -> None:
-    if "countername" in keys:
-        raise NotAProfile(f"{path} holds counters, not a trace; run rocprofv3 with --kernel-trace")
-    if twice := [name for name in places if keys.count(_key(name)) > 1]:
-        raise ProfileError(f"{path} has two columns named {twice[0]}")
-    if not places.keys() & {"Kernel_Name", "Direction", "Function"}:
-        raise NotAProfile(
-            f"{path} is no kernel, copy, HIP or marker trace: it has no Kernel_Name, Direction or Function"
-        )
-    for name in (_END, "Domain", "Thread_Id") if "Function" in places else (_END,):
-        if name not in places:
-            raise ProfileError(f"{path} has no column {name}")
-
-
-def _find_header(path: Path, file: TextIO) -> tuple[int, str, list[str]]:
-    for number, line in enumerate(islice(iter(lambda: file.readline(1 << 16), ""), _HEADER_LINES), 1):
-        for delimiter in ",;\t|":
-            cells = line.split(delimiter)
-            if _key(_START) in map(_key, cells):
-                return number, delimiter, cells
-    raise NotAProfile(f"{path} is not an nsys SQLite export, a torch trace or a rocprofv3 CSV with a {_START} column")
-
-
-def _key(name: str) -> str:
-    return re.sub(r"[\W_]+", "", name).lower()
+def add_kernel(timeline: Timeline, name: str, start: int, end: int, link: Hashable) -> None:
+    timeline.kernels.append(Kernel(name.removesuffix(".kd"), start, end, link or None))
