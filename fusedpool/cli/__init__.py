@@ -8,6 +8,7 @@ from typing import Any
 import typer
 
 from fusedpool import BackendError
+from fusedpool.cli._machine import describe_failure, drop_unwritable_output
 from fusedpool.cli._terminal import InputError, print_error, warn
 from fusedpool.cli.bench import bench
 from fusedpool.cli.doctor import doctor
@@ -37,8 +38,22 @@ def _root() -> None:
 
 
 def main(args: Sequence[str] | None = None) -> int:
-    """Run the command line and return its exit status: 0, 1 for a failed check, 2 for bad input."""
-    args = sys.argv[1:] if args is None else args
+    """Run the command line and return its exit status: 0, 1 for a failed check, 2 if it cannot be done."""
+    streams = sys.stdout, sys.stderr  # After a closed pipe, typer puts wrappers in their place.
+    try:
+        status = _run(sys.argv[1:] if args is None else args)
+        if sys.stdout:
+            sys.stdout.flush()  # A short output meets a full disk only here.
+    except (Exception, SystemExit) as error:
+        if (failure := describe_failure(error)) is None:
+            raise
+        print_error(failure)
+        status = 2
+    drop_unwritable_output(*streams)
+    return status
+
+
+def _run(args: Sequence[str]) -> int:
     with warnings.catch_warnings():
         warnings.showwarning = lambda message, *_, **__: warn(str(message))
         try:

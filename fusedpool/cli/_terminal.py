@@ -3,7 +3,7 @@
 import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from enum import Enum
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -67,8 +67,9 @@ def warn(message: str) -> None:
 
 
 def _print_notice(message: str) -> None:
-    # Not through rich, which wraps.
-    print(printable(" ".join(part.strip() for part in message.splitlines())), file=sys.stderr)
+    # Not through rich, which wraps. If standard error is full or closed, the exit status still tells.
+    with suppress(OSError):
+        print(printable(" ".join(part.strip() for part in message.splitlines())), file=sys.stderr)
 
 
 def printable(text: str) -> str:

@@ -21,7 +21,7 @@ class TimeUnit(Choice):
 
 
 TraceArgument = Annotated[
-    str | None, typer.Argument(metavar="TRACE", help="Azure, BurstGPT or Mooncake trace; - for standard input.")
+    str | None, typer.Argument(metavar="TRACE", help="A request log, or a folder of SGLang's; - for standard input.")
 ]
 BurstOption = Annotated[
     str | None, Option("--burst", metavar="NxINxOUT", help="Instead of a trace: N requests that arrive at once.")
@@ -37,7 +37,7 @@ def load_traffic(
     path: str | None, burst_shape: str | None, limit: int | None, time_unit: TimeUnit | None, block_tokens: int | None
 ) -> Trace:
     if path is not None and burst_shape is None:
-        return read_trace(path, limit=limit, time_unit=time_unit)
+        return read_trace(path, limit=limit, time_unit=time_unit, block_tokens=block_tokens)
     if burst_shape is not None and path is None:
         return burst(burst_shape, limit=limit)
     if path is None:

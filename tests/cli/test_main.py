@@ -1,11 +1,14 @@
+import errno
 import io
+import os
 import subprocess
 import sys
 
 import pytest
+import torch
 import typer
 
-from fusedpool.cli import app
+from fusedpool.cli import app, main
 from fusedpool.cli._terminal import progress
 
 
@@ -57,3 +60,63 @@ def test_progress_is_drawn_only_at_a_terminal(monkeypatch, at_terminal):
     with progress("working", 7) as on_progress:
         on_progress(3)
     assert "3/7" in stream.getvalue() if at_terminal else stream.getvalue() == ""
+
+
+def unwritable(kind):
+    if kind == "full disk":
+        return os.open("/dev/full", os.O_WRONLY)
+    reading, writing = os.pipe()
+    os.close(reading)
+    return writing
+
+
+FAILURES = {"full disk": "No space left on device", "closed pipe": "the pipe was closed"}
+needs_dev_full = pytest.mark.skipif(not os.path.exists("/dev/full"), reason="there is no /dev/full")
+
+
+@needs_dev_full
+@pytest.mark.parametrize("kind", FAILURES)
+@pytest.mark.parametrize("words", ["--help", "replay --burst 1x4x2", "replay --burst 1x4x2 --json"])
+def test_output_that_cannot_be_written_is_one_line_and_status_2(capsys, kind, words):
+    # Closing the stream flushes it, as Python does when it exits.
+    with open(unwritable(kind), "w") as out, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "stdout", out)
+        patch.setattr(sys, "stderr", sys.stderr)  # typer replaces it
+        status = main(words.split())
+    err = capsys.readouterr().err
+    assert (status, err.count("\n")) == (2, 1) and FAILURES[kind] in err
+
+
+@needs_dev_full
+def test_a_warning_that_cannot_be_written_does_not_lose_the_result(capsys):
+    with open(unwritable("full disk"), "w", buffering=1) as err, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sys, "stderr", err)
+        status = main(["replay", "--burst", "1x4x2", "--window", "8", "--json"])
+    assert status == 0 and capsys.readouterr().out.startswith("{")
+
+
+def fail(error):
+    raise error
+
+
+@pytest.mark.parametrize(
+    ("work", "message"),
+    [
+        (lambda: bytearray(1 << 60), "out of memory"),
+        (lambda: torch.empty(1 << 60, dtype=torch.uint8), "out of memory"),
+        (lambda: fail(torch.OutOfMemoryError("Tried to allocate 2 GiB.\nSee the documentation")), "allocate 2 GiB"),
+        (lambda: fail(OSError(errno.ENOSPC, "No space left on device", "job")), "job: No space left on device"),
+    ],
+)
+def test_a_lack_of_memory_or_disk_in_any_command_is_one_line_and_status_2(run, monkeypatch, work, message):
+    monkeypatch.setattr(app, "registered_commands", [])
+    app.command("work")(work)
+    status, _, err = run("work")
+    assert (status, err.count("\n")) == (2, 1) and message in err
+
+
+def test_a_bug_keeps_its_traceback(run, monkeypatch):
+    monkeypatch.setattr(app, "registered_commands", [])
+    app.command("work")(lambda: fail(RuntimeError("shapes differ")))
+    with pytest.raises(RuntimeError, match="shapes differ"):
+        run("work")

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fusedpool.replay.trace import ReplayError, burst
-from fusedpool.replay.traces import reader
+from fusedpool.replay.traces import lines, reader, records
 from fusedpool.replay.traces.reader import read_trace
 
 HEADER = "TIMESTAMP,ContextTokens,GeneratedTokens\n"
@@ -28,7 +28,7 @@ def epoch(per_second):
     return table(HEADER, "{t},{i},{o}", lambda t: int((1_709_283_600 + t) * 2) * per_second // 2)
 
 
-JSONL = table("", '{{"timestamp": {t}, "input_length": {i}, "output_length": {o}, "hash_ids": [1]}}', lambda t: t * 1e3)
+JSONL = table("", '{{"timestamp": {t}, "input_length": {i}, "output_length": {o}, "hash_ids": []}}', lambda t: t * 1e3)
 SAVED_AS = {
     "clean": CLEAN,
     "semicolons": CLEAN.replace(",", ";"),
@@ -58,6 +58,11 @@ SAVED_AS = {
         "Timestamp,Model,Request tokens,Response tokens,Total tokens,Log Type", "{t},GPT-4,{i},{o},1,API"
     ),
     "extra and reordered": table("note,Response tokens,timestamp,Request tokens", '"a,\nb",{o},{t},{i}'),
+    "vidur": table("arrived_at,num_prefill_tokens,num_decode_tokens", "{t},{i},{o}"),
+    "llmservingsim": table(
+        "", '{{"input_toks": {i}, "output_toks": {o}, "arrival_time_ns": {t}}}', lambda t: int((t + 2) * 1e9)
+    ),
+    "indented json": table("", '{{\n  "arrival_time_s": {t},\n  "prompt_len": {i},\n  "output_len": {o}\n}}'),
     "gzip": gzip.compress(CLEAN.encode("utf-8-sig")),
     "jsonl": JSONL,
     "jsonl upper case, gzip": gzip.compress(JSONL.upper().replace("\n", "\r\n\r\n").encode()),
@@ -130,9 +135,11 @@ def test_a_time_unit_that_the_format_does_not_give_is_warned_of_and_can_be_set(r
         (CLEAN.replace("TIMESTAMP", "TIMESTAMP,input_length"), "line 1: both 'input_length' and 'ContextTokens'"),
         (JSONL + '{"timestamp": 1, "input_length": 5}', "line 5: missing the output length"),
         (JSONL + '{"timestamp": 1, "input_length": true, "output_length": 1}', "line 5: input_length 'True'"),
-        (JSONL.replace("[1]", "7"), "line 2: hash_ids is not a list of numbers or strings"),
-        (JSONL.replace("[1]", "[[1]]"), "line 2: hash_ids is not a list"),
+        (JSONL.replace("[]", "7"), "line 2: hash_ids is not a list of numbers or strings"),
+        (JSONL.replace("[]", "[[1]]"), "line 2: hash_ids is not a list"),
         (JSONL + '{"timestamp": 1, "inp', "line 5: expected one JSON object"),
+        ('{"arrival_time_ns": 1, "sub_requests": []}', "line 1: sub_requests have no arrival times"),
+        (JSONL + SAVED_AS["llmservingsim"], "line 6: arrival_time_ns is not in the unit of timestamp above"),
         (JSONL + "[" * 100_000, "line 5: expected one JSON object"),
         (json.dumps([{"timestamp": 1}], indent=1), "line 1: this is a JSON array"),
         (gzip.compress(CLEAN.encode())[:-12], "gzip data is damaged or cut short"),
@@ -148,11 +155,29 @@ def test_a_bad_file_is_refused_with_its_line_and_cause(read, content, message):
 
 
 def test_an_endless_line_is_refused_after_reading_little_of_it(monkeypatch):
-    endless = io.BytesIO(b"9" * (8 * reader.MAX_LINE_CHARS))
+    endless = io.BytesIO(b"9" * (8 * lines.MAX_LINE_CHARS))
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(endless))
     with pytest.raises(ReplayError, match="standard input, line 1: the line is over the limit"):
         read_trace("-")
-    assert endless.tell() < 2 * reader.MAX_LINE_CHARS
+    assert endless.tell() < 2 * lines.MAX_LINE_CHARS
+
+
+@pytest.mark.parametrize("start", ['{"a": "', "{\n"])
+def test_an_endless_json_object_is_refused_at_its_own_limit(read, monkeypatch, start):
+    for module in (lines, records):
+        monkeypatch.setattr(module, "MAX_JSON_CHARS", 2 << 20)
+    with pytest.raises(ReplayError, match="over the limit of 2,097,152 characters"):
+        read(start + ("9" * 1023 + start[-1]) * 4096)
+
+
+def test_a_json_line_may_hold_a_long_prompt(read):
+    assert read(JSONL.replace('"hash_ids"', f'"text": "{"word " * 300_000}", "hash_ids"')) == REQUESTS
+
+
+def test_a_closed_standard_input_is_refused(monkeypatch):
+    monkeypatch.setattr(sys, "stdin", None)
+    with pytest.raises(ReplayError, match="cannot read standard input: it is closed"):
+        read_trace("-")
 
 
 def test_reading_stops_at_the_limit_on_requests(read, monkeypatch):
@@ -227,7 +252,7 @@ def test_a_fuzzed_file_gives_a_valid_trace_or_a_one_line_error(tmp_path, seed):
 
 
 def test_a_prefix_id_covers_whole_blocks_and_all_that_comes_before(tmp_path):
-    rows = [(2, 1024, [9, 2]), (0, 1100, [1, 2, 3]), (1, 2000, ["1", 2]), (3, 2000, None)]
+    rows = [(2000, 1024, [9, 2]), (0, 1100, [1, 2, 3]), (1000, 1024, ["1", 2]), (3000, 2000, None)]
     lines = [json.dumps({"timestamp": t, "input_length": n, "output_length": 1, "Hash_IDs": h}) for t, n, h in rows]
     (tmp_path / "trace").write_text("\n".join(lines))
     first, same, other, unnamed = (ids.tolist() for ids in read_trace(str(tmp_path / "trace")).prefixes)

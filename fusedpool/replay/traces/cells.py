@@ -1,13 +1,15 @@
 """Token counts, timestamps and hash ids, as programs and spreadsheets spell them.
 
-Each parser raises `ValueError` with the end of a sentence that begins with the column and its value.
+A cell's parser raises `ValueError` with the end of a sentence that begins with the column and its value.
 """
 
 import hashlib
 import math
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import datetime, timezone
+from typing import TypeVar
 
 import numpy as np
 
@@ -19,6 +21,17 @@ _NUMBER = re.compile(r"[+-]?(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:[eE][+-]?\d+)?")
 _YEAR_FIRST = re.compile(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:[ T]+(\d\d?)(:.*?))?\s*(?:UTC|GMT)?")
 _NO_PREFIXES = np.zeros(0, np.int64)
 _AMBIGUOUS = "could have a decimal mark or a thousands separator; write numbers like 4000 or 12.345"
+
+_Value = TypeVar("_Value")
+
+
+def parse_cell(parser: Callable[[str, str | None], _Value], name: str, cell: str, decimal: str | None) -> _Value:
+    """What `parser` makes of a cell of the column `name`, or the whole sentence that says why it cannot."""
+    try:
+        return parser(cell, decimal)
+    except ValueError as error:
+        shown = f" {cell[:40]!r}{'...' * (len(cell) > 40)}" if cell else ""
+        raise ValueError(f"{name}{shown} {error}") from None
 
 
 def parse_tokens(cell: str, decimal: str | None) -> int:
@@ -55,15 +68,15 @@ def parse_time(cell: str, decimal: str | None) -> tuple[float, bool]:
     return (moment if moment.tzinfo else moment.replace(tzinfo=timezone.utc)).timestamp(), True
 
 
-def parse_prefixes(hash_ids: object, prompt: int) -> Ints:
+def parse_prefixes(hash_ids: object, prompt: int, block_tokens: int = BLOCK_TOKENS) -> Ints:
     """An id for each prefix of whole blocks. It covers all earlier blocks too, which a file's own ids need not."""
     if hash_ids is None:
         return _NO_PREFIXES
     # Numbers arrive as their text.
     if not isinstance(hash_ids, list) or not all(isinstance(block, str) for block in hash_ids):
-        raise ValueError("is not a list of numbers or strings")
+        raise ValueError("hash_ids is not a list of numbers or strings")
     digest, ids = hashlib.blake2b(digest_size=8), []
-    for block in hash_ids[: prompt // BLOCK_TOKENS]:
+    for block in hash_ids[: prompt // block_tokens]:
         digest.update(repr(block).encode())
         ids.append(digest.digest())
     return np.frombuffer(b"".join(ids), np.int64)

@@ -1,31 +1,17 @@
-"""One JSON object a line."""
+"""JSON objects that are a table's rows: Mooncake's, Bailian's and their like."""
 
-import json
 from collections.abc import Iterator
-from functools import lru_cache
 
-from fusedpool.replay.traces.columns import Row, find_columns, key_of
-
-
-def json_rows(lines: Iterator[str]) -> Iterator[Row]:
-    for line in lines:
-        line = line.strip()
-        if not line or line.startswith(("#", "//")):
-            continue
-        try:
-            record = json.loads(line.rstrip(","), parse_int=str, parse_float=str)
-        except (ValueError, RecursionError) as error:
-            raise ValueError(
-                f"expected one JSON object a line ({getattr(error, 'msg', 'nested too deeply')})"
-            ) from None
-        if not isinstance(record, dict):
-            raise ValueError("expected one JSON object a line")
-        keys = tuple(record)
-        names = [keys[index] for index in find_columns(keys)]
-        cells = ["" if record[name] is None else str(record[name]).strip() for name in names]
-        yield Row(names, cells, ".", record.get(_hash_column(keys)))
+from fusedpool.replay.traces.columns import Row, find_columns
+from fusedpool.replay.traces.records import Record, cell_of
 
 
-@lru_cache(maxsize=16)
-def _hash_column(names: tuple[str, ...]) -> str | None:
-    return next((name for name in names if key_of(name) == "hashids"), None)
+def json_rows(records: Iterator[Record]) -> Iterator[Row]:
+    for record in records:
+        if "sub_requests" in record:
+            raise ValueError("sub_requests have no arrival times; give each request a line and a time of its own")
+        layout, required, caps, hash_ids = find_columns(tuple(record))
+        values = list(record.values())
+        cap = next((cell_of(values[index]) for index in caps if values[index] is not None), "")
+        cells = [cell_of(values[index]) for index in required]
+        yield Row(layout, cells, cap=cap, hash_ids=None if hash_ids is None else values[hash_ids])

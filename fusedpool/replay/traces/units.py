@@ -1,0 +1,37 @@
+"""The unit of timestamps that are plain numbers."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fusedpool.replay.traces.columns import Layout, Notes
+
+SECONDS_PER_UNIT = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
+
+_UNIX_TIMES = 9e8, 4.2e9  # 1998 to 2103
+# Requests a second. Mooncake's conversation trace has 3.4, and seconds that are taken for ms give 1,000 times too many.
+_HIGH_RATE = 50
+
+
+def infer_unit(times: NDArray[np.float64], layout: Layout, notes: Notes) -> str:
+    """From the column's name, the times' size, or the trace that has such columns. What is a guess gets a note."""
+    if layout.unit:
+        return layout.unit
+    first, last = float(times.min()), float(times.max())
+    for unit, seconds in SECONDS_PER_UNIT.items():
+        if _UNIX_TIMES[0] <= first * seconds and last * seconds <= _UNIX_TIMES[1]:
+            return unit
+    # Many traces borrow Mooncake's names, and not all its unit. Its own times are whole ms; Bailian's have fractions.
+    has_fractions = bool((times % 1).any())
+    too_fast_for_ms = (len(times) - 1) > _HIGH_RATE * (last - first) * 1e-3
+    match layout.source:
+        case "Mooncake":
+            unit = "s" if has_fractions and too_fast_for_ms else "ms"
+            is_sure = not has_fractions and not too_fast_for_ms
+        case "Bailian":
+            unit, is_sure = "s", has_fractions or too_fast_for_ms
+        case source:
+            unit, is_sure = "s", source is not None
+    if not is_sure and last > first:
+        name, span = "seconds" if unit == "s" else "milliseconds", (last - first) * SECONDS_PER_UNIT[unit]
+        notes[f"reading timestamps as {name}, so arrivals span {span:,.6g} s; if they are not, pass --time-unit"] += 1
+    return unit
