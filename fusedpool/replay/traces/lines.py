@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from fusedpool.replay.trace import MAX_REQUESTS, ReplayError
+from fusedpool.replay.trace import MAX_REQUESTS
 
 MAX_LINE_CHARS = 1 << 20
 MAX_JSON_CHARS = 1 << 28  # An object may hold a whole prompt, or a whole benchmark run.
@@ -35,7 +35,7 @@ class Lines:
             return
         # SGLang starts a new file every hour.
         if not (files := sorted(file for file in Path(self._path).glob("[!.]*.log*") if file.is_file())):
-            raise ReplayError("this folder has no *.log files; name the trace itself")
+            raise OSError("it is a folder with no *.log files")
         for file in files:
             self.name, self.number = str(file), 0
             yield from self._read(self.name)
