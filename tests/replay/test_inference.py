@@ -80,6 +80,12 @@ def test_a_unit_in_doubt_is_named_with_the_option_that_sets_it(read, rows, unit,
     assert read(rows, time_unit="ns").arrivals[-1] <= 30
 
 
+def test_the_day_numbers_of_a_spreadsheet_are_pointed_out(read):
+    with pytest.warns(UserWarning) as caught:
+        read("timestamp,prompt_len,output_len\n45352.375,1,1\n45352.5,1,1\n")
+    assert "spreadsheet's day numbers" in str(caught[-1].message)
+
+
 def test_a_second_column_that_could_be_the_arrival_is_named(read):
     with pytest.warns(UserWarning, match="from timestamp, not from request_received_ts"):
         assert read(timed(0, 2000, request_received_ts=1)).arrivals[-1] == 2

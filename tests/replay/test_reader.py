@@ -46,6 +46,9 @@ SAVED_AS = {
     "joined files": HEADER + ROWS[0] + "\ufeff" + HEADER + "".join(ROWS[1:]),
     "iso with zones": CLEAN.replace(" 09:01:00", "T10:01:00+01:00").replace(" 09:00:01.5000000", "T09:00:01.5Z"),
     "spaced zones": CLEAN.replace(" 09:01:00", " 10:01:00 +0100").replace("01.5000000", "01.5 UTC"),
+    "named months": CLEAN.replace("2024-03-01 09:01:00", '"Fri, 1 Mar 2024 10:01:00 +0100"').replace(
+        "2024-03-01 09:00:01.5000000", "March 1 2024 9:00:01.5 AM"
+    ),
     "slashed dates": CLEAN.replace("2024-03-01 09", "2024/3/1 9"),
     "thousands": CLEAN.replace("1200", '"1,200"'),
     "european": CLEAN.replace(",", ";").replace("1200", "1.200").replace(";64", ";64,0"),
@@ -128,6 +131,8 @@ def test_a_time_unit_that_the_format_does_not_give_is_warned_of_and_can_be_set(r
         (CLEAN + "2024-03-01,1,200,5\n", "line 5: the row has 4 cells"),
         (CLEAN + '2024-03-01,5,"1\n', "line 5: unexpected end"),
         (CLEAN + "01/02/2024,5,1\n", "line 5: TIMESTAMP '01/02/2024' is neither .* ISO 8601"),
+        (CLEAN + "1 Mar 2024 09:00 IST,5,1\n", "line 5: TIMESTAMP '1 Mar 2024 09:00 IST' is neither"),
+        (CLEAN + "1 Mon 2024,5,1\n", "line 5: TIMESTAMP '1 Mon 2024' is neither"),
         (CLEAN + "nan,5,1\n", "line 5: TIMESTAMP 'nan'"),
         (CLEAN + "17,5,1\n", "line 5: TIMESTAMP mixes dates and plain numbers"),
         (CLEAN.replace(",", ";") + "2024-03-01;4.000;1\n", "line 5: .* or a thousands separator"),

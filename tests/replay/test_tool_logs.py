@@ -218,6 +218,7 @@ def test_aiperf_records_give_the_profiled_requests_as_the_server_counted_them(re
     ("content", "message"),
     [
         ({"completed": 2, "total_input_tokens": 1000}, "has totals, but no requests .* --save-detailed"),
+        (metric({}) | {"request_parameters": "{"}, "line 1: request_parameters is missing, or is not"),
         (VLLM | {"start_times": [1.0]}, "start_times is not a list of 3 values"),
         (VLLM | {"errors": ["x"] * 3}, "holds no requests; left out 3 requests that failed"),
         (json.dumps({"aiperf_version": "0.13.0", "request_count": {"avg": 3}}, indent=2), "only profile_export.jsonl"),

@@ -19,6 +19,11 @@ _SPACERS = " '_\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}\N{RIGHT
 _GROUPED = re.compile(rf"[1-9]\d{{0,2}}([.,{_SPACERS}])\d{{3}}(?:\1\d{{3}})*(?:(?!\1)[.,](\d+))?")
 _NUMBER = re.compile(r"[+-]?(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:[eE][+-]?\d+)?")
 _YEAR_FIRST = re.compile(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:[ T]+(\d\d?)(:.*?))?\s*(?:UTC|GMT)?")
+_MONTH = "(?:JAN|FEB|MAR|APR|MAY|JUN|JUL|AUG|SEP|OCT|NOV|DEC)[A-Z]{0,6}"
+_NAMED_MONTH = re.compile(
+    rf"(?:[A-Z]+DAY,? |(?:MON|TUE|WED|THU|FRI|SAT|SUN),? )?(?:\d\d?[ -]{_MONTH}|{_MONTH} \d\d?),?[ -]\d{{4}}"
+    r"(?:,? \d\d?:[\d:.]{2,16}(?: ?[AP]M)?(?: (?:UTC|GMT|[+-][01]\d:?[0-5]\d))?)?"
+)
 _NO_PREFIXES = np.zeros(0, np.int64)
 _AMBIGUOUS = "could have a decimal mark or a thousands separator; write numbers like 4000 or 12.345"
 
@@ -85,14 +90,14 @@ def parse_prefixes(hash_ids: object, prompt: int, block_tokens: int = BLOCK_TOKE
 def _parse_date(cell: str) -> datetime:
     with suppress(ValueError):
         return datetime.fromisoformat(cell)  # many times faster, but before Python 3.11 it knows few spellings
-    from dateutil.parser import isoparse  # type: ignore[import-untyped, unused-ignore]
+    from dateutil.parser import isoparse, parse  # type: ignore[import-untyped, unused-ignore]
 
-    # Only dates that start with the year: 01/02/2024 means different days in different countries.
+    # Only dates that start with the year, or name the month: 01/02/2024 means different days in different countries.
     if match := _YEAR_FIRST.fullmatch(cell.upper()) if len(cell) < 64 else None:
         year, month, day, hour, rest = match.groups("")
         cell = f"{year}-{month:0>2}-{day:0>2}T{hour:0>2}{rest.replace(' ', '')}"
     try:
-        moment: datetime = isoparse(cell)
+        moment: datetime = parse(cell.upper()) if _NAMED_MONTH.fullmatch(cell.upper()) else isoparse(cell)
     except (ValueError, OverflowError):
         raise ValueError("is neither a number nor an ISO 8601 time such as 2023-11-16 18:17:03.98") from None
     return moment

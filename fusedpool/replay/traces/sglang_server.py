@@ -16,7 +16,7 @@ from fusedpool.replay.traces.records import Record, cell_of, decode, part
 EVENT = re.compile(r'(?:(?!obj=)[^{]){0,256}(?=\{"timestamp": ?"[^"]*", ?"event": ?"(?:request|scheduler)\.)')
 SERVER_LINE = re.compile(r"\[\d{4}-\d\d-\d\d \d\d:\d\d:\d\d[^]]*\] ")
 
-_LAYOUT = Layout(("arrival", "prompt_tokens", "completion_tokens"), "s")
+_LAYOUT = Layout(("arrival", "prompt_tokens", "completion_tokens"))
 _DEFAULT_CAP = "128"  # SamplingParams.max_new_tokens
 _ZONE_STEP = 900  # seconds; every time zone is a whole number of these from UTC
 
@@ -28,9 +28,10 @@ def is_metrics(record: Record) -> bool:
 def metrics_rows(records: Iterator[Record], notes: Notes) -> Iterator[Row]:
     requests = _Requests(notes)
     for meta in records:
-        if not isinstance(parameters := meta.get("request_parameters"), str):
-            raise ValueError("request_parameters is missing, or is not the text that SGLang writes")
-        request = decode(parameters)
+        try:
+            request = decode(cell_of(meta.get("request_parameters")))
+        except ValueError:
+            raise ValueError("request_parameters is missing, or is not the JSON text that SGLang writes") from None
         if requests.ran(request, meta):
             if (arrival := _unix_arrival(request, meta)) is None:
                 raise ValueError(

@@ -8,6 +8,7 @@ from fusedpool.replay.traces.columns import Layout, Notes
 SECONDS_PER_UNIT = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 
 _UNIX_TIMES = 9e8, 4.2e9  # 1998 to 2103
+_DAY_NUMBERS = 43831, 51136  # 2020 to 2040, as spreadsheets count days
 # Requests a second. Mooncake's conversation trace has 3.4, and seconds that are taken for ms give 1,000 times too many.
 _HIGH_RATE = 50
 
@@ -34,4 +35,6 @@ def infer_unit(times: NDArray[np.float64], layout: Layout, notes: Notes) -> str:
     if not is_sure and last > first:
         name, span = "seconds" if unit == "s" else "milliseconds", (last - first) * SECONDS_PER_UNIT[unit]
         notes[f"reading timestamps as {name}, so arrivals span {span:,.6g} s; if they are not, pass --time-unit"] += 1
+        if has_fractions and _DAY_NUMBERS[0] <= first and last <= _DAY_NUMBERS[1]:
+            notes["if the timestamps are a spreadsheet's day numbers, save them as dates like 2024-03-01 09:00:00"] += 1
     return unit
