@@ -19,7 +19,6 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
-import tomllib
 import typer
 
 import fusedpool
@@ -28,6 +27,7 @@ from fusedpool.bench.scheduler import job, runs
 from fusedpool.sglang import status
 from tests.profiles import samples
 from tests.rig import tools
+from tests.rig.project import PROJECT
 
 RELEASED = Path(__file__).with_name("released.json")
 VARIABLE = re.compile(r'"(FUSEDPOOL_(?!BENCH_REPORT)\w+|XDG_CACHE_HOME|ROCM_PATH|CUDA_HOME)"')
@@ -82,10 +82,9 @@ def survey_names():
 
 
 def survey_environment():
-    project = tomllib.loads((tools.ROOT / "pyproject.toml").read_text())["project"]
-    groups = {"console_scripts": project["scripts"], **project["entry-points"]}
+    groups = {"console_scripts": PROJECT["scripts"], **PROJECT["entry-points"]}
     yield "entry points", [f"{group}: {name}" for group, entries in groups.items() for name in entries]
-    yield "extras", list(project["optional-dependencies"])
+    yield "extras", list(PROJECT["optional-dependencies"])
     source = "".join(path.read_text() for path in Path(fusedpool.__file__).parent.rglob("*.py"))
     yield "variables", sorted(set(VARIABLE.findall(source)))
 
@@ -98,7 +97,7 @@ def survey_commands(command=None, path="fusedpool"):
     for place, parameter in enumerate(command.params):
         # From the function's own hints, since typer's releases describe types in different ways.
         hint = typing.get_type_hints(inspect.unwrap(command.callback))[parameter.name]
-        enums = [kind for kind in typing.get_args(hint) or [hint] if isinstance(kind, enum.EnumType)]
+        enums = [kind for kind in typing.get_args(hint) or [hint] if isinstance(kind, enum.EnumMeta)]
         is_option = parameter.param_type_name == "option"
         takes = "no value" if getattr(parameter, "is_flag", False) else "a value"
         facts = [f"takes {takes}", f"default {getattr(parameter.default, 'value', parameter.default)!r}"]

@@ -32,7 +32,8 @@ def load_sglang() -> SimpleNamespace:
     if reason := status.untested(version):  # The benchmark follows the same scheduler as the plugin.
         raise StockUnavailable(reason)
     try:
-        with warnings.catch_warnings(action="ignore"), redirect_stdout(sys.stderr):
+        with warnings.catch_warnings(), redirect_stdout(sys.stderr):
+            warnings.simplefilter("ignore")
             from sglang.srt.mem_cache import allocation
             from sglang.srt.mem_cache.allocator.mamba import MambaSlotAllocator
             from sglang.srt.mem_cache.allocator.paged import PagedTokenToKVPoolAllocator

@@ -30,7 +30,7 @@ class Transition(NamedTuple):
 
     def moved(self, rows: bytes) -> int:
         """How many slots rows with these bits take or free."""
-        return int.from_bytes(rows.translate(self.changed)).bit_count()
+        return int.from_bytes(rows.translate(self.changed), "little").bit_count()
 
 
 def _tabulate(rule: Callable[[int], int]) -> Transition:

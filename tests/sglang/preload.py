@@ -12,7 +12,8 @@ from tests.sglang.forked import ENVIRONMENT
 os.environ.update(ENVIRONMENT)  # before torch is imported
 importlib.import_module("tests.sglang.stand_ins").install_kernels()
 logging.disable(logging.WARNING)  # of each model that cannot run on a CPU
-with warnings.catch_warnings(action="ignore"):
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")
     for module in ("entrypoints.engine", "managers.scheduler"):
         importlib.import_module(f"sglang.srt.{module}")
     importlib.import_module("sglang.srt.models.registry").ModelRegistry.get_supported_archs()

@@ -2,10 +2,9 @@ import subprocess
 import sys
 
 import pytest
-import tomllib
 
 from fusedpool.sglang import status
-from tests.rig.tools import ROOT
+from tests.rig.project import PROJECT
 
 
 @pytest.mark.parametrize(
@@ -27,7 +26,6 @@ def test_the_status_names_what_would_keep_the_plugin_out(version, entry_points, 
 
 
 def test_the_entry_point_loads_without_importing_sglang():
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    target = project["entry-points"][status.GROUP][status.NAME]
+    target = PROJECT["entry-points"][status.GROUP][status.NAME]
     script = f"import pkgutil, sys; assert callable(pkgutil.resolve_name({target!r})); print('sglang' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout == "False\n"

@@ -139,7 +139,8 @@ def test_fuzzed_tables_are_refused_in_one_line_or_give_a_sound_pool(tables):
         opened += 1
         if opened % 5 == 0:
             path.write_bytes(text)
-            with warnings.catch_warnings(action="ignore"):
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
                 pool = PagePool(40, 1)
             pool.free(pool.alloc(40))
             assert pool.fits(40)

@@ -22,7 +22,8 @@ CPU_TABLE, GPU_TABLE = (Path(__file__).with_name(f"format-1-{kind}.json") for ki
 
 
 def warned(*builders):
-    with warnings.catch_warnings(record=True, action="always") as caught:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
         pools = [build() for build in builders]
     (message,) = [str(warning.message) for warning in caught]
     assert "\n" not in message

@@ -71,7 +71,8 @@ def _end_with_caller() -> None:
 def _preload() -> None:
     no_kernels.install()
     logging.disable(logging.WARNING)  # of each model that cannot run on a CPU
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
         importlib.import_module("fusedpool.bench.scheduler.serving")
         importlib.import_module("sglang.srt.models.registry").ModelRegistry.get_supported_archs()
     logging.disable(logging.NOTSET)
