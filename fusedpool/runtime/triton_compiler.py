@@ -12,6 +12,7 @@ from triton.compiler import ASTSource
 
 from fusedpool.kernels.ops import OPERATIONS, Pointer, fields_of
 from fusedpool.runtime.device import BackendError, Device, GpuDevice, Kernel
+from fusedpool.runtime.triton_amd import AmdSource
 from fusedpool.tuning.settings import Setting
 
 _REGISTERS_PER_BLOCK = 1 << 16
@@ -28,7 +29,8 @@ def _signature(kind: Any) -> Any:
 def compile_for(target: Any, operation: str, setting: Setting) -> Any:
     """Compile for a `GPUTarget`. This needs no GPU."""
     signature = {name: _signature(kind) for name, kind in OPERATIONS[operation].parameters.items()}
-    source = ASTSource(kernel_of(operation), signature | {"BLOCK": "constexpr"}, {"BLOCK": setting.block})
+    source_class = AmdSource if target.backend == "hip" else ASTSource
+    source = source_class(kernel_of(operation), signature | {"BLOCK": "constexpr"}, {"BLOCK": setting.block})
     # These kernels have no floating point; naming the fusion setting only stills Triton 3.9's warning about it.
     options = {"num_warps": max(setting.threads // target.warp_size, 1), "num_stages": 1, "enable_fp_fusion": False}
     if target.backend == "cuda":
