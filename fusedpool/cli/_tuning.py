@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from fusedpool.autotune import search
+from fusedpool.autotune.summary import Change, Summary
 from fusedpool.cli._terminal import print_columns, print_json, print_lines
 from fusedpool.runtime.backends import tables_for, variants_for
 from fusedpool.runtime.device import Device
@@ -43,6 +45,41 @@ def print_tuned(key: Key, results: Sequence[search.Tuned], backend: str) -> None
             rows.append((tuned.operation, f"{outcome.size:,}", str(outcome.winner), *times, gain))
     _print_key(key)
     print_columns(rows, "<><>>>")
+
+
+def describe_summary(summary: Summary) -> dict[str, Any]:
+    changes = [
+        asdict(change)
+        | {"max_work": None if change.max_work == ANY_WORK else change.max_work}
+        | {"was": describe_setting(change.was), "now": describe_setting(change.now)}
+        for change in summary.changes
+    ]
+    return {"changes": changes, "mean_speedup": summary.mean_speedup and round(summary.mean_speedup, 3)}
+
+
+def print_summary(summary: Summary, num_operations: int, path: Path, seconds: float) -> None:
+    tuned = f"{num_operations} operation{'s' * (num_operations != 1)}"
+    if changes := summary.changes:
+        print_lines("", f"Changed {len({change.operation for change in changes})} of {tuned}:")
+        rows = [(f"  {c.operation}", _sizes(c), f"{c.was} -> {c.now}", _gain(c.speedup)) for c in changes]
+        print_columns(rows, "<<<>")
+    else:
+        print_lines("", f"Changed none of {tuned}.")
+    if (mean := summary.mean_speedup) is not None and mean > 1:
+        (operation, size), best = max(summary.speedups.items(), key=lambda item: item[1])
+        print_lines(
+            f"Gain per call over the defaults: {mean:.2f}x (geometric mean of {len(summary.speedups)} timed), "
+            f"and at most {best:.2f}x ({operation} at size {size:,})."
+        )
+    else:
+        print_lines("No gain: nothing was clearly faster than a working default.")
+    print_lines(f"Saved to {path} after {seconds:,.1f} s. A running server uses it once restarted.")
+
+
+def _sizes(change: Change) -> str:
+    if change.max_work == ANY_WORK:
+        return "any size" if change.min_work == 1 else f"sizes from {change.min_work:,}"
+    return f"sizes {change.min_work:,} to {change.max_work:,}"
 
 
 def print_in_use(device: Device, operations: Sequence[str], as_json: bool) -> None:

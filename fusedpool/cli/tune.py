@@ -12,6 +12,7 @@ import typer
 from typer import Option
 
 from fusedpool.autotune import search, store
+from fusedpool.autotune.summary import summarize
 from fusedpool.autotune.traffic import Traffic
 from fusedpool.autotune.workloads import sizes_for
 from fusedpool.cli._compile import choose_target, compile_candidates, report_resources
@@ -22,12 +23,11 @@ from fusedpool.cli._terminal import (
     open_device_option,
     print_error,
     print_json,
-    print_lines,
     progress,
     warn,
 )
 from fusedpool.cli._traffic import TimeUnit
-from fusedpool.cli._tuning import describe_tuned, print_in_use, print_tuned
+from fusedpool.cli._tuning import describe_summary, describe_tuned, print_in_use, print_summary, print_tuned
 from fusedpool.kernels.ops import OPERATIONS
 from fusedpool.profiles.timing import Effort
 from fusedpool.replay.config import Config
@@ -37,7 +37,7 @@ from fusedpool.replay.traces.reader import read_trace
 from fusedpool.runtime.backends import first_line, tables_for, variants_for
 from fusedpool.runtime.device import Device, GpuDevice, open_device
 from fusedpool.runtime.identity import key_of
-from fusedpool.tuning.lookup import Source
+from fusedpool.tuning.lookup import Source, choose
 
 _TRACE_REQUESTS, _QUICK_TRACE_REQUESTS = 2000, 200
 _TRACE_PAGE_SIZES = (1, 16)
@@ -105,7 +105,8 @@ def tune(
 
 def _tune(device: Device, sizes: Sizes, quick: bool, as_json: bool) -> None:
     started, variants, key = time.monotonic(), variants_for("auto", device), key_of(device)
-    table, _shipped = tables_for(device, variants)
+    table, _shipped = sources = tables_for(device, variants)
+    before = {operation: choose(sources, operation, variants).buckets for operation in sizes}
     try:
         store.check_writable(table.path, key)
         if table.problem is not None:
@@ -120,12 +121,15 @@ def _tune(device: Device, sizes: Sizes, quick: bool, as_json: bool) -> None:
         for setting, reason in tuned.dropped.items():
             warn(f"dropped {tuned.operation} with {setting}: it {reason}")
     seconds = round(time.monotonic() - started, 1)
+    backend = "auto" if len(variants) > 1 else variants[0]
+    summary = summarize(results, before, backend)
     if as_json:
         described = {tuned.operation: describe_tuned(tuned) for tuned in results}
-        print_json({"key": asdict(key), "table": str(table.path), "seconds": seconds, "operations": described})
+        about = {"key": asdict(key), "table": str(table.path), "seconds": seconds}
+        print_json({**about, "operations": described, "summary": describe_summary(summary)})
     else:
-        print_tuned(key, results, "auto" if len(variants) > 1 else variants[0])
-        print_lines("", f"wrote {table.path} in {seconds:,.1f} s")
+        print_tuned(key, results, backend)
+        print_summary(summary, len(results), table.path, seconds)
     if broken := [tuned.operation for tuned in results if tuned.broken_defaults]:
         print_error(f"the default kernels of {', '.join(broken)} fail on this device; run `fusedpool doctor`")
         raise typer.Exit(1)

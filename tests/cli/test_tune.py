@@ -46,6 +46,31 @@ def test_the_next_pool_launches_the_winner_at_the_sizes_where_it_won(run, monkey
 
 
 @pytest.mark.usefixtures("host_widths")
+def test_the_summary_gives_what_changed_since_the_last_run_the_gain_and_the_file(run, monkeypatch, table_path):
+    def closing_lines():
+        *lines, saved = run(f"{TUNE} --quick --op free --op alloc").out.split("\n\n")[-1].splitlines()
+        assert saved.startswith(f"Saved to {table_path} after")
+        return [" ".join(line.split()) for line in lines]
+
+    rig_clock(monkeypatch, lambda setting, size: 1.25 if (setting, size) == (SHORT, 1024) else 10)
+    gain = (
+        "Gain per call over the defaults: 2.00x (geometric mean of 6 timed), and at most 8.00x (alloc at size 1,024)."
+    )
+    changes = [f"{operation} sizes 257 to 4,096 cpu -> cpu 8.00x" for operation in ("alloc", "free")]
+    assert closing_lines() == ["Changed 2 of 2 operations:", *changes, gain]
+    assert closing_lines() == ["Changed none of 2 operations.", gain]
+
+    rig_clock(monkeypatch, lambda setting, size: 10)
+    summary = json.loads(run(f"{TUNE} --quick --op free --json").out)["summary"]
+    (change,) = summary["changes"]
+    assert (change["min_work"], change["max_work"]) == (257, 4096)
+    assert (change["was"]["block"], change["now"]["block"]) == (64, 256)
+    assert (change["speedup"], summary["mean_speedup"]) == (None, 1)
+    no_gain = "No gain: nothing was clearly faster than a working default."
+    assert closing_lines() == ["Changed 1 of 2 operations:", "alloc sizes 257 to 4,096 cpu -> cpu -", no_gain]
+
+
+@pytest.mark.usefixtures("host_widths")
 def test_a_wrong_candidate_is_reported_and_a_wrong_default_is_status_1(run, monkeypatch):
     rig_clock(monkeypatch, lambda setting, size: 10)
     plant(monkeypatch, "evict", SHORT, lambda kernel: lambda blocks, args: None)
