@@ -9,9 +9,11 @@ GPU := $(shell (nvidia-smi -L || test -e /dev/kfd) >/dev/null 2>&1 && echo yes)
 TORCH := $(if $(GPU),torch,torch==2.13.0)
 KERNEL_TOOLS := $(if $(GPU),,$(if $(filter Linux,$(shell uname)),triton==3.9.0 cupy-cuda13x==14.2.0 nvidia-cuda-nvrtc))
 CPP := $(shell find fusedpool -name "*.h" -o -name "*.cpp") fusedpool/kernels/ops.py setup.py
+TRITONS := 3.7.0 3.8.0
+TRITON_SAMPLE := tests/runtime/test_volatile.py -k "free_segments or track"
 BURST := --burst 256x4096x3072 --model swa --window 128 --page-size 256 --full-tokens 2000128 --window-tokens 230400
 
-.PHONY: help run test test-all test-slow test-triton-3.6 test-sglang test-install grid fingerprints soak tools lint format gpu-check bench bench-sglang
+.PHONY: help run test test-all test-slow test-triton-3.6 test-tritons test-stack test-sglang test-install grid fingerprints soak tools lint format gpu-check bench bench-sglang
 
 help: ## List these targets
 	@awk -F':.*## ' '/^[a-z0-9.-]+:.*## /{printf "  %-16s %s\n", $$1, $$2}' Makefile
@@ -23,13 +25,24 @@ run: $(VENV)/built ## Build, then replay a burst with and without the decode res
 test: $(VENV)/dev ## Run the quick tests
 	$(BIN)/pytest -q -n $(JOBS) -m "not slow and not sglang and not install" $(ARGS)
 
-test-all: test test-slow test-triton-3.6 test-sglang test-install ## Run every test
+test-all: test test-slow test-triton-3.6 test-tritons test-sglang test-install ## Run every test
 
 test-slow: $(VENV)/dev ## Run the compilers, sanitizers and long runs; those whose compiler is missing skip
 	$(BIN)/pytest -q -n $(JOBS) -m "slow and not sglang" $(ARGS)
 
 test-triton-3.6: $(VENV)/dev .cache/triton-3.6.0 ## Run the Triton tests again on the oldest supported version
 	PYTHONPATH=$(CURDIR)/.cache/triton-3.6.0 $(BIN)/pytest -q -n $(JOBS) -m triton $(ARGS)
+
+test-tritons: $(VENV)/dev $(TRITONS:%=.cache/triton-%) ## Compile a few kernels on Triton 3.7 and 3.8; ARGS="-m triton" runs all
+	for version in $(TRITONS); do \
+		PYTHONPATH=$(CURDIR)/.cache/triton-$$version $(BIN)/pytest -q -n $(JOBS) $(or $(ARGS),$(TRITON_SAMPLE)) || exit; done
+
+# Not in test-all: without a CPU build to hand, each torch is several gigabytes.
+test-stack: ## Run the quick tests on another stack, such as PYTHON=python3.10 STACK="torch==2.9.1 triton==3.7.0"
+	$(PYTHON) -m venv --clear $(VENV)-stack
+	$(VENV)-stack/bin/pip install -q $(filter-out triton%,$(STACK)) -e ".[dev]"
+	$(if $(filter triton%,$(STACK)),$(VENV)-stack/bin/pip install -q --no-deps $(filter triton%,$(STACK)))
+	$(VENV)-stack/bin/pytest -q -n $(JOBS) -m "not slow and not sglang and not install" $(ARGS)
 
 test-sglang: $(SGLANG_VENV)/built ## Run the tests that need SGLang, on a CPU build of it (2.6 GB)
 	SGLANG_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo $(SGLANG_VENV)/bin/pytest -q -n $(JOBS) -m sglang tests/bench tests/sglang $(ARGS)
@@ -58,7 +71,7 @@ format: $(VENV)/dev ## Format the Python code
 	$(BIN)/ruff check --fix --quiet --exit-zero .
 	$(BIN)/ruff format .
 
-gpu-check: ## On a GPU, with no network: build, test, tune and bench, into gpu-check.txt
+gpu-check: ## On a GPU, with no network: check kernels, streams and an engine, then time them, into gpu-check.txt
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m tests.gpu_check $(ARGS)
 
 bench: $(VENV)/built ## Time each operation beside a plain-PyTorch baseline
@@ -85,8 +98,8 @@ $(SGLANG_VENV)/built: $(SGLANG_VENV)/installed pyproject.toml $(CPP)
 	$(SGLANG_VENV)/bin/pip install -q hypothesis
 	touch $@
 
-.cache/triton-3.6.0: | $(VENV)/built
-	$(BIN)/pip install -q --no-deps --target $@ triton==3.6.0
+.cache/triton-%: | $(VENV)/built
+	$(BIN)/pip install -q --no-deps --no-compile --target $@ triton==$*
 
 .cache/hip:
 	micromamba create -q -y -p $(CURDIR)/$@ -c conda-forge hip-runtime-amd=6.3.3
