@@ -62,7 +62,8 @@ def read(tmp_path):
 
 
 def metric(request, **meta):
-    return {"request_parameters": json.dumps(request), "prompt_tokens": 9, "completion_tokens": 3, **meta}
+    meta = {"prompt_tokens": 9, "completion_tokens": 3, "e2e_latency": 2, **meta}
+    return {"request_parameters": json.dumps(request), **meta}
 
 
 def finished(arrival, *, zone_hours=0, stream=False, **meta):
@@ -165,6 +166,11 @@ def test_requests_that_never_finished_are_counted(read):
 def test_a_log_of_several_data_parallel_ranks_is_warned_of(read):
     assert "2 data-parallel ranks" in read(finished(0, dp_rank=0), finished(1, dp_rank=1))[1]
     assert read(finished(0, dp_rank=0), finished(1, dp_rank=None))[1] == ""
+
+
+@pytest.mark.parametrize("field", [{"event": "request.finished"}, {"request_parameters": {}}, {"input_lens": [9]}])
+def test_a_plain_trace_that_shares_a_name_with_a_tool_stays_a_plain_trace(read, field):
+    assert read({"timestamp": "2026-01-01", **field, "input_tokens": 9, "output_tokens": 3}) == ([(0, 9, 3, 0)], "")
 
 
 def test_a_folder_of_hourly_files_reads_as_one_log(read, tmp_path):

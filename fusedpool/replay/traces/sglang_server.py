@@ -13,7 +13,9 @@ from fusedpool.replay.traces.records import Record, cell_of, decode, part
 
 # The logger puts the time before each event, and a container's log may put more. In a text log, all after "obj=" is
 # the client's own, and may look like an event.
-EVENT = re.compile(r'(?:(?!obj=)[^{]){0,256}(?=\{"timestamp": ?"[^"]*", ?"event": ?"(?:request|scheduler)\.)')
+EVENT = re.compile(
+    r'(?:(?!obj=)[^{]){0,256}(?=\{"timestamp": ?"[^"]*", ?"event": ?"(?:request\.[a-z.]+", ?"(?:rid|obj)"|scheduler\.))'
+)
 SERVER_LINE = re.compile(r"\[\d{4}-\d\d-\d\d \d\d:\d\d:\d\d[^]]*\] ")
 
 _LAYOUT = Layout(("arrival", "prompt_tokens", "completion_tokens"))
@@ -22,7 +24,7 @@ _ZONE_STEP = 900  # seconds; every time zone is a whole number of these from UTC
 
 
 def is_metrics(record: Record) -> bool:
-    return "request_parameters" in record
+    return "request_parameters" in record and "e2e_latency" in record
 
 
 def metrics_rows(records: Iterator[Record], notes: Notes) -> Iterator[Row]:
