@@ -88,7 +88,8 @@ def run(
     files = sorted(str(file) for file in folder.rglob("*") if file.is_file())
     summary = None
     if not files:
-        warn(f"{tool} wrote nothing to {folder}" + ("" if status or num_lost_parts else _WHY_EMPTY.get(tool, "")))
+        failed = num_lost_parts if tool is Tool.torch else status
+        warn(f"{tool} wrote nothing to {folder}" + ("" if failed else _WHY_EMPTY.get(tool, "")))
     elif tool is not Tool.ncu:
         try:
             summary = _summarize([folder])

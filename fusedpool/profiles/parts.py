@@ -5,7 +5,6 @@ by putting a byte in the marker, and waits until it is gone. The lock ends with 
 """
 
 import fcntl
-import os
 import signal
 import sys
 import time
@@ -58,7 +57,7 @@ def collect_before_each_kill(folder: Path) -> None:
     """
 
     def audit(event: str, arguments: tuple[object, ...]) -> None:
-        if event in ("os.kill", "os.killpg") and arguments[1] == signal.SIGKILL and arguments[0] != os.getpid():
+        if event in ("os.kill", "os.killpg") and arguments[1] == signal.SIGKILL:
             collect(folder)
 
     sys.addaudithook(audit)

@@ -131,18 +131,15 @@ class Recorder:
 
     def _write(self) -> None:
         with _signals_deferred(), self._giving_up_on_error():
-            profiler, marker = self._profiler, self._marker
-            self._profiler = self._marker = None
-            if profiler is None or marker is None:
+            profiler, self._profiler = self._profiler, None
+            if profiler is None or self._marker is None:
                 return
             unfinished = self._path().with_suffix(".unfinished")
-            try:
-                profiler.__exit__(None, None, None)
-                profiler.export_chrome_trace(str(unfinished))
-                unfinished.replace(self._path())
-                marker.remove()
-            finally:
-                marker.close()
+            profiler.__exit__(None, None, None)
+            profiler.export_chrome_trace(str(unfinished))
+            unfinished.replace(self._path())
+            self._marker.remove()
+            self._marker = None
 
     def _path(self) -> Path:
         return self._folder / f"torch-{os.getpid()}-{self._num_parts}.json"
@@ -153,6 +150,8 @@ class Recorder:
             yield
         except (OSError, RuntimeError) as error:  # A full disk must not fail a pool call.
             self._finished = True
+            if self._marker:
+                self._marker.close()  # so that nobody waits for this part
             warnings.warn(f"profiling has stopped, since {self._path()} could not be written: {error}", stacklevel=1)
 
     def _should_pause(self) -> bool:

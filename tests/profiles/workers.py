@@ -25,7 +25,7 @@ def work(name):
 
 
 def crash():
-    os.kill(os.getpid(), signal.SIGKILL)
+    os._exit(9)
 
 
 def returns():
@@ -134,5 +134,5 @@ if __name__ == "__main__":
     work("parent")
     run(terminated, -signal.SIGTERM)
     for target in (crashes, crashes_after_a_part, crashes_when_idle, interrupted_while_writing):
-        run(target, -signal.SIGKILL)
+        run(target, 9)
     work_on_a_thread("missed")  # while the main thread is the one recorded

@@ -25,6 +25,11 @@ def load_document(path: Path) -> Any:
         raise ProfileError(f"{path} is not whole JSON: {error}") from None
 
 
+def as_written(value: object) -> str:
+    """For an error, in which the text "7" must not look like the number."""
+    return f"{value!r:.40}" if isinstance(value, str) else f"{value!s:.40}"
+
+
 def whole_number(value: object) -> int | None:
     """A tool that rewrites a file may spell 7 as 7.0."""
     if isinstance(value, Decimal) and 0 <= value < MAX_NUMBER and value == int(value):

@@ -5,7 +5,7 @@ from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from fusedpool.profiles.readers.document import MAX_NUMBER, whole_number
+from fusedpool.profiles.readers.document import MAX_NUMBER, as_written, whole_number
 from fusedpool.profiles.timeline import PREFIX, Call, Copy, Kernel, NotAProfile, ProfileError, Timeline
 
 # Categories, in lower case. The last of several is what older releases wrote. HIP's calls go by CUDA's names.
@@ -81,5 +81,5 @@ def _size(inputs: object) -> int | None:
 def _nanoseconds(event: dict[str, Any], key: str) -> int:
     value: Any = event.get(key)
     if type(value) not in (int, Decimal) or not -MAX_NUMBER < value < MAX_NUMBER:
-        raise ValueError(f"{key} is {value!s:.40}, not a number of microseconds")
+        raise ValueError(f"{key} is {as_written(value)}, not a number of microseconds")
     return round(Decimal(value) * 1000)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fusedpool.profiles.readers.document import whole_number
+from fusedpool.profiles.readers.document import as_written, whole_number
 from fusedpool.profiles.readers.rocprof import add_kernel, add_region
 from fusedpool.profiles.timeline import Copy, NotAProfile, ProfileError, Timeline
 
@@ -59,5 +59,5 @@ def _spans(records: Any, group: str) -> Iterator[tuple[Any, int, int, int]]:
 
 def _number(record: Any, key: str) -> int:
     if (number := whole_number(record[key])) is None:
-        raise ValueError(f"{key} is {record[key]!s:.40}, not a whole number")
+        raise ValueError(f"{key} is {as_written(record[key])}, not a whole number")
     return number
