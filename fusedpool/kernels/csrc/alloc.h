@@ -4,8 +4,12 @@
 namespace fusedpool {
 
 FP_FN void alloc(const Call& call, i64 num_tokens, i64 num_pages, i64 num_peers, i64* out) {
-  const auto growth_of = [&](i64) FP_INLINE { return Growth{0, 0, num_tokens, 0}; };
-  grow_rows<false>(call, Table{0, 0, 0, 1, num_tokens}, 1, growth_of, {num_tokens, num_pages, num_peers}, out);
+  const Pool pool = *call.pool;
+  take(call, pool, num_peers, [&]() FP_INLINE {
+    const Grant grant = decide(pool, {num_tokens, num_pages, num_peers}, /*agrees=*/true);
+    write_fresh(pool, grant, num_tokens, out);
+    return grant;
+  });
 }
 
 }  // namespace fusedpool

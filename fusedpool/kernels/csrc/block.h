@@ -108,4 +108,34 @@ FP_FN Span block_share(i64 count) {
   return {lesser(block_index() * each, count), lesser((block_index() + 1) * each, count)};
 }
 
+// A wide tile has several items on each thread, whose loads travel together.
+constexpr int kWideDepth = 4;
+
+// The items that a block takes at once. A thread's `kDepth` are consecutive, so thread order is input order.
+template <int kItems>
+struct Tile {
+  static constexpr int kDepth = kItems;
+  i64 first, end;
+
+  FP_FN i64 index(int k) const { return first + thread_index() * kDepth + k; }
+  FP_FN bool live(int k) const { return index(k) < end; }
+  // An item that exists, so that a load needs no branch. Branches would make each load wait for the one before.
+  FP_FN i64 nearest(int k) const { return lesser(index(k), end - 1); }
+
+  // Unrolled, so that an array of `kDepth` stays in registers.
+  template <int k = 0, class Visit>
+  static FP_FN void each(Visit visit) {
+    visit(k);
+    if constexpr (k + 1 < kDepth) each<k + 1>(visit);
+  }
+};
+
+// Visit `span` in wide tiles, but for what fits in a narrow one.
+template <class Visit>
+FP_FN void each_tile(Span span, Visit visit) {
+  i64 first = span.begin;
+  for (; span.end - first > kThreads; first += kWideDepth * kThreads) visit(Tile<kWideDepth>{first, span.end});
+  if (first < span.end) visit(Tile<1>{first, span.end});
+}
+
 }  // namespace fusedpool

@@ -8,6 +8,7 @@ constexpr int kKindShift = 28;
 constexpr i32 kUnclaimed = (1 << kKindShift) - 1;
 constexpr int kOperationBits = 6;
 constexpr int kMaxBlocks = 512;
+constexpr int kMapSpan = kThreads < 4 ? 1 : 4;  // threads that share a page's mapping entries: one 32-byte sector
 constexpr i64 kNoFault = 0x7fffffffffffffff;
 
 enum Fault : i64 { kDoubleFree = 1, kOutOfRange, kNotHeld, kExhausted, kBadPeer, kBadCopy };
@@ -37,7 +38,10 @@ struct Ring {
   i64 capacity, kind;
 
   FP_FN bool contains(i64 page) const { return u64(page) - 1 < u64(capacity); }
-  FP_FN bool holds(i64 page) const { return contains(page) && load_relaxed(status + page) >> kKindShift == kind; }
+  FP_FN bool holds(i64 page) const { return contains(page) && is_held(load_relaxed(status + page)); }
+  FP_FN bool is_held(i32 found) const { return found >> kKindShift == kind; }
+  // With no branch: an id outside the ring gets the status of id 0, which is never held.
+  FP_FN i32 status_of(i64 page) const { return load_relaxed(status + (contains(page) ? page : 0)); }
   FP_FN i32 claim_by(i64 index) const { return i32(kind << kKindShift | index); }
   // The lowest index wins, so every rank builds the same ring.
   FP_FN void claim(i64 page, i64 index) const { atomic_min(status + page, claim_by(index)); }
@@ -92,32 +96,16 @@ struct Pool {
     control->pending_low = control->pending_high = kNoFault;
   }
 
-  // Collective: point each thread's `page` (0 for none) at `peer`, or at nothing where that is 0.
-  FP_FN void map_pages(i64 page, i64 peer) const {
-    if (page_size < 8) {
-      if (page) map_slots(page, peer, 0, 1);
-      return;
-    }
-    // A warp per page, so that its stores coalesce.
-    FP_SHARED(PerThread<i64>, pairs);
-    pairs.of[thread_index()] = pack(page, peer);
-    barrier();
-    for (int item = thread_index() / kWarp; item < kThreads; item += kThreads / kWarp) {
-      const i64 pair = pairs.of[item];
-      if (low_half(pair)) map_slots(low_half(pair), high_half(pair), thread_index() % kWarp, kWarp);
-    }
-    barrier();
-  }
-
+  // Point every `stride`th slot of `page`, from `first` on, at `peer`'s, or at nothing where that is 0.
   FP_FN void map_slots(i64 page, i64 peer, int first, int stride) const {
     const i64 size = page_size;
     i64* slots = mapping + page * size;
     if (size == 1) {
-      if (first == 0) *slots = peer;
+      if (first == 0) store_relaxed(slots, peer);
     } else if (peer) {
       for (i64 offset = first; offset < size; offset += stride) slots[offset] = peer * size + offset;
     } else {
-      for (i64 offset = first; offset < size; offset += stride) slots[offset] = 0;
+      for (i64 offset = first; offset < size; offset += stride) store_relaxed(slots + offset, i64(0));
     }
   }
 };

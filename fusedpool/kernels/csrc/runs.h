@@ -6,12 +6,27 @@ namespace fusedpool {
 
 static_assert((kThreads & (kThreads - 1)) == 0, "the search over runs needs a power of two");
 
-// Collective: visit the items in `share` of runs laid end to end, in order, and return how many items there are.
+// A tile of runs in shared memory, laid end to end.
+template <class Run>
+struct LaidRuns {
+  const Run* runs;
+  const i64* starts;
+
+  // The last run that starts at or before `index`, which passes over empty ones.
+  FP_FN int find(i64 index) const {
+    int found = 0;
+    for (int half = kThreads / 2; half; half /= 2) {
+      if (starts[found + half] <= index) found += half;
+    }
+    return found;
+  }
+};
+
+// Collective: call `visit(laid, its items in share)` for each tile of runs, and return how many items there are.
 //
 // `load(r)` gives run r, with its `count`; it is called by all threads, also past `num_runs`, and so may scan.
-// `visit(live, index, run, offset)` is called by all threads too, with `live` false for those with no item.
 template <class Load, class Visit>
-FP_FN i64 walk_runs(i64 num_runs, Span share, Load load, Visit visit) {
+FP_FN i64 lay_out(i64 num_runs, Span share, Load load, Visit visit) {
   using Run = decltype(load(0));
   FP_SHARED(PerThread<Run>, runs);
   FP_SHARED(PerThread<i64>, starts);
@@ -22,19 +37,22 @@ FP_FN i64 walk_runs(i64 num_runs, Span share, Load load, Visit visit) {
     runs.of[thread_index()] = own;
     starts.of[thread_index()] = base + scan.before;
     barrier();
-    const i64 end = lesser(base + scan.total, share.end);
-    for (i64 first = greater(base, share.begin); first < end; first += kThreads) {
-      const i64 index = first + thread_index();
-      int found = 0;  // the last run that starts at or before `index`, which passes over empty ones
-      for (int half = kThreads / 2; half; half /= 2) {
-        if (starts.of[found + half] <= index) found += half;
-      }
-      visit(index < end, index, runs.of[found], index - starts.of[found]);
-    }
+    visit(LaidRuns<Run>{runs.of, starts.of}, Span{greater(base, share.begin), lesser(base + scan.total, share.end)});
     barrier();
     base += scan.total;
   }
   return base;
+}
+
+// The same, with `visit(index, run, offset)` called for each item, on one thread.
+template <class Load, class Visit>
+FP_FN i64 walk_runs(i64 num_runs, Span share, Load load, Visit visit) {
+  return lay_out(num_runs, share, load, [&](const auto& laid, Span items) FP_INLINE {
+    for (i64 index = items.begin + thread_index(); index < items.end; index += kThreads) {
+      const int found = laid.find(index);
+      visit(index, laid.runs[found], index - laid.starts[found]);
+    }
+  });
 }
 
 struct SlotRun {
@@ -42,8 +60,8 @@ struct SlotRun {
   i64 count;
 };
 
-// The two kinds of input to a free. `each(share, visit)` is collective: it calls `visit(index, slot)` on every thread,
-// with slot 0 where a thread has no item, and returns how many items the input holds.
+// The two kinds of input to a free. `each(share, visit)` is collective: it calls `visit(tile, slot_at)` on every thread,
+// where `slot_at(index)` loads an item, and returns how many items the input holds.
 struct FlatSlots {
   SlotRun run;
   static constexpr i64 num_runs = 1;
@@ -52,9 +70,7 @@ struct FlatSlots {
 
   template <class Visit>
   FP_FN i64 each(Span share, Visit visit) const {
-    for (i64 index = share.begin + thread_index(); index - thread_index() < share.end; index += kThreads) {
-      visit(index, index < share.end ? run.slots[index] : 0);
-    }
+    each_tile(share, [&](auto tile) FP_INLINE { visit(tile, [&](i64 index) FP_INLINE { return run.slots[index]; }); });
     return run.count;
   }
 };
@@ -66,9 +82,14 @@ struct RaggedSlots {
 
   template <class Visit>
   FP_FN i64 each(Span share, Visit visit) const {
-    return walk_runs(
-        num_runs, share, [&](i64 r) FP_INLINE { return r < num_runs ? run_of(r) : SlotRun{}; },
-        [&](bool live, i64 index, const SlotRun& run, i64 nth) FP_INLINE { visit(index, live ? run.slots[nth] : 0); });
+    const auto load = [&](i64 r) FP_INLINE { return r < num_runs ? run_of(r) : SlotRun{}; };
+    return lay_out(num_runs, share, load, [&](const LaidRuns<SlotRun>& laid, Span items) FP_INLINE {
+      const auto slot_at = [&](i64 index) FP_INLINE {
+        const int found = laid.find(index);
+        return laid.runs[found].slots[index - laid.starts[found]];
+      };
+      each_tile(items, [&](auto tile) FP_INLINE { visit(tile, slot_at); });
+    });
   }
 };
 

@@ -24,8 +24,7 @@ FP_FN void write_slots(const Pool& pool, const Table& table, i64 num_rows, RunOf
     ranks += scan.total;
     return run;
   };
-  walk_runs(num_rows, block_share(num_tokens), load, [&](bool live, i64 index, const GrowthRun& run, i64 nth) FP_INLINE {
-    if (!live) return;
+  walk_runs(num_rows, block_share(num_tokens), load, [&](i64 index, const GrowthRun& run, i64 nth) FP_INLINE {
     const i64 position = run.start + nth, nth_page = pool.floor(position), offset = position - nth_page * pool.page_size;
     i64 page = 0, peer = 0;
     if (FP_UNLIKELY(!grant.granted())) {
@@ -41,6 +40,26 @@ FP_FN void write_slots(const Pool& pool, const Table& table, i64 num_rows, RunOf
     if (kWritesTable) *pointer_to<i32>(table.cell(run.row, position)) = i32(slot);
     if (peer) pool.mapping[slot] = peer * pool.page_size + offset;
   });
+}
+
+// Write one run of slots on fresh pages to `out`. A token's number is all that places it.
+FP_FN void write_fresh(const Pool& pool, Grant grant, i64 num_tokens, i64* out) {
+  const i64 start = pool.pages.wrapped(grant.head), peer_start = pool.peers.wrapped(grant.peer_head);
+  const Span share = block_share(num_tokens);
+  const bool peered = grant.granted() && pool.has_peers();
+  for (i64 first = share.begin + thread_index(); first < share.end; first += kWideDepth * kThreads) {
+    using Wide = Tile<kWideDepth>;
+    i32 rank[kWideDepth], page[kWideDepth] = {}, peer[kWideDepth] = {};
+    Wide::each([&](int k) FP_INLINE { rank[k] = i32(pool.floor(lesser(first + k * kThreads, share.end - 1))); });
+    if (grant.granted()) Wide::each([&](int k) FP_INLINE { page[k] = pool.pages.at(start + rank[k]); });
+    if (peered) Wide::each([&](int k) FP_INLINE { peer[k] = pool.peers.at(peer_start + rank[k]); });
+    Wide::each([&](int k) FP_INLINE {
+      const i64 index = first + k * kThreads;
+      const i32 size = i32(pool.page_size), offset = i32(index) - rank[k] * size, slot = page[k] * size + offset;
+      if (index < share.end) out[index] = grant.granted() ? slot : 0;
+      if (index < share.end && peered) pool.mapping[slot] = peer[k] * size + offset;
+    });
+  }
 }
 
 FP_FN void set_taken(const Ring& ring, i64 head, i64 count) {

@@ -10,8 +10,7 @@ FP_FN void claim_bound(const Pool& pool, const Freed& freed, const SlotRun* runs
   each_shared(freed.holes.num_old, [&](i64 k) FP_INLINE { freed.holes.out[k] = freed.holes.old[k]; });
   walk_runs(
       freed.num_runs, block_share(freed.num_pages), [&](i64 r) FP_INLINE { return r < freed.num_runs ? runs[r] : SlotRun{}; },
-      [&](bool live, i64 index, const SlotRun& run, i64 nth) FP_INLINE {
-        if (!live) return;
+      [&](i64 index, const SlotRun& run, i64 nth) FP_INLINE {
         const i64 slot = greater(run.slots[nth], 0), id = freed.page_size == 1 ? slot : slot / freed.page_size;
         const i64 page = freed.band.page_of(id);
         freed.ids.freed(index) = page ? id : 0;

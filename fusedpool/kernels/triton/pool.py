@@ -46,6 +46,7 @@ class Ring(NamedTuple):
 
 class Pool(NamedTuple):
     page_size: tl.tensor
+    page_shift: tl.tensor
     control: tl.tensor
     mapping: tl.tensor
     memory: tl.tensor
@@ -77,6 +78,7 @@ def open_pool(call: Call) -> Pool:
     peers = _open_ring(words + _PEERS)
     return Pool(
         tl.load(words),
+        tl.load(words + 1),
         tl.load(words + _CONTROL).to(tl.pointer_type(tl.int64)),
         mapping.to(tl.pointer_type(tl.int64)),
         tl.load(words + _MEMORY).to(tl.pointer_type(tl.int64)),
@@ -128,6 +130,11 @@ def set_held(ring: Ring, page: tl.tensor, mask: tl.tensor) -> None:
 
 
 @triton.jit
+def set_free(ring: Ring, page: tl.tensor, mask: tl.tensor) -> None:
+    tl.store(ring.status + page, ring.kind.to(tl.int32), mask)
+
+
+@triton.jit
 def ring_at(ring: Ring, position: tl.tensor) -> tl.tensor:
     """`position` is below twice the capacity, which spares a division per page."""
     return ring.ids + tl.where(position >= ring.capacity, position - ring.capacity, position)
@@ -139,28 +146,39 @@ def wrapped(ring: Ring, counter: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def push(ring: Ring, position: tl.tensor, page: tl.tensor, mask: tl.tensor) -> None:
-    tl.store(ring_at(ring, position), page.to(tl.int32), mask)
-    tl.store(ring.status + page, ring.kind.to(tl.int32), mask)
+def page_of_slot(pool: Pool, slot: tl.tensor) -> tl.tensor:
+    """0 for a negative slot. A GPU has no instruction that divides."""
+    slot = tl.maximum(slot, 0)
+    if pool.page_shift >= 0:
+        slot >>= pool.page_shift.to(slot.dtype)
+    else:
+        slot //= pool.page_size.to(slot.dtype)
+    return slot
 
 
 @triton.jit
-def peer_of(pool: Pool, page: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """A page's first slot speaks for it: where that maps to nothing, so does the rest."""
-    slot = tl.load(pool.mapping + page * pool.page_size, tl.where(pool.has_mapping, mask, False), other=0)
-    return tl.maximum(slot // pool.page_size, 0)
+def look_up(pool: Pool, page: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Whether each page is held, and if so its peer or 0. A page's first slot speaks for it in the mapping.
+
+    The second load does not wait for the first, so it may meet another lane's store. Then its value is not used.
+    """
+    inside = (page > 0) & (page <= pool.pages.capacity)
+    held = holds(pool.pages, page, inside)
+    entry = pool.mapping + page * pool.page_size
+    slot = tl.load(entry, tl.where(pool.has_mapping, inside, False), other=0, volatile=True)
+    return held, page_of_slot(pool, tl.where(held, slot.to(tl.int32), 0))
 
 
 @triton.jit
-def map_pages(pool: Pool, page: tl.tensor, peer: tl.tensor, mask: tl.tensor) -> None:
-    """Point each page at its peer, or at nothing where that is 0."""
-    first = pool.page_size * 0
-    while first < pool.page_size:
-        offset = first + tl.arange(0, _MAP_SPAN)[None, :]
-        slots = tl.where(peer[:, None] > 0, peer[:, None] * pool.page_size + offset, 0)
-        tl.store(
-            pool.mapping + page[:, None] * pool.page_size + offset, slots, mask[:, None] & (offset < pool.page_size)
-        )
+def map_pages(pool: Pool, page: tl.tensor, peer: tl.tensor | None) -> None:
+    """Point each int32 page but 0 at its peer, or at nothing where that is 0 or None."""
+    size, lanes = pool.page_size.to(tl.int32), tl.arange(0, page.shape[0] * _MAP_SPAN)
+    own = tl.gather(page * size, lanes // _MAP_SPAN, 0)
+    target = tl.zeros_like(own) if peer is None else tl.gather(peer * size, lanes // _MAP_SPAN, 0)
+    first = size * 0
+    while first < size:
+        offset = first + lanes % _MAP_SPAN
+        tl.store(pool.mapping + own + offset, tl.where(target > 0, target + offset, 0), (own > 0) & (offset < size))
         first += _MAP_SPAN
 
 
@@ -183,17 +201,17 @@ def report_call(pool: Pool, kind: tl.tensor, mask: tl.tensor) -> None:
 def publish_fault(pool: Pool, stamp: tl.tensor) -> None:
     """For program 0, once all reports are in: record this call's first fault, unless the host has yet to read one."""
     low = tl.load(pool.control + _PENDING, volatile=True)
-    high = tl.load(pool.control + _PENDING + 1, volatile=True)
-    unread = tl.load(pool.control + _FAULT) >> _OPERATION_BITS == stamp >> _OPERATION_BITS
-    faulted, kind, page = low != _NO_FAULT, low >> 32 & 7, low & 0xFFFFFFFF | high << 32
-    alarm = pool.alarms + kind * 3
-    first = tl.load(alarm, faulted, other=1, volatile=True) == 0
-    tl.debug_barrier()
-    tl.store(alarm, stamp, first)
-    tl.store(alarm + 1, page, first)
-    tl.store(alarm + 2, stamp, faulted)
-    tl.store(pool.control + _FAULT, stamp, faulted & ~unread)
-    tl.store(pool.control + _FAULT + 1, kind, faulted & ~unread)
-    tl.store(pool.control + _FAULT + 2, page, faulted & ~unread)
-    tl.store(pool.control + _PENDING, _NO_FAULT, faulted)
-    tl.store(pool.control + _PENDING + 1, _NO_FAULT, faulted)
+    if low != _NO_FAULT:
+        kind, page = low >> 32 & 7, low & 0xFFFFFFFF | tl.load(pool.control + _PENDING + 1, volatile=True) << 32
+        was_read = tl.load(pool.control + _FAULT) >> _OPERATION_BITS != stamp >> _OPERATION_BITS
+        alarm = pool.alarms + kind * 3
+        first = tl.load(alarm, volatile=True) == 0
+        tl.debug_barrier()
+        tl.store(alarm, stamp, first)
+        tl.store(alarm + 1, page, first)
+        tl.store(alarm + 2, stamp)
+        tl.store(pool.control + _FAULT, stamp, was_read)
+        tl.store(pool.control + _FAULT + 1, kind, was_read)
+        tl.store(pool.control + _FAULT + 2, page, was_read)
+        tl.store(pool.control + _PENDING, _NO_FAULT)
+        tl.store(pool.control + _PENDING + 1, _NO_FAULT)

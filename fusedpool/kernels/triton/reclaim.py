@@ -2,8 +2,11 @@
 
 CLAIM writes each item's index into its page's status, where the lowest wins. COUNT counts each program's winners.
 SCATTER ranks them and appends them. Winning a page also wins its mapping entries, so no two lanes share those.
+A lone program does all three for one tile after another, since no item depends on a later one.
 A phase that is launched twice in a row does no more than once, which is how an interrupted call is finished.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -23,23 +26,45 @@ from fusedpool.kernels.triton.pool import (
     counters_of,
     has_won,
     holds,
+    look_up,
     map_pages,
     open_pool,
-    peer_of,
+    page_of_slot,
     publish_fault,
-    push,
     report,
     report_call,
+    ring_at,
+    set_free,
     set_held,
     wrapped,
 )
-from fusedpool.kernels.triton.runs import cell, covers, find_run, load_index, program_share
+from fusedpool.kernels.triton.runs import (
+    DEPTH,
+    WIDEST,
+    Runs,
+    cell,
+    covers,
+    lay_out,
+    load_index,
+    load_runs,
+    program_share,
+)
 
 CLAIM, COUNT, SCATTER = tl.constexpr(1), tl.constexpr(2), tl.constexpr(3)
 # A rule is a set of these. Without FREES_PAGE only the window peer is freed; with STRICT a repeat is a fault.
 PEER_ONLY, FREES_PAGE, STRICT = tl.constexpr(0), tl.constexpr(1), tl.constexpr(2)
 _BLOCK_COUNTS = tl.constexpr(layout.word_of(layout.Control.block_counts))
 _MAX_BLOCKS = tl.constexpr(layout.MAX_BLOCKS)
+
+
+class _Sweep(NamedTuple):
+    """What is the same for every tile of a launch."""
+
+    pool: Pool
+    phase: tl.tensor
+    start: tl.tensor  # the ring positions of the first page and the first peer
+    peer_start: tl.tensor
+    keeps_claims: tl.tensor  # on freed pages until the end, so that a later tile can tell a repeat from a double free
 
 
 @triton.jit
@@ -54,7 +79,7 @@ def range_runs(ranges: tl.tuple, r: tl.tensor, mask: tl.tensor, page_size: tl.te
     rounding = (page_size - 1) * rounds_up
     first = (start + rounding) // page_size
     count = tl.where(mask & covers(table, row, start, end), (end + rounding) // page_size - first, 0)
-    return cell(table, row, first * page_size), r * 0 + table.column_stride * page_size, count
+    return cell(table, row, first * page_size), table.column_stride * page_size, count
 
 
 @triton.jit
@@ -68,104 +93,103 @@ def segment_runs(segments: Segments, r: tl.tensor, mask: tl.tensor, page_size: t
 
 
 @triton.jit
-def _claim_pages(pool: Pool, index: tl.tensor, page: tl.tensor, RULE: tl.constexpr) -> None:
-    held = holds(pool.pages, page, page > 0)
-    faulty = (page > 0) & ~held if RULE else page > pool.pages.capacity
-    report(pool, index, tl.where(page > pool.pages.capacity, OUT_OF_RANGE, DOUBLE_FREE), page, faulty)
-    claim(pool.pages, page, index, held)
-    if pool.has_peers:
-        peer = peer_of(pool, page, held)
-        claim(pool.peers, peer, index, holds(pool.peers, peer, held))
+def _scatter(
+    sweep: _Sweep, before: tl.tensor, page: tl.tensor, peer: tl.tensor, peer_won: tl.tensor, RULE: tl.constexpr
+) -> None:
+    """Free what was won. `page` and `peer` are 0 where the page was not."""
+    pool = sweep.pool
+    rank, peer_rank = before.to(tl.int32), (before >> 32).to(tl.int32)
+    rank += tl.where(pool.shares_ring, peer_rank, 0)  # In one ring, each peer follows its page.
+    peer_rank = tl.where(pool.shares_ring, rank + (RULE & FREES_PAGE), peer_rank)
+    if RULE & FREES_PAGE:
+        tl.store(ring_at(pool.pages, sweep.start + rank), page, page > 0)
+        set_free(pool.pages, page, tl.where(sweep.keeps_claims, False, page > 0))
+    else:
+        set_held(pool.pages, page, page > 0)
+    if pool.has_mapping:
+        tl.store(ring_at(pool.peers, sweep.peer_start + peer_rank), peer, peer_won)
+        set_free(pool.peers, peer, peer_won)
+        map_pages(pool, tl.where(peer > 0, page, 0), None)
 
 
 @triton.jit
-def _visit(
-    pool: Pool,
-    index: tl.tensor,
-    slot: tl.tensor,
-    starts: tl.tuple,  # the ring positions of the first page and the first peer
-    ranks: tl.tensor,
-    reports: tl.tensor,
-    PHASE: tl.constexpr,
-    RULE: tl.constexpr,
-) -> tl.tensor:
-    """Do one phase for a tile of items. `ranks` packs the pages and, above bit 32, the peers won so far."""
-    page = slot // pool.page_size
-    if PHASE == CLAIM:
-        _claim_pages(pool, index, page, RULE)
-    else:
-        won = has_won(pool.pages, page, index, page > 0)
-        peer = peer_of(pool, page, won)
-        peer_won = has_won(pool.peers, peer, index, won)
+def _visit(sweep: _Sweep, index: tl.tensor, slot: tl.tensor, ranks: tl.tensor, RULE: tl.constexpr) -> tl.tensor:
+    """Do a tile of items. `ranks` packs the pages and, above bit 32, the peers won so far."""
+    pool, phase = sweep.pool, sweep.phase
+    named = page_of_slot(pool, slot)
+    beyond = named > pool.pages.capacity
+    page = tl.where(beyond, 0, named).to(tl.int32)
+    held, peer = look_up(pool, page)
+    if phase <= CLAIM:
+        peer_held = holds(pool.peers, peer, held)
+        claim(pool.pages, page, index, held)
+        claim(pool.peers, peer, index, peer_held)
+        tl.debug_barrier()
+    if phase != CLAIM:
+        won = has_won(pool.pages, page, index, held)
+        peer_won = has_won(pool.peers, peer, index, held) & won
+        page, peer = tl.where(won, page, 0), tl.where(won, peer, 0)
         bad_peer = tl.where(pool.has_peers, (peer > 0) & ~peer_won, False)
-        faulty = bad_peer
-        if RULE & STRICT:
-            faulty |= (page > 0) & (page <= pool.pages.capacity) & ~won
+        faulty = beyond | bad_peer
         if RULE == STRICT:
-            faulty |= won & (peer == 0)
-        report(pool, index, tl.where(bad_peer, BAD_PEER, DOUBLE_FREE), page, tl.where(reports, faulty, False))
-        counts = won.to(tl.int64) * (RULE & FREES_PAGE) | peer_won.to(tl.int64) << 32
-        if PHASE == SCATTER:
+            faulty |= (named > 0) & (peer == 0)
+        elif RULE & FREES_PAGE:
+            faulty |= (named > 0) & ~(won if RULE & STRICT else held)
+        kind = tl.where(beyond, OUT_OF_RANGE, tl.where(bad_peer, BAD_PEER, DOUBLE_FREE))
+        report(pool, index.to(tl.int64), kind, named, tl.where(phase == SCATTER, False, faulty))
+        counts = won.to(tl.int32) * (RULE & FREES_PAGE) | peer_won.to(tl.int32) << 16
+        if phase != COUNT:
             # The compiler may load a status again in another layout, on another thread: no store may overtake that.
             tl.debug_barrier()
-            before = ranks + tl.cumsum(counts, 0) - counts
-            rank, peer_rank = before & 0xFFFFFFFF, before >> 32
-            rank += tl.where(pool.shares_ring, peer_rank, 0)  # In one ring, each peer follows its page.
-            peer_rank = tl.where(pool.shares_ring, rank + (RULE & FREES_PAGE), peer_rank)
-            if RULE & FREES_PAGE:
-                push(pool.pages, starts[0] + rank, page, won)
-            else:
-                set_held(pool.pages, page, won)
-            if pool.has_mapping:
-                push(pool.peers, starts[1] + peer_rank, peer, peer_won)
-                map_pages(pool, page, page * 0, peer > 0)
-        ranks += tl.sum(counts)
+            _scatter(sweep, ranks + _widened(tl.cumsum(counts, 0) - counts), page, peer, peer_won, RULE)
+            tl.debug_barrier()
+        ranks += _widened(tl.sum(counts))
     return ranks
 
 
 @triton.jit
-def _sweep(
-    pool: Pool,
-    source: tl.tuple,
-    RUNS_OF: tl.constexpr,
-    num_runs: tl.tensor,
-    num_items: tl.tensor,
-    tails: tl.tuple,
+def _widened(counts: tl.tensor) -> tl.tensor:
+    """A tile's two counts fit in 16 bits each, which halves the work of a scan."""
+    return (counts & 0xFFFF).to(tl.int64) | (counts >> 16).to(tl.int64) << 32
+
+
+@triton.jit
+def _slots_at(slots: Index, runs: Runs | None, index: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return load_index(slots, index, mask) if runs is None else load_runs(runs, slots, index, mask)
+
+
+@triton.jit
+def _visit_span(
+    sweep: _Sweep,
+    slots: Index,
+    runs: Runs | None,
+    first: tl.tensor,
+    end: tl.tensor,
     ranks: tl.tensor,
-    reports: tl.tensor,
-    PHASE: tl.constexpr,
     RULE: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """Do one phase for this program's share of the items."""
-    lanes = tl.arange(0, BLOCK)
-    begin, end = program_share(num_items)
-    positions = wrapped(pool.pages, tails[0]), wrapped(pool.peers, tails[1])
-    if RUNS_OF is None:
-        while begin < end:
-            index = begin + lanes
-            ranks = _visit(pool, index, load_index(source, index, index < end), positions, ranks, reports, PHASE, RULE)
-            begin += BLOCK
-    else:
-        base = num_items * 0
-        tile = base
-        while tile < num_runs:
-            address, stride, count = RUNS_OF(source, tile + lanes, tile + lanes < num_runs, pool.page_size)
-            starts = base + tl.cumsum(count, 0) - count
-            first = tl.maximum(base, begin)
-            base += tl.sum(count)
-            stop = tl.minimum(base, end)
-            while first < stop:
-                index = first + lanes
-                run = find_run(starts, index, BLOCK)
-                slots = Index(tl.gather(address, run, 0), tl.gather(stride, run, 0))
-                slot = load_index(slots, index - tl.gather(starts, run, 0), index < stop)
-                ranks = _visit(pool, index, slot, positions, ranks, reports, PHASE, RULE)
-                first += BLOCK
-            tile += BLOCK
-        if PHASE == CLAIM:
-            report_call(pool, BAD_COPY, base != num_items)
+    """In wide tiles, but for what fits in a narrow one."""
+    wide: tl.constexpr = min(DEPTH * BLOCK, WIDEST)
+    while end - first > BLOCK:
+        index = first.to(tl.int32) + tl.arange(0, wide)
+        ranks = _visit(sweep, index, _slots_at(slots, runs, index, index < end), ranks, RULE)
+        first += wide
+    if first < end:
+        rest = first.to(tl.int32) + tl.arange(0, BLOCK)
+        ranks = _visit(sweep, rest, _slots_at(slots, runs, rest, rest < end), ranks, RULE)
     return ranks
+
+
+@triton.jit
+def _drop_claims(sweep: _Sweep, count: tl.tensor, BLOCK: tl.constexpr) -> None:
+    """On the pages among the `count` ids just put in the ring."""
+    ring, first = sweep.pool.pages, count * 0
+    while first < count:
+        rank = first + tl.arange(0, DEPTH * BLOCK)
+        page = tl.load(ring_at(ring, sweep.start + rank), rank < count, other=0, volatile=True)
+        set_free(ring, page, holds(ring, page, rank < count))
+        first += DEPTH * BLOCK
 
 
 @triton.jit
@@ -179,27 +203,45 @@ def reclaim(
     BLOCK: tl.constexpr,
 ) -> None:
     """Free the pages that the source names."""
-    pool, zero, whole, leader = open_pool(call), num_items * 0, call.phase == WHOLE, tl.program_id(0) == 0
-    if call.phase <= CLAIM:
-        tl.store(pool.control + START, counters_of(pool.pages)[1], leader)
-        tl.store(pool.control + PEER_START, counters_of(pool.peers)[1], leader)
-        _sweep(pool, source, RUNS_OF, num_runs, num_items, (zero, zero), zero, whole, CLAIM, RULE, BLOCK)
-        tl.debug_barrier()
-    if call.phase == COUNT:
-        count = _sweep(pool, source, RUNS_OF, num_runs, num_items, (zero, zero), zero, ~whole, COUNT, RULE, BLOCK)
-        tl.store(pool.control + _BLOCK_COUNTS + tl.program_id(0), count)
-    if whole | (call.phase == SCATTER):
-        tails = tl.load(pool.control + START, volatile=True), tl.load(pool.control + PEER_START, volatile=True)
+    pool, phase, zero, leader = open_pool(call), call.phase, num_items * 0, tl.program_id(0) == 0
+    tail, peer_tail = counters_of(pool.pages)[1], counters_of(pool.peers)[1]
+    ranks, freed = zero, zero
+    if phase == CLAIM:
+        tl.store(pool.control + START, tail, leader)
+        tl.store(pool.control + PEER_START, peer_tail, leader)
+    if phase == SCATTER:
+        tail, peer_tail = tl.load(pool.control + START), tl.load(pool.control + PEER_START)
         programs = tl.arange(0, _MAX_BLOCKS)
-        counts = tl.load(
-            pool.control + _BLOCK_COUNTS + programs, programs < tl.where(whole, 0, tl.num_programs(0)), other=0
-        )
-        earlier = tl.sum(tl.where(programs < tl.program_id(0), counts, 0))
-        ranks = _sweep(pool, source, RUNS_OF, num_runs, num_items, tails, earlier, whole, SCATTER, RULE, BLOCK)
-        freed = tl.where(whole, ranks, tl.sum(counts))
-        pages, peers = freed & 0xFFFFFFFF, freed >> 32
+        counts = tl.load(pool.control + _BLOCK_COUNTS + programs, programs < tl.num_programs(0), other=0)
+        ranks, freed = tl.sum(tl.where(programs < tl.program_id(0), counts, 0)), tl.sum(counts)
+
+    keeps_claims = (phase == WHOLE) & (num_items > min(DEPTH * BLOCK, WIDEST)) & (RULE == FREES_PAGE)
+    starts = wrapped(pool.pages, tail).to(tl.int32), wrapped(pool.peers, peer_tail).to(tl.int32)
+    sweep = _Sweep(pool, phase, starts[0], starts[1], keeps_claims)
+    begin, end = program_share(num_items)
+    if RUNS_OF is None:
+        ranks = _visit_span(sweep, source, None, begin, end, ranks, RULE, BLOCK)
+    else:
+        base, tile = zero, zero
+        while tile < num_runs:
+            r = tile + tl.arange(0, BLOCK)
+            address, stride, count = RUNS_OF(source, r, r < num_runs, pool.page_size)
+            runs = lay_out(count, num_runs - tile, base)
+            first, stop = tl.maximum(base, begin), tl.minimum(runs.end, end)
+            ranks = _visit_span(sweep, Index(address, stride), runs, first, stop, ranks, RULE, BLOCK)
+            base = runs.end
+            tile += BLOCK
+        report_call(pool, BAD_COPY, (phase <= CLAIM) & (base != num_items))
+
+    if phase == COUNT:
+        tl.store(pool.control + _BLOCK_COUNTS + tl.program_id(0), ranks)
+    if leader & ((phase == WHOLE) | (phase == SCATTER)):
+        freed = tl.where(phase == WHOLE, ranks, freed)
+        peers = freed >> 32
+        pushed = (freed & 0xFFFFFFFF) + tl.where(pool.shares_ring, peers, 0)
+        if RULE == FREES_PAGE:
+            _drop_claims(sweep, tl.where(keeps_claims, pushed, 0), BLOCK)
         tl.debug_barrier()
-        if leader:
-            tl.store(pool.pages.counters + 1, tails[0] + pages + tl.where(pool.shares_ring, peers, 0))
-            tl.store(pool.peers.counters + 1, tails[1] + peers, pool.has_peers & ~pool.shares_ring)
-            publish_fault(pool, call.stamp)
+        tl.store(pool.pages.counters + 1, tail + pushed)
+        tl.store(pool.peers.counters + 1, peer_tail + peers, pool.has_peers & ~pool.shares_ring)
+        publish_fault(pool, call.stamp)

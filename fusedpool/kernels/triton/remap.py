@@ -12,6 +12,7 @@ from fusedpool.kernels.triton.pool import (
     holds,
     map_pages,
     open_pool,
+    page_of_slot,
     publish_fault,
     report,
     set_held,
@@ -28,8 +29,8 @@ def _sweep(
     first, end = program_share(count)
     while first < end:
         index = first + tl.arange(0, BLOCK)
-        page = load_index(slots, index, index < end) // pool.page_size
-        peer = tl.maximum(load_index(window_slots, index, index < end) // pool.page_size, 0)
+        page = page_of_slot(pool, load_index(slots, index, index < end))
+        peer = page_of_slot(pool, load_index(window_slots, index, index < end))
         if PHASE == _CLAIM:
             held = holds(pool.pages, page, page > 0)
             valid = held & ((peer == 0) | holds(pool.peers, peer, held))
@@ -40,7 +41,7 @@ def _sweep(
             won = has_won(pool.pages, page, index, page > 0)
             tl.debug_barrier()  # Every copy of that load must precede the store.
             set_held(pool.pages, page, won)
-            map_pages(pool, page, peer, won)
+            map_pages(pool, tl.where(won, page, 0).to(tl.int32), peer.to(tl.int32))
         first += BLOCK
 
 

@@ -121,7 +121,7 @@ def _entry_runs(source: tl.tuple, r: tl.tensor, mask: tl.tensor, page_size: tl.t
     rows, per_row = source
     tile = load_tile(rows, r)
     first = tile.entries + tl.where(per_row == 3, 0, newest_entry(tile))
-    return first.to(tl.int64), r * 0 + _INT64_STRIDE, tl.where(tile.valid, per_row, 0)
+    return first.to(tl.int64), page_size * 0 + _INT64_STRIDE, tl.where(tile.valid, per_row, 0)
 
 
 @triton.jit

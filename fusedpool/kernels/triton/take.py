@@ -20,9 +20,9 @@ from fusedpool.kernels.triton.pool import (
     Pool,
     Ring,
     counters_of,
-    holds,
+    look_up,
     open_pool,
-    peer_of,
+    page_of_slot,
     publish_fault,
     report,
     report_call,
@@ -30,7 +30,7 @@ from fusedpool.kernels.triton.pool import (
     set_held,
     wrapped,
 )
-from fusedpool.kernels.triton.runs import cell, covers, find_run, load_index, program_share
+from fusedpool.kernels.triton.runs import cell, covers, find_run, lay_out, load_index, program_share
 
 FILL, COMMIT = tl.constexpr(1), tl.constexpr(2)
 # READ_ONLY leaves the table alone, which may then be an Index of last slots in disguise, with no column stride.
@@ -148,6 +148,22 @@ def _measure(pool: Pool, table: Table, batch: Batch, GROWTH_OF: tl.constexpr, r:
 
 
 @triton.jit
+def _pair(low: tl.tensor, high: tl.tensor) -> tl.tensor:
+    """Two int32 in one word, so that one sum, scan or gather serves both."""
+    return low.to(tl.int64) & 0xFFFFFFFF | high.to(tl.int64) << 32
+
+
+@triton.jit
+def _halves(pair: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    return pair.to(tl.int32), (pair >> 32).to(tl.int32)
+
+
+@triton.jit
+def _fresh(growth: Growth) -> tl.tensor:
+    return _pair(growth.end_page - growth.first_page, growth.end_page - growth.first_peer)
+
+
+@triton.jit
 def _write_tokens(
     pool: Pool,
     table: Table,
@@ -164,7 +180,7 @@ def _write_tokens(
     STYLE: tl.constexpr,
 ) -> None:
     size = pool.page_size.to(tl.int32)
-    nth_page = position // size
+    nth_page = page_of_slot(pool, position)
     offset = position - nth_page * size
     given = tl.where(grant.granted, live, False)
     fresh = position - offset >= old_len
@@ -174,11 +190,11 @@ def _write_tokens(
     )
 
     last = load_index(Index(cell(table, 0, old_len - 1), table.row_stride), row, given & ~fresh)
-    partial = tl.maximum(last // pool.page_size, 0)
-    held = holds(pool.pages, partial, given & ~fresh)
+    partial = page_of_slot(pool, last)
+    held, partial_peer = look_up(pool, partial)
     report(pool, index, NOT_HELD, partial, given & ~fresh & ~held)
     page = tl.where(held, partial, page)
-    peer = tl.where(held, peer_of(pool, partial, held), peer)
+    peer = tl.where(held, partial_peer, peer)
 
     # Padding goes into the table too, so that a later release cannot free a stale slot.
     slot = tl.where(page > 0, page * size + offset, 0)
@@ -201,14 +217,14 @@ def _fill(
     lanes, num_rows = tl.arange(0, BLOCK), batch.num_rows
     demand = Demand(batch.num_tokens, batch.num_pages, batch.num_peers)
     zero = demand.num_tokens * 0
-    tokens, pages, peers, tile = zero, zero, zero, zero
+    all_tokens, all_fresh, tile = tl.zeros([BLOCK], tl.int64), tl.zeros([BLOCK], tl.int64), zero
     while tile < num_rows:
         growth = _measure(pool, table, batch, GROWTH_OF, tile + lanes)
-        tokens += tl.sum(growth.count.to(tl.int64))
-        pages += tl.sum((growth.end_page - growth.first_page).to(tl.int64))
-        peers += tl.sum((growth.end_page - growth.first_peer).to(tl.int64))
+        all_tokens += growth.count
+        all_fresh += _fresh(growth)
         tile += BLOCK
-    agrees = (tokens == demand.num_tokens) & (pages == demand.num_pages) & (peers == demand.num_peers)
+    agrees = tl.sum(all_tokens) == demand.num_tokens
+    agrees &= tl.sum(all_fresh) == _pair(demand.num_pages, demand.num_peers)
     grant = decide(pool, demand, agrees)
 
     begin, end = program_share(demand.num_tokens)
@@ -217,13 +233,11 @@ def _fill(
         begin += BLOCK
 
     # The sums are the host's now, which fit in 32 bits.
-    tokens, pages, peers, tile = zero, zero, zero, zero
+    tokens, taken, tile = zero, zero, zero
     while agrees & (tile < num_rows) & (tokens < end):
         growth = _measure(pool, table, batch, GROWTH_OF, tile + lanes)
-        new_pages, new_peers = growth.end_page - growth.first_page, growth.end_page - growth.first_peer
-        page_rank = pages.to(tl.int32) + tl.cumsum(new_pages, 0) - growth.end_page
-        peer_rank = peers.to(tl.int32) + tl.cumsum(new_peers, 0) - growth.end_page
-        tile_end = tokens + tl.sum(growth.count)
+        page_rank, peer_rank = _halves(taken + tl.cumsum(_fresh(growth), 0))
+        page_rank, peer_rank = page_rank - growth.end_page, peer_rank - growth.end_page
         if STYLE == ONE_EACH:
             index = tokens + lanes
             live = (index >= begin) & (index < end)
@@ -231,24 +245,25 @@ def _fill(
                 pool, table, grant, out, index, live,
                 growth.row, growth.old_len, growth.old_len, growth.first_peer, page_rank, peer_rank, STYLE,
             )  # fmt: skip
+            tokens += BLOCK
         else:
-            starts = tokens.to(tl.int32) + tl.cumsum(growth.count, 0) - growth.count
-            first, stop = tl.maximum(tokens, begin), tl.minimum(tile_end, end)
+            runs = lay_out(growth.count, num_rows - tile, tokens)
+            first, stop = tl.maximum(tokens, begin), tl.minimum(runs.end, end)
             while first < stop:
                 index = first + lanes
-                run = find_run(starts, index, BLOCK)
-                old_len = tl.gather(growth.old_len, run, 0)
-                position = old_len + index.to(tl.int32) - tl.gather(starts, run, 0)
+                run = find_run(runs, index.to(tl.int32))
+                row, old_len = _halves(tl.gather(_pair(growth.row, growth.old_len), run, 0))
+                start, first_peer = _halves(tl.gather(_pair(runs.starts, growth.first_peer), run, 0))
+                own_rank, own_peer_rank = _halves(tl.gather(_pair(page_rank, peer_rank), run, 0))
                 _write_tokens(
                     pool, table, grant, out, index, index < stop,
-                    tl.gather(growth.row, run, 0), position, old_len, tl.gather(growth.first_peer, run, 0),
-                    tl.gather(page_rank, run, 0), tl.gather(peer_rank, run, 0), STYLE,
+                    row, old_len + (index.to(tl.int32) - start), old_len, first_peer, own_rank, own_peer_rank, STYLE,
                 )  # fmt: skip
                 first += BLOCK
-        tokens = tile_end
-        pages += tl.sum(new_pages)
-        peers += tl.sum(new_peers)
+            tokens = runs.end
         tile += BLOCK
+        if tile < num_rows:
+            taken += tl.sum(_fresh(growth))
     end_fill(pool, demand, grant, BLOCK)
 
 

@@ -15,7 +15,7 @@ from fusedpool.kernels.triton.pool import (
     publish_fault,
     report,
 )
-from fusedpool.kernels.triton.runs import find_run, load_index, program_share
+from fusedpool.kernels.triton.runs import lay_out, load_runs, program_share
 
 _CLAIM, _REPEATS, _UNBIND = tl.constexpr(1), tl.constexpr(2), tl.constexpr(3)
 _IDS, _HOLES, _RECORD_WORDS = tl.constexpr(8), tl.constexpr(11), tl.constexpr(14)  # in an `ops.Freed`
@@ -67,16 +67,13 @@ def _claim(pool: Pool, freed: _Freed, runs: tl.tensor, base: tl.tensor, BLOCK: t
     while tile < freed.num_runs:
         words, named = runs + (tile + lanes) * 3, tile + lanes < freed.num_runs
         address, stride = tl.load(words, named, other=0), tl.load(words + 1, named, other=0)
-        count = tl.load(words + 2, named, other=0)
-        starts = done + tl.cumsum(count, 0) - count
-        first = tl.maximum(done, begin)
-        done += tl.sum(count)
+        laid = lay_out(tl.load(words + 2, named, other=0), freed.num_runs - tile, done)
+        first, done = tl.maximum(done, begin), laid.end
         stop = tl.minimum(done, end)
         while first < stop:
             index = first + lanes
-            run = find_run(starts, index, BLOCK)
-            slots = Index(tl.gather(address, run, 0), tl.gather(stride, run, 0))
-            ids = tl.maximum(load_index(slots, index - tl.gather(starts, run, 0), index < stop), 0) // freed.page_size
+            slots = load_runs(laid, Index(address, stride), index.to(tl.int32), index < stop)
+            ids = tl.maximum(slots, 0) // freed.page_size
             page = page_of(freed.band, ids)
             tl.store(freed.ids + index, tl.where(page > 0, ids, 0), index < stop)
             tl.store(freed.holes + index, page, index < stop)

@@ -1,4 +1,4 @@
-// take.h's two loops for one thread, which writes a page or a stretch of pages at a time.
+// take.h's loops for one thread, which writes a page or a stretch of pages at a time.
 #pragma once
 #include "../growth.h"
 #include "ring.h"
@@ -56,6 +56,12 @@ FP_FN void write_slots(const Pool pool, const Table table, i64 num_rows, RunOf r
       next_peer += peered * count;
     }
   }
+}
+
+FP_FN void write_fresh(const Pool& pool, Grant grant, i64 num_tokens, i64* out) {
+  const Table nowhere{0, 0, 0, 1, num_tokens};
+  const auto run_of = [&](i64) FP_INLINE { return measure(pool, nowhere, {0, 0, num_tokens, 0}); };
+  write_slots<false>(pool, nowhere, 1, run_of, grant, num_tokens, out);
 }
 
 FP_FN void set_taken(const Ring& ring, i64 head, i64 count) {
