@@ -26,6 +26,15 @@ class Call(NamedTuple):
     stamp: int  # names this call in a fault record
 
 
+class RowsCall(NamedTuple):
+    """The `Call` of an operation in which a row must not come twice. If one does, no row is touched: a BAD_COPY."""
+
+    phase: int
+    pool: Pointer
+    stamp: int
+    claims: int  # the address of int32, all UNCLAIMED between calls; or 0 if the host has checked the rows
+
+
 class Index(NamedTuple):
     """A vector of int32 or int64, or nothing if its address is 0."""
 
@@ -174,7 +183,16 @@ class Operation:
     def __init__(self, size: Callable[..., int], phases: int) -> None:
         self.name, self.size, self.phases, self.code = size.__name__, size, phases, len(OPERATIONS)
         self.parameters: dict[str, Any] = dict(list(size.__annotations__.items())[1:-1])
+        first, *kinds = self.parameters.values()
+        self.claims_rows = first is RowsCall
+        self._rows_place = next((place for place, kind in enumerate(kinds) if kind in (Table, States)), 0)
+        self._claims_per_row = 3 if States in kinds else 1
         OPERATIONS[self.name] = self
+
+    def num_row_claims(self, args: tuple[Any, ...]) -> int:
+        """How many the `RowsCall` must have that goes before `args`: one for each row of a table, or entry of a row."""
+        num_rows: int = args[self._rows_place][3]  # in both a `Table` and `States`
+        return num_rows * self._claims_per_row
 
     def typed(self, args: Iterable[Any], word: Callable[[Any, int], Any] = lambda kind, value: value) -> list[Any]:
         """`args` in their declared tuple types, with `word(its type, its value)` for each word."""
@@ -215,7 +233,7 @@ def alloc(weights: Weights, call: Call, num_tokens: int, num_pages: int, num_pee
 
 
 @_operation(TAKE)
-def extend(weights: Weights, call: Call, prefixes: Prefixes, table: Table, batch: Batch, out: Pointer) -> int:
+def extend(weights: Weights, call: RowsCall, prefixes: Prefixes, table: Table, batch: Batch, out: Pointer) -> int:
     """Grow each row from its start to its end, filling its partial page first. `out` gets the new slots too."""
     return weights.taking(batch) + prefixes.num_tokens
 
@@ -227,7 +245,7 @@ def append(weights: Weights, call: Call, batch: Batch, out: Pointer) -> int:
 
 
 @_operation(TAKE)
-def decode(weights: Weights, call: Call, table: Table, batch: Batch, out: Pointer) -> int:
+def decode(weights: Weights, call: RowsCall, table: Table, batch: Batch, out: Pointer) -> int:
     """Grow each row by one token, to its end."""
     return weights.taking(batch)
 
@@ -235,7 +253,7 @@ def decode(weights: Weights, call: Call, table: Table, batch: Batch, out: Pointe
 @_operation(NEVER_SPREAD)
 def step(
     weights: Weights,
-    call: Call,  # its stamp is the release's
+    call: RowsCall,  # its stamp is the release's
     evict_stamp: int,
     decode_stamp: int,
     lengths: Lengths,  # written first, so the decode's ends may be its `grown`
@@ -305,7 +323,14 @@ def sort_free(weights: Weights, call: Call, num_pages: int) -> int:
 
 @_operation(TAKE)
 def acquire(
-    weights: Weights, call: Call, states: States, rows: Index, named: Index, num_rows: int, num_slots: int, out: Pointer
+    weights: Weights,
+    call: RowsCall,
+    states: States,
+    rows: Index,
+    named: Index,
+    num_rows: int,
+    num_slots: int,
+    out: Pointer,
 ) -> int:
     """Give each row a working slot and both checkpoints if eager, or one if lazy, less what it holds.
 
@@ -316,7 +341,14 @@ def acquire(
 
 @_operation(TAKE)
 def track(
-    weights: Weights, call: Call, states: States, rows: Index, named: Index, num_rows: int, num_slots: int, out: Pointer
+    weights: Weights,
+    call: RowsCall,
+    states: States,
+    rows: Index,
+    named: Index,
+    num_rows: int,
+    num_slots: int,
+    out: Pointer,
 ) -> int:
     """Write to `out` each row's other checkpoint entry, which takes a slot where it is -1.
 
@@ -326,19 +358,21 @@ def track(
 
 
 @_operation(NEVER_SPREAD)
-def commit(weights: Weights, call: Call, states: States, rows: Index, named: Index, num_rows: int) -> int:
+def commit(weights: Weights, call: RowsCall, states: States, rows: Index, named: Index, num_rows: int) -> int:
     """Make each row's other entry its newest checkpoint. If lazy, free the old one. Or free the named entry."""
     return 1
 
 
 @_operation(NEVER_SPREAD)
-def donate(weights: Weights, call: Call, states: States, rows: Index, named: Index, num_rows: int, out: Pointer) -> int:
+def donate(
+    weights: Weights, call: RowsCall, states: States, rows: Index, named: Index, num_rows: int, out: Pointer
+) -> int:
     """Move each row's newest checkpoint, or its -1, to `out`. The slot stays held, as a cache's."""
     return 1
 
 
 @_operation(NEVER_SPREAD)
-def release_states(weights: Weights, call: Call, states: States, rows: Index, num_rows: int) -> int:
+def release_states(weights: Weights, call: RowsCall, states: States, rows: Index, num_rows: int) -> int:
     """Free all that the rows hold, masking the entries that are -1."""
     return 1
 
@@ -375,7 +409,7 @@ def count_mismatches(
 @_operation(STATELESS)
 def bind(
     weights: Weights,
-    call: Call,
+    call: RowsCall,
     ids: Index,  # [num_pages] virtual pages
     num_pages: int,
     owner: Placement,

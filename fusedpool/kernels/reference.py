@@ -17,12 +17,13 @@ from fusedpool.kernels.ops import (
     Lengths,
     Pointer,
     Prefixes,
+    RowsCall,
     Segments,
     States,
     Table,
 )
 from fusedpool.kernels.reference_bands import bind, rebind, unbind  # noqa: F401
-from fusedpool.kernels.reference_pool import Pool, Range, open_pool, read, words
+from fusedpool.kernels.reference_pool import Pool, Range, has_repeats, open_pool, read, unless_repeated, words
 
 
 def alloc(call: Call, num_tokens: int, num_pages: int, num_peers: int, out: Pointer) -> None:
@@ -30,7 +31,8 @@ def alloc(call: Call, num_tokens: int, num_pages: int, num_peers: int, out: Poin
         pool.take([(0, 0, num_tokens, 0)], lambda row, start: 0, (num_tokens, num_pages, num_peers), out)
 
 
-def extend(call: Call, prefixes: Prefixes, table: Table, batch: Batch, out: Pointer) -> None:
+def extend(call: RowsCall, prefixes: Prefixes, table: Table, batch: Batch, out: Pointer) -> None:
+    table = unless_repeated(call, table, batch.rows, batch.num_rows)
     columns = (read(column, batch.num_rows) for column in (prefixes.addresses, batch.rows, batch.starts))
     for address, row, start in zip(*columns, strict=True):
         if address and 0 <= row < table.num_rows and start <= table.width:
@@ -47,12 +49,12 @@ def append(call: Call, batch: Batch, out: Pointer) -> None:
         pool.take(sound, lambda row, start: last_slots[row], batch[-3:], out)
 
 
-def decode(call: Call, table: Table, batch: Batch, out: Pointer) -> None:
-    _grow(call, table, batch, out)
+def decode(call: RowsCall, table: Table, batch: Batch, out: Pointer) -> None:
+    _grow(call, unless_repeated(call, table, batch.rows, batch.num_rows), batch, out)
 
 
 def step(
-    call: Call,
+    call: RowsCall,
     evict_stamp: int,
     decode_stamp: int,
     lengths: Lengths,
@@ -68,9 +70,9 @@ def step(
     ):
         words(lengths.grown)[r], words(lengths.grown_original, c_int32)[r] = olds[0] + 1, olds[1] + 1
     if released.num_pages:
-        release(call, table, released)
+        release(Call(*call[:3]), table, released)
     if evicted.num_pages:
-        evict(call._replace(stamp=evict_stamp), table, evicted)
+        evict(Call(call.phase, call.pool, evict_stamp), table, evicted)
     if decoded.num_rows:
         decode(call._replace(stamp=decode_stamp), table, decoded, out)
     with open_pool(call) as pool:
@@ -133,8 +135,10 @@ def sort_free(call: Call, num_pages: int) -> None:
             pool.pages.ids[place] = page
 
 
-def acquire(call: Call, states: States, rows: Index, named: Index, num_rows: int, num_slots: int, out: Pointer) -> None:
-    items, wanted = _state_rows(states, rows, named, num_rows), []
+def acquire(
+    call: RowsCall, states: States, rows: Index, named: Index, num_rows: int, num_slots: int, out: Pointer
+) -> None:
+    items, wanted = _distinct_rows(call, states, rows, named, num_rows), []
     for item in items:
         checkpoints = [1, 2] if states.eager else [item.newest] if max(item.entries[1:3]) <= 0 else []
         wanted += [(item.entries, entry) for entry in ([item.other] if item.is_named else [0, *checkpoints])]
@@ -142,14 +146,16 @@ def acquire(call: Call, states: States, rows: Index, named: Index, num_rows: int
     _hand_out(states, items, num_rows, out, least=0 if named.address else -1)
 
 
-def track(call: Call, states: States, rows: Index, named: Index, num_rows: int, num_slots: int, out: Pointer) -> None:
-    items = _state_rows(states, rows, named, num_rows)
+def track(
+    call: RowsCall, states: States, rows: Index, named: Index, num_rows: int, num_slots: int, out: Pointer
+) -> None:
+    items = _distinct_rows(call, states, rows, named, num_rows)
     _take_entries(call, [(item.entries, item.other) for item in items], num_slots)
     _hand_out(states, items, num_rows, out, least=0 if named.address else -1)
 
 
-def commit(call: Call, states: States, rows: Index, named: Index, num_rows: int) -> None:
-    items = _state_rows(states, rows, named, num_rows)
+def commit(call: RowsCall, states: States, rows: Index, named: Index, num_rows: int) -> None:
+    items = _distinct_rows(call, states, rows, named, num_rows)
     if named.address or not states.eager:
         _free_entries(call, [(item.entries, item.newest) for item in items], num_rows)
     for item in items:
@@ -157,11 +163,11 @@ def commit(call: Call, states: States, rows: Index, named: Index, num_rows: int)
             words(states.newest, c_int32)[item.row] = item.other - 1
 
 
-def donate(call: Call, states: States, rows: Index, named: Index, num_rows: int, out: Pointer) -> None:
+def donate(call: RowsCall, states: States, rows: Index, named: Index, num_rows: int, out: Pointer) -> None:
     for r in range(num_rows):
         words(out)[r] = -1
     with open_pool(call) as pool:
-        for item in _state_rows(states, rows, named, num_rows):
+        for item in _distinct_rows(call, states, rows, named, num_rows):
             slot, item.entries[item.newest] = item.entries[item.newest], -1
             if pool.pages.holds(slot):
                 pool.pages.status[slot], words(out)[item.place] = layout.held_status(Kind.DONATED), slot
@@ -169,8 +175,8 @@ def donate(call: Call, states: States, rows: Index, named: Index, num_rows: int,
                 pool.faults.append((item.place, Fault.NOT_HELD, slot))
 
 
-def release_states(call: Call, states: States, rows: Index, num_rows: int) -> None:
-    items = _state_rows(states, rows, ABSENT, num_rows)
+def release_states(call: RowsCall, states: States, rows: Index, num_rows: int) -> None:
+    items = _distinct_rows(call, states, rows, ABSENT, num_rows)
     _free_entries(call, [(item.entries, entry) for item in items for entry in range(3)], 3 * num_rows)
     for item in items:
         words(states.newest, c_int32)[item.row] = 0
@@ -202,7 +208,7 @@ def _cell(table: Table, row: int, position: int) -> c_int32:
     return c_int32.from_address(table.address + row * table.row_stride + position * table.column_stride)
 
 
-def _grow(call: Call, table: Table, batch: Batch, out: Pointer) -> None:
+def _grow(call: RowsCall, table: Table, batch: Batch, out: Pointer) -> None:
     with open_pool(call) as pool:
         taken = pool.take(_ranges(table, batch), lambda row, start: _cell(table, row, start - 1).value, batch[-3:], out)
     for row, position, slot in taken:
@@ -252,6 +258,16 @@ def _state_rows(states: States, rows: Index, named: Index, num_rows: int) -> lis
     return items
 
 
+def _distinct_rows(call: RowsCall, states: States, rows: Index, named: Index, num_rows: int) -> list[_StateRow]:
+    """Those that exist; or none, and a fault, if one comes twice for the same entry."""
+    items = _state_rows(states, rows, named, num_rows)
+    if not has_repeats(call, [(item.row, item.other * item.is_named) for item in items]):
+        return items
+    with open_pool(call) as pool:
+        pool.faults.append((0, Fault.BAD_COPY, 0))
+    return []
+
+
 def _hand_out(states: States, items: list[_StateRow], num_rows: int, out: Pointer, least: int) -> None:
     slots = {item.place: max(item.entries[item.other], least) for item in items}
     for place in range(num_rows if out else 0):
@@ -261,7 +277,7 @@ def _hand_out(states: States, items: list[_StateRow], num_rows: int, out: Pointe
             words(states.working, c_int32)[item.row] = slots[item.place]
 
 
-def _take_entries(call: Call, wanted: list[tuple[Any, int]], counted: int) -> None:
+def _take_entries(call: RowsCall, wanted: list[tuple[Any, int]], counted: int) -> None:
     missing = [(entries, entry) for entries, entry in wanted if entries[entry] <= 0]
     with open_pool(call) as pool:
         if len(missing) != counted:
@@ -273,7 +289,7 @@ def _take_entries(call: Call, wanted: list[tuple[Any, int]], counted: int) -> No
                 entries[entry] = pool.pages.pop()
 
 
-def _free_entries(call: Call, named: list[tuple[Any, int]], counted: int) -> None:
+def _free_entries(call: RowsCall, named: list[tuple[Any, int]], counted: int) -> None:
     with open_pool(call) as pool:
         pool.reclaim([entries[entry] for entries, entry in named], counted, frees_page=True, strict=True)
     for entries, entry in named:

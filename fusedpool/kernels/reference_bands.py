@@ -3,14 +3,14 @@
 from ctypes import c_int32
 
 from fusedpool.kernels.layout import Fault
-from fusedpool.kernels.ops import Band, Call, Freed, FreeList, Index, Placement, Pointer, Table
-from fusedpool.kernels.reference_pool import open_pool, read, words
+from fusedpool.kernels.ops import Band, Call, Freed, FreeList, Index, Placement, Pointer, RowsCall, Table
+from fusedpool.kernels.reference_pool import open_pool, read, unless_repeated, words
 
 _RECORD_WORDS = 14  # of a `Freed`
 
 
 def bind(
-    call: Call,
+    call: RowsCall,
     ids: Index,
     num_pages: int,
     owner: Placement,
@@ -26,6 +26,7 @@ def bind(
     num_entries: int,
 ) -> None:
     new = [_or_padding(each, owner.band.num_virtual) for each in read(ids, num_pages)]
+    table = unless_repeated(call, table, rows, num_rows)
     with open_pool(call) as pool:
         taken = 0
         for r, (row, length) in enumerate(zip(read(rows, num_rows), read(lens, num_rows), strict=True)):

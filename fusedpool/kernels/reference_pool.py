@@ -7,7 +7,7 @@ from typing import Any
 
 from fusedpool.kernels import layout
 from fusedpool.kernels.layout import Fault, Kind, held_status
-from fusedpool.kernels.ops import Call, Index
+from fusedpool.kernels.ops import Call, Index, RowsCall, Table
 
 Range = tuple[int, int, int, int]  # row, start, end, window start
 
@@ -19,6 +19,16 @@ def words(address: int, kind: Any = c_int64) -> Any:
 def read(vector: Index, count: int) -> list[int]:
     kind, stride = c_int64 if vector.stride & 1 else c_int32, vector.stride & ~1
     return [kind.from_address(vector.address + k * stride).value if vector.address else 0 for k in range(count)]
+
+
+def has_repeats(call: RowsCall, keys: Sequence[object]) -> bool:
+    return bool(call.claims) and len(set(keys)) < len(keys)
+
+
+def unless_repeated(call: RowsCall, table: Table, rows: Index, count: int) -> Table:
+    """`table`, or one with no rows if `rows` name one twice."""
+    existing = [row for row in read(rows, count) if 0 <= row < table.num_rows]
+    return table._replace(num_rows=0) if has_repeats(call, existing) else table
 
 
 class Ring:
@@ -134,7 +144,7 @@ class Pool:
 
 
 @contextmanager
-def open_pool(call: Call) -> Iterator[Pool]:
+def open_pool(call: Call | RowsCall) -> Iterator[Pool]:
     """At the end, record the call's first fault, unless the host has yet to read one."""
     described = layout.Pool.from_address(call.pool)
     yield (pool := Pool(described))

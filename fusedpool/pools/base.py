@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from fusedpool.kernels.layout import UNCLAIMED
 from fusedpool.kernels.ops import WHOLE, Operation
 from fusedpool.pools.audit import audit_entries, audit_mapping, audit_rings
 from fusedpool.pools.ledger import Ledger
@@ -45,6 +46,7 @@ class Core:
         self.state_rows: StateRows | None = None
         self.lock = threading.RLock()
         self.sides_apart = False  # whether callers may hold window pages that no full page maps to
+        self._row_claims = 0, 0  # their address and count
 
         def begin_read() -> Read:
             opened.order()
@@ -57,6 +59,17 @@ class Core:
         """A host copy of what the pool's stream leaves in `tensor`. This waits for the device."""
         self.ledger.host_syncs += 1
         return tensor.cpu()
+
+    def row_claims(self, count: int) -> int:
+        """The address of at least `count`, for an `ops.RowsCall`. A pool learns a table's height only from a call."""
+        address, room = self._row_claims
+        if count > room:
+            room = max(count, 2 * room)
+            address = self.state.allocate(room, torch.int32).fill_(UNCLAIMED).data_ptr()
+            # In a CUDA graph the fill is only recorded, so these claims are that graph's alone.
+            if not (self.device.torch_device.type == "cuda" and torch.cuda.is_current_stream_capturing()):
+                self._row_claims = address, room
+        return address
 
     def reset(self, capacities: Mapping[int, int]) -> None:
         """Free everything, and give these rings other capacities."""
@@ -156,12 +169,19 @@ class Pool:
             bookkeeping_bytes=state.num_bytes(),
         )
 
-    def _launch(self, op: Operation, view: View, *args: Any, named: Operation | None = None) -> None:
-        """Launch `op` behind the last call that changed the pool. A fault is put down to `named`, or else to `op`."""
+    def _launch(
+        self, op: Operation, view: View, *args: Any, named: Operation | None = None, host_rows: bool = False
+    ) -> None:
+        """Launch `op` behind the last call that changed the pool. A fault is put down to `named`, or else to `op`.
+
+        `host_rows` says that the kernel reads rows which the host has checked, and so need not look for repeats.
+        """
         self._device.order()
         if self._rings.movable:
             self._rings.follow_moves()
-        call = WHOLE, view.address, self._ledger.stamp | (named or op).code
+        call: tuple[int, ...] = WHOLE, view.address, self._ledger.stamp | (named or op).code
+        if op.claims_rows:
+            call += (0 if host_rows else self._core.row_claims(op.num_row_claims(args)),)
         self._launcher.launch(op, view.weights, (call, *args))
 
     def _free_ids(self, ring: Ring) -> torch.Tensor:

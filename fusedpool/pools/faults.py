@@ -13,7 +13,10 @@ _MESSAGES = {
         "the call took nothing and gave padding"
     ),
     Fault.BAD_PEER: "the window peer of page {page} is not held ({where}); it was skipped",
-    Fault.BAD_COPY: "the device's rows, bounds or entries differ from the host's ({where}); pass equal device copies",
+    Fault.BAD_COPY: (
+        "the device's rows, bounds or entries differ from the host's, or name a row twice ({where}); "
+        "pass equal device copies, with each row once"
+    ),
 }
 
 

@@ -84,7 +84,8 @@ class KVPool(Pool):
     ) -> torch.Tensor | None:
         """Grow each row by one token, to `new_lens`, and write the table. The new slots, or None."""
         part = DECODE, (rows, rows_device), (new_lens, new_lens_device)
-        return self._take(ops.decode, *plan(self._device, self._page_size, self._windowed, table, part))
+        planned = plan(self._device, self._page_size, self._windowed, table, part)
+        return self._take(ops.decode, *planned, host_rows=rows_device is None)
 
     @pool_call
     def free(self, slots: torch.Tensor) -> None:
@@ -117,20 +118,20 @@ class KVPool(Pool):
 
     def _extend(self, table: torch.Tensor, *columns: Column, prefixes: Prefixes = NO_PREFIXES) -> torch.Tensor | None:
         planned = plan(self._device, self._page_size, self._windowed, table, (EXTEND, *columns))
-        return self._take(ops.extend, prefixes, *planned)
+        return self._take(ops.extend, prefixes, *planned, host_rows=columns[0][1] is None)
 
     def _append(self, last_slots: torch.Tensor, *columns: Column) -> torch.Tensor | None:
         _, batch = plan(self._device, self._page_size, self._windowed, None, (APPEND, (None, last_slots), *columns))
         return self._take(ops.append, batch)
 
-    def _take(self, op: Operation, *args: Any) -> torch.Tensor | None:
+    def _take(self, op: Operation, *args: Any, host_rows: bool = False) -> torch.Tensor | None:
         """`args` end in the batch."""
         _, _, _, _, _, num_tokens, num_pages, num_peers = args[-1]
         if not self._account.prepare(num_pages, num_peers):
             return None
         out = self._empty(num_tokens)
         if num_tokens:
-            self._launch(op, self._view, *args, out.data_ptr())
+            self._launch(op, self._view, *args, out.data_ptr(), host_rows=host_rows)
             self._account.debit(num_pages, num_peers)
         return out
 
@@ -150,7 +151,7 @@ class KVPool(Pool):
         lengths: Lengths = NO_LENGTHS,
     ) -> tuple[torch.Tensor, torch.Tensor] | None:
         """The new slots, and their window slots or else themselves again."""
-        account, windowed = self._account, self._windowed
+        account, windowed, host_rows = self._account, self._windowed, decode[1][1] is None
         table_words, released, evicted, decoded = plan(
             self._device, self._page_size, windowed, table, release, evict, decode
         )
@@ -179,13 +180,14 @@ class KVPool(Pool):
             self._launch(
                 ops.step, self._view, stamp | ops.evict.code, stamp | ops.decode.code, lengths, table_words, *frees,
                 decoded if fused else _NO_BATCH, out.data_ptr(), peers.data_ptr(), named=ops.release,
+                host_rows=host_rows,
             )  # fmt: skip
         if freed:
             account.credit(freed_pages, freed_peers)
             if not peers_counted:
                 account.credit(0, None)
         if not fused:
-            slots = self._take(ops.decode, table_words, decoded)
+            slots = self._take(ops.decode, table_words, decoded, host_rows=host_rows)
             return None if slots is None else (slots, self._peers_of(slots))
         if num_rows:
             account.debit(num_pages, num_pages)

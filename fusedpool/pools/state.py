@@ -63,6 +63,7 @@ class StatePool(Pool):
         self._view, self._donated = state.view(1, ring, Kind.STATE), state.view(1, ring, Kind.DONATED)
         self._rows = core.state_rows = mirror.StateRows(state, max_requests, eager=policy == "eager")
         self._mirror = self._rows.mirror
+        core.row_claims(self._rows.entries.numel())  # now, and not while serving
 
     @property
     def num_slots(self) -> int:
@@ -209,7 +210,9 @@ class StatePool(Pool):
     ) -> None:
         rows = copy or (self._device.upload(packed), 4)
         vectors = (rows, ops.ABSENT) if "named" in op.parameters else (rows,)
-        self._launch(op, self._view, self._rows.words(), *vectors, len(packed) // 4, *args, named=named)
+        self._launch(
+            op, self._view, self._rows.words(), *vectors, len(packed) // 4, *args, named=named, host_rows=not copy
+        )
 
     def _note_free(self, transition: mirror.Transition, packed: bytes, bits: bytes) -> None:
         if count := transition.moved(bits):

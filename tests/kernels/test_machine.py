@@ -260,6 +260,12 @@ class Machine(RuleBasedStateMachine):
         else:
             self.call("extend", TABLE, rows, zeros, lens, new_lens_device=wrong)
 
+    @is_reckless
+    @rule(rows=some_rows, data=st.data())
+    def pass_any_rows(self, rows, data):
+        copy = torch.tensor([data.draw(st.integers(-1, ROWS)) for _ in rows])
+        self.call("extend", TABLE, rows, [0] * len(rows), [self.lens[row] for row in rows], rows_device=copy)
+
     @rule()
     def tick(self):
         self.call("tick")

@@ -10,7 +10,7 @@ from fusedpool.kernels.ops import OPERATIONS, STATELESS
 from fusedpool.pools.selfcheck import check_backend
 from tests.kernels.test_bands import exercise_bands
 from tests.rig.targets import COMPILED, CPU, DEVICE, Rig, Target, params, small_unified
-from tests.rig.twins import TABLE, Twins, settle_fault
+from tests.rig.twins import TABLE, Twins
 
 
 def rows_for(rig):
@@ -166,16 +166,6 @@ def test_state_verbs_match_the_reference_on_a_wrong_copy_and_on_overwritten_entr
             pool.slots[0, 1], pool.slots[2, 1] = pool.slots[3, 1], num_slots + 1
         twins.call(verb, rows)
         assert twins.call("settle")[:2] == ("double_free", 2)
-
-
-@pytest.mark.parametrize("verb", ["commit", "release"])
-def test_a_copy_that_names_a_row_twice_frees_its_slots_once(verb):
-    pool = StatePool(9, 2, policy="lazy")
-    pool.acquire([0, 1])
-    pool.track([0, 1])
-    getattr(pool, verb)([0, 1], rows_device=torch.tensor([0, 0]))
-    assert settle_fault(pool) == ("double_free", 2 if verb == "commit" else 1, verb)
-    assert pool.available() == (4 if verb == "commit" else 6)
 
 
 @pytest.mark.parametrize("wrong", [[3, 2, 5], [4, 2, 5], [3, 2, 9], [3, 0, 5]])

@@ -14,6 +14,10 @@ struct Call {
   FP_FN bool runs(i64 wanted) const { return phase == kWhole || phase == wanted; }
 };
 
+struct RowsCall : Call {
+  i32* claims;
+};
+
 // Strides are multiples of 4 bytes, which leaves bit 0 to say "int64".
 struct Index {
   i64 address, stride;

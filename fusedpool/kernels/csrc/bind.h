@@ -1,5 +1,6 @@
 #pragma once
 #include "bands.h"
+#include "repeats.h"
 
 namespace fusedpool {
 
@@ -52,14 +53,14 @@ FP_FN void grow_rows(const Pool& pool, const Band& band, Index ids, i64 num_page
 }
 
 // Every block zeroes, which needs nothing that another writes. The first does all the rest.
-FP_FN void bind(const Call& call, Index ids, i64 num_pages, const Placement& owner, const Placement& window, i64* memory,
+FP_FN void bind(const RowsCall& call, Index ids, i64 num_pages, const Placement& owner, const Placement& window, i64* memory,
                 const Table& table, Index rows, Index lens, i64 num_rows, i64 page_size, i64* out, const i64* entries,
                 i64 num_entries) {
   zero_pages(owner, num_pages, memory);
   zero_pages(window, num_pages, memory);
   if (block_index()) return;
   const Pool& pool = *call.pool;
-  grow_rows(pool, owner.band, ids, num_pages, table, rows, lens, num_rows, page_size, out);
+  grow_rows(pool, owner.band, ids, num_pages, unless_repeated(call, table, rows, num_rows), rows, lens, num_rows, page_size, out);
   barrier();  // A row's last page is looked up before anything is bound.
   bind_pages(pool, owner, ids, num_pages);
   bind_pages(pool, window, ids, num_pages);

@@ -3,12 +3,13 @@
 
 namespace fusedpool {
 
-FP_FN void decode(const Call& call, const Table& table, const Batch& batch, i64* out) {
+FP_FN void decode(const RowsCall& call, const Table& table, const Batch& batch, i64* out) {
   const auto growth_of = [&](i64 r) FP_INLINE {
     const i64 end = greater(batch.ends[r], 0);
     return Growth{batch.rows[r], end - 1, end, 0};
   };
-  grow_rows<true>(call, table, batch.num_rows, growth_of, demand_of(batch), out);
+  const Table checked = unless_repeated(call, table, batch.rows, batch.num_rows);
+  grow_rows<true>(call, checked, batch.num_rows, growth_of, demand_of(batch), out);
 }
 
 }  // namespace fusedpool

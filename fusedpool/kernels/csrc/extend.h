@@ -12,12 +12,13 @@ FP_FN void write_prefixes(const Prefixes& prefixes, const Table& table, const Ba
   }
 }
 
-FP_FN void extend(const Call& call, const Prefixes& prefixes, const Table& table, const Batch& batch, i64* out) {
-  if (prefixes.num_tokens && call.runs(kFill)) write_prefixes(prefixes, table, batch);
+FP_FN void extend(const RowsCall& call, const Prefixes& prefixes, const Table& table, const Batch& batch, i64* out) {
+  const Table checked = unless_repeated(call, table, batch.rows, batch.num_rows);
+  if (prefixes.num_tokens && call.runs(kFill)) write_prefixes(prefixes, checked, batch);
   const auto growth_of = [&](i64 r) FP_INLINE {
     return Growth{batch.rows[r], batch.starts[r], batch.ends[r], batch.window_start(r)};
   };
-  grow_rows<true>(call, table, batch.num_rows, growth_of, demand_of(batch), out);
+  grow_rows<true>(call, checked, batch.num_rows, growth_of, demand_of(batch), out);
 }
 
 }  // namespace fusedpool

@@ -30,6 +30,19 @@ struct StateRows {
   }
 };
 
+// Collective: `rows`; or none that exist, and a fault, if one comes twice for the same entry.
+FP_FN StateRows unless_repeated(const RowsCall& call, const Pool& pool, StateRows rows) {
+  const auto key_of = [&](i64 r) FP_INLINE {
+    const StateRow row = rows[r];
+    return row.entries ? row.entries - rows.states.entries + greater(row.named, 0) : -1;
+  };
+  if (FP_UNLIKELY(has_repeats(call, rows.count, key_of))) {
+    if (is_leader() && call.phase != kCommit) pool.report(0, kBadCopy, 0);
+    rows.states.max_rows = 0;
+  }
+  return rows;
+}
+
 // A bit for each empty entry of `row` that is `wanted(row, entry)`.
 template <class Wanted>
 FP_FN int missing_entries(StateRow row, Wanted wanted) {
@@ -45,8 +58,9 @@ FP_FN int count_entries(int bits) { return (bits & 1) + (bits >> 1 & 1) + (bits 
 // Give a slot to each wanted entry that is empty, or to none. Blocks past the first only help to zero.
 // `out`, unless null, gets each row's other checkpoint entry.
 template <class Wanted>
-FP_FN void take_entries(const Call& call, const StateRows& rows, Wanted wanted, i64 counted, i64* out) {
+FP_FN void take_entries(const RowsCall& call, const StateRows& given, Wanted wanted, i64 counted, i64* out) {
   const Pool pool = *call.pool;
+  const StateRows rows = unless_repeated(call, pool, given);
   const Grant grant = take(call, pool, 0, [&]() FP_INLINE {
     i64 count = 0;
     for (i64 r = thread_index(); r < rows.count; r += kThreads) count += count_entries(missing_entries(rows[r], wanted));
@@ -72,12 +86,13 @@ FP_FN void take_entries(const Call& call, const StateRows& rows, Wanted wanted, 
 
 // Free the `per_row` entries from `first_entry(row)` on, skipping -1, and then call `after(row)`. For one block only.
 template <class FirstEntry, class After>
-FP_FN void free_entries(const Call& call, const StateRows& rows, int per_row, FirstEntry first_entry, After after) {
+FP_FN void free_entries(const RowsCall& call, const StateRows& given, int per_row, FirstEntry first_entry, After after) {
+  const Pool pool = *call.pool;
+  const StateRows rows = unless_repeated(call, pool, given);
   const auto run_of = [&](i64 r) FP_INLINE {
     const StateRow row = rows[r];
     return row.entries ? SlotRun{{i64(row.entries + first_entry(row)), sizeof(i64) | 1}, per_row} : SlotRun{};
   };
-  const Pool pool = *call.pool;
   reclaim<kFreesPage | kStrict>(call, pool, ragged(rows.count, run_of), rows.count * per_row);
   for (i64 r = thread_index(); r < rows.count; r += kThreads) {
     const StateRow row = rows[r];

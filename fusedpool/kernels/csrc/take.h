@@ -4,6 +4,7 @@
 // A phase that is launched twice in a row does no more than once, which is how an interrupted call is finished.
 #pragma once
 #include "growth.h"
+#include "repeats.h"
 
 #ifdef FP_SERIAL
 #include "cpu/take.h"
@@ -72,8 +73,6 @@ FP_FN void set_taken(const Ring& ring, i64 head, i64 count) {
 #endif
 
 namespace fusedpool {
-
-enum TakePhase : i64 { kFill = 1, kCommit };
 
 // Zero the `count` blocks about to be taken, or those that another kind held last: old state can read as NaN keys.
 FP_FN void zero_blocks(const Pool& pool, const Ring& ring, i64 head, i64 count) {

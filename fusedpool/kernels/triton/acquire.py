@@ -1,7 +1,7 @@
 import triton
 import triton.language as tl
 
-from fusedpool.kernels.ops import Call, Index, States
+from fusedpool.kernels.ops import Index, RowsCall, States
 from fusedpool.kernels.triton.states import Rows, Tile, take_entries
 
 
@@ -12,7 +12,7 @@ def _wanted(tile: Tile, eager: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def fusedpool_acquire(
-    call: Call,
+    call: RowsCall,
     states: States,
     rows: Index,
     named: Index,

@@ -1,7 +1,7 @@
 import triton
 import triton.language as tl
 
-from fusedpool.kernels.ops import Band, Call, Index, Placement, Table
+from fusedpool.kernels.ops import Band, Index, Placement, RowsCall, Table
 from fusedpool.kernels.triton.bands import or_padding, page_of
 from fusedpool.kernels.triton.pool import (
     BAD_COPY,
@@ -13,6 +13,7 @@ from fusedpool.kernels.triton.pool import (
     report,
     report_call,
 )
+from fusedpool.kernels.triton.repeats import unless_repeated
 from fusedpool.kernels.triton.runs import cell, covers, load_index
 
 _TILES_ZEROED_AT_ONCE = tl.constexpr(8)
@@ -90,7 +91,7 @@ def _grow_rows(
 
 @triton.jit
 def fusedpool_bind(
-    call: Call,
+    call: RowsCall,
     ids: Index,
     num_pages: int,
     owner: Placement,
@@ -110,8 +111,8 @@ def fusedpool_bind(
     _zero_pages(owner, num_pages, memory, BLOCK)
     _zero_pages(window, num_pages, memory, BLOCK)
     if tl.program_id(0) == 0:
-        pool = open_pool(call)
-        _grow_rows(pool, owner.band, ids, num_pages, table, rows, lens, num_rows, page_size, out, BLOCK)
+        pool, checked = open_pool(call), unless_repeated(call, table, rows, num_rows, BLOCK)
+        _grow_rows(pool, owner.band, ids, num_pages, checked, rows, lens, num_rows, page_size, out, BLOCK)
         tl.debug_barrier()  # A row's last page is looked up before anything is bound.
         _bind_pages(pool, owner, ids, num_pages, BLOCK)
         _bind_pages(pool, window, ids, num_pages, BLOCK)

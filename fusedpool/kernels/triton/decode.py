@@ -1,7 +1,8 @@
 import triton
 import triton.language as tl
 
-from fusedpool.kernels.ops import Batch, Call, Table
+from fusedpool.kernels.ops import Batch, RowsCall, Table
+from fusedpool.kernels.triton.repeats import unless_repeated
 from fusedpool.kernels.triton.runs import load_index
 from fusedpool.kernels.triton.take import ONE_EACH, grow_rows
 
@@ -13,5 +14,6 @@ def _growth_of(batch: Batch, r: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, 
 
 
 @triton.jit
-def fusedpool_decode(call: Call, table: Table, batch: Batch, out: tl.tensor, BLOCK: tl.constexpr) -> None:
-    grow_rows(call, table, batch, _growth_of, out, ONE_EACH, BLOCK)
+def fusedpool_decode(call: RowsCall, table: Table, batch: Batch, out: tl.tensor, BLOCK: tl.constexpr) -> None:
+    checked = unless_repeated(call, table, batch.rows, batch.num_rows, BLOCK)
+    grow_rows(call, checked, batch, _growth_of, out, ONE_EACH, BLOCK)

@@ -2,21 +2,22 @@ import triton
 import triton.language as tl
 
 from fusedpool.kernels.layout import Kind, held_status
-from fusedpool.kernels.ops import Call, Index, States
+from fusedpool.kernels.ops import Index, RowsCall, States
 from fusedpool.kernels.triton.pool import NOT_HELD, holds, open_pool, publish_fault, report
-from fusedpool.kernels.triton.states import Rows, load_tile, newest_entry
+from fusedpool.kernels.triton.states import Rows, load_tile, newest_entry, unless_repeated
 
 _DONATED = tl.constexpr(held_status(Kind.DONATED))
 
 
 @triton.jit
 def fusedpool_donate(
-    call: Call, states: States, rows: Index, named: Index, num_rows: int, out: tl.tensor, BLOCK: tl.constexpr
+    call: RowsCall, states: States, rows: Index, named: Index, num_rows: int, out: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
     pool, first = open_pool(call), num_rows * 0
+    checked = unless_repeated(call, pool, Rows(states, rows, named, num_rows), BLOCK)
     while first < num_rows:
         r = first + tl.arange(0, BLOCK)
-        tile = load_tile(Rows(states, rows, named, num_rows), r)
+        tile = load_tile(checked, r)
         slot = tl.load(tile.entries + newest_entry(tile), tile.valid, other=-1)
         held = holds(pool.pages, slot, tile.valid)
         tl.debug_barrier()  # Every copy of those loads must precede the stores.

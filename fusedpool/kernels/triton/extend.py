@@ -1,7 +1,8 @@
 import triton
 import triton.language as tl
 
-from fusedpool.kernels.ops import Batch, Call, Prefixes, Table
+from fusedpool.kernels.ops import Batch, Prefixes, RowsCall, Table
+from fusedpool.kernels.triton.repeats import unless_repeated
 from fusedpool.kernels.triton.runs import cell, covers, load_index
 from fusedpool.kernels.triton.take import COMMIT, RAGGED, bounds_of, grow_rows
 
@@ -31,8 +32,9 @@ def _write_prefixes(prefixes: Prefixes, table: Table, batch: Batch, BLOCK: tl.co
 
 @triton.jit
 def fusedpool_extend(
-    call: Call, prefixes: Prefixes, table: Table, batch: Batch, out: tl.tensor, BLOCK: tl.constexpr
+    call: RowsCall, prefixes: Prefixes, table: Table, batch: Batch, out: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
+    checked = unless_repeated(call, table, batch.rows, batch.num_rows, BLOCK)
     if (prefixes.num_tokens > 0) & (call.phase != COMMIT):
-        _write_prefixes(prefixes, table, batch, BLOCK)
-    grow_rows(call, table, batch, _growth_of, out, RAGGED, BLOCK)
+        _write_prefixes(prefixes, checked, batch, BLOCK)
+    grow_rows(call, checked, batch, _growth_of, out, RAGGED, BLOCK)

@@ -5,9 +5,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from fusedpool.kernels.ops import Call, Index, States
-from fusedpool.kernels.triton.pool import BAD_COPY, START, open_pool, report_call, ring_at, wrapped
+from fusedpool.kernels.ops import Index, RowsCall, States
+from fusedpool.kernels.triton.pool import BAD_COPY, START, Pool, open_pool, report_call, ring_at, wrapped
 from fusedpool.kernels.triton.reclaim import FREES_PAGE, STRICT, reclaim
+from fusedpool.kernels.triton.repeats import has_repeats
 from fusedpool.kernels.triton.runs import load_index
 from fusedpool.kernels.triton.take import COMMIT, FILL, GRANTED, Demand, commit_take, decide, end_fill
 
@@ -36,13 +37,34 @@ class Tile(NamedTuple):
 
 
 @triton.jit
-def load_tile(rows: Rows, r: tl.tensor) -> Tile:
+def _load_names(rows: Rows, r: tl.tensor) -> tuple[tl.tensor, ...]:
+    """Each item's row, its named entry or -1, and whether they exist."""
     row, is_named = (
         load_index(rows.rows, r, r < rows.num_rows),
         tl.where(rows.named.address != 0, r < rows.num_rows, False),
     )
     named = tl.where(is_named, tl.maximum(load_index(rows.named, r, is_named), -1), -1)
-    valid = (r < rows.num_rows) & (row >= 0) & (row < rows.states.max_rows) & (named < 3)
+    return row, named, (r < rows.num_rows) & (row >= 0) & (row < rows.states.max_rows) & (named < 3)
+
+
+@triton.jit
+def _key_of(rows: Rows, r: tl.tensor) -> tl.tensor:
+    row, named, valid = _load_names(rows, r)
+    return tl.where(valid, row * 3 + tl.maximum(named, 0), -1)
+
+
+@triton.jit
+def unless_repeated(call: RowsCall, pool: Pool, rows: Rows, BLOCK: tl.constexpr) -> Rows:
+    """`rows`; or none that exist, and a fault, if one comes twice for the same entry."""
+    repeated, old = has_repeats(call, rows, _key_of, rows.num_rows, BLOCK), rows.states
+    report_call(pool, BAD_COPY, repeated & (call.phase != COMMIT))
+    states = States(old.entries, old.working, old.newest, tl.where(repeated, 0, old.max_rows), old.eager)
+    return Rows(states, rows.rows, rows.named, rows.num_rows)
+
+
+@triton.jit
+def load_tile(rows: Rows, r: tl.tensor) -> Tile:
+    row, named, valid = _load_names(rows, r)
     entries = rows.states.entries + row * 3
     newest_at = tl.cast(rows.states.newest, tl.pointer_type(tl.int32)) + row
     empty = tl.where(tl.load(entries, valid, other=0) <= 0, 1, 0)
@@ -69,7 +91,7 @@ def count_entries(bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def take_entries(
-    call: Call,
+    call: RowsCall,
     rows: Rows,
     WANTED: tl.constexpr,  # (tile, eager) -> a bit for each entry that should hold a slot
     expected: tl.tensor,
@@ -78,6 +100,7 @@ def take_entries(
 ) -> None:
     """Give a slot to each wanted entry that is empty, or to none. Programs past the first only help to zero."""
     pool, lanes, zero = open_pool(call), tl.arange(0, BLOCK), expected * 0
+    rows = unless_repeated(call, pool, rows, BLOCK)
     if call.phase != COMMIT:
         count, first = zero, zero
         while first < rows.num_rows:
@@ -125,8 +148,9 @@ def _entry_runs(source: tl.tuple, r: tl.tensor, mask: tl.tensor, page_size: tl.t
 
 
 @triton.jit
-def free_entries(call: Call, rows: Rows, per_row: tl.tensor, BLOCK: tl.constexpr) -> None:
+def free_entries(call: RowsCall, rows: Rows, per_row: tl.tensor, BLOCK: tl.constexpr) -> None:
     """Free all 3 entries and start each row afresh, or the newest 1 or 0 and turn to the other. One program only."""
+    rows = unless_repeated(call, open_pool(call), rows, BLOCK)
     reclaim(call, (rows, per_row), _entry_runs, rows.num_rows, rows.num_rows * per_row, FREES_PAGE | STRICT, BLOCK)
     first = per_row * 0
     while first < rows.num_rows:

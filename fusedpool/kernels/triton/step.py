@@ -1,7 +1,7 @@
 import triton
 import triton.language as tl
 
-from fusedpool.kernels.ops import Batch, Call, Lengths, Table
+from fusedpool.kernels.ops import Batch, Call, Lengths, RowsCall, Table
 from fusedpool.kernels.triton.decode import fusedpool_decode
 from fusedpool.kernels.triton.evict import fusedpool_evict
 from fusedpool.kernels.triton.pool import open_pool
@@ -11,7 +11,7 @@ from fusedpool.kernels.triton.runs import load_index
 
 @triton.jit
 def fusedpool_step(
-    call: Call,
+    call: RowsCall,
     evict_stamp: int,
     decode_stamp: int,
     lengths: Lengths,
@@ -38,7 +38,7 @@ def fusedpool_step(
         fusedpool_evict(Call(whole, call.pool, evict_stamp), table, evicted, BLOCK)
     tl.debug_barrier()
     if decoded.num_rows > 0:
-        fusedpool_decode(Call(whole, call.pool, decode_stamp), table, decoded, out, BLOCK)
+        fusedpool_decode(RowsCall(whole, call.pool, decode_stamp, call.claims), table, decoded, out, BLOCK)
     first = whole
     while pool.has_peers & (first < decoded.num_rows):
         index = first + tl.arange(0, BLOCK)
