@@ -12,7 +12,7 @@ from fusedpool.pools.scratch_bands import ScratchBands
 from fusedpool.pools.selfcheck import device_state
 from tests.rig.ptx.traffic import Pages, States
 from tests.rig.targets import REFERENCE, Rig, small_unified
-from tests.rig.twins import Twins, settle_fault
+from tests.rig.twins import TABLE, Twins, settle_fault
 
 
 def _sound_then_faulty(twins, *traffics, before_each=lambda: None):
@@ -50,6 +50,43 @@ def unified(rig, rng, block, *, windowed, size, policy, num_rows):
 
     traffics = Pages(twins, rng, num_rows, "pages"), States(twins, rng, num_rows, "states")
     _sound_then_faulty(twins, *traffics, before_each=soil)
+
+
+def repeated_rows(rig, rng, block):
+    """Each verb with work for every row, and a device copy that names one twice: in one tile, or in two."""
+    rows = list(range(count := block + 9))
+    page_calls = {"decode": [5], "extend": [4, 6], "evict": [0, 2], "release": [0, 4]}
+    state_verbs = ["acquire", "track", "commit", "donate", "release"]
+
+    def refuse(twins, verb, *args):
+        copy, (kept, lost) = torch.tensor(rows), rng.choice([rng.sample(rows, 2), (rng.randrange(9), count - 1)])
+        copy[lost] = kept
+        result = twins.call(verb, *args, rows_device=copy)
+        slots = [slot for slot in result if slot > 0] if isinstance(result, list) else []
+        assert len(slots) == len(set(slots)), verb
+        assert twins.call("settle")[0] in ("bad_copy", "double_free"), verb
+
+    for verb, bounds in page_calls.items():
+        twins = Twins(rig, WindowPool, 3 * count, 3 * count, 2, table_shape=(count, 6))
+        twins.call("extend", TABLE, rows, [0] * count, [4] * count)
+        refuse(twins, verb, TABLE, rows, *([bound] * count for bound in bounds))
+    for place, verb in enumerate(state_verbs):
+        twins = Twins(rig, StatePool, 3 * count, count, policy="lazy")
+        for earlier in state_verbs[: min(place, 2)]:
+            twins.call(earlier, rows)
+        refuse(twins, verb, rows)
+
+
+def long_frees(rig, rng, block):
+    """Frees of several of the widest tiles, in which a page comes again both soon and tiles later."""
+    count = 2100
+    twins = Twins(rig, WindowPool, count + 9, count, 1)
+    for verb in ("free_window", "free", "free_segments"):
+        if verb != "free":
+            slots = twins.call("alloc", count)
+        named = rng.sample(slots + rng.sample(slots, 200), count + 200)
+        twins.call(verb, torch.tensor(named) if verb != "free_segments" else torch.tensor(named).split(1500))
+        assert bool(twins.call("audit")) == (verb == "free_segments")
 
 
 def ordered(rig, rng, block):
@@ -107,6 +144,8 @@ SCENARIOS = {
     "eager": partial(states, policy="eager", tiles=0.8),
     "unified-window": partial(unified, windowed=True, size=4, policy="lazy", num_rows=100),
     "unified-large": partial(unified, windowed=False, size=272, policy="eager", num_rows=6),
+    "repeated-rows": repeated_rows,
+    "long-frees": long_frees,
     "ordered": ordered,
     "bands": bands,
     "markers": markers,
