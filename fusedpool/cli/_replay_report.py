@@ -22,20 +22,32 @@ def print_report(trace: Trace, config: Config, report: Report, fit: Fit | None, 
         fitted = {"max_wait": fit.max_wait, "replays": fit.replays, "sglang_flags": flags} if fit else None
         print_json(asdict(report) | {"fit": fitted})
         return
-    _print_summary(report, config, "fitted" if fit else "from the trace")
+    _print_summary(report, config, _asking(trace, config), "fitted" if fit else "from the trace")
     if fit:
         found = f"smallest pools with no retraction and no wait over {fit.max_wait:g} s, from {fit.replays} replays"
         print_lines("", found, f"SGLang: {flags}")
 
 
-def _print_summary(report: Report, config: Config, chosen: str) -> None:
+def _asking(trace: Trace, config: Config) -> str:
+    if config.max_new_tokens:
+        return f"{config.max_new_tokens:,}"
+    known = int((config.caps(trace) > 0).sum())
+    if known == len(trace):
+        return "from the log"
+    whose = f"from the log for {known:,} requests; for the rest, " if known else ""
+    return f"{whose}just the output, with ignore_eos (the best case; see --max-new-tokens)"
+
+
+def _print_summary(report: Report, config: Config, asking: str, chosen: str) -> None:
     settings = [report.model, f"page {report.page_size:,}"]
     if config.windowed:
         settings += [f"window {report.window:,}", f"decode reserve {'on' if report.decode_reserve else 'off'}"]
     if config.stateful:
         settings.append(config.policy)
     print_lines(f"{report.printable_trace}: {', '.join(settings)}", style="bold")
-    print_lines(f"clock: {report.step_ms:g} ms a step + {report.token_us:g} us a token", "")
+    print_lines(
+        f"clock: {report.step_ms:g} ms a step + {report.token_us:g} us a token", f"max_new_tokens: {asking}", ""
+    )
 
     given = {"full": config.full_tokens, "window": config.window_tokens, "state": config.state_slots}
     given["unified"] = any(given.values())

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,26 +10,39 @@ from fusedpool import Holding
 from fusedpool.replay.trace import Ints
 
 
+class Turn(NamedTuple):
+    """What a request has to do now. Lengths count tokens from the start of its first prompt."""
+
+    prompt_len: int = 0
+    prefill_len: int = 0  # the prompt, and any output from before a retraction
+    final_len: int = 0  # with all its output
+    cap_len: int = 0  # with all that it asks for
+    ignores_eos: bool = False
+
+
 @dataclass
 class Batch:
-    """Requests in order of admission. Lengths count tokens from the start of the prompt."""
+    """Requests in order of admission."""
 
     ids: Ints
     rows: Ints  # in the table
     lens: Ints  # held now
     starts: Ints  # pages before this token belong to the prefix cache; a multiple of the page size
-    prefill_lens: Ints  # held once prefill ends: the prompt, and any output from before a retraction
-    final_lens: Ints  # held when the turn is complete
     evicted: Ints  # window pages before this token are gone; a multiple of the page size
+    locked: Ints  # window tokens of the prompt that SGLang's prefix cache keeps for it
+    over: Ints  # 1 if it had written its last token when this step began
+    prompt_lens: Ints  # from here on, the fields of its `Turn`
+    prefill_lens: Ints
+    final_lens: Ints
+    cap_lens: Ints
+    ignore_eos: Ints
 
     @classmethod
-    def of(cls, requests: Sequence[tuple[int, Holding, int, int]]) -> "Batch":
-        """From each one's id, what it holds, and its lengths at the end of prefill and of the turn."""
+    def of(cls, requests: Sequence[tuple[int, Holding, Turn]]) -> "Batch":
         fields = [
-            (request, held.row, held.length, held.start, prefill_len, final_len, held.evicted)
-            for request, held, prefill_len, final_len in requests
+            (request, held.row, held.length, held.start, held.evicted, 0, 0, *turn) for request, held, turn in requests
         ]
-        return cls(*np.array(fields, np.int64).reshape(-1, 7).T.copy())
+        return cls(*np.array(fields, np.int64).reshape(-1, len(cls.__dataclass_fields__)).T.copy())
 
     def holdings(self) -> dict[Hashable, Holding]:
         """By request."""
@@ -39,16 +52,16 @@ class Batch:
             for request, row, length, start, evicted in zip(*fields, strict=True)
         }
 
-    def growing(self) -> Ints:
-        """Rows for the decode reserve. A trace gives each request's end, as `ignore_eos` does."""
-        lens, none = np.maximum(self.lens, self.prefill_lens), np.zeros_like(self.lens)
-        return np.stack([self.evicted, lens, lens, none, none, self.final_lens - lens, none + 1], axis=1)
+    def turn(self, index: int) -> Turn:
+        lens = self.prompt_lens, self.prefill_lens, self.final_lens, self.cap_lens
+        prompt_len, prefill_len, final_len, cap_len = (int(field[index]) for field in lens)
+        return Turn(prompt_len, prefill_len, final_len, cap_len, bool(self.ignore_eos[index]))
 
     def __len__(self) -> int:
         return len(self.ids)
 
     def __getitem__(self, which: Any) -> "Batch":
-        return Batch(*(field[which] for field in vars(self).values()))
+        return Batch(*[field[which] for field in vars(self).values()])
 
     def __add__(self, other: "Batch") -> "Batch":
         return Batch(*map(np.concatenate, zip(vars(self).values(), vars(other).values(), strict=True)))

@@ -10,9 +10,9 @@ import torch
 
 from fusedpool.replay.batch import Batch
 from fusedpool.replay.config import Config
-from fusedpool.replay.memory import Memory
+from fusedpool.replay.memory import Memory, Room
 from fusedpool.replay.prefix import Piece, Prefix
-from fusedpool.replay.trace import BLOCK_TOKENS, Trace
+from fusedpool.replay.trace import Trace
 
 Order = OrderedDict[Piece, Prefix]  # oldest first
 
@@ -26,25 +26,29 @@ class PrefixCache:
 
     def __init__(self, trace: Trace, config: Config, memory: Memory) -> None:
         self._keys = trace.prefixes if config.caches(trace) else None
-        self._config, self._memory = config, memory
+        self._config, self._memory, self._block_tokens = config, memory, trace.block_tokens
         self._index: dict[int, Prefix] = {}  # those that a prompt can resume from
         self._held: dict[int, Prefix] = {}  # by request
         self._restoring: dict[int, Prefix] = {}
         self._pages, self._states, self._host = Order(), Order(), Order()
-        self._host_tokens = 0
+        self._host_tokens = self._idle_full = self._idle_window = 0
         self.spills = self.load_backs = 0
 
-    def match(self, request: int, most_tokens: int) -> tuple[int, int]:
-        """Hold the request's longest cached prefix. Return its length, and how much of that is on the device."""
-        keys = [] if self._keys is None else self._keys[request][: -(-most_tokens // BLOCK_TOKENS)].tolist()
+    def evictable(self) -> Room:
+        return Room(self._idle_full, self._idle_window, len(self._states))
+
+    def match(self, request: int, most_tokens: int) -> tuple[int, Room]:
+        """Hold the request's longest cached prefix. Return its length, and the pages that loading it back takes."""
+        keys = [] if self._keys is None else self._keys[request][: -(-most_tokens // self._block_tokens)].tolist()
         for key in reversed(keys):
             if (prefix := self._index.get(key)) and prefix.end <= most_tokens:
                 self._restoring[request] = prefix
                 if prefix.state:
                     self._unlist(prefix.state)
                 self._hold(request, prefix)
-                return prefix.end, next((link.end for link in prefix.chain() if link.pages.slots is not None), 0)
-        return 0, 0
+                away = [link for link in prefix.chain() if link.pages.slots is None]
+                return prefix.end, Room(sum(p.end - p.start for p in away), sum(p.end - p.tail for p in away))
+        return 0, Room()
 
     def restore(self, one: Batch) -> bool:
         """Give a request what it matched, if anything, loading back what is on the host. False if that does not fit."""
@@ -116,7 +120,7 @@ class PrefixCache:
         self._index.clear()
 
     def _key(self, request: int, end: int) -> int | None:
-        block = (end - 1) // BLOCK_TOKENS
+        block = (end - 1) // self._block_tokens
         return None if self._keys is None or block >= len(self._keys[request]) else int(self._keys[request][block])
 
     def _hold(self, request: int, prefix: Prefix) -> None:
@@ -148,8 +152,12 @@ class PrefixCache:
         if piece.slots is None:
             self._host[piece] = prefix
             self._host_tokens += piece.size
+        elif piece is prefix.pages:
+            self._pages[piece] = prefix
+            self._idle_full += prefix.end - prefix.start
+            self._idle_window += prefix.end - prefix.tail
         else:
-            (self._pages if piece is prefix.pages else self._states)[piece] = prefix
+            self._states[piece] = prefix
         while self._host_tokens > self._config.host_tokens:
             oldest, owner = next(iter(self._host.items()))
             self._unlist(oldest)
@@ -157,7 +165,9 @@ class PrefixCache:
             self._forget(owner)
 
     def _unlist(self, piece: Piece) -> None:
-        self._pages.pop(piece, None)
+        if prefix := self._pages.pop(piece, None):
+            self._idle_full -= prefix.end - prefix.start
+            self._idle_window -= prefix.end - prefix.tail
         self._states.pop(piece, None)
         if self._host.pop(piece, None):
             self._host_tokens -= piece.size

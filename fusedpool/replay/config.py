@@ -16,6 +16,9 @@ MAX_TABLE_ENTRIES = 1 << 30
 DEFAULT_MAX_RUNNING = 1024
 # A pool of unstated size holds the largest request beside this many average ones.
 AVERAGE_REQUESTS = 128
+TRACK_TOKENS = 256  # between two checkpoints in decode; SGLang's default
+_EVICTION_INTERVAL = 128  # SGLang lets this many tokens fall out of a request's window before it frees them.
+_PROMPT_MARGIN = 6  # SGLang refuses a prompt that leaves fewer tokens of the context free.
 
 _Tokens = TypeVar("_Tokens", int, Ints)
 
@@ -58,6 +61,35 @@ class Config:
     def stateful(self) -> bool:
         return self.model in ("mamba", "mamba-swa")
 
+    @property
+    def slots_per_row(self) -> int:
+        """SGLang allows one running request for this many slots of a static state pool."""
+        return 4 if self.policy == "lazy" else 5
+
+    @property
+    def slot_tokens(self) -> int:
+        """What a state slot takes of a unified pool."""
+        return max(self.state_tokens, self.page_size)
+
+    @property
+    def kept_tokens(self) -> int:
+        return whole_pages(self.window, self.page_size)
+
+    @property
+    def eviction_interval(self) -> int:
+        return TRACK_TOKENS if self.stateful else _EVICTION_INTERVAL
+
+    @property
+    def prefill_tokens(self) -> int:
+        """`chunk_tokens` in whole pages, as SGLang wants it."""
+        return max(self.chunk_tokens // self.page_size, 1) * self.page_size
+
+    def caps(self, trace: Trace) -> Ints:
+        """Each request's `max_new_tokens`. One with 0 asks for just its output, with `ignore_eos`."""
+        if self.max_new_tokens is None and trace.caps is not None:
+            return trace.caps
+        return np.broadcast_to(np.int64(self.max_new_tokens or 0), len(trace))
+
     def caches(self, trace: Trace) -> bool:
         return trace.prefixes is not None and (self.stateful if self.prefix_cache is None else self.prefix_cache)
 
@@ -79,29 +111,53 @@ def whole_pages(num_tokens: _Tokens, page_size: int) -> _Tokens:
     return -(-num_tokens // page_size) * page_size
 
 
+def context_length(trace: Trace, config: Config) -> int:
+    """The shortest context in which SGLang takes every request, with all that it asks for."""
+    last_prompts = trace.prompts + trace.outputs * (config.turns - 1) // config.turns
+    asked = last_prompts + np.maximum(config.caps(trace), _PROMPT_MARGIN)
+    return int(np.maximum(asked, trace.prompts + trace.outputs).max()) + 2 * config.draft_tokens
+
+
+def least_sizes(trace: Trace, config: Config) -> dict[str, int]:
+    """The smallest pools in which SGLang serves any request of that context length, uncut."""
+    sizes = _least_static(trace, config)
+    if not config.unified:
+        return sizes
+    states = whole_pages(sizes.pop("state") * config.slot_tokens, config.page_size)
+    return {"unified": sum(sizes.values()) + states}
+
+
+def least_window(trace: Trace, config: Config) -> int:
+    """Up to two windows of its prompt stay locked beside a request's own. SGLang refuses under a window and a page."""
+    kept, page = config.kept_tokens, config.page_size
+    held = 3 * kept + TRACK_TOKENS * config.stateful + config.draft_tokens
+    return whole_pages(max(min(held, context_length(trace, config)), kept), page) + 2 * page
+
+
+def running_limit(config: Config, sizes: Sizes) -> int:
+    if "state" not in sizes.capacities:
+        return sizes.max_running
+    return min(sizes.max_running, max(sizes.capacities["state"] // config.slots_per_row, 1))
+
+
 def choose_sizes(trace: Trace, config: Config) -> Sizes:
     """Fill in the sizes that were not given, so that every request fits, and check all against the limits."""
     page = config.page_size
-    if config.unified:
-        if not config.stateful:
-            raise ReplayError(
-                f"--unified needs state slots, which --model {config.model} lacks; use mamba or mamba-swa"
-            )
-        page = whole_pages(config.state_tokens, page)  # A block is one page or one state slot.
+    if config.unified and not config.stateful:
+        raise ReplayError(f"--unified needs state slots, which --model {config.model} lacks; use mamba or mamba-swa")
+    least = _least_static(trace, config)
     longest = trace.prompts + trace.outputs + config.draft_tokens
-    capacities = {"full": _pool_tokens("full", config.full_tokens, longest, page, config)}
+    # Admission charges a page beyond what a request asks for, and wants some left over.
+    charged = np.maximum(longest, trace.prompts + config.caps(trace)) + page + 1
+    capacities = {"full": _pool_tokens("full", config.full_tokens, charged, least["full"], config)}
     if config.windowed:
-        # All that the last turn prefills at first; later a window, which may start anywhere in a page.
-        decode_tokens = config.draft_tokens + 1
-        prefill = trace.prompts + trace.outputs * (config.turns - 1) // config.turns
-        sliding = np.minimum(longest, config.window + decode_tokens + page - 1)
-        peaks = np.maximum(prefill + decode_tokens, sliding)
-        capacities["window"] = _pool_tokens("window", config.window_tokens, peaks, page, config)
+        prefilling = np.minimum(trace.prompts, config.prefill_tokens) + config.kept_tokens
+        peaks = np.minimum(charged, np.maximum(prefilling, 2 * config.kept_tokens + config.eviction_interval) + page)
+        capacities["window"] = _pool_tokens("window", config.window_tokens, peaks, least["window"], config)
     if config.stateful:
-        # Under either policy, three for the request and one for the checkpoint that it donates.
-        capacities["state"] = config.state_slots or 4 * min(len(trace), AVERAGE_REQUESTS + 1)
+        capacities["state"] = config.state_slots or config.slots_per_row * min(len(trace), AVERAGE_REQUESTS + 1)
     if config.unified:
-        capacities = {"unified": _unified_tokens(capacities, page, config)}
+        capacities = {"unified": _unified_tokens(capacities, config)}
 
     most_tokens = next(iter(capacities.values()))
     max_len = int(longest.max(where=longest - config.draft_tokens <= most_tokens, initial=1))
@@ -115,27 +171,39 @@ def choose_sizes(trace: Trace, config: Config) -> Sizes:
     return Sizes(page_size=page, capacities=capacities, max_running=max_running, max_len=max_len)
 
 
-def _unified_tokens(static: dict[str, int], page: int, config: Config) -> int:
+def _least_static(trace: Trace, config: Config) -> dict[str, int]:
+    # SGLang cuts an output short, with no error, at the pool less the prompt's pages, one more page and one token.
+    sizes = {"full": whole_pages(context_length(trace, config), config.page_size) + 2 * config.page_size}
+    if config.windowed:
+        window = least_window(trace, config)
+        sizes = {"full": max(sizes["full"], window), "window": window}  # It allows no larger window pool.
+    if config.stateful:
+        sizes["state"] = config.slots_per_row
+    return sizes
+
+
+def _unified_tokens(static: dict[str, int], config: Config) -> int:
     """The memory of the static pools, in one."""
-    per_slot = config.state_tokens if config.state_slots else page
-    tokens = static["full"] + static.get("window", 0) + static["state"] * per_slot
+    page = config.page_size
+    tokens = static["full"] + static.get("window", 0) + static["state"] * config.slot_tokens
     if not page <= tokens <= MAX_POOL_TOKENS:
         raise ReplayError(
-            f"--unified: the pools add up to {tokens:,} tokens, which must be from one block of {page:,} to "
+            f"--unified: the pools add up to {tokens:,} tokens, which must be from one page of {page:,} to "
             f"{MAX_POOL_TOKENS:,}; change their sizes or --state-tokens"
         )
     return tokens // page * page
 
 
-def _pool_tokens(name: str, given: int | None, peaks: Ints, page: int, config: Config) -> int:
+def _pool_tokens(name: str, given: int | None, peaks: Ints, least: int, config: Config) -> int:
+    page = config.page_size
     if given is None:
         pages = whole_pages(peaks, page) // page
-        wanted = min(int(pages.sum()), int(pages.max() + AVERAGE_REQUESTS * pages.mean()), MAX_POOL_TOKENS // page)
-        return max(wanted, 1) * page
+        wanted = min(int(pages.sum()), int(pages.max() + AVERAGE_REQUESTS * pages.mean()))
+        return min(max(wanted, least // page), MAX_POOL_TOKENS // page) * page
     if given > MAX_POOL_TOKENS:
         raise ReplayError(f"--{name}-tokens {given} is over the limit of {MAX_POOL_TOKENS:,}")
     if config.unified and given >= 0:
-        return given  # Only the sum must be whole blocks.
+        return given  # Only the sum must be whole pages.
     if given < page:
         raise ReplayError(f"--{name}-tokens {given} is less than one page of {page} tokens")
     whole = given // page * page

@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from fusedpool.replay.config import MAX_POOL_TOKENS, MAX_STATE_SLOTS, Config, Sizes, choose_sizes
+from fusedpool.replay.config import MAX_POOL_TOKENS, MAX_STATE_SLOTS, Config, Sizes, choose_sizes, least_sizes
 from fusedpool.replay.report import NotCarried, Report, run_replay
 from fusedpool.replay.trace import ReplayError, Trace
 
 TOLERANCE = 0.01  # A search ends within this share of a size that fails.
 DEFAULT_EXTRA_WAIT = 1.0
+_MOST_OF_TRACE = 0.25  # A longer busy stretch is too slow to search on.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,12 +25,13 @@ def fit_sizes(
 ) -> Fit:
     """Sizes at which no request is rejected or retracted, or waits longer than `max_wait` seconds.
 
-    Each pool in turn is bisected, beside the sizes found so far. A leak or a fault ends the search at once.
+    SGLang can be given just these. Each pool in turn is bisected, beside the sizes found so far. A leak or a fault ends
+    the search at once.
     """
     if (config.full_tokens, config.window_tokens, config.state_slots) != (None, None, None):
         raise ReplayError("--fit chooses the pool sizes; leave out --full-tokens, --window-tokens and --state-slots")
     config = replace(config, verify=False)
-    sizes, replays = choose_sizes(trace, config), 1
+    sizes, replays = _within_full(choose_sizes(trace, config), raise_full=True), 1
     while True:
         ample, _ = run_replay(trace, config, sizes=sizes, on_progress=on_progress)
         had_spare = not ample.ran_short and not ample.rejected
@@ -39,33 +41,106 @@ def fit_sizes(
     least_wait = ample.wait_seconds["max"]
     if max_wait is None:
         max_wait = round(least_wait + DEFAULT_EXTRA_WAIT, 6)
-    if ample.failed:
-        return Fit(sizes=sizes, max_wait=max_wait, replays=replays)
-    if least_wait > max_wait:
+    if least_wait > max_wait and not ample.failed:
         raise ReplayError(
             f"--max-wait {max_wait:g} is out of reach: with memory to spare, a request still waits "
             f"{math.ceil(least_wait * 1e3) / 1e3:.3f} s; raise it or --max-running, or speed up the clock"
         )
 
-    for name, enough in sizes.capacities.items():
-        unit = 1 if name == "state" else sizes.page_size
-        low, high = 0, enough // unit
-        while high - low > max(1, high * TOLERANCE):
-            middle, replays = (low + high) // 2, replays + 1
-            trial = replace(sizes, capacities=sizes.capacities | {name: middle * unit})
-            try:
-                report, _ = run_replay(trace, config, sizes=trial, max_wait=max_wait, on_progress=on_progress)
-            except NotCarried:
-                low = middle
-                continue
-            sizes, high = trial, middle
-            if report.failed:
-                return Fit(sizes=sizes, max_wait=max_wait, replays=replays)
-    return Fit(sizes=sizes, max_wait=max_wait, replays=replays)
+    search = _Search(trace, config, max_wait, on_progress, sizes, ample, replays)
+    for name, least in least_sizes(trace, config).items():
+        search.shrink(name, least)
+    search.drop_spare_rows()
+    return Fit(sizes=search.sizes, max_wait=max_wait, replays=search.replays)
+
+
+@dataclass
+class _Search:
+    """`sizes` carry the whole trace, and `report` is their replay."""
+
+    trace: Trace
+    config: Config
+    max_wait: float
+    on_progress: Callable[[int], None] | None
+    sizes: Sizes
+    report: Report
+    replays: int
+
+    def shrink(self, name: str, least: int) -> None:
+        """Bisect one pool.
+
+        One rush of requests decides the size. So after a failure, that busy stretch alone is bisected, and the whole
+        trace then either confirms the size or shows a worse stretch.
+        """
+        unit = self.config.slots_per_row if name == "state" else self.sizes.page_size
+
+        def at(units: int) -> Sizes:
+            return _within_full(replace(self.sizes, capacities=self.sizes.capacities | {name: units * unit}))
+
+        low, high = least // unit - 1, self.sizes.capacities[name] // unit
+        stretch: Trace | None = None
+        while _apart(low, high) and not self.report.failed:
+            trial = high if stretch else (low + high) // 2
+            while stretch and _apart(low, trial):
+                middle = (low + trial) // 2
+                low, trial = (low, middle) if self._carries(stretch, at(middle)) else (middle, trial)
+            if trial == high:
+                return
+            busy = self._adopt(at(trial))
+            if busy is None:
+                high, stretch = trial, None
+            else:
+                low, stretch = trial, self._stretch(busy, at(trial))
+
+    def drop_spare_rows(self) -> None:
+        rows = max(self.report.peak_rows, 1)
+        if rows < self.sizes.max_running and not self.report.failed:
+            self._adopt(replace(self.sizes, max_running=rows))
+
+    def _adopt(self, sizes: Sizes) -> range | None:
+        """Take these sizes if they carry the trace. Otherwise return the requests that they were too small for."""
+        self.replays += 1
+        try:
+            self.report, _ = run_replay(
+                self.trace, self.config, sizes=sizes, max_wait=self.max_wait, on_progress=self.on_progress
+            )
+        except NotCarried as failure:
+            return failure.requests
+        self.sizes = sizes
+        return None
+
+    def _stretch(self, busy: range, sizes: Sizes) -> Trace | None:
+        """Those requests as a trace of their own, if that is short and fails too. A cold cache would mislead."""
+        trace, part = self.trace, slice(busy.start, busy.stop)
+        if self.config.caches(trace) or not 0 < len(busy) <= len(trace) * _MOST_OF_TRACE:
+            return None
+        caps = None if trace.caps is None else trace.caps[part]
+        stretch = Trace(trace.name, trace.arrivals[part], trace.prompts[part], trace.outputs[part], caps=caps)
+        return None if self._carries(stretch, sizes) else stretch
+
+    def _carries(self, stretch: Trace, sizes: Sizes) -> bool:
+        self.replays += 1
+        try:
+            run_replay(stretch, self.config, sizes=sizes, max_wait=self.max_wait)
+        except NotCarried:
+            return False
+        return True
+
+
+def _apart(low: int, high: int) -> bool:
+    return high - low > max(1, high * TOLERANCE)
 
 
 def _carries(report: Report, max_wait: float) -> bool:
     return not report.rejected and not report.retractions and report.wait_seconds["max"] <= max_wait
+
+
+def _within_full(sizes: Sizes, *, raise_full: bool = False) -> Sizes:
+    """SGLang allows no window pool that is larger than the full one."""
+    capacities = dict(sizes.capacities)
+    if capacities.get("window", 0) > capacities.get("full", 0):
+        capacities["full" if raise_full else "window"] = capacities["window" if raise_full else "full"]
+    return replace(sizes, capacities=capacities)
 
 
 def _doubled(sizes: Sizes) -> Sizes:

@@ -1,19 +1,27 @@
 """The pools, the table and the markers: everything that requests, sessions and the prefix cache hold."""
 
 from collections.abc import Callable, Mapping
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 
 from fusedpool import Holding, PoolFault, PoolStats, Sessions, WindowPool
 from fusedpool.pools.free_queue import FreeQueue
-from fusedpool.replay.batch import Batch
-from fusedpool.replay.config import Config, Sizes, whole_pages
+from fusedpool.replay.batch import Batch, Turn
+from fusedpool.replay.config import Config, Sizes, running_limit, whole_pages
 from fusedpool.replay.markers import Markers
 from fusedpool.replay.pools import build_pools
 from fusedpool.replay.prefix import Piece, Prefix
 from fusedpool.replay.trace import Ints
+
+
+class Room(NamedTuple):
+    """Tokens of each side, and state slots."""
+
+    full: int = 0
+    window: int = 0
+    slots: int = 0
 
 
 class Memory:
@@ -29,7 +37,9 @@ class Memory:
         # Left unwritten, so that the host maps only the part of each row that a request reaches.
         self.table = torch.empty(sizes.max_running + 1, sizes.max_len, dtype=torch.int32, device=self.pool.device)
         self._spare_row = sizes.max_running  # for a cached prefix on its way out
-        self.free_rows = list(reversed(range(sizes.max_running)))
+        self.free_rows = list(reversed(range(running_limit(config, sizes))))
+        self._config, self._slots_held = config, 0
+        self._locking: set[int] = set()  # rows whose prompt's checkpoint is charged to a unified pool
         self.sessions = Sessions(self.table, self.pool, self.states)
         self.markers = Markers(pools, self.table, config.backend) if config.verify else None
         self.faults: list[str] = []
@@ -49,19 +59,15 @@ class Memory:
         ends = batch.lens + num_tokens
         if evict_to is not None:
             self._queue_evictions(batch, evict_to)
+        if self._config.unified:
+            self.flush()
+            if self.short_of(self.growth(batch, ends)):
+                return False
         if num_tokens > 1:
             self.flush()
             return self.extend(batch, ends)
         slots = self._frees.step(batch.rows, ends)
         return slots is not None and self._took(batch, ends, *slots)
-
-    def short_of(self, batch: Batch, num_tokens: int) -> str:
-        """The pool that made `decode` fail."""
-        if "unified" in self._capacities:
-            return "unified"
-        page = self.pool.page_size
-        fresh_tokens = whole_pages(batch.lens + num_tokens, page) - whole_pages(batch.lens, page)
-        return "window" if self._rings[0].fits(int(fresh_tokens.sum())) else "full"
 
     def evict(self, batch: Batch, ends: Ints) -> None:
         """Give up each request's whole window pages before `ends`."""
@@ -87,7 +93,7 @@ class Memory:
                 self.flush()
             if self.states:
                 self.states.release(plain.rows)
-        self.free_rows += batch.rows.tolist()
+        self._free(batch.rows.tolist())
 
     def flush(self) -> None:
         """Release the pages that were waiting for a fused step."""
@@ -101,11 +107,12 @@ class Memory:
 
     def acquire(self, batch: Batch) -> bool:
         """Give each request the state slots that it lacks, or none if they do not all fit."""
-        if not self.states or not self.states.needs(batch.rows):
+        if not self.states or not (needed := self.states.needs(batch.rows)):
             return True
         self._check_states(batch)
-        if not self.states.acquire(batch.rows):
+        if self.short_of(Room(slots=needed)) or not self.states.acquire(batch.rows):
             return False
+        self._slots_held += needed
         if self.markers:
             self.markers.write_states(self._state_slots(batch), batch.ids)
         return True
@@ -115,13 +122,23 @@ class Memory:
         if not self.states:
             return True
         self._check_states(batch)
-        slots = self.states.track(batch.rows)
+        borrowed = Room(slots=len(batch) if self._config.policy == "lazy" else 0)
+        slots = None if self.short_of(borrowed) else self.states.track(batch.rows)
         if slots is None:
             return False
         if self.markers:
             self.markers.write_states(slots, batch.ids, positions)
         self.states.commit(batch.rows)
         return True
+
+    def lock_checkpoint(self, row: int) -> bool:
+        """Charge a unified pool for the checkpoint of a prompt, which SGLang keeps while the request runs."""
+        if row not in self._locking and not self.short_of(Room(slots=1)):
+            self._locking.add(row)
+        return row in self._locking
+
+    def unlock_checkpoint(self, row: int) -> None:
+        self._locking.discard(row)
 
     # Sessions
 
@@ -139,10 +156,10 @@ class Memory:
     def close(self, requests: list[int]) -> None:
         """Give back all that these idle sessions hold."""
         idle = self.idle()
-        batch = Batch.of([(request, idle[request], 0, 0) for request in requests])
+        batch = Batch.of([(request, idle[request], Turn()) for request in requests])
         self._check_all(batch)
         self.sessions.close(requests)
-        self.free_rows += batch.rows.tolist()
+        self._free(batch.rows.tolist())
 
     # The prefix cache
 
@@ -198,13 +215,38 @@ class Memory:
                 markers.check_states(piece.slots, np.array([prefix.writer]), prefix.end)
                 saved = markers.save_state(piece.slots) if save else []
             self.states.free(piece.slots, counted=True)
+            self._slots_held -= 1
         piece.slots, piece.saved = None, saved if save else None
 
     # Accounts
 
     def free(self) -> list[int]:
         """Per pool. Exact, because every free that is made here is one that the host can count."""
-        return [ring.available() for ring in self._rings]
+        free = [ring.available() for ring in self._rings]
+        if self._config.unified:
+            slot = self._config.slot_tokens
+            free[0] -= self._slots_held * (slot - self.pool.page_size) + len(self._locking) * slot
+        return free
+
+    def spare(self, evictable: Room) -> Room:
+        """What is free or `evictable`. Of a unified pool, all as `full` tokens."""
+        free = dict(zip(self._capacities, self.free(), strict=True))
+        if "unified" in free:
+            return Room(free["unified"] + self._in_tokens(evictable))
+        full, window, slots = evictable
+        return Room(free["full"] + full, free.get("window", 0) + window, free.get("state", 0) + slots)
+
+    def growth(self, batch: Batch, ends: Ints) -> Room:
+        page = self.pool.page_size
+        tokens = int((whole_pages(ends, page) - whole_pages(batch.lens, page)).sum())
+        return Room(tokens, tokens * self._config.windowed)
+
+    def short_of(self, needed: Room) -> str | None:
+        """The first pool that lacks so much."""
+        wants = {"full": needed.full, "window": needed.window, "state": needed.slots}
+        wants["unified"] = self._in_tokens(needed)
+        pools = zip(self._capacities, self.free(), strict=True)
+        return next((name for name, free in pools if wants[name] > free), None)
 
     def stats(self) -> list[PoolStats]:
         return [pool.stats() for pool in self._wholes]
@@ -219,6 +261,14 @@ class Memory:
             self._noting_faults(pool.settle)
             self._noting_faults(pool.audit)
         return sum(abs(ring.capacity - ring.available) for stats in self.stats() for ring in stats.rings)
+
+    def _in_tokens(self, room: Room) -> int:
+        return room.full + room.window + room.slots * self._config.slot_tokens
+
+    def _free(self, rows: list[int]) -> None:
+        self.free_rows += rows
+        self._locking.difference_update(rows)
+        self._slots_held -= len(rows) * self.states.slots_per_request if self.states else 0
 
     def _queue_evictions(self, batch: Batch, ends: Ints) -> None:
         ends = ends - ends % self.pool.page_size

@@ -58,11 +58,13 @@ def build_pools(config: Config, sizes: Sizes) -> Pools:
     page, backend = sizes.page_size, config.backend
     counts = {name: tokens // page for name, tokens in sizes.capacities.items()}
     if config.unified:
+        # A slot takes one page's block here, and `Memory` charges the rest. Otherwise pages would have to be as large
+        # as a state, which SGLang's are not.
         unified = UnifiedPool(
             (counts["unified"] + 1) * page * _TOKEN_WORDS * 8,  # Block 0 is padding.
             full=_TOKEN,
             window=_TOKEN if config.windowed else None,
-            state=StateLayout(layers=1, parts={"marker": ((config.state_tokens * _TOKEN_WORDS,), torch.int64)}),
+            state=StateLayout(layers=1, parts={"marker": ((page * _TOKEN_WORDS,), torch.int64)}),
             max_requests=sizes.max_running,
             policy=config.policy,
             page_size=page,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from fusedpool import Holding
-from fusedpool.replay.batch import Batch
+from fusedpool.replay.batch import Batch, Turn
 
 
 @dataclass(eq=False)
@@ -41,4 +41,4 @@ class Prefix:
     def at(self, row: int) -> Batch:
         """Its own tokens, as if a request held them in `row`."""
         holding = Holding(row=row, length=self.end, start=self.start, evicted=self.tail)
-        return Batch.of([(self.writer, holding, self.end, self.end)])
+        return Batch.of([(self.writer, holding, Turn())])

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from fusedpool.replay.config import Config, Sizes, choose_sizes
+from fusedpool.replay.config import Config, Sizes, choose_sizes, running_limit
 from fusedpool.replay.memory import Memory
 from fusedpool.replay.record import Record
 from fusedpool.replay.scheduler import Scheduler, Stalled
@@ -81,6 +81,9 @@ class Report:
 class NotCarried(Exception):
     """A replay with a `max_wait` was given up, at a longer wait, a retraction or a rejection."""
 
+    def __init__(self, requests: range) -> None:
+        self.requests = requests  # those that had arrived since the server was last idle
+
 
 def run_replay(
     trace: Trace,
@@ -98,13 +101,13 @@ def run_replay(
     sizes = sizes or choose_sizes(trace, config)
     memory = Memory(config, sizes)
     record = Record(trace, sizes.capacities, keep_timeline=keep_timeline)
-    scheduler = Scheduler(trace, config, memory, record)
+    scheduler = Scheduler(trace, config, sizes, memory, record)
     before, started, ended = memory.stats(), time.perf_counter(), 0
     try:
         while not scheduler.done:
             scheduler.step()
             if max_wait is not None and (record.longest_wait > max_wait or record.retractions or record.rejected):
-                raise NotCarried
+                raise NotCarried(scheduler.busy_with)
             if on_progress and record.completed + record.rejected > ended:
                 ended = record.completed + record.rejected
                 on_progress(ended)
@@ -133,7 +136,7 @@ def run_replay(
         prefix_cache=config.caches(trace),
         host_tokens=config.host_tokens,
         turns=config.turns,
-        max_running=sizes.max_running,
+        max_running=running_limit(config, sizes),
         decode_reserve=config.decode_reserve,
         step_ms=config.step_ms,
         token_us=config.token_us,

@@ -1,27 +1,26 @@
-"""A small continuous-batching scheduler: prefill first, in chunks; else evict, retract if need be, and decode.
+"""SGLang's scheduler in small: prefill first, in chunks; else evict, retract if need be, and decode.
 
-It ends for any sizes. Only a request that the empty pools can carry to its end is admitted. The cache and idle
-sessions give way to it, and the longest-running one is retracted at most once, to go on without the cache, so each
-other decode step brings that one closer to its end. Between two decode steps there are finitely many prefill steps,
-since each takes memory or completes a turn.
+It ends for any sizes. Only a request that the empty pools can carry to its end is admitted. Once it is alone, the cache
+and idle sessions give way to it, and it is retracted at most once more, to go on without the cache. A retracted request
+keeps its output, so each decode brings the end closer, and each prefill between two takes memory or ends a turn.
 """
 
 import math
-from dataclasses import replace
 
 import numpy as np
 
-from fusedpool import AdmissionBudget, Holding, Quote
-from fusedpool.pools.reserve import DecodeReserve, Forecast, Growing
+from fusedpool import Holding
+from fusedpool.replay import windows
+from fusedpool.replay.admission import Admission, Budget, Candidate
 from fusedpool.replay.batch import Batch
 from fusedpool.replay.cache import PrefixCache
-from fusedpool.replay.config import Config
-from fusedpool.replay.memory import Memory
+from fusedpool.replay.config import TRACK_TOKENS, Config, Sizes, running_limit
+from fusedpool.replay.memory import Memory, Room
 from fusedpool.replay.record import Record
-from fusedpool.replay.trace import BLOCK_TOKENS, Ints, Trace
+from fusedpool.replay.trace import Ints, Trace
 from fusedpool.replay.waiting import Waiting
 
-TRACK_TOKENS = 256  # between two checkpoints in decode; SGLang's default
+_CHECKPOINT_GRID = 64  # SGLang takes no checkpoint of a shorter prompt.
 
 
 class Stalled(Exception):
@@ -29,77 +28,98 @@ class Stalled(Exception):
 
 
 class Scheduler:
-    def __init__(self, trace: Trace, config: Config, memory: Memory, record: Record) -> None:
-        self._config, self._memory, self._record = config, memory, record
-        self._waiting = Waiting(trace, config.turns)
+    def __init__(self, trace: Trace, config: Config, sizes: Sizes, memory: Memory, record: Record) -> None:
+        self._trace, self._config, self._memory, self._record = trace, config, memory, record
+        self._waiting = Waiting(trace, config)
+        self.cache = PrefixCache(trace, config, memory)
+        self._admission = Admission(config, sizes, lambda: memory.spare(self.cache.evictable()))
         self._random = np.random.default_rng(0)
         self._state_pool = "unified" if config.unified else "state"
+        self._slots_limit_rows = running_limit(config, sizes) < sizes.max_running
         # Where each prefill takes its checkpoint: the last page boundary within the first turn's whole blocks.
-        page = memory.pool.page_size
-        self._prefix_lens = trace.prompts // config.turns // BLOCK_TOKENS * BLOCK_TOKENS // page * page
+        page, block = config.page_size, trace.block_tokens
+        self._prefix_lens = trace.prompts // config.turns // block * block // page * page
         # Requests that fit only without the window pages and checkpoint that a cached prefix would pin.
         self._uncached: set[int] = set()
-        reserves = config.windowed and config.decode_reserve
-        self._reserve = DecodeReserve(page, config.window, 1 + config.draft_tokens) if reserves else None
-        self._forecast: Forecast | None = None  # of the admission pass under way, once it is needed
-        self.cache = PrefixCache(trace, config, memory)
-        self.running = Batch.of([])  # only the last can be half prefilled
+        self._full = False  # After a refusal, SGLang admits nobody until a request leaves, but for window models.
+        self._just_prefilled = False
+        self._first_busy = 0
+        self.running = self._chunked = self._nobody = Batch.of([])  # `_chunked` is the one that is half prefilled.
         self.now = 0.0
 
     @property
     def done(self) -> bool:
-        return not self.running and not self._waiting and self._waiting.next_arrival() == math.inf
+        return self._idle and self._waiting.next_arrival() == math.inf
+
+    @property
+    def busy_with(self) -> range:
+        """The requests that have arrived since nothing was held or waiting."""
+        return range(self._first_busy, self._waiting.arrived)
+
+    @property
+    def _idle(self) -> bool:
+        return not (self.running or self._chunked or self._waiting)
 
     def step(self) -> None:
-        """Run one prefill or decode step, after waiting for a request if there is none."""
-        if not self.running and not self._waiting and self.now < self._waiting.next_arrival():
+        """Run one prefill or decode step, if there is one, after waiting for a request if there is none.
+
+        SGLang plans a step while the one before runs. So a request leaves, and a prompt's window pages go, a step late.
+        """
+        memory, running = self._memory, self.running
+        if self._idle and self.now < self._waiting.next_arrival():
             idle_since, self.now = self.now, self._waiting.next_arrival()
-            self._record.idle(idle_since, self.now, self._memory.free())
+            self._record.idle(idle_since, self.now, memory.free())
+            self._admission.note_idle()
+            self._first_busy = self._first_busy if memory.idle() else self._waiting.arrived
         self._waiting.take_arrivals(self.now)
+        running.over[:] = running.lens >= running.final_lens - 1
+        anyone_over, num_before = running.over.any(), len(running)
         num_tokens = self._prefill()
-        if num_tokens is None and self.running:
+        prefilled = num_tokens is not None
+        if not prefilled and anyone_over:
+            # Only one that stops by itself is decoded once more, since its last token is not known yet.
+            stops = (running.final_lens < running.cap_lens) & (running.lens < running.final_lens)
+            self._finish(running.over * ~stops)
+        if not prefilled and self.running:
             num_tokens = self._decode()
         if num_tokens is None:
-            if self._waiting:
-                raise Stalled("nothing runs, yet a request that fits the empty pools was refused")
-            return  # all were rejected
+            return
         self.now += self._config.step_seconds(num_tokens)
-        self._record.step(
-            self.now, self._memory.free(), len(self.running), len(self._memory.idle()), len(self._waiting)
-        )
-        self._finish()
-        self._memory.tick()
+        num_running = len(self.running) + len(self._chunked)
+        self._record.step(self.now, memory.free(), num_running, len(memory.idle()), len(self._waiting))
+        if self._just_prefilled:
+            self._cache_prompts(self.running[:num_before])
+        if prefilled and self._chunked:
+            self._cache_prompts(self._chunked)
+        self._just_prefilled = prefilled
+        if anyone_over:
+            self._finish(self.running.over)
+        memory.tick()
 
     def shut_down(self) -> None:
         """Give back what a stall left behind, balance the cache against the pools, and empty it."""
-        self._release(self.running)
+        self._release(self.running + self._chunked)
         self._close(list(self._memory.idle()))
+        self._memory.flush()
         self._memory.balance(*self.cache.idle_slots())
         self.cache.clear()
 
     def _prefill(self) -> int | None:
         """Prefill one chunk and return its tokens, or None if nothing can start."""
-        running, room = self.running, self._config.chunk_tokens
-        resuming = bool(running) and running.lens[-1] < running.prefill_lens[-1]
-        if not resuming and not self._waiting:
+        waiting = self._waiting
+        if not self._chunked and (self._full or not waiting or (self.running and not self._has_row(waiting.head))):
             return None
         self._memory.flush()
-        first = len(running) - int(resuming)
-        budget = self._budget(running.lens[:first], running.final_lens[:first])
-        if resuming:
-            row, held = int(running.rows[-1]), int(running.lens[-1])
-            prefill_len, final_len = int(running.prefill_lens[-1]), int(running.final_lens[-1])
-            quote = _quote(budget, prefill_len, final_len, held, row)
-            if not (self._make_room(budget, quote) and budget.admit(quote)):
-                raise Stalled("a half-prefilled request was refused the pages set aside for it")
-            room -= min(prefill_len - held, room)
-        self._forecast = None
-        self._admit(budget, room)
-        if len(self.running) == first:
+        budget = Budget(self._admission, self.running, self._record.steps)
+        if self._chunked and not self._resume(budget):
             return None
-        chunk = self.running[first:]
-        starts = chunk.lens.copy()
-        counts = np.diff((chunk.prefill_lens - starts).cumsum().clip(max=self._config.chunk_tokens), prepend=0)
+        self._admit(budget)
+        if not budget.admitted:
+            return None
+        chunk = Batch.of([(new.request, new.held, new.turn) for new, _ in budget.admitted])
+        starts, counts = chunk.lens.copy(), np.array([count for _, count in budget.admitted])
+        while (pool := self._memory.short_of(budget.taken)) and self.cache.evict(pool):
+            pass
         if not (
             self._memory.acquire(chunk)
             and all(self.cache.restore(chunk[index : index + 1]) for index in np.flatnonzero(chunk.starts))
@@ -109,84 +129,108 @@ class Scheduler:
         prefix_lens = self._prefix_lens[chunk.ids]
         for index in np.flatnonzero((starts < prefix_lens) & (prefix_lens <= chunk.lens)):
             self._share(chunk[index : index + 1], int(prefix_lens[index]))
+        if self._config.windowed:
+            windows.lock_prompts(self._config, chunk, starts)
+        self._chunked = self._nobody
+        if chunk.lens[-1] < chunk.prefill_lens[-1]:
+            chunk, self._chunked, self._full = chunk[:-1], chunk[-1:], False
+        self.running += chunk
         return int(counts.sum())
 
-    def _admit(self, budget: AdmissionBudget, room: int) -> None:
-        """Start waiting requests, in order, for up to `room` tokens."""
-        waiting = self._waiting
-        admitted: list[tuple[int, Holding, int, int]] = []
-        while waiting and room:
-            request = waiting.head
-            if reason := budget.never_fits(_quote(budget, *waiting.lens(request, last_turn=True))):
-                # A prefill holds all its window pages, so kept output can outgrow the pool: then write it again.
-                if not waiting.drop_output(request):
-                    waiting.pop()
-                    self._record.reject(request, reason)
-                continue
-            prefill_len, final_len = waiting.lens(request)
-            holding = self._claim(budget, request, prefill_len, final_len, alone=not self.running and not admitted)
-            if holding is None:
-                if not self.running and not admitted and self._clear_way(request):
-                    continue
-                break
-            if (since := waiting.pop()) is not None:
-                self._record.admit(request, self.now - since, holding.start)
-            admitted.append((request, holding, prefill_len, final_len))
-            room -= min(prefill_len - holding.length, room)
-        if admitted:
-            self.running += Batch.of(admitted)
+    def _resume(self, budget: Budget) -> bool:
+        """Debit the next chunk of the half-prefilled request. False if it must wait, or has been retracted."""
 
-    def _claim(
-        self, budget: AdmissionBudget, request: int, prefill_len: int, final_len: int, *, alone: bool
-    ) -> Holding | None:
-        """Debit a request and give it its session's row, or a new one with its cached prefix. None if it must wait."""
-        memory = self._memory
-        if request in memory.sessions:
-            held = memory.idle()[request]
-            quote = _quote(budget, prefill_len, final_len, held.length, held.row)
-            fits = self._start(budget, quote, _growing(held.evicted or 0, held.length, prefill_len, final_len), alone)
-            return memory.resume(request) if fits else None
-        if not memory.free_rows:
-            return None
-        # At least one token is left to prefill, since the first output comes of it.
-        most = 0 if request in self._uncached else min(prefill_len - 1, int(self._prefix_lens[request]))
-        cached, on_device = self.cache.match(request, most)
-        quote = _quote(budget, prefill_len, final_len, on_device, memory.free_rows[-1])
-        if not self._start(budget, quote, _growing(on_device, on_device, prefill_len, final_len), alone):
-            self.cache.let_go(request)
-            return None
-        return Holding(row=memory.free_rows.pop(), length=cached, start=cached, evicted=cached)
+        def candidate() -> Candidate:
+            (held,) = self._chunked.holdings().values()
+            return Candidate(int(self._chunked.ids[0]), held, self._chunked.turn(0), Room())
 
-    def _start(self, budget: AdmissionBudget, quote: Quote, request: Growing, alone: bool) -> bool:
-        """Debit a request, if it fits and leaves the decode reserve. One that would run alone always leaves it."""
-        if not self._make_room(budget, quote):
+        if budget.resume(candidate()) is not None:
+            return True
+        self._record.ran_short = True
+        if self.running:
             return False
-        if self._reserve:
-            if self._forecast is None:
-                self._forecast = self._reserve.forecast(self.running.growing())
-            reserving = replace(quote, window_tokens=self._forecast.tokens_with(request))
-            if not alone and not self._make_room(budget, reserving):
-                return False
-            self._forecast.add(request)
-        return budget.admit(quote)
-
-    def _make_room(self, budget: AdmissionBudget, quote: Quote) -> bool:
-        while pool := budget.short_of(quote):
-            if not self.cache.evict(pool):
-                self._record.ran_short = True
+        self._keep_only_window(self._chunked)
+        while budget.force(candidate()) is None:
+            if not self._close_oldest(sparing=candidate().request):
+                self._retract_last_resort()
                 return False
         return True
 
-    def _clear_way(self, request: int) -> bool:
-        """Nothing runs, yet `request` cannot: close a session, or bar it from the cache. False if neither helps."""
-        if self._close_oldest(sparing=request):
+    def _admit(self, budget: Budget) -> None:
+        """Start waiting requests, in order, while the chunk has room."""
+        waiting, states = self._waiting, self._memory.states
+        while waiting and budget.room and not self._full:
+            request, alone = waiting.head, not self.running and not budget.admitted
+            prompt, output = int(self._trace.prompts[request]), int(self._trace.outputs[request])
+            if reason := self._admission.never_fits(prompt, output, states.slots_per_request if states else 0):
+                waiting.pop()
+                self._record.reject(request, reason)
+            elif self._has_row(request) and self._claim(budget, request, alone=alone):
+                if (since := waiting.pop()) is not None:
+                    self._record.admit(request, self.now - since, budget.admitted[-1][0].held.start)
+                if budget.spent:
+                    self._refuse()
+                    break
+            elif alone:
+                self._clear_way(request)
+            else:
+                break
+
+    def _has_row(self, request: int) -> bool:
+        if self._memory.free_rows or request in self._memory.sessions:
             return True
-        if request in self._uncached:
-            return False
-        self._uncached.add(request)
+        self._record.ran_short |= self._slots_limit_rows
+        return False
+
+    def _claim(self, budget: Budget, request: int, *, alone: bool) -> bool:
+        """Debit a request, and give it its session's row, or a new one with its cached prefix."""
+        memory, turn = self._memory, self._waiting.turn(request)
+        if in_session := request in memory.sessions:
+            held, extra = memory.idle()[request], Room()
+        else:
+            # At least one token is left to prefill, since the first output comes of it.
+            most = 0 if request in self._uncached else min(turn.prefill_len - 1, int(self._prefix_lens[request]))
+            cached, extra = self.cache.match(request, most)
+            held = Holding(row=memory.free_rows[-1], length=cached, start=cached, evicted=cached)
+            extra = extra._replace(slots=memory.states.slots_per_request if memory.states else 0)
+        new = Candidate(request, held, turn, extra)
+        if budget.admit(new) is None:
+            self._refuse()
+            if not alone or budget.force(new) is None:
+                if not in_session:
+                    self.cache.let_go(request)
+                return False
+        if in_session:
+            memory.resume(request)
+        else:
+            memory.free_rows.pop()
+        return True
+
+    def _refuse(self) -> None:
+        self._record.ran_short = True
+        self._full = bool(self.running) and not self._config.windowed
+
+    def _clear_way(self, request: int) -> None:
+        """Nothing runs, yet `request` cannot: close a session, or bar it from the cache."""
+        if self._close_oldest(sparing=request):
+            return
         if request in self._memory.sessions:
             self._close([request])
-        return True
+        elif request in self._uncached:
+            raise Stalled("nothing runs, yet a request that fits the empty pools was refused")
+        else:
+            self._uncached.add(request)
+
+    def _cache_prompts(self, batch: Batch) -> None:
+        """What SGLang's prefix cache does with a prefill's result: it frees window pages, and locks a checkpoint."""
+        config, memory = self._config, self._memory
+        if config.windowed:
+            memory.evict(batch, windows.evictable(config, batch) * (batch.lens <= batch.prefill_lens + 1))
+        if config.unified:
+            grid = math.lcm(_CHECKPOINT_GRID, config.page_size)
+            for row in batch.rows[np.minimum(batch.lens, batch.prefill_lens) >= grid].tolist():
+                while not memory.lock_checkpoint(row) and self.cache.evict("unified"):
+                    pass
 
     def _share(self, one: Batch, end: int) -> None:
         """Take the checkpoint at `end` of a prompt, and donate it if the cache lacks that prefix."""
@@ -209,55 +253,101 @@ class Scheduler:
                 return False
         return True
 
-    def _decode(self) -> int:
-        config, memory, running = self._config, self._memory, self.running
-        has_decoded = running.lens > running.prefill_lens
-        evict_to = (running.lens - config.window) * has_decoded if config.windowed else None
-        per_request, old_lens = 1 + config.draft_tokens, running.lens.copy()
-        while not memory.decode(self.running, per_request, evict_to):
-            evict_to = None
-            if not self.cache.evict(memory.short_of(self.running, per_request)) and not self._close_oldest():
-                self._retract_newest()
-        running = self.running
+    def _decode(self) -> int | None:
+        config, memory, retractions = self._config, self._memory, self._record.retractions
+        per_request = 1 + config.draft_tokens
+        if not memory.decode(self.running, per_request, windows.due(config, self.running) if config.windowed else None):
+            self._decode_at_any_cost(per_request)
+        if not (running := self.running):
+            return None
+        self._admission.note_decode(running, retracted=self._record.retractions > retractions)
+        old_lens = running.lens - per_request
         if config.draft_tokens:
-            self._drop_refused_drafts()
+            good = self._random.random((len(running), config.draft_tokens)) < config.draft_accept
+            accepted = good.cumprod(axis=1).sum(axis=1)  # up to the first that is wrong
+            memory.truncate(running, np.minimum(old_lens + 1 + accepted, running.final_lens))
         if config.stateful:
-            (due,) = (running.lens // TRACK_TOKENS > old_lens[: len(running)] // TRACK_TOKENS).nonzero()
+            (due,) = (running.lens // TRACK_TOKENS > old_lens // TRACK_TOKENS).nonzero()
             if len(due):
                 self._checkpoint(running[due])
         return len(running) * per_request
 
-    def _retract_newest(self) -> None:
-        request = int(self.running.ids[-1])
-        if len(self.running) == 1:
-            if not self.cache.holds(request):
-                raise Stalled("a request that fits the empty pools cannot decode alone")
-            self._uncached.add(request)
-        self.running, newest = self.running[:-1], self.running[-1:]
-        self._waiting.put_back(request, int(newest.lens[0]))
-        self._release(newest)
+    def _decode_at_any_cost(self, per_request: int) -> None:
+        """Give up the cache, window pages that are not due yet, locked prompts, idle sessions and then requests."""
+        config, memory = self._config, self._memory
+
+        def decodes() -> bool:
+            while not memory.decode(self.running, per_request):
+                pool = memory.short_of(memory.growth(self.running, self.running.lens + per_request))
+                if pool is None or not self.cache.evict(pool):
+                    return False
+            return True
+
+        def evicts_early() -> bool:
+            running = self.running
+            memory.evict(running, windows.evictable(config, running) * (running.lens > running.prefill_lens))
+            return decodes()
+
+        if decodes() or (config.windowed and evicts_early()):
+            return
+        windows.unlock_prompts(config, self.running)
+        while not (evicts_early() if config.windowed else decodes()):
+            running = self.running
+            if self._close_oldest():
+                continue
+            if len(running) > 1:
+                # The least output goes first, then the longest prompt, then the newest.
+                places = np.arange(len(running))
+                goes = places == np.lexsort((-places, -running.prompt_lens, running.lens - running.prompt_lens))[0]
+                self.running = running[~goes]
+                self._retract(running[goes])
+            elif self._chunked:
+                self._retract(self._chunked)
+                self._chunked = self._nobody
+            else:
+                self._keep_only_window(running)
+                if not decodes():
+                    self._retract_last_resort()
+                return
+
+    def _keep_only_window(self, alone: Batch) -> None:
+        """SGLang would be stuck by now, or abort the request. Its pools are sized so that this does not happen."""
+        alone.locked[:] = 0
+        self._memory.evict(alone, alone.lens - self._config.window)
+        self._memory.unlock_checkpoint(int(alone.rows[0]))
+
+    def _retract_last_resort(self) -> None:
+        alone = self.running + self._chunked
+        if not self.cache.holds(request := int(alone.ids[0])):
+            raise Stalled("a request that fits the empty pools cannot go on alone")
+        self._uncached.add(request)
+        self.running = self._chunked = self._nobody
+        self._retract(alone)
+
+    def _retract(self, one: Batch) -> None:
+        self._waiting.put_back(int(one.ids[0]), int(max(one.lens[0], one.prefill_lens[0])))
+        self._release(one)
         self._record.retractions += 1
         self._record.ran_short = True
 
-    def _drop_refused_drafts(self) -> None:
-        running, drafts = self.running, self._config.draft_tokens
-        good = self._random.random((len(running), drafts)) < self._config.draft_accept
-        accepted = good.cumprod(axis=1).sum(axis=1)  # up to the first that is wrong
-        self._memory.truncate(running, np.minimum(running.lens - drafts + accepted, running.final_lens))
-
-    def _finish(self) -> None:
-        ended = self.running.lens == self.running.final_lens
-        if ended.any():
-            self.running, turns = self.running[~ended], self.running[ended]
-            back_at = self.now + self._config.think_ms * 1e-3
-            goes_on = np.array([self._waiting.end_turn(request, back_at) for request in turns.ids.tolist()])
+    def _finish(self, ended: Ints) -> None:
+        if not ended.any():
+            return
+        self.running, turns = self.running[ended == 0], self.running[ended > 0]
+        self._admission.note_finish(turns)
+        self._full = False
+        back_at = self.now + self._config.think_ms * 1e-3
+        goes_on = np.array([self._waiting.end_turn(request, back_at) for request in turns.ids.tolist()])
+        if goes_on.any():
             self._memory.park(turns[goes_on])
-            self._release(turns[~goes_on], soon=bool(self.running))
-            self._record.complete(turns.ids[~goes_on])
+            turns = turns[~goes_on]
+        self._release(turns, soon=bool(self.running))
+        self._record.complete(turns.ids)
 
     def _release(self, batch: Batch, *, soon: bool = False) -> None:
         if batch:
             self._memory.release(batch, soon=soon)
+            self._full = False
         for request in batch.ids.tolist():
             self.cache.let_go(request)
 
@@ -274,24 +364,3 @@ class Scheduler:
         for request in requests:
             self.cache.let_go(request)
         self._record.closed_sessions += len(requests)
-
-    def _budget(self, lens: Ints, final_lens: Ints) -> AdmissionBudget:
-        config = self._config
-        return AdmissionBudget(
-            self._memory.pool,
-            states=self._memory.states,
-            running_lens=lens,
-            remaining_tokens=final_lens - lens,
-            decode_tokens=1 + config.draft_tokens,
-            decode_reserve=False,  # `_start` keeps one that also covers growth.
-            output_ratio=config.output_ratio,
-            sliding_window=config.window,
-        )
-
-
-def _growing(start: int, held: int, prefill_len: int, final_len: int) -> Growing:
-    return Growing(start, held, prefill_len, locked=0, written=0, left=final_len - prefill_len, ignores_eos=True)
-
-
-def _quote(budget: AdmissionBudget, prefill_len: int, final_len: int, held: int = 0, row: int | None = None) -> Quote:
-    return budget.quote(prompt_tokens=prefill_len, max_new_tokens=final_len - prefill_len, held_tokens=held, row=row)

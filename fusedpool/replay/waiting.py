@@ -2,33 +2,36 @@
 
 import heapq
 import math
+from collections import deque
 
+from fusedpool.replay.batch import Turn
+from fusedpool.replay.config import Config
 from fusedpool.replay.trace import Trace
 
 
 class Waiting:
-    """Oldest request first. Each is split into `turns`, which bring equal shares of its prompt and its output."""
+    """First in, first out. Each request is split into turns, which bring equal shares of its prompt and its output."""
 
-    def __init__(self, trace: Trace, turns: int) -> None:
-        self._trace, self._turns = trace, turns
-        self._arrived = 0
-        self._heap: list[int] = []
+    def __init__(self, trace: Trace, config: Config) -> None:
+        self._trace, self._turns, self._caps = trace, config.turns, config.caps(trace)
+        self.arrived = 0
+        self._queue: deque[int] = deque()
         self._thinking: list[tuple[float, int]] = []  # a heap of when each comes back
         self._turn: dict[int, int] = {}  # of those past their first
         self._since: dict[int, float] = {}  # of turns that have yet to start
         self._kept_lens: dict[int, int] = {}  # of retracted requests, which prefill their output again
 
     def __len__(self) -> int:
-        return len(self._heap)
+        return len(self._queue)
 
     @property
     def head(self) -> int:
-        return self._heap[0]
+        return self._queue[0]
 
     def next_arrival(self) -> float:
         """When the next request or turn comes; infinity if none will."""
         arrivals = self._trace.arrivals
-        new = float(arrivals[self._arrived]) if self._arrived < len(arrivals) else math.inf
+        new = float(arrivals[self.arrived]) if self.arrived < len(arrivals) else math.inf
         return min(new, self._thinking[0][0]) if self._thinking else new
 
     def take_arrivals(self, now: float) -> None:
@@ -36,31 +39,27 @@ class Waiting:
             if self._thinking and self._thinking[0][0] == since:
                 request = heapq.heappop(self._thinking)[1]
             else:
-                request, self._arrived = self._arrived, self._arrived + 1
+                request, self.arrived = self.arrived, self.arrived + 1
             self._since[request] = since
-            heapq.heappush(self._heap, request)
+            self._queue.append(request)
 
-    def lens(self, request: int, *, last_turn: bool = False) -> tuple[int, int]:
-        """The request's length when its turn's prefill ends, and when the turn does."""
-        turns = self._turns
-        turn = turns if last_turn else self._turn.get(request, 1)
+    def turn(self, request: int) -> Turn:
+        turn, turns, cap = self._turn.get(request, 1), self._turns, int(self._caps[request])
         prompt, output = int(self._trace.prompts[request]) * turn // turns, int(self._trace.outputs[request])
-        prefill_len = prompt + output * (turn - 1) // turns
-        return max(prefill_len, self._kept_lens.get(request, 0)), prompt + output * turn // turns
+        prompt_len, final_len = prompt + output * (turn - 1) // turns, prompt + output * turn // turns
+        prefill_len = max(prompt_len, self._kept_lens.get(request, 0))
+        # A request that wrote more than the cap must have asked for more.
+        return Turn(prompt_len, prefill_len, final_len, max(prompt_len + cap, final_len), not cap)
 
     def pop(self) -> float | None:
         """Take the head away. Return when its turn came, or None if it had started before."""
-        request = heapq.heappop(self._heap)
-        self.drop_output(request)
+        request = self._queue.popleft()
+        self._kept_lens.pop(request, None)
         return self._since.pop(request, None)
 
     def put_back(self, request: int, length: int) -> None:
         self._kept_lens[request] = length
-        heapq.heappush(self._heap, request)
-
-    def drop_output(self, request: int) -> bool:
-        """Make a retracted request start its turn over. False if it is not one."""
-        return self._kept_lens.pop(request, None) is not None
+        self._queue.append(request)
 
     def end_turn(self, request: int, back_at: float) -> bool:
         """Whether another turn follows, which then comes at `back_at`."""

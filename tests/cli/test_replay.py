@@ -27,10 +27,9 @@ def report(run):
 @pytest.mark.parametrize(
     ("options", "retracts"),
     [
-        ("--window-tokens 230400", False),
-        ("--window-tokens 230400 --no-decode-reserve", True),
-        ("--window-tokens 1331200", False),
-        ("--window-tokens 1331200 --no-decode-reserve", False),
+        ("--window-tokens 102400", False),
+        ("--window-tokens 102400 --no-decode-reserve", True),
+        ("--window-tokens 230400 --no-decode-reserve", False),
     ],
 )
 def test_the_burst_is_retracted_only_in_a_tight_window_pool_without_the_reserve(report, options, retracts):
@@ -84,8 +83,10 @@ def test_a_mamba_replay_shows_each_pool_in_the_json_the_table_and_the_plot(run, 
 
 def test_fit_reports_the_replay_at_its_sizes_and_the_flags(run, report):
     result = report(f"{SMALL} --fit --max-wait 9")
-    flags = "--page-size 4 --max-running-requests 1 --max-total-tokens 52"
-    assert (result["pool_tokens"], result["fit"]["sglang_flags"]) == ({"full": 44}, flags)
+    flags = (
+        "--page-size 4 --context-length 44 --chunked-prefill-size 8192 --max-running-requests 1 --max-total-tokens 52"
+    )
+    assert (result["pool_tokens"], result["fit"]["sglang_flags"]) == ({"full": 52}, flags)
     assert f"SGLang: {flags}\n" in run(f"{SMALL} --fit --max-wait 9").out
 
 
@@ -142,7 +143,7 @@ def test_a_leak_that_starves_the_queue_stops_the_replay(report, monkeypatch):
     monkeypatch.setattr(PagePool, "release", lambda *arguments: None)
     result = report(f"{SMALL} --full-tokens 44", status=1)
     assert (result["completed"], result["leaked"]) == (1, 11)
-    assert "stopped at step 13" in result["faults"][0]
+    assert "stopped at step 12" in result["faults"][0]
 
 
 def test_a_pool_fault_is_reported_and_exits_1(run, monkeypatch):
@@ -163,8 +164,13 @@ def test_the_table_gives_chosen_sizes_and_the_clock(run):
     status, out, err = run(f"{SMALL} --model swa --window-tokens 400 --step-ms 7")
     lines = [" ".join(line.split()) for line in out.splitlines()]
     assert (status, err) == (0, "")
-    assert {"full 176 from the trace 100.0%", "window 400 given 44.0%", "completed 4 of 4"} <= set(lines)
+    assert {"full 1,032 from the trace 17.1%", "window 400 given 44.0%", "completed 4 of 4"} <= set(lines)
     assert "clock: 7 ms a step + 10 us a token" in lines
+
+
+def test_the_table_says_what_requests_were_taken_to_ask_for(run):
+    assert "max_new_tokens: just the output, with ignore_eos" in run(SMALL).out
+    assert "max_new_tokens: 2,000\n" in run(f"{SMALL} --max-new-tokens 2000").out
 
 
 @pytest.mark.filterwarnings("default")

@@ -31,4 +31,4 @@ def replay(trace, **options):
 def build(trace, config):
     sizes = choose_sizes(trace, config)
     memory, record = Memory(config, sizes), Record(trace, sizes.capacities)
-    return Scheduler(trace, config, memory, record), memory, record
+    return Scheduler(trace, config, sizes, memory, record), memory, record

@@ -132,10 +132,10 @@ def test_donating_another_slot_than_the_newest_checkpoint_fails_verify(monkeypat
 
 
 def test_a_request_that_fits_only_without_the_cache_runs_without_it():
-    # Alone it needs 39 window pages at most; beside its donated tail, 32 more.
-    trace = trace_of((0, 520, 700, "a"))
-    report = replay(trace, model="mamba-swa", window=600, window_tokens=640)
-    assert (report.completed, report.retractions) == (1, 1)
+    # Each turn of the cache's pins its own window, so the third prompt holds two that SGLang would have given up.
+    trace = trace_of((0, 520, 1, "a"), (5, 1030, 1, "ab"), (9, 1540, 700, "abc"))
+    report = replay(trace, model="mamba-swa", window=400, window_tokens=1280)
+    assert (report.completed, report.retractions) == (3, 1)
 
 
 def test_a_checkpoint_on_the_host_needs_no_slot_but_the_requests_own():

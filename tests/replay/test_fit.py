@@ -1,8 +1,10 @@
+import itertools
 from dataclasses import replace
 
 import pytest
 
-from fusedpool.replay.config import Config
+from fusedpool.replay import fit
+from fusedpool.replay.config import Config, least_sizes
 from fusedpool.replay.fit import fit_sizes
 from fusedpool.replay.report import run_replay
 from fusedpool.replay.trace import burst
@@ -26,16 +28,37 @@ def test_the_fitted_sizes_carry_the_trace_and_any_pool_one_smaller_does_not(opti
 
     sizes = fit_sizes(TRACE, config, max_wait).sizes
     assert carries(sizes)
-    for name, size in sizes.capacities.items():
-        smaller = size - (1 if name == "state" else 4)
-        assert not carries(replace(sizes, capacities=sizes.capacities | {name: smaller})), name
+    for name, least in least_sizes(TRACE, config).items():
+        smaller = sizes.capacities[name] - 4
+        assert smaller + 4 == least or not carries(replace(sizes, capacities=sizes.capacities | {name: smaller})), name
+
+
+def test_a_trace_of_many_rushes_is_searched_on_the_worst_and_gets_its_size(monkeypatch):
+    rushes = [[(100 * n, 40, 6)] * count for n, count in enumerate([3, 5, 2, 12, 4, 7, 3, 9, 2, 5, 4, 6])]
+    config, lengths = Config(page_size=4), []
+
+    def counting(trace, *arguments, **keywords):
+        lengths.append(len(trace))
+        return run_replay(trace, *arguments, **keywords)
+
+    worst = fit_sizes(trace_of(*[(0, 40, 6)] * 12), config, 0).sizes
+    monkeypatch.setattr(fit, "run_replay", counting)
+    found = fit_sizes(trace_of(*itertools.chain(*rushes)), config, 0)
+    assert (found.sizes, found.replays) == (worst, len(lengths))
+    assert lengths.count(62) <= 6 < len(lengths)
+
+
+def test_a_long_prompt_needs_no_window_pool_of_its_own_length():
+    sizes = fit_sizes(burst("1x100000x8"), Config(model="swa"), None).sizes
+    assert sizes.capacities == {"full": 100_048, "window": 3 * 1024 + 2 * 16}
 
 
 def test_a_fit_grows_past_the_default_sizes():
-    fit = fit_sizes(burst("400x4x4"), Config(model="mamba", page_size=8), 0)
-    assert 400 * 8 <= fit.sizes.capacities["full"] <= 404 * 8 and 800 <= fit.sizes.capacities["state"] <= 808
+    found = fit_sizes(burst("400x4x4"), Config(model="mamba", page_size=8), 0)
+    # SGLang charges each request its prompt's page, one more, and its output and a token.
+    assert 400 * 21 <= found.sizes.capacities["full"] <= 404 * 21 and 1600 <= found.sizes.capacities["state"] <= 1616
 
 
 def test_the_default_delay_is_a_second_more_than_with_memory_to_spare():
     config = Config(max_running=1, step_ms=1000, token_us=0)
-    assert fit_sizes(burst("2x4x4"), config, None).max_wait == 5 + 1
+    assert fit_sizes(burst("2x4x4"), config, None).max_wait == 4 + 1

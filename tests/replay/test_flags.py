@@ -1,59 +1,81 @@
+from dataclasses import replace
+
+import numpy as np
 import pytest
 
 from fusedpool.replay.config import Config
+from fusedpool.replay.fit import fit_sizes
 from fusedpool.replay.flags import sglang_flags
+from fusedpool.replay.report import run_replay
 from fusedpool.replay.trace import burst
 from tests.replay.replays import replay
 
 
-def flags_for(shape="3x8x8", **options):
-    trace = burst(shape)
-    flags = sglang_flags(trace, Config(**options), replay(trace, **options))
+def parse(flags):
     return {f"--{name}": value for name, _, value in (flag.strip().partition(" ") for flag in flags.split("--")[1:])}
 
 
+def flags_for(shape="3x8x8", **options):
+    trace = burst(shape)
+    return parse(sglang_flags(trace, Config(**options), replay(trace, **options)))
+
+
+def pools_of(flags):
+    """What SGLang makes of the flags."""
+    full, page = int(flags["--max-total-tokens"]), int(flags["--page-size"])
+    return full, int(full * float(flags.get("--swa-full-tokens-ratio", 0))) // page * page
+
+
+@pytest.mark.parametrize("policy", ["lazy", "eager"])
+@pytest.mark.parametrize("shape", ["12x200x30", "1x5x1", "3x3000x9"])
+def test_a_fit_reports_on_just_the_pools_and_rows_that_its_flags_give(shape, policy):
+    trace, config = burst(shape), Config(model="mamba-swa", window=64, policy=policy)
+    report, _ = run_replay(trace, config, sizes=fit_sizes(trace, config, 2).sizes)
+    flags = parse(sglang_flags(trace, config, report))
+    assert pools_of(flags) == (report.pool_tokens["full"], report.pool_tokens["window"])
+    assert int(flags["--max-running-requests"]) == report.max_running == report.peak_running
+    assert int(flags["--max-mamba-cache-size"]) == report.state_slots == report.max_running * config.slots_per_row
+    assert flags["--mamba-radix-cache-strategy"] == {"lazy": "extra_buffer_lazy", "eager": "extra_buffer"}[policy]
+
+
 @pytest.mark.parametrize(
-    ("ours", "theirs"),
+    ("ours", "page", "theirs"),
     [
-        ((4800, 1600), (4800, 1600 + 3 * 128)),  # Each of the three evicts late.
-        ((100_000, 29_008), (100_000, 29_008 + 3 * 128)),
-        ((1600, 48), (1600, 96 + 3 * 128)),  # a window and two pages at least
-        ((1600, 1504), (1600, 1600)),
-        ((160, 320), (320, 320)),
+        ((4800, 1600), 16, (4800, 1600)),
+        ((3_000_001, 29_009), 1, (3_000_001, 29_009)),
+        ((1600, 48), 16, (1600, 96)),  # a window and two pages at least
+        ((160, 320), 16, (320, 320)),
     ],
 )
-def test_sglang_gets_a_window_pool_with_room_for_late_eviction_within_its_own_limits(ours, theirs):
-    flags = flags_for(model="swa", full_tokens=ours[0], window_tokens=ours[1], window=64)
-    full, ratio = int(flags["--max-total-tokens"]), float(flags["--swa-full-tokens-ratio"])
-    assert (full, int(full * ratio) // 16 * 16) == theirs
+def test_sglang_gets_the_same_window_pool_within_its_own_limits(ours, page, theirs):
+    flags = flags_for(model="swa", page_size=page, full_tokens=ours[0], window_tokens=ours[1], window=64)
+    assert pools_of(flags) == theirs
 
 
+@pytest.mark.parametrize("page", [1, 16])
 @pytest.mark.parametrize(
-    ("policy", "slots", "theirs", "strategy"),
-    [("lazy", 6, "12", "extra_buffer_lazy"), ("eager", 9, "15", "extra_buffer"), ("eager", 40, "40", "extra_buffer")],
+    ("shape", "cap", "context"), [("1x100x10", None, 110), ("1x96x1", None, 102), ("2x9x9", 380, 389)]
 )
-def test_sglang_gets_enough_state_slots_to_run_as_many_requests(policy, slots, theirs, strategy):
-    flags = flags_for(model="mamba", policy=policy, state_slots=slots)
-    assert (flags["--max-mamba-cache-size"], flags["--mamba-radix-cache-strategy"]) == (theirs, strategy)
+def test_no_request_that_the_context_length_allows_is_cut_short_by_the_pool(shape, cap, context, page):
+    trace, config = burst(shape), Config(page_size=page, max_new_tokens=cap)
+    report, _ = run_replay(trace, config, sizes=fit_sizes(trace, config, 99).sizes)
+    flags = parse(sglang_flags(trace, config, report))
+    assert int(flags["--context-length"]) == context
+    for prompt in range(1, context):
+        assert pools_of(flags)[0] - -(-prompt // page) * page - page - 1 >= context - prompt
 
 
-@pytest.mark.parametrize(
-    ("shape", "page", "ours", "theirs"),
-    [
-        ("1x100x10", 16, 112, 144),  # the prompt's 112, the output, a page and a token are 139
-        ("1x96x15", 16, 112, 128),
-        ("1x96x16", 16, 112, 144),
-        ("1x100x1", 1, 101, 106),  # the prompt's own margin
-    ],
-)
-def test_sglang_gets_room_to_serve_the_longest_request_uncut(shape, page, ours, theirs):
-    assert flags_for(shape, page_size=page, full_tokens=ours)["--max-total-tokens"] == str(theirs)
+def test_the_context_length_covers_what_the_log_says_was_asked_for():
+    trace = replace(burst("2x10x5"), caps=np.array([0, 700]))
+    assert "--context-length 710 " in sglang_flags(trace, Config(), replay(trace))
 
 
 def test_sglang_gets_a_row_and_state_slots_for_each_idle_session():
-    # Each turn is over in one step, so only one of the five ever runs.
-    flags = flags_for("5x8x0", model="mamba", turns=2, chunk_tokens=4, state_slots=10)
-    assert (flags["--max-running-requests"], flags["--max-mamba-cache-size"]) == ("5", "20")
+    # Each turn is over in one step, so never more than two of the five run.
+    trace, config = burst("5x8x0"), Config(model="mamba", turns=2, page_size=4, chunk_tokens=4)
+    report, _ = run_replay(trace, config)
+    flags = parse(sglang_flags(trace, config, report))
+    assert (report.peak_running, flags["--max-running-requests"], flags["--max-mamba-cache-size"]) == (2, "5", "20")
 
 
 @pytest.mark.parametrize("unified", [False, True])

@@ -8,23 +8,30 @@ from fusedpool.replay.trace import burst
 from tests.replay.replays import build, replay, trace_of, verified
 
 
-@pytest.mark.parametrize(("policy", "running"), [("lazy", 6), ("eager", 4)])
-def test_a_request_takes_two_state_slots_if_lazy_and_three_if_eager(policy, running):
-    report = replay(burst("9x8x8"), model="mamba", policy=policy, state_slots=12)
-    assert (report.peak_running, report.peak_usage["state"]) == (running, 1)
+@pytest.mark.parametrize(("policy", "running", "held"), [("lazy", 5, 10), ("eager", 4, 12)])
+def test_one_request_runs_for_four_state_slots_if_lazy_and_five_if_eager(policy, running, held):
+    report = replay(burst("9x8x8"), model="mamba", policy=policy, state_slots=20)
+    assert (report.peak_running, report.max_running, report.peak_usage["state"]) == (running, running, held / 20)
 
 
-@pytest.mark.parametrize(("policy", "slots", "skipped"), [("lazy", 6, 3), ("lazy", 7, 0), ("eager", 9, 0)])
+@pytest.mark.parametrize(("policy", "slots", "skipped"), [("lazy", 2, 3), ("lazy", 3, 0), ("eager", 3, 0)])
 def test_a_checkpoint_is_skipped_only_when_no_slot_is_free(policy, slots, skipped):
     report = replay(burst("3x250x10"), model="mamba", policy=policy, state_slots=slots)
-    assert (report.peak_running, report.skipped_checkpoints) == (3, skipped)
+    assert report.skipped_checkpoints == skipped
 
 
 def test_a_unified_pool_has_the_memory_of_the_static_ones_and_lends_it_across_kinds():
-    sizes = {"model": "mamba", "full_tokens": 320, "state_slots": 4, "state_tokens": 16}
+    sizes = {"model": "mamba", "full_tokens": 3200, "state_slots": 8, "state_tokens": 100}
     static, unified = (replay(burst("20x8x8"), unified=unified, **sizes) for unified in (False, True))
-    assert unified.pool_tokens == {"unified": 320 + 4 * 16}
-    assert (static.peak_running, unified.peak_running, unified.peak_usage) == (2, 8, {"unified": 1})
+    assert (unified.pool_tokens, unified.page_size) == ({"unified": 3200 + 8 * 100}, 16)
+    assert (static.peak_running, unified.peak_running) == (2, 17)
+    assert unified.peak_usage == {"unified": 17 * (16 + 2 * 100) / 4000}
+
+
+def test_a_unified_pool_is_charged_for_the_checkpoint_of_a_running_prompt():
+    sizes = {"model": "mamba", "unified": True, "full_tokens": 400, "state_slots": 4, "state_tokens": 100}
+    short, long = (replay(burst(f"1x{prompt}x{70 - prompt}"), **sizes) for prompt in (63, 64))
+    assert [round(report.peak_usage["unified"] * 800) for report in (short, long)] == [80 + 200, 80 + 300]
 
 
 def test_a_state_slot_with_two_owners_fails_verify(monkeypatch):
@@ -57,12 +64,12 @@ def test_a_session_keeps_its_pages_and_slots_between_turns():
     scheduler, memory, _ = build(burst("1x20x4"), config)
     for _ in range(3):
         scheduler.step()
-    assert (len(scheduler.running), memory.free()) == (0, [99 - 12, 9 - 2])
+    assert (len(scheduler.running), memory.free()) == (0, [99 - 11, 9 - 2])  # The last token has no slot.
 
 
 def test_a_turn_prefills_only_its_own_share_after_the_pause():
     report = replay(burst("1x90x6"), model="mamba-swa", turns=3, think_ms=7000, step_ms=0, token_us=1000)
-    assert report.modelled_seconds == pytest.approx(2 * 7 + 0.096)
+    assert report.modelled_seconds == pytest.approx(2 * 7 + 0.095)
     assert (report.completed, report.input_tokens, report.output_tokens, report.closed_sessions) == (1, 90, 6, 0)
 
 

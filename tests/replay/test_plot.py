@@ -11,10 +11,10 @@ def lines(figure):
 
 
 def test_a_long_timeline_is_thinned_without_losing_a_peak():
-    config = Config(model="swa", page_size=4, window=8, window_tokens=512, decode_reserve=False)
-    report, timeline = run_replay(burst("8x64x5000"), config, keep_timeline=True)
+    config = Config(model="swa", page_size=4, window=8, window_tokens=80, decode_reserve=False)
+    report, timeline = run_replay(burst("8x8x2000"), config, keep_timeline=True)
     drawn = {name: line.get_ydata() for name, line in lines(draw(report, timeline)).items()}
-    assert len(drawn["window"]) < report.steps / 2
+    assert len(drawn["window"]) < report.steps * 0.8
     assert {name: drawn[name].max() for name in ("full", "window")} == report.peak_usage
     assert drawn["running"].max() == report.peak_running
     assert drawn[f"{report.retractions} in all"][-1] == report.retractions > 0

@@ -1,5 +1,7 @@
+from dataclasses import replace
 from random import Random
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -30,6 +32,7 @@ options = st.fixed_dictionaries(
         "max_running": st.sampled_from([None, None, 1, 3]),
         "chunk_tokens": st.sampled_from([1, 5, 16, 1000]),
         "decode_reserve": st.booleans(),
+        "max_new_tokens": st.sampled_from([None, None, 1, 20, 5000]),
         "output_ratio": st.sampled_from([0.01, 0.5, 1.0]),
         "draft_tokens": st.sampled_from([0, 0, 1, 9]),
         "draft_accept": st.sampled_from([0, 0.7, 1]),
@@ -129,48 +132,73 @@ def test_a_request_that_never_fits_is_rejected_with_its_reason_and_the_next_one_
 
 
 @on_each_back_end
-def test_pages_outside_the_window_are_evicted_before_anyone_is_retracted(rig):
-    # The first decode fills the window pool to the last page, so the second fits only after an eviction.
-    report = replay(burst("2x7x20"), model="swa", page_size=4, window_tokens=16, window=1, **where(rig))
-    assert (report.peak_running, report.peak_usage["window"], report.retractions) == (2, 1, 0)
+def test_pages_outside_the_window_and_then_locked_prompts_go_before_anyone_is_retracted(rig):
+    # Neither would be evicted for 128 tokens, and beside its locked prompt each needs four pages.
+    options = {"page_size": 4, "window_tokens": 28, "window": 4, "decode_reserve": False}
+    report = replay(burst("2x4x60"), model="swa", **options, **where(rig))
+    assert (report.peak_running, report.retractions) == (2, 0)
 
 
-def test_window_pages_are_kept_through_prefill_and_the_first_decode():
-    config = Config(model="swa", page_size=1, window=2, window_tokens=20, chunk_tokens=5)
-    scheduler, memory, _ = build(burst("1x10x9"), config)
+def window_tokens_held(shape, steps, **options):
+    scheduler, memory, _ = build(burst(shape), Config(model="swa", page_size=1, window_tokens=999, **options))
     held = []
-    for _ in range(5):
+    for _ in range(steps):
         scheduler.step()
-        held.append(20 - memory.pool.window.available())
-    assert held == [5, 10, 11, 3, 3]
+        held.append(999 - memory.pool.window.available())
+    return held
 
 
-def test_a_decode_step_that_is_one_page_short_retracts_one_request():
-    report = replay(burst("6x16x1"), model="swa", page_size=16, window_tokens=11 * 16, decode_reserve=False)
-    assert (report.peak_running, report.retractions, report.completed) == (6, 1, 6)
+def test_a_chunk_gives_up_its_window_pages_at_once_and_the_last_a_step_later():
+    assert window_tokens_held("1x15x9", 5, window=2, chunk_tokens=5) == [2, 2, 7, 3, 4]
+
+
+def test_a_decoding_request_keeps_its_prompts_window_and_evicts_its_own_every_128_tokens():
+    assert window_tokens_held("1x15x200", 133, window=2)[-4:] == [2 + 129, 2 + 130, 2 + 3, 2 + 4]
+
+
+def test_a_prompt_far_longer_than_the_window_pool_is_served():
+    report = replay(burst("1x600x8"), model="swa", window=32, chunk_tokens=64, window_tokens=256)
+    assert (report.completed, report.steps) == (1, 10 + 7)
+
+
+def test_a_chunk_that_could_never_fit_the_window_pool_is_cut_to_fit():
+    report = replay(burst("1x600x8"), model="swa", window=32, window_tokens=256)
+    assert (report.completed, report.steps) == (1, 3 + 7)
+
+
+@pytest.mark.parametrize(
+    ("caps", "option", "running"), [(None, None, 16), (None, 380, 5), ([380] * 40, None, 5), ([9] * 40, 380, 5)]
+)
+def test_requests_are_admitted_by_what_they_ask_for(caps, option, running):
+    trace = replace(burst("40x100x14"), caps=caps and np.array(caps))
+    assert replay(trace, full_tokens=2176, max_new_tokens=option).peak_running == running
+
+
+def test_a_request_that_stops_by_itself_is_decoded_once_more_than_one_that_reaches_its_cap():
+    assert [replay(burst("1x9x5"), max_new_tokens=cap).steps for cap in (None, 2, 5, 6)] == [5, 5, 5, 6]
 
 
 def test_a_retracted_request_keeps_its_output_and_is_counted_once():
     report = replay(burst("2x2x8"), page_size=1, full_tokens=14, output_ratio=0.1)
     assert (report.retractions, report.input_tokens, report.output_tokens) == (1, 4, 16)
-    assert report.steps == 1 + 8 + 1 + 3  # both prefill; the first decodes; the second prefills 2 + 5 and decodes 3
+    assert report.steps == 1 + 7 + 1 + 2  # both prefill; the first decodes; the second prefills 2 + 5 and decodes 2
 
 
-def test_a_retracted_request_too_long_to_prefill_again_starts_over_and_completes():
+def test_a_retracted_request_longer_than_the_window_pool_prefills_again_and_completes():
     trace = trace_of((0, 1, 60), (0, 1, 60))
-    report = replay(trace, model="swa", page_size=1, window=4, window_tokens=12, full_tokens=80, output_ratio=0.1)
+    report = replay(trace, model="swa", page_size=1, window=4, window_tokens=14, full_tokens=80, output_ratio=0.1)
     assert report.retractions > 0
     assert (report.completed, report.output_tokens) == (2, 120)
 
 
-@pytest.mark.parametrize(("accept", "decodes"), [(0, 12), (1, 3)])
+@pytest.mark.parametrize(("accept", "decodes"), [(0, 11), (1, 3)])
 def test_accepted_drafts_save_steps_and_refused_ones_are_rolled_back(accept, decodes):
     report = replay(burst("3x5x12"), model="swa", page_size=2, window=3, draft_tokens=3, draft_accept=accept)
     assert (report.steps, report.output_tokens) == (1 + decodes, 36)
 
 
 def test_the_clock_charges_per_step_and_per_token_and_skips_idle_time():
-    trace = trace_of((0, 100, 2), (0, 100, 0), (50, 100, 1))
+    trace = trace_of((0, 100, 3), (0, 100, 0), (50, 100, 2))
     report = replay(trace, step_ms=1000, token_us=10_000, max_running=1)
     assert report.modelled_seconds == pytest.approx(50 + 2 + 1.01)
     assert report.wait_seconds["max"] == pytest.approx(2 + 2 * 1.01)

@@ -1,0 +1,49 @@
+"""When SGLang gives up window pages.
+
+Its prefix cache takes each prefilled chunk, frees all but the last window of it, and keeps that locked while the
+request runs. The request's own tokens come on top. A replay holds as many pages, but in one run, by evicting `locked`
+tokens behind.
+"""
+
+import numpy as np
+
+from fusedpool.replay.batch import Batch
+from fusedpool.replay.config import Config, whole_pages
+from fusedpool.replay.trace import Ints
+
+
+def lock_prompts(config: Config, chunk: Batch, starts: Ints) -> None:
+    """Note what stays locked of requests that have just prefilled from `starts`."""
+    page, kept = config.page_size, config.kept_tokens
+    ends = chunk.lens // page * page
+    new = ends - starts // page * page
+    # The lock takes whole chunks until they cover the window.
+    chunk.locked[:] = np.minimum(kept + new * (new < kept), np.maximum(ends - chunk.evicted, 0))
+
+
+def evictable(config: Config, batch: Batch) -> Ints:
+    """The token up to which each request can give up its window pages."""
+    page = config.page_size
+    own = np.maximum(np.minimum(batch.lens, batch.prefill_lens), batch.lens - config.kept_tokens) // page * page
+    ends: Ints = np.minimum(own - batch.locked, batch.lens - config.window)
+    return ends
+
+
+def due(config: Config, batch: Batch) -> Ints | None:
+    """`evictable`, for the decoding requests that are a whole interval past their window. None if there are none."""
+    late = batch.lens - batch.evicted - batch.locked >= config.window + config.eviction_interval
+    return evictable(config, batch) * late if late.any() else None
+
+
+def unlock_prompts(config: Config, batch: Batch) -> None:
+    """Let go of the prompts that decoding has left behind, as the plugin does before anyone is retracted."""
+    if not config.stateful:
+        batch.locked[batch.lens - batch.prefill_lens >= config.window] = 0
+
+
+def least_tokens(config: Config, prompt: int, output: int) -> int:
+    """The window tokens that a request needs, alone and in the smallest chunks."""
+    page, window, ahead = config.page_size, config.window, 1 + config.draft_tokens
+    sliding = max(window + page - 1 + ahead, config.kept_tokens + page)
+    beside_lock = min(prompt // page * page, config.kept_tokens) + prompt % page + min(output, window)
+    return whole_pages(min(max(sliding, beside_lock), prompt + output + config.draft_tokens), page)
