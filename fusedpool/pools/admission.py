@@ -23,7 +23,7 @@ class Quote:
     current_tokens: int
     """The part of `total_tokens` that this chunk allocates, `shared_tokens` included."""
     window_tokens: int
-    """Window room to set aside: the rest of the prompt and, under the decode reserve, the first decode."""
+    """Window room to set aside: the most that its prefill adds and, under the decode reserve, the first decode."""
     window_rings: int
     """Where the window is a ring, 1 for a request that holds no tokens yet; else 0."""
     peak_tokens: int
@@ -51,7 +51,8 @@ class AdmissionBudget:
         decode_tokens: the tokens that one decode takes per request: 1, plus any draft tokens.
         decode_reserve: whether to set window pages aside for the next decode.
         output_ratio: the share of remaining output to set full-side pages aside for. Below 1 overbooks.
-        sliding_window: the window in tokens, so that `never_fits` can tell when a long output outgrows the pool.
+        sliding_window: the window in tokens. With it, a request is taken to give up the window pages outside it before
+            each chunk, and from its second decode on. Without, it is charged for its whole prompt.
         window_rings: free per-request window rings, where the window is a ring. No window pages are charged then.
     """
 
@@ -119,7 +120,7 @@ class AdmissionBudget:
         """Price a request that already holds `held_tokens` of its prompt and now prefills up to `chunk_tokens` more.
 
         The price covers the whole rest of the prompt, so a request whose first chunk is admitted can always finish
-        its prefill, as long as its next chunk is the first thing that the next pass admits.
+        its prefill, as long as its next chunk is no longer, and is the first thing that the next pass admits.
 
         With `row`, it pays only for the state slots that the row lacks now, and pays for them once, whether they are
         bound before `admit`, after it or after the pass. Without, it pays for a whole set.
@@ -136,8 +137,10 @@ class AdmissionBudget:
         paid = self._whole_pages(held)
         window_tokens = peak_window_tokens = 0
         if self._window is not None:
-            window_tokens = self._whole_pages(prompt + (first_decode if self._decode_reserve else 0)) - paid
-            peak_window_tokens = max(self._whole_pages(prompt + first_decode), self._sliding_peak(prompt, output))
+            reserved = first_decode if self._decode_reserve else 0
+            window_tokens = self._prefill_peak(prompt, held, chunk_end, reserved) - (paid - self._window_start(held))
+            prefill_peak = self._prefill_peak(prompt, held, chunk_end, first_decode)
+            peak_window_tokens = max(prefill_peak, self._sliding_peak(prompt, output))
         row = None if row is None else check_count("row", row)
         state_slots = 0
         if self._states is not None:
@@ -209,6 +212,18 @@ class AdmissionBudget:
         quoted = self._slots_by_row if quote.row is None else self._slots_by_row | {quote.row: quote.state_slots}
         return sum(quoted.values()) - self._states.needs(list(quoted)) if quoted else 0
 
+    def _window_start(self, length: int) -> int:
+        """Where the window pages of a request of `length` tokens begin, once it has evicted."""
+        window, page = self._sliding_window, self._page_size
+        return 0 if window is None else max(length - window, 0) // page * page
+
+    def _prefill_peak(self, prompt: int, held: int, chunk_end: int, decoded: int) -> int:
+        """The most window tokens held from now until `decoded` tokens past the prompt."""
+        unevicted = self._whole_pages(prompt + decoded) - self._window_start(held)
+        if self._sliding_window is None:
+            return unevicted
+        return min(unevicted, sliding_tokens(self._sliding_window, chunk_end - held + decoded, self._page_size))
+
     def _sliding_peak(self, prompt: int, output: int) -> int:
         """The most window tokens held in any decode after the first, each of which follows an eviction."""
         window, page = self._sliding_window, self._page_size
@@ -217,13 +232,18 @@ class AdmissionBudget:
         last = prompt + output - 1
         # Holdings rise between evictions and repeat every page, so they peak at the end or before the last eviction.
         starts = last, last - max(last - window, 0) % page - 1
-        return max(self._whole_pages(n + self._decode_tokens) - max(n - window, 0) // page * page for n in starts)
+        return max(self._whole_pages(n + self._decode_tokens) - self._window_start(n) for n in starts)
 
     def _whole_pages(self, num_tokens: int) -> int:
         return -(-num_tokens // self._page_size) * self._page_size
 
     def _whole_pages_sum(self, lens: NDArray[np.int64]) -> int:
         return int(((lens + (self._page_size - 1)) // self._page_size).sum()) * self._page_size
+
+
+def sliding_tokens(window: int, step_tokens: int, page_size: int) -> int:
+    """The most window tokens, in whole pages, that a request holds if it evicts before each step of `step_tokens`."""
+    return -(-(page_size - 1 + window + step_tokens) // page_size) * page_size
 
 
 def _counts(name: str, values: HostInts) -> NDArray[np.int64]:

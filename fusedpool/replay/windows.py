@@ -7,6 +7,7 @@ tokens behind.
 
 import numpy as np
 
+from fusedpool.pools.admission import sliding_tokens
 from fusedpool.replay.batch import Batch
 from fusedpool.replay.config import Config, whole_pages
 from fusedpool.replay.trace import Ints
@@ -44,6 +45,6 @@ def unlock_prompts(config: Config, batch: Batch) -> None:
 def least_tokens(config: Config, prompt: int, output: int) -> int:
     """The window tokens that a request needs, alone and in the smallest chunks."""
     page, window, ahead = config.page_size, config.window, 1 + config.draft_tokens
-    sliding = max(window + page - 1 + ahead, config.kept_tokens + page)
+    sliding = max(sliding_tokens(window, ahead, page), config.kept_tokens + page)
     beside_lock = min(prompt // page * page, config.kept_tokens) + prompt % page + min(output, window)
     return whole_pages(min(max(sliding, beside_lock), prompt + output + config.draft_tokens), page)

@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 
 import numpy as np
 import pytest
@@ -173,6 +174,45 @@ def test_peak_window_tokens_is_the_most_that_any_decode_holds(page, window, prom
             pages = {p for p in pages if (p + 1) * page > length - window}
         most = max(most, len(pages) * page)
     assert budget.quote(prompt_tokens=prompt, max_new_tokens=output).peak_window_tokens == most
+
+
+def test_a_prompt_far_longer_than_the_window_pool_is_charged_a_window_and_a_chunk():
+    budget = AdmissionBudget(WindowPool(64, 16, page_size=16), sliding_window=32)
+    quote = budget.quote(prompt_tokens=600, max_new_tokens=8, chunk_tokens=64)
+    assert (quote.window_tokens, quote.peak_window_tokens) == (112, 112)  # and a page, where a chunk starts inside one
+    assert budget.never_fits(quote) is None and budget.admit(quote)
+    unchunked = budget.quote(prompt_tokens=600, max_new_tokens=8)
+    assert budget.never_fits(unchunked) == "needs 608 tokens of the window pool, which holds 256"
+
+
+def test_window_pages_that_a_held_prefix_has_given_up_are_not_charged():
+    budget = AdmissionBudget(WindowPool(64, 16, page_size=16), sliding_window=32)
+    quote = budget.quote(prompt_tokens=600, max_new_tokens=8, held_tokens=512)
+    assert (quote.window_tokens, quote.peak_window_tokens, budget.never_fits(quote)) == (96, 32 + 96, None)
+
+
+@settings(max_examples=200, deadline=None, derandomize=True)
+@given(*(st.integers(1, top) for top in (8, 20, 60, 4)), st.lists(st.integers(1, 20), min_size=1, max_size=4))
+def test_a_request_that_evicts_between_chunks_finishes_in_just_the_window_pages_of_its_first_quote(
+    page, window, prompt, decode_tokens, chunks
+):
+    def quote(pool, held, chunk):
+        budget = AdmissionBudget(pool, sliding_window=window, decode_tokens=decode_tokens)
+        return budget, budget.quote(prompt_tokens=prompt, max_new_tokens=1, held_tokens=held, chunk_tokens=chunk)
+
+    _, first = quote(WindowPool(1, 1, page_size=page), 0, max(chunks))
+    pool = WindowPool(80, first.window_tokens // page, page_size=page)
+    table, held, evicted = start(pool, []), 0, 0
+    for chunk in itertools.cycle(chunks):
+        if (end := max(held - window, 0) // page * page) > evicted:
+            pool.evict(table, [0], [evicted], [end])
+            evicted = end
+        budget, next_chunk = quote(pool, held, chunk)
+        assert budget.admit(next_chunk) and budget.never_fits(next_chunk) is None
+        assert pool.extend(table, [0], [held], [min(held + chunk, prompt)]) is not None
+        if (held := held + chunk) >= prompt:
+            break
+    assert pool.extend(table, [0], [prompt], [prompt + decode_tokens]) is not None
 
 
 def unified(rig, blocks, *, window=False, policy="lazy"):
