@@ -1,6 +1,7 @@
 """What `fusedpool replay` prints."""
 
 from dataclasses import asdict
+from typing import Any
 
 from fusedpool.cli._terminal import (
     print_error,
@@ -17,15 +18,25 @@ from fusedpool.replay.trace import Trace
 
 
 def print_report(trace: Trace, config: Config, report: Report, fit: Fit | None, as_json: bool) -> None:
-    flags = sglang_flags(trace, config, report) if fit else None
     if as_json:
-        fitted = {"max_wait": fit.max_wait, "replays": fit.replays, "sglang_flags": flags} if fit else None
-        print_json(asdict(report) | {"fit": fitted})
+        print_json(report_json(trace, config, report, fit))
         return
-    _print_summary(report, config, _asking(trace, config), "fitted" if fit else "from the trace")
+    print_summary(trace, config, report, fit)
+    if fit:
+        print_lines(f"SGLang: {sglang_flags(trace, config, report)}")
+
+
+def report_json(trace: Trace, config: Config, report: Report, fit: Fit | None) -> dict[str, Any]:
+    flags = sglang_flags(trace, config, report) if fit else None
+    fitted = {"max_wait": fit.max_wait, "replays": fit.replays, "sglang_flags": flags} if fit else None
+    return asdict(report) | {"fit": fitted}
+
+
+def print_summary(trace: Trace, config: Config, report: Report, fit: Fit | None) -> None:
+    _print_tables(report, config, _asking(trace, config), "fitted" if fit else "from the trace")
     if fit:
         found = f"smallest pools with no retraction and no wait over {fit.max_wait:g} s, from {fit.replays} replays"
-        print_lines("", found, f"SGLang: {flags}")
+        print_lines("", found)
 
 
 def _asking(trace: Trace, config: Config) -> str:
@@ -38,7 +49,7 @@ def _asking(trace: Trace, config: Config) -> str:
     return f"{whose}just the output, with ignore_eos (the best case; see --max-new-tokens)"
 
 
-def _print_summary(report: Report, config: Config, asking: str, chosen: str) -> None:
+def _print_tables(report: Report, config: Config, asking: str, chosen: str) -> None:
     settings = [report.model, f"page {report.page_size:,}"]
     if config.windowed:
         settings += [f"window {report.window:,}", f"decode reserve {'on' if report.decode_reserve else 'off'}"]

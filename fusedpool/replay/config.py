@@ -111,11 +111,16 @@ def whole_pages(num_tokens: _Tokens, page_size: int) -> _Tokens:
     return -(-num_tokens // page_size) * page_size
 
 
-def context_length(trace: Trace, config: Config) -> int:
-    """The shortest context in which SGLang takes every request, with all that it asks for."""
+def context_needs(trace: Trace, config: Config) -> Ints:
+    """The shortest context in which SGLang takes each request, with all that it asks for."""
     last_prompts = trace.prompts + trace.outputs * (config.turns - 1) // config.turns
     asked = last_prompts + np.maximum(config.caps(trace), _PROMPT_MARGIN)
-    return int(np.maximum(asked, trace.prompts + trace.outputs).max()) + 2 * config.draft_tokens
+    needs: Ints = np.maximum(asked, trace.prompts + trace.outputs) + 2 * config.draft_tokens
+    return needs
+
+
+def context_length(trace: Trace, config: Config) -> int:
+    return int(context_needs(trace, config).max())
 
 
 def least_sizes(trace: Trace, config: Config) -> dict[str, int]:
