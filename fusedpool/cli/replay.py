@@ -1,13 +1,29 @@
 """`fusedpool replay`."""
 
-import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Option
 
+from fusedpool.cli._plan_report import print_plan
 from fusedpool.cli._replay_report import print_problems, print_report
+from fusedpool.cli._server import (
+    FractionOption,
+    GpuOption,
+    KVDtypeOption,
+    ModelConfigOption,
+    StateDtypeOption,
+    TpOption,
+    WeightsOption,
+    load_server,
+    number,
+    share,
+    with_room_for_weights,
+)
 from fusedpool.cli._terminal import (
     Backend,
     Choice,
@@ -26,6 +42,8 @@ from fusedpool.cli._traffic import (
 )
 from fusedpool.replay.config import MAX_POOL_TOKENS, MAX_STATE_SLOTS, Config
 from fusedpool.replay.fit import fit_sizes
+from fusedpool.replay.plan.answers import make_plan
+from fusedpool.replay.plan.requests import within_context
 from fusedpool.replay.report import run_replay
 from fusedpool.replay.trace import MAX_TOKENS, ReplayError
 
@@ -42,24 +60,29 @@ class Policy(Choice):
     eager = "eager"
 
 
-def _number(value: float | None) -> float | None:
-    if value is not None and math.isnan(value):  # which passes any min and max
-        raise typer.BadParameter("nan is not a number.")
-    return value
+@contextmanager
+def _refusing_bad_input() -> Iterator[None]:
+    try:
+        yield
+    except ReplayError as error:
+        raise InputError(str(error)) from None
 
 
-def _share(value: float) -> float:
-    if not 0 < value <= 1:
-        raise typer.BadParameter(f"{value} is not above 0 and at most 1.")
-    return value
-
-
+@_refusing_bad_input()
 def replay(
+    context: typer.Context,
     trace: TraceArgument = None,
     burst_shape: BurstOption = None,
     limit: LimitOption = None,
     time_unit: TimeUnitOption = None,
     block_tokens: BlockTokensOption = None,
+    model_config: ModelConfigOption = None,
+    gpu: GpuOption = None,
+    tp: TpOption = None,
+    kv_cache_dtype: KVDtypeOption = None,
+    mamba_ssm_dtype: StateDtypeOption = None,
+    mem_fraction_static: FractionOption = None,
+    weights_gb: WeightsOption = None,
     model: Annotated[
         Model, Option(case_sensitive=False, help="swa adds window pages, and mamba state slots.")
     ] = Model.dense,
@@ -72,7 +95,10 @@ def replay(
         int | None, Option(min=1, max=MAX_TOKENS, metavar="N", help=f"Sliding window.  [default: {Config.window}]")
     ] = None,
     state_slots: Annotated[
-        int | None, Option(min=1, max=MAX_STATE_SLOTS, metavar="N", help="State pool size.  [default: up to 516]")
+        int | None,
+        Option(
+            min=1, max=MAX_STATE_SLOTS, metavar="N", help="State pool size.  [default: 4 or 5 a request, for up to 129]"
+        ),
     ] = None,
     state_tokens: Annotated[
         int | None,
@@ -95,13 +121,13 @@ def replay(
         int, Option(min=1, max=1024, metavar="N", help="Split each request into a session of N turns.")
     ] = Config.turns,
     think_ms: Annotated[
-        float, Option(min=0, max=1e9, callback=_number, metavar="X", help="Pause between a session's turns.")
+        float, Option(min=0, max=1e9, callback=number, metavar="X", help="Pause between a session's turns.")
     ] = Config.think_ms,
     no_decode_reserve: Annotated[
         bool, Option("--no-decode-reserve", help="Let admission take the window pages that running requests need.")
     ] = False,
     output_ratio: Annotated[
-        float, Option(callback=_share, metavar="X", help="Share of future output that admission sets aside.")
+        float, Option(callback=share, metavar="X", help="Share of future output that admission sets aside.")
     ] = Config.output_ratio,
     max_running: Annotated[
         int | None,
@@ -114,19 +140,19 @@ def replay(
         ),
     ] = None,
     chunk_tokens: Annotated[
-        int, Option(min=1, max=MAX_TOKENS, metavar="N", help="Most tokens in a prefill step.")
+        int, Option(min=1, max=MAX_TOKENS, metavar="N", help="Most tokens in a prefill step; --gpu sets it.")
     ] = Config.chunk_tokens,
     draft_tokens: Annotated[
         int, Option(min=0, max=256, metavar="N", help="Speculative tokens per decode; refused ones are rolled back.")
     ] = Config.draft_tokens,
     draft_accept: Annotated[
-        float, Option(min=0, max=1, callback=_number, metavar="X", help="Chance that a draft token is accepted.")
+        float, Option(min=0, max=1, callback=number, metavar="X", help="Chance that a draft token is accepted.")
     ] = Config.draft_accept,
     step_ms: Annotated[
-        float, Option(min=0, max=1e6, callback=_number, metavar="X", help="Clock: milliseconds per step.")
+        float, Option(min=0, max=1e6, callback=number, metavar="X", help="Clock: milliseconds per step; --gpu sets it.")
     ] = Config.step_ms,
     token_us: Annotated[
-        float, Option(min=0, max=1e6, callback=_number, metavar="X", help="Clock: microseconds per token in a step.")
+        float, Option(min=0, max=1e6, callback=number, metavar="X", help="Clock: microseconds a token; --gpu sets it.")
     ] = Config.token_us,
     device: Annotated[str, Option(metavar="NAME", help="Where the pools live: cpu, cuda or cuda:N.")] = Config.device,
     backend: Annotated[Backend, Option(case_sensitive=False, help="Which kernels run.")] = Backend.auto,
@@ -137,7 +163,7 @@ def replay(
         Option(
             min=0,
             max=1e9,
-            callback=_number,
+            callback=number,
             metavar="SECONDS",
             help="Longest queueing delay for --fit.  [default: 1 more than with memory to spare]",
         ),
@@ -151,12 +177,38 @@ def replay(
 
     \b
     Examples:
+      fusedpool replay trace.csv --model-config config.json --gpu H100 --tp 2 --fit
       fusedpool replay trace.csv --model swa --verify --plot usage.png
       fusedpool replay trace.jsonl --model mamba-swa --policy lazy --unified
       fusedpool replay trace.csv --model swa --fit --max-wait 5
       fusedpool replay --burst 256x4096x3072 --model swa --window 128 \\
           --page-size 256 --full-tokens 2000128 --window-tokens 230400
     """
+    given = {
+        name for name in context.params if (source := context.get_parameter_source(name)) and source.name != "DEFAULT"
+    }
+    asked = server = None
+    if model_config:
+        if window or state_tokens:
+            raise InputError(
+                "--model-config gives the window and the state's size; leave out --window and --state-tokens"
+            )
+        asked = load_server(
+            model_config,
+            kind=model.value if "model" in given else None,
+            gpu=gpu,
+            tp=tp,
+            kv_cache_dtype=kv_cache_dtype,
+            mamba_ssm_dtype=mamba_ssm_dtype,
+            mem_fraction_static=mem_fraction_static,
+            weights_gb=weights_gb,
+            chunk_tokens=chunk_tokens if "chunk_tokens" in given else None,
+        )
+        server = with_room_for_weights(asked)
+    elif gpu is not None or tp or kv_cache_dtype or mamba_ssm_dtype or mem_fraction_static or weights_gb:
+        raise InputError(
+            "--gpu, --tp, --weights-gb, --mem-fraction-static and the dtypes need a model; add --model-config"
+        )
     config = Config(
         model=model.value,
         page_size=page_size,
@@ -184,39 +236,43 @@ def replay(
         backend=backend.value,
         verify=verify,
     )
+    if server:
+        config = replace(config, **{name: value for name, value in server.settings().items() if name not in given})
+    kind = config.model
     if not config.windowed and (window or window_tokens is not None or no_decode_reserve):
-        warn(f"--window, --window-tokens and --no-decode-reserve do nothing for --model {model}; use swa or mamba-swa")
+        warn(f"--window, --window-tokens and --no-decode-reserve do nothing for --model {kind}; use swa or mamba-swa")
     if not config.stateful and (state_slots or state_tokens or policy):
-        warn(f"--state-slots, --state-tokens and --policy do nothing for --model {model}; use mamba or mamba-swa")
+        warn(f"--state-slots, --state-tokens and --policy do nothing for --model {kind}; use mamba or mamba-swa")
     if max_wait is not None and not fit:
         raise InputError("--max-wait is the delay that --fit allows; add --fit")
-    try:
-        if plot:
-            from fusedpool.replay.plot import check_plot_path, save_plot  # matplotlib is slow to import
+    if plot:
+        from fusedpool.replay.plot import check_plot_path, save_plot  # matplotlib is slow to import
 
-            check_plot_path(plot)
-        requests = load_traffic(trace, burst_shape, limit, time_unit, block_tokens)
-        if requests.prefixes is None and (prefix_cache or host_tokens):
-            warn(f"{requests.name} has no hash_ids for a whole block of 512 tokens, so nothing is cached")
-        elif host_tokens and not config.caches(requests):
-            warn("--host-tokens does nothing without --prefix-cache")
-        found = None
-        if fit:
-            with progress("fitting, one replay at a time", len(requests)) as on_progress:
-                found = fit_sizes(requests, config, max_wait, on_progress)
-        with progress("replaying", len(requests)) as on_progress:
-            report, timeline = run_replay(
-                requests,
-                config,
-                sizes=found.sizes if found else None,
-                keep_timeline=bool(plot),
-                on_progress=on_progress,
-            )
+        check_plot_path(plot)
+    requests = load_traffic(trace, burst_shape, limit, time_unit, block_tokens)
+    if server:
+        requests = within_context(requests, config, server.model.context_tokens)
+    if requests.prefixes is None and (prefix_cache or host_tokens):
+        warn(f"{requests.name} has no hash_ids for a block of {requests.block_tokens:,} tokens, so nothing is cached")
+    elif host_tokens and not config.caches(requests):
+        warn("--host-tokens does nothing without --prefix-cache")
+    found = None
+    if fit:
+        with progress("fitting, one replay at a time", len(requests)) as on_progress:
+            found = fit_sizes(requests, config, max_wait, on_progress)
+    with progress("replaying", len(requests)) as on_progress:
+        sizes = found.sizes if found else None
+        report, timeline = run_replay(requests, config, sizes=sizes, keep_timeline=bool(plot), on_progress=on_progress)
+    plan = None
+    if asked and server and not report.failed:
+        with progress("splitting the memory, one replay at a time", len(requests)) as on_progress:
+            plan, report = make_plan(requests, config, asked, server, report, found, on_progress)
+    if plan and asked and server and not report.failed:
+        print_plan(requests, config, report, found, plan, asked, server, as_json)
+    else:
         print_report(requests, config, report, None if report.failed else found, as_json)
-        print_problems(report)
-        if plot:
-            save_plot(report, timeline, plot)
-    except ReplayError as error:
-        raise InputError(str(error)) from None
+    print_problems(report)
+    if plot:
+        save_plot(report, timeline, plot)
     if report.failed:
         raise typer.Exit(1)

@@ -1,0 +1,106 @@
+"""The kinds of layer: what each keeps for a request on one of `tp` GPUs, and its weights.
+
+Norms, biases and convolutions are left out of the weights. They are about a thousandth of them.
+"""
+
+from dataclasses import dataclass
+
+CONV_BYTES = 2  # SGLang keeps the convolution's inputs in bfloat16.
+
+
+@dataclass(frozen=True)
+class Weight:
+    module: str  # as checkpoints name it within a layer; one projection stands for the module's others
+    params: int
+    most_shards: int | None = None  # More GPUs than this hold copies.
+    used: float = 1.0  # the chance that a token uses any one parameter
+    quantized: bool = True  # whether a quantized checkpoint packs it, unless its config says not to
+
+
+@dataclass(frozen=True, kw_only=True)
+class GroupedAttention:
+    """A key and a value for each KV head. The heads are dealt out to the GPUs, at least one each."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    gated: bool = False  # The query projection also makes a gate for the output.
+
+    def token_values(self, tp: int) -> int:
+        return 2 * max(self.kv_heads // tp, 1) * self.head_dim
+
+    def splits(self, tp: int) -> bool:
+        return self.heads % tp == 0 and max(self.kv_heads, tp) % min(self.kv_heads, tp) == 0
+
+    def weights(self, hidden: int) -> list[Weight]:
+        return [
+            Weight("self_attn.o_proj", (2 + self.gated) * hidden * self.heads * self.head_dim),
+            Weight("self_attn.k_proj", 2 * hidden * self.kv_heads * self.head_dim, self.kv_heads),
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.heads} attention heads and {self.kv_heads} KV heads"
+
+
+@dataclass(frozen=True, kw_only=True)
+class LatentAttention:
+    """MLA: one compressed vector for all heads, of which every GPU keeps a copy."""
+
+    heads: int
+    q_rank: int  # 0 if queries are not compressed
+    kv_rank: int
+    nope_dim: int
+    rope_dim: int
+    value_dim: int
+
+    def token_values(self, tp: int) -> int:
+        return self.kv_rank + self.rope_dim
+
+    def splits(self, tp: int) -> bool:
+        return self.heads % tp == 0
+
+    def weights(self, hidden: int) -> list[Weight]:
+        queries = (self.q_rank or hidden) * (self.nope_dim + self.rope_dim)
+        per_head = queries + self.kv_rank * (self.nope_dim + self.value_dim) + self.value_dim * hidden
+        return [
+            Weight("self_attn.kv_a_proj_with_mqa", hidden * (self.q_rank + self.kv_rank + self.rope_dim), 1),
+            Weight("self_attn.o_proj", self.heads * per_head),
+        ]
+
+    def __str__(self) -> str:
+        return f"{self.heads} attention heads"
+
+
+@dataclass(frozen=True, kw_only=True)
+class StateSpace:
+    """Mamba-2, or gated delta, whose key heads are the groups: a matrix for each head, and a convolution's inputs."""
+
+    module: str
+    heads: int
+    head_dim: int
+    groups: int
+    state_size: int
+    conv_kernel: int
+
+    def slot_bytes(self, tp: int, state_bytes: int) -> int:
+        channels = self.heads // tp * self.head_dim
+        conv_channels = channels + 2 * max(self.groups // tp, 1) * self.state_size
+        return channels * self.state_size * state_bytes + conv_channels * (self.conv_kernel - 1) * CONV_BYTES
+
+    def splits(self, tp: int) -> bool:
+        return self.heads % tp == 0 and (self.groups % tp == 0 or self.groups == 1)
+
+    def weights(self, hidden: int) -> list[Weight]:
+        columns = self.heads * (3 * self.head_dim + 1) + 2 * self.groups * self.state_size
+        return [Weight(f"{self.module}.out_proj", hidden * columns)]
+
+    def __str__(self) -> str:
+        return f"{self.heads} state heads in {self.groups} groups"
+
+
+def expert_weights(module: str, hidden: int, each: int, count: int, per_token: int) -> list[Weight]:
+    """The router, and `count` experts of `each` parameters."""
+    return [
+        Weight(f"{module}.gate", hidden * count, 1, quantized=False),
+        Weight(f"{module}.experts.0.down_proj", each * count, used=min(per_token / count, 1)),
+    ]

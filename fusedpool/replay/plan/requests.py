@@ -1,0 +1,51 @@
+"""The parts of a trace that a plan replays."""
+
+import warnings
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fusedpool.replay.config import Config, context_needs
+from fusedpool.replay.report import Timeline
+from fusedpool.replay.trace import ReplayError, Trace
+
+_NEAR_PEAK = 0.7
+
+
+def within_context(trace: Trace, config: Config, limit: int) -> Trace:
+    """Without the requests that are too long for the model, which SGLang refuses at any size."""
+    if trace.caps is not None:  # A client may have asked for all the output that another model's context had room for.
+        over = np.maximum(context_needs(trace, config) - limit, 0)
+        trace = replace(trace, caps=np.minimum(trace.caps, np.maximum(trace.caps - over, trace.outputs.clip(1))))
+    kept = context_needs(trace, config) <= limit
+    cause = f"longer than the model's context of {limit:,} tokens, with the output that they ask for"
+    if not kept.any():
+        raise ReplayError(f"all the requests of {trace.name} are {cause}")
+    if not kept.all():
+        warnings.warn(f"{(~kept).sum():,} of {len(trace):,} requests are left out, being {cause}", stacklevel=2)
+    return only(trace, kept)
+
+
+def rushes(trace: Trace, timeline: Timeline, measures: Iterable[str]) -> NDArray[np.bool_]:
+    """Marks the requests of each stretch between idle moments that has a retraction, or nears a measure's peak."""
+    idle = (timeline["running"] == 0) & (timeline["waiting"] == 0)
+    busy = np.diff(timeline["retractions"], prepend=0) > 0
+    for name in measures:
+        busy |= timeline[name] > _NEAR_PEAK * timeline[name].max(initial=0)
+    # Stretches are numbered by the idle moments before them.
+    return np.isin(np.searchsorted(timeline["seconds"][idle], trace.arrivals, side="right"), idle.cumsum()[busy])
+
+
+def only(trace: Trace, kept: NDArray[np.bool_]) -> Trace:
+    if kept.all():
+        return trace
+    return replace(
+        trace,
+        arrivals=trace.arrivals[kept] - trace.arrivals[kept][0],
+        prompts=trace.prompts[kept],
+        outputs=trace.outputs[kept],
+        prefixes=None if trace.prefixes is None else [trace.prefixes[index] for index in np.flatnonzero(kept).tolist()],
+        caps=None if trace.caps is None else trace.caps[kept],
+    )

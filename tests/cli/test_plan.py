@@ -1,0 +1,183 @@
+import json
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+from fusedpool.replay.plan.gpus import GB
+from tests.replay.model_configs import LLAMA_3_8B, PUBLISHED, save
+
+SMALL = "replay --burst 6x1500x8"
+
+
+@pytest.fixture
+def command(run, tmp_path, monkeypatch):
+    for package in "sglang", "transformers":
+        monkeypatch.setitem(sys.modules, package, None)  # A plan needs neither.
+
+    def command(name, options, traffic=SMALL):
+        return run(f"{traffic} {options} --model-config", save(tmp_path / name, PUBLISHED[name]))
+
+    return command
+
+
+@pytest.fixture
+def report(command):
+    def report(name, options, traffic=SMALL):
+        result = command(name, f"{options} --json", traffic)
+        assert result.status == 0, result.err
+        return json.loads(result.out)
+
+    return report
+
+
+def flags_of(pools):
+    return dict(re.findall(r"--(\S+)(?: (?!--)(\S+))?", pools["sglang_flags"]))
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "tp"),
+    [
+        ("gpt-oss-120b", "swa", 2),
+        ("gemma-3-27b", "swa", 2),
+        ("qwen3-next-80b", "mamba", 4),
+        ("deepseek-v3", "dense", 16),
+    ],
+)
+def test_one_command_gives_the_least_memory_and_the_best_split_as_flags(command, report, name, kind, tp):
+    result = report(name, "--gpu H100 --tp 2 --fit")
+    plan = result["plan"]
+    least, best = plan["pools"], plan["best_split"]
+    assert (result["model"], plan["tp"], plan["fits"]) == (kind, tp, tp == 2)
+    assert least["sizes"]["full"] == result["pool_tokens"]["full"]
+    assert least["sglang_flags"] == result["fit"]["sglang_flags"]
+    assert plan["free_gb"] - 0.05 < best["total_gb"] <= plan["free_gb"]
+    text = command(name, "--gpu H100 --tp 2 --fit").out
+    for pools in least, best:
+        priced = sum(size * plan["unit_bytes"][pool] for pool, size in pools["sizes"].items())
+        assert pools["total_gb"] == pytest.approx(priced / GB, abs=0.001)
+        flags = flags_of(pools)
+        assert (int(flags["tp-size"]), int(flags["max-total-tokens"])) == (tp, pools["sizes"]["full"])
+        assert f"SGLang: {pools['sglang_flags']}\n" in text
+    assert text.count("SGLang: ") == 2 and all(note in text for note in plan["assumptions"])
+
+
+def test_weights_that_do_not_fit_are_said_plainly_with_what_would(command, report):
+    status, out, err = command("deepseek-v3", "--gpu H100 --tp 2 --fit")
+    assert (status, err.count("\n")) == (0, 1)
+    assert "the weights do not fit 2 x H100" in out and "planning for 16 x H100" in err
+    ways = report("deepseek-v3", "--gpu H100 --tp 2 --fit")["plan"]["would_fit"]
+    assert ways[:2] == ["--tp 16", "--gpu H200 --tp 8"] and ", ".join(ways) in out
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "traffic", "ways"),
+    [
+        ("qwen3-next-80b", "--gpu H100 --tp 2", SMALL, "--tp 4, --gpu H200 --tp 2"),
+        (
+            "llama-3-8b",
+            "--gpu 26",
+            "replay --burst 8x4000x4 --max-wait 0 --chunk-tokens 32768 --mem-fraction-static 0.73",
+            "--kv-cache-dtype fp8_e4m3, --mem-fraction-static 0.78",
+        ),
+    ],
+)
+def test_each_change_that_is_said_to_fit_does(report, name, options, traffic, ways):
+    plan = report(name, f"{options} --fit", traffic)["plan"]
+    assert plan["fits"] is False and set(ways.split(", ")) <= set(plan["would_fit"])
+    for way in plan["would_fit"]:
+        assert report(name, f"{options} --fit {way}", traffic)["plan"]["fits"], way
+
+
+def test_where_no_gpus_hold_the_weights_there_are_still_the_least_pools(command):
+    status, out, _ = command("deepseek-v3", "--gpu L4 --tp 2 --fit")
+    assert (status, out.count("SGLang: --tp-size 2 ")) == (0, 1)
+    assert "best split" not in out and "--gpu H100 --tp 16" in out
+
+
+def test_memory_under_the_least_gets_its_best_split_and_the_longer_wait(command, report):
+    options, traffic = "--gpu 40 --mem-fraction-static 0.45 --fit", "replay --burst 12x4000x100"
+    result = report("llama-3-8b", options, traffic)
+    plan = result["plan"]
+    assert plan["best_split"]["total_gb"] <= plan["free_gb"] < plan["pools"]["total_gb"]
+    assert plan["best_split"]["wait_seconds"]["max"] > result["fit"]["max_wait"]
+    assert "use the best split, where the longest wait is" in command("llama-3-8b", options, traffic).out
+
+
+def test_without_a_gpu_there_is_the_least_memory_and_without_fit_no_flags(report):
+    plan = report("gpt-oss-120b", "--fit")["plan"]
+    assert (plan["free_gb"], plan["fits"], plan["best_split"]) == (None, None, None)
+    assert "mem-fraction-static" not in flags_of(plan["pools"])
+    plan = report("llama-3-8b", "--gpu H100 --full-tokens 1048576")["plan"]
+    assert (plan["pools"]["total_gb"], plan["pools"]["sglang_flags"], plan["fits"]) == (128, None, False)
+
+
+def test_the_gpu_sets_the_clock_and_the_chunk_unless_they_are_given(report):
+    result = report("llama-3-8b", "--gpu L40S --fit")
+    assert (result["step_ms"], flags_of(result["plan"]["pools"])["chunked-prefill-size"]) == (35, "4096")
+    assert "not measured" in result["plan"]["assumptions"][0]
+    result = report("llama-3-8b", "--gpu L40S --fit --step-ms 0 --token-us 3 --chunk-tokens 512")
+    assert (result["step_ms"], flags_of(result["plan"]["pools"])["chunked-prefill-size"]) == (0, "512")
+    assert result["plan"]["assumptions"][0].startswith("a step takes 0 ms + 3 us a token (")
+
+
+def test_a_unified_pool_takes_all_the_memory_and_prices_a_slot_by_the_model(report):
+    result = report("nemotron-3-nano", "--gpu H100 --tp 2 --fit --unified")
+    plan, units = result["plan"], result["plan"]["unit_bytes"]
+    assert 0 <= result["state_tokens"] - units["state"] / units["full"] < 1
+    assert plan["best_split"]["pool_gb"] == {"unified": pytest.approx(plan["free_gb"], abs=0.01)}
+
+
+@pytest.mark.filterwarnings("default")
+def test_requests_beyond_the_models_context_are_left_out_with_a_warning(command, tmp_path):
+    (tmp_path / "log.csv").write_text("timestamp,input_length,output_length\n0,8190,9\n1,8180,12\n2,50,5\n")
+    status, out, err = command("llama-3-8b", "--fit --json", f"replay {tmp_path / 'log.csv'} --time-unit s")
+    result = json.loads(out)
+    assert (status, result["completed"], flags_of(result["plan"]["pools"])["context-length"]) == (0, 2, "8192")
+    assert err.startswith("warning: 1 of 3 requests are left out")
+
+
+def test_the_manual_describes_every_key_of_the_plan(report):
+    manual = (Path(__file__).parents[2] / "docs/planning.md").read_text()
+    plan = report("llama-3-8b", "--gpu H100 --fit")["plan"]
+    assert {key for key in {*plan, *plan["pools"]} if f"`{key}`" not in manual} == set()
+
+
+@pytest.mark.parametrize(
+    ("options", "changes", "cause"),
+    [
+        (
+            "--tp 3",
+            {},
+            "--tp 3 does not divide the model's 32 attention heads and 8 KV heads; these do: 1, 2, 4, 8, 16",
+        ),
+        ("--gpu H1000", {}, "--gpu takes one GPU's memory"),
+        ("--model mamba", {}, "describes a dense model"),
+        ("--window 64", {}, "leave out --window"),
+        ("--mem-fraction-static 0.9", {}, "add --gpu"),
+        ("--gpu 80 --mem-fraction-static nan", {}, "--mem-fraction-static"),
+        ("--weights-gb nan", {}, "--weights-gb"),
+        ("--kv-cache-dtype fp4", {}, "--kv-cache-dtype"),
+        ("", {"architectures": ["Novel\nForCausalLM"]}, "is not known; leave out --model-config"),
+        ("", {"max_position_embeddings": 1024}, "longer than the model's context of 1,024 tokens"),
+        ("", {"quantization_config": {"quant_method": "fp8", "kv_cache_quant_algo": 8}}, "must be a str"),
+    ],
+)
+def test_bad_input_is_one_line_that_names_the_cause(run, tmp_path, options, changes, cause):
+    status, out, err = run(f"{SMALL} --fit {options} --model-config", save(tmp_path, LLAMA_3_8B, **changes))
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert cause in err
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ("--gpu H100", "add --model-config"),
+        ("--tp 2", "add --model-config"),
+        ("--model-config org/model", "cannot read org/model"),
+    ],
+)
+def test_a_plan_without_a_config_is_refused(run, options, cause):
+    status, _, err = run(f"{SMALL} {options}")
+    assert status == 2 and cause in err

@@ -1,0 +1,246 @@
+"""A plan's bytes and flags, against SGLang's own argument and pool code. It is told that it has a GPU; none runs."""
+
+import json
+import logging
+from contextlib import contextmanager
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+from sglang.srt import runtime_context
+from sglang.srt.arg_groups import memory_hook
+from sglang.srt.arg_groups.model_override_base import model_config_of, resolved_view, use_mla_backend
+from sglang.srt.mem_cache import kv_cache_configurator
+from sglang.srt.mem_cache.kv_cache_dtype import configure_kv_cache_dtype
+from sglang.srt.model_executor.model_runner_components.layer_setup import resolve_layer_indices
+from sglang.srt.model_executor.pool_configurator import create_memory_pool_configurator
+from sglang.srt.server_args import prepare_server_args
+from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
+
+from fusedpool.cli import main
+from fusedpool.replay.models.families import ARCHITECTURES
+from fusedpool.replay.models.model import read_model
+from fusedpool.replay.models.weights import read_weights
+from fusedpool.replay.plan.gpus import GB, find_gpu
+from fusedpool.replay.plan.server import DRIVER_BYTES, Server
+from tests.replay.model_configs import DEEPSEEK_V3, NEMOTRON_3_NANO, PUBLISHED, QWEN3_NEXT_80B, save
+
+pytestmark = pytest.mark.sglang
+
+PLATFORMS = {
+    "hopper": {"is_hopper_with_cuda_12_3": True, "is_sm90": True, "device_sm": 90, "device_capability": (9, 0)},
+    "blackwell": {"is_sm100": True, "is_blackwell": True, "device_sm": 100, "device_capability": (10, 0)},
+    "amd": {"is_cuda": False, "is_hip": True, "device_sm": 94, "device_capability": (9, 4)},
+    "other": {"device_sm": 89, "device_capability": (8, 9)},
+}
+# No two sizes are equal, and none is a default, so that a field read in place of another shows.
+GROUPED = {
+    "hidden_size": 1536,
+    "intermediate_size": 2816,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "vocab_size": 5120,
+    "max_position_embeddings": 9000,
+    "pad_token_id": 0,
+    "torch_dtype": "bfloat16",
+}
+EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 640}
+MAMBA = {"mamba_n_heads": 32, "mamba_d_head": 96, "mamba_d_state": 48, "mamba_d_conv": 3, "mamba_n_groups": 1}
+LATENT = {name: DEEPSEEK_V3[name] for name in DEEPSEEK_V3 if "rank" in name or "head_dim" in name}
+LATENT |= EXPERTS | {
+    "n_routed_experts": 8,
+    "n_shared_experts": 2,
+    "first_k_dense_replace": 1,
+    "num_key_value_heads": 16,
+}
+DELTA = {name: QWEN3_NEXT_80B[name] for name in QWEN3_NEXT_80B if name.startswith(("linear", "full"))}
+QWEN_EXPERTS = EXPERTS | {"num_experts": 8, "shared_expert_intermediate_size": 896}
+SHAPES = {
+    "mixtral": {"num_local_experts": 8, "num_experts_per_tok": 2},
+    "qwen2_moe": QWEN_EXPERTS | {"decoder_sparse_step": 2},
+    "qwen3_moe": EXPERTS | {"num_experts": 8, "mlp_only_layers": [0, 5]},
+    "qwen3_vl_moe": EXPERTS | {"num_experts": 8},
+    "glm4_moe": EXPERTS | {"n_routed_experts": 8, "n_shared_experts": 1, "first_k_dense_replace": 3},
+    "minimax_m2": {"num_local_experts": 8, "num_experts_per_tok": 2},
+    "gpt_oss": {"num_local_experts": 8, "num_experts_per_tok": 2, "sliding_window": 200},
+    "gemma2": {"sliding_window": 200},
+    "gemma3_text": {"sliding_window": 200, "sliding_window_pattern": 3},
+    "gemma3": {"sliding_window": 200},
+    "olmo3": {"sliding_window": 200},
+    "deepseek_v2": LATENT | {"q_lora_rank": None},
+    "deepseek_v3": LATENT,
+    "kimi_k25": LATENT,
+    "glm4_moe_lite": LATENT,
+    "qwen3_next": DELTA | QWEN_EXPERTS,
+    "qwen3_5": DELTA | {"mamba_ssm_dtype": "bfloat16"},
+    "qwen3_5_moe": DELTA | QWEN_EXPERTS,
+    "nemotron_h": NEMOTRON_3_NANO | {"hybrid_override_pattern": "M-M*EM*E", "moe_latent_size": 1024},
+    "granitemoehybrid": MAMBA
+    | {"layer_types": ["mamba", "mamba", "attention"] * 4, "shared_intermediate_size": 896}
+    | {"num_local_experts": 8, "num_experts_per_tok": 2, "mamba_ssm_dtype": "bfloat16"},
+    "falcon_h1": MAMBA | {"mamba_d_head": "auto", "mamba_d_ssm": 2048, "mamba_n_groups": 8},
+}
+
+
+def shaped(architecture):
+    model_type = ARCHITECTURES[architecture][0]
+    shape = GROUPED | SHAPES.get(model_type, {})
+    if architecture.endswith("ForConditionalGeneration"):
+        shape = {"text_config": shape | ({"model_type": "mistral"} if model_type == "mistral3" else {})}
+    return shape | {"architectures": [architecture], "model_type": model_type}
+
+
+def server_of(folder, **settings):
+    model = read_model(folder)
+    return Server(model=model, weights=read_weights(model), **settings)
+
+
+@contextmanager
+def sglang(folder, gpu, flags):
+    """Gives what sizes the pools of a server that was started with `flags`."""
+    context = runtime_context.get_context()
+    with (
+        context.override_server_args(),  # which puts the context back
+        runtime_context.override_platform(**{"is_cuda": True} | PLATFORMS[gpu.platform]),
+        mock.patch.object(memory_hook, "get_device_memory_capacity", return_value=gpu.mib),
+        mock.patch("sglang.srt.utils.is_cuda", return_value=True),
+        mock.patch.object(logging, "basicConfig"),
+        mock.patch.dict("os.environ"),
+    ):
+        args = prepare_server_args(["--model-path", str(folder), "--device", "cuda", *" ".join(flags).split()])
+        args.resolve_once()
+        context.set_server_args(args)
+        config, resolved = model_config_of(args), resolved_view(args)
+        name, dtype = configure_kv_cache_dtype(
+            server_args_kv_cache_dtype=resolved.kv_cache_dtype,
+            quant_config=None,
+            model_dtype=config.dtype,
+            is_draft_worker=False,
+            is_dflash=False,
+            speculative_draft_attention_backend=None,
+        )
+        yield kv_cache_configurator.KVCacheConfigurator(
+            **dict.fromkeys(("pp_group", "model", "forward_stream", "memory_pool_config")),
+            **dict.fromkeys(("req_to_token_pool", "sampling_params_pool", "token_to_kv_pool_allocator")),
+            **dict.fromkeys(("is_draft_worker", "post_capture_kv_active", "is_hybrid_swa_compress"), False),
+            device="cuda",
+            gpu_id=0,
+            attn_dp_size=1,
+            pp_size=1,
+            model_config=config,
+            server_args=args,
+            kv_cache_dtype=dtype,
+            kv_cache_dtype_str=name,
+            model_dtype=config.dtype,
+            page_size=resolved.page_size,
+            sliding_window_size=config.sliding_window_size if config.is_hybrid_swa else None,
+            spec_algorithm=SpeculativeAlgorithm.NONE,
+            spec_aux_config=SimpleNamespace(draft_model_config=None, eagle_draft_num_layers=None),
+            is_hybrid_swa=config.is_hybrid_swa,
+            use_mla_backend=use_mla_backend(args),
+            layer_info=resolve_layer_indices(model=None, model_config=config, is_draft_worker=False),
+        )
+
+
+def unit_bytes(sizer):
+    pools = create_memory_pool_configurator(sizer)
+    if sizer.is_hybrid_swa:
+        return {"full": pools._full_cell_bytes(), "window": pools._swa_cell_bytes()}
+    state = sizer.mambaish_config
+    return {"full": pools._cell_size} | ({"state": state.mamba2_cache_params.mamba_cache_per_req} if state else {})
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize(
+    "settings", [{"tp": 2}, {"tp": 8, "kv_cache_dtype": "fp8_e4m3", "mamba_ssm_dtype": "bfloat16"}], ids=["tp2", "tp8"]
+)
+def test_every_architecture_has_sglangs_bytes_and_context(tmp_path, architecture, settings):
+    save(tmp_path, shaped(architecture))
+    server = server_of(tmp_path, gpu=find_gpu("H100"), **settings)
+    with sglang(tmp_path, server.gpu, server.flags()) as sizer:
+        assert server.unit_bytes == unit_bytes(sizer)
+        assert server.model.context_tokens == sizer.model_config.context_len
+        assert server.model.window == sizer.sliding_window_size
+
+
+@pytest.mark.parametrize("architecture", [name for name in ARCHITECTURES if name.endswith("ForCausalLM")])
+def test_the_parameters_are_those_that_transformers_builds(tmp_path, architecture):
+    values = shaped(architecture)
+    save(tmp_path, values)
+    config = transformers.models.auto.configuration_auto.CONFIG_MAPPING_NAMES[values.pop("model_type")]
+    with torch.device("meta"):
+        built = getattr(transformers, architecture)(getattr(transformers, config)(**values))
+    counted = sum(weight.params for weight, _ in server_of(tmp_path).weights.sized)
+    assert counted == pytest.approx(built.num_parameters(), rel=0.002)
+
+
+def save_published(folder, name):
+    """SGLang's build for CPUs does not know MXFP4, so the copy for it is not quantized. Its pools are the same."""
+    save(folder / "sglang", PUBLISHED[name], quantization_config=None)
+    return save(folder / "ours", PUBLISHED[name])
+
+
+@pytest.mark.parametrize(
+    ("name", "gpu", "tp"),
+    [
+        ("gemma-3-27b", "H100", 2),
+        ("gpt-oss-120b", "H200", 4),
+        ("deepseek-v3", "H200", 8),
+        ("deepseek-v3", "B200", 8),
+        ("llama-3-8b", "L4", 1),
+        ("llama-3-8b", "L40S", 4),
+    ],
+)
+def test_what_is_not_given_takes_sglangs_default_for_the_gpu(tmp_path, name, gpu, tp):
+    server = server_of(save_published(tmp_path, name), gpu=find_gpu(gpu), tp=tp)
+    with sglang(tmp_path / "sglang", server.gpu, [f"--tp-size {tp} --page-size 16"]) as sizer:
+        theirs = resolved_view(sizer.server_args)
+        assert (server.chunk_tokens, server.page_size) == (theirs.chunked_prefill_size, theirs.page_size)
+        slack = 0.01 if gpu == "B200" else 0  # There DeepSeek has no prefill graphs, for which the plan keeps room.
+        assert 0 <= theirs.mem_fraction_static - server.fraction <= slack
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        *((name, "") for name in PUBLISHED),
+        ("gemma-3-27b", "--model dense"),
+        ("qwen3-next-80b", "--policy eager --mamba-ssm-dtype bfloat16"),
+    ],
+)
+def test_the_flags_give_sglang_the_planned_pools_in_the_planned_memory(tmp_path, capsys, name, options):
+    config, gpu = save_published(tmp_path, name), find_gpu("H100")
+    words = f"replay --burst 6x1500x8 --gpu H100 --tp 2 --fit --json {options}"
+    assert main([*words.split(), "--model-config", str(config)]) == 0
+    plan = json.loads(capsys.readouterr().out)["plan"]
+    before = (gpu.mib * 2**20 - DRIVER_BYTES) / GB
+    for pools in plan["pools"], plan["best_split"]:
+        with (
+            sglang(tmp_path / "sglang", gpu, [pools["sglang_flags"]]) as sizer,
+            mock.patch.object(
+                kv_cache_configurator, "get_available_gpu_memory", return_value=before - plan["weights_gb"]
+            ),
+            mock.patch.object(kv_cache_configurator, "gc"),
+            runtime_context.get_parallel().override(world_group=SimpleNamespace(cpu_group=None)),
+        ):
+            made, _ = sizer._resolve_memory_pool_config(before)
+            slots = runtime_context.get_schedule().max_mamba_cache_size
+        sizes = {"full": made.max_total_num_tokens, "window": made.swa_max_total_num_tokens, "state": slots}
+        assert {pool: size for pool, size in sizes.items() if size} == pools["sizes"]
+        assert made.max_running_requests == pools["max_running"]
+    assert plan["best_split"]["total_gb"] == pytest.approx(plan["free_gb"], abs=0.1)
+
+
+@pytest.mark.parametrize("gpu", ["H100", "B200", "MI300X", "L40S"])
+@pytest.mark.parametrize("model_type", ["gpt_oss", "gemma2", "gemma3", "olmo3"])
+def test_the_flags_change_the_back_end_just_where_the_default_drops_the_window_pool(tmp_path, model_type, gpu):
+    save(tmp_path, shaped(next(name for name, (kind, _) in ARCHITECTURES.items() if kind == model_type)))
+    server = server_of(tmp_path, gpu=find_gpu(gpu))
+    with sglang(tmp_path, server.gpu, []) as sizer:
+        assert server.loses_window_pool != sizer.is_hybrid_swa
+    if server.loses_window_pool:
+        with sglang(tmp_path, server.gpu, server.flags()) as sizer:
+            assert sizer.is_hybrid_swa
