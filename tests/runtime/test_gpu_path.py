@@ -86,11 +86,12 @@ def test_a_batch_is_at_most_one_upload_and_one_launch_and_never_waits(make_gpu, 
     calls.append(("sort_free", gpu.build(PagePool, 4 * count, PAGE, ordered=True).sort_free, 0))
     assert {operation for operation, _, _ in calls} == set(OPERATIONS)
     in_one_block = {"decode", "step", *(operation for operation, _, _ in on_states)}
+    first_on_device_rows = {"bind", "extend"} if copies else {"bind"}  # Each makes its pool's row claims, once.
     for operation, call, uploads in calls:
         gpu.log.clear()
         with TorchCalls() as torch_calls:
             call()
-        assert torch_calls.calls == ["upload"] * uploads, operation
+        assert torch_calls.calls == ["upload"] * uploads + ["fill_"] * (operation in first_on_device_rows), operation
         launches = gpu.logged("launch")
         assert len(launches) == len(gpu.log)
         assert {name for name, _, _ in launches} == {operation}
