@@ -21,6 +21,7 @@ class ChainQueue(Watched):
         self.page_size: int = chain.page_size
         self._chain, self._address, self._width = chain, table.data_ptr(), table.shape[1]
         self.table, self._num_bytes = table, table.nbytes
+        pool._core.row_claims(len(table))  # now, and not while serving
         self.due_lens = array("q", [0]) * len(table)  # by row: no eviction falls due at a shorter length
         self._runs: dict[Any, Runs] = {}  # by band
         self._booked: dict[Any, int] = {}  # how many of their pages
