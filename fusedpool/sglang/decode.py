@@ -20,13 +20,12 @@ from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.runtime_context import get_exec
 
 from fusedpool.runtime._native import add_one, count_up, find_multiples
+from fusedpool.sglang import Method
 from fusedpool.sglang.eviction import Evictor, unlock_prompts
 from fusedpool.sglang.pages import PagedAdapter, TokenAdapter
 from fusedpool.sglang.swa import WindowAdapter
 from fusedpool.sglang.tracking import StateTracker, Tracker
 from fusedpool.sglang.unpaired import AllWindowAdapter, UnpairedAdapter
-
-Method = Callable[..., Any]
 
 _DECODE = ForwardMode.DECODE
 _host_vector = torch.empty(0, dtype=torch.int64, device="cpu").new_empty
@@ -43,7 +42,9 @@ class Decoder:
         self._allocator = allocator = cache.token_to_kv_pool_allocator
         self._frees, self._page_size = allocator.frees, allocator.page_size
         self._has_window, self._ran_short = cache.supports_swa(), False
-        self.evictor = Evictor(self._frees, cache, window_retire_interval()) if self._evicts_by_length() else None
+        by_length = self._has_window and not (envs.SGLANG_OPT_RELEASE_PREFILL_SWA.get() or windows_retire_by_forward())
+        evicts = by_length and self._has_one_window()
+        self.evictor = Evictor(self._frees, cache, window_retire_interval()) if evicts else None
         self._tracker = self.tracker_type(cache) if get_exec().mamba.enable_mamba_decode_tracking else None
         paired = isinstance(allocator, WindowAdapter)
         self._trims_pages = isinstance(allocator, TokenAdapter | PagedAdapter) and cache.supports_prefix_sharing()
@@ -118,17 +119,16 @@ class Decoder:
         asking = {"num_tokens": num_tokens, "requests": batch.reqs, "spec_algorithm": batch.spec_algorithm}
         return bool(check_decode_capacity(self._cache, self._allocator, **asking))
 
-    def _evicts_by_length(self) -> bool:
-        return (
-            isinstance(self._allocator, WindowAdapter | UnpairedAdapter)
-            and self._has_window
-            and not envs.SGLANG_OPT_RELEASE_PREFILL_SWA.get()
-            and not windows_retire_by_forward()
-        )
+    def _has_one_window(self) -> bool:
+        return isinstance(self._allocator, WindowAdapter | UnpairedAdapter)
 
 
 class DraftDecoder(Decoder):
     """Under speculative decoding a row holds whole pages ahead of its length, so most steps grow only a few rows."""
+
+    def __init__(self, cache: Any, beams: Any, *, prepares: bool = True) -> None:
+        super().__init__(cache, beams, prepares=False)
+        self.prepares_drafts = prepares
 
     def fits(self, batch: Any) -> bool:
         size, free = self._page_size, self._allocator.available_size()
@@ -136,10 +136,6 @@ class DraftDecoder(Decoder):
             return True
         needed = self._pages_between(*self._growth(batch.reqs)[1:]) * size
         return free >= needed or self._makes_room(batch, needed)
-
-    def __init__(self, cache: Any, beams: Any, *, prepares: bool = True) -> None:
-        super().__init__(cache, beams, prepares=False)
-        self.prepares_drafts = prepares
 
     def prepare_drafts(self, batch: Any) -> None:
         """`eagle_prepare_for_decode`, which n-gram and STANDALONE drafts use too."""

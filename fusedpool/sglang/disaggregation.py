@@ -6,8 +6,9 @@ from typing import Any
 from sglang.srt.disaggregation.decode import DecodeReqToTokenPool
 from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
 
+from fusedpool.sglang import Method
 from fusedpool.sglang.frees import WRITTEN
-from fusedpool.sglang.hooks import Method, rank_of
+from fusedpool.sglang.hooks import rank_of
 from fusedpool.sglang.sends import PageIds
 
 

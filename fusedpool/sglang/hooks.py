@@ -1,13 +1,12 @@
 """The hooks above the allocator. Each wraps one SGLang method, and does nothing unless it finds an adapter."""
 
 import pkgutil
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 from sglang.srt.plugins.hook_registry import HookRegistry, HookSource, HookType
 
-from fusedpool.sglang import decode, mamba, prefill
+from fusedpool.sglang import Method, decode, mamba, prefill
 from fusedpool.sglang.frees import WRITTEN
 from fusedpool.sglang.pages import Adapter
 from fusedpool.sglang.rank import Rank
@@ -15,8 +14,6 @@ from fusedpool.sglang.status import NAME
 from fusedpool.sglang.storage import release_row
 from fusedpool.sglang.swa import WindowAdapter
 from fusedpool.sglang.unpaired import AllWindowAdapter, would_cache_freed_slots
-
-Method = Callable[..., Any]
 
 
 def rank_of(owner: Any) -> Rank | None:

@@ -5,7 +5,7 @@ views of a kernel's result, which never change, and the table is the pool's own 
 """
 
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,9 +15,8 @@ from sglang.srt.mem_cache.kv.state_storage import StateSlotsExhausted, StateStor
 from fusedpool.kernels import ops
 from fusedpool.pools.state import StatePool
 from fusedpool.pools.state_queue import NO_ROW, PING, WORKING, Place, StateQueue
+from fusedpool.sglang import Method
 from fusedpool.sglang.frees import Watched
-
-Method = Callable[..., Any]
 
 
 class Slot(torch.Tensor):

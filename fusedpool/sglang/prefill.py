@@ -9,7 +9,8 @@ from sglang.srt.mem_cache.common import evict_from_tree_cache
 from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 
 from fusedpool.kernels.ops import Index, Prefixes
-from fusedpool.sglang.decode import Method, no_room
+from fusedpool.sglang import Method
+from fusedpool.sglang.decode import no_room
 from fusedpool.sglang.pages import Adapter
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from fusedpool.pools.state_queue import Place
-from fusedpool.sglang.hooks import Method
+from fusedpool.sglang import Method
 from fusedpool.sglang.mamba import Slot
 from fusedpool.sglang.rank import Rank
 from fusedpool.sglang.unified.chain import ChainAdapter
