@@ -260,9 +260,12 @@ def replay(
     if fit:
         with progress("fitting, one replay at a time", len(requests)) as on_progress:
             found = fit_sizes(requests, config, max_wait, on_progress)
-    with progress("replaying", len(requests)) as on_progress:
+    if found and not verify and not plot:
+        report = found.report
+    else:
         sizes = found.sizes if found else None
-        report, timeline = run_replay(requests, config, sizes=sizes, keep_timeline=bool(plot), on_progress=on_progress)
+        with progress("replaying", len(requests)) as ended:
+            report, timeline = run_replay(requests, config, sizes=sizes, keep_timeline=bool(plot), on_progress=ended)
     plan = None
     if asked and server and not report.failed:
         with progress("splitting the memory, one replay at a time", len(requests)) as on_progress:

@@ -16,6 +16,7 @@ _MOST_OF_TRACE = 0.25  # A longer busy stretch is too slow to search on.
 @dataclass(frozen=True, kw_only=True)
 class Fit:
     sizes: Sizes
+    report: Report  # of those sizes, without `verify`
     max_wait: float
     replays: int
 
@@ -51,7 +52,7 @@ def fit_sizes(
     for name, least in least_sizes(trace, config).items():
         search.shrink(name, least)
     search.drop_spare_rows()
-    return Fit(sizes=search.sizes, max_wait=max_wait, replays=search.replays)
+    return Fit(sizes=search.sizes, report=search.report, max_wait=max_wait, replays=search.replays)
 
 
 @dataclass
@@ -65,12 +66,13 @@ class _Search:
     sizes: Sizes
     report: Report
     replays: int
+    rush: Trace | None = None  # the last busy stretch that a pool was too small for
 
     def shrink(self, name: str, least: int) -> None:
         """Bisect one pool.
 
         One rush of requests decides the size. So after a failure, that busy stretch alone is bisected, and the whole
-        trace then either confirms the size or shows a worse stretch.
+        trace then either confirms the size or shows a worse stretch. The next pool starts from the same one.
         """
         unit = self.config.slots_per_row if name == "state" else self.sizes.page_size
 
@@ -78,9 +80,9 @@ class _Search:
             return _within_full(replace(self.sizes, capacities=self.sizes.capacities | {name: units * unit}))
 
         low, high = least // unit - 1, self.sizes.capacities[name] // unit
-        stretch: Trace | None = None
+        stretch = self.rush if self.rush and self._carries(self.rush, self.sizes) else None
         while _apart(low, high) and not self.report.failed:
-            trial = high if stretch else (low + high) // 2
+            trial = high if stretch else max(math.isqrt(low * high), low + 1)  # Low trials fail soon, so cost less.
             while stretch and _apart(low, trial):
                 middle = (low + trial) // 2
                 low, trial = (low, middle) if self._carries(stretch, at(middle)) else (middle, trial)
@@ -91,6 +93,7 @@ class _Search:
                 high, stretch = trial, None
             else:
                 low, stretch = trial, self._stretch(busy, at(trial))
+                self.rush = stretch or self.rush
 
     def drop_spare_rows(self) -> None:
         rows = max(self.report.peak_rows, 1)
