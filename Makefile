@@ -13,7 +13,7 @@ TRITONS := 3.7.0 3.8.0
 TRITON_SAMPLE := tests/runtime/test_volatile.py -k "free_segments or track"
 BURST := --burst 256x4096x3072 --model swa --window 128 --page-size 256 --full-tokens 2000128 --window-tokens 230400
 
-.PHONY: help run test test-all test-slow test-triton-3.6 test-tritons test-stack test-sglang test-install grid fingerprints soak tools lint format gpu-check bench bench-sglang
+.PHONY: help run test test-all test-slow test-triton-3.6 test-tritons test-stack test-sglang test-install grid agreement fingerprints soak tools lint format gpu-check bench bench-sglang
 
 help: ## List these targets
 	@awk -F':.*## ' '/^[a-z0-9.-]+:.*## /{printf "  %-16s %s\n", $$1, $$2}' Makefile
@@ -52,6 +52,9 @@ test-install: $(VENV)/dev ## Install the last commit from a wheel, the sdist and
 
 grid: $(SGLANG_VENV)/built ## Count passes, waits and retractions on SGLang's scheduler, stock beside fusedpool
 	$(SGLANG_VENV)/bin/python -m tests.sglang.grid --jobs $(JOBS) $(ARGS)
+
+agreement: $(SGLANG_VENV)/built ## Count passes, running requests and retractions, a replay beside SGLang's scheduler
+	$(SGLANG_VENV)/bin/python -m tests.sglang.agreement $(ARGS)
 
 fingerprints: $(SGLANG_VENV)/built ## Record the code of SGLang's that the plugin now hooks or relies on
 	$(SGLANG_VENV)/bin/python -m tests.sglang.relied_on

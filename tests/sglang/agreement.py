@@ -1,0 +1,169 @@
+"""python -m tests.sglang.agreement: seeded workloads in a replay, and on SGLang's real scheduler at the replay's flags.
+
+The model is stubbed out, and both clocks count forward passes, so the figures repeat exactly.
+"""
+
+import argparse
+import json
+import random
+import sys
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from fusedpool.bench.scheduler.clock import Clock
+from fusedpool.replay.config import Config, choose_sizes, least_sizes
+from fusedpool.replay.fit import fit_sizes
+from fusedpool.replay.flags import sglang_flags
+from fusedpool.replay.report import run_replay
+from fusedpool.replay.trace import Trace
+from tests.sglang.engines import around, running_engine
+from tests.sglang.forked import run_forked
+
+KINDS = ("dense", "window", "mamba", "unified")
+# "fitted" is what --fit gives. "tight" is a share of that, so that requests queue for long and may be retracted.
+ROOMS = ("fitted", "tight", "roomy")
+TOLERANCE = 0.1
+PASSES = {"step_ms": 1000, "token_us": 0}  # A modelled second is a forward pass.
+# With these heads, a state is 37,376 bytes, and a token's KV 256.
+_STATE_HEADS, _STATE_TOKENS = {"linear_key_head_dim": 64, "linear_value_head_dim": 64}, 146
+
+
+class Counts(NamedTuple):
+    passes: int
+    peak_running: int
+    retractions: int
+
+
+def draw(seed):
+    """A trace and its settings. Any twelve seeds in a row have each kind of model in each room."""
+    rng, kind = random.Random(seed), KINDS[seed % len(KINDS)]
+    count, prompt, output = rng.choice([32, 64, 96]), rng.choice([40, 150, 600]), rng.choice([20, 60, 150])
+    long_tail = rng.random() < 0.5
+
+    def lengths(mean):
+        shares = (min(rng.lognormvariate(-0.32, 0.8), 5) if long_tail else rng.uniform(0.5, 1.5) for _ in range(count))
+        return np.array([max(round(mean * share), 2) for share in shares])
+
+    prompts, outputs = lengths(prompt), lengths(output)
+    # A request stops well before its cap, or reaches it, or has `ignore_eos`.
+    endings = [np.full(count, outputs.max() * rng.choice([2, 4])), outputs, np.zeros(count, np.int64)]
+    caps = rng.choice([*endings, np.choose(rng.choices(range(3), k=count), endings)])
+    gap = rng.choice([0, output / 32, output / 12])
+    arrivals = np.cumsum([0] + [rng.expovariate(1) * gap for _ in range(count - 1)]).round()
+    config = Config(
+        model={"dense": "dense", "window": "swa"}.get(kind, "mamba"),
+        unified=kind == "unified",
+        page_size=rng.choice([1, 16, 16, 64]),
+        window=rng.choice([32, 128, 512]),
+        policy=rng.choice(["lazy", "lazy", "eager"]),
+        state_tokens=_STATE_TOKENS,
+        chunk_tokens=rng.choice([256, 1024, 8192]),
+        **PASSES,
+    )
+    trace = Trace(f"seed {seed}", arrivals, prompts, outputs, caps=caps)
+    room = ROOMS[seed % len(ROOMS)]
+    sizes = choose_sizes(trace, config) if room == "roomy" else fit_sizes(trace, config, None).sizes
+    if room == "tight":
+        share, page = rng.uniform(0.25, 0.6), config.page_size
+        capacities = {
+            name: max(int(sizes.capacities[name] * share) // (unit := 1 if name == "state" else page) * unit, least)
+            for name, least in least_sizes(trace, config).items()
+        }
+        sizes = replace(sizes, capacities=capacities)
+    return trace, config, sizes
+
+
+def describe(seed):
+    return f"{seed}-{KINDS[seed % len(KINDS)]}-{ROOMS[seed % len(ROOMS)]}"
+
+
+def compare(trace, config, sizes):
+    """The replay's counts, and SGLang's."""
+    report, _ = run_replay(trace, config, sizes=sizes)
+    assert report.completed == len(trace) and not report.failed
+    flags = sglang_flags(trace, config, report)
+    env = {"FUSEDPOOL_STRICT": "1", "FUSEDPOOL_DISABLE_RESERVE": str(int(not config.decode_reserve))}
+    real, _ = run_forked(serve, trace, config, flags, env=env)
+    return Counts(report.steps, report.peak_running, report.retractions), real
+
+
+def disagreements(replayed, real):
+    rules = {
+        "passes": abs(replayed.passes - real.passes) <= TOLERANCE * real.passes,
+        "peak running": abs(replayed.peak_running - real.peak_running) <= TOLERANCE * real.peak_running,
+        "retractions": bool(replayed.retractions) == bool(real.retractions),
+    }
+    return [name for name, holds in rules.items() if not holds]
+
+
+def serve(trace, config, flags):
+    """Call in a forked process. Of `config`, only the model's shape is used: all else must come from the flags."""
+    from sglang.srt.managers.scheduler import Scheduler
+
+    from fusedpool.bench.scheduler.stubs import STOP, Stage, request_id
+
+    stage, rows_held = Stage(len(trace), Clock()), [0]
+
+    def counting_rows(run_batch, scheduler, *args, **kwargs):
+        rows = scheduler.req_to_token_pool
+        rows_held.append(rows.size - rows.available_size())
+        return run_batch(scheduler, *args, **kwargs)
+
+    around(Scheduler, "run_batch", counting_rows)
+    model, shape = {
+        "dense": ("dense", {}),
+        "swa": ("swa", {"sliding_window": config.window}),
+        "mamba": ("gdn", _STATE_HEADS),
+    }[config.model]
+    server = {"load_format": "dummy", "json_model_override_args": json.dumps(shape), "log_level": "warning"}
+    if config.unified:
+        server["attention_backend"] = "triton"
+    rng, outputs, caps = random.Random(0), trace.outputs.tolist(), config.caps(trace)
+    before_stop = (trace.outputs - (trace.outputs < caps)).tolist()  # The stop token is the last of an output.
+    asked = [
+        {"max_new_tokens": cap, "stop_token_ids": [STOP]} if cap else {"max_new_tokens": output, "ignore_eos": True}
+        for cap, output in zip(caps.tolist(), outputs, strict=True)
+    ]
+    with running_engine(model, server | _parse(flags), lambda _: [stage.passes, max(rows_held)]) as (engine, reports):
+        results = engine.generate(
+            input_ids=[rng.choices(range(3, 512), k=length) for length in trace.prompts],
+            rid=[request_id(place, int(at), before_stop[place]) for place, at in enumerate(trace.arrivals)],
+            sampling_params=[{"temperature": 0, **sampling} for sampling in asked],
+        )
+        (seen,) = reports()
+    assert [len(result["output_ids"]) for result in results] == outputs, "SGLang cut an output short"
+    return Counts(*seen, sum(result["meta_info"].get("num_retractions", 0) for result in results))
+
+
+def _parse(flags):
+    """By SGLang's own parser."""
+    from sglang.srt.server_args import ServerArgs
+
+    parser = argparse.ArgumentParser()
+    ServerArgs.add_cli_args(parser)
+    plain, given = (vars(parser.parse_args(["--model-path", "-", *words])) for words in ([], flags.split()))
+    return {name: value for name, value in given.items() if value != plain[name]}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--first", type=int, default=0, help="the first seed")
+    parser.add_argument("--count", type=int, default=12, help="how many workloads to draw")
+    options = parser.parse_args()
+    print("Each pair is the replay, then SGLang.")
+    print(f"{'workload':20}" + "".join(f"{name:>14}" for name in Counts._fields))
+    agreed = 0
+    for seed in range(options.first, options.first + options.count):
+        replayed, real = compare(*draw(seed))
+        pairs = "".join(f"{ours:8} {theirs:5}" for ours, theirs in zip(replayed, real, strict=True))
+        apart = disagreements(replayed, real)
+        print(f"{describe(seed):20}{pairs}" + "".join(f"  DIFFERS: {name}" for name in apart), flush=True)
+        agreed += not apart
+    print(f"{agreed} of {options.count} agree")
+    sys.exit(agreed < options.count)
+
+
+if __name__ == "__main__":
+    main()

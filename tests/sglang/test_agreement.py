@@ -1,0 +1,31 @@
+"""A slice of `make agreement`: a replay beside SGLang's real scheduler, at the flags that the replay prints."""
+
+import pytest
+
+from fusedpool.replay.config import Config, choose_sizes
+from fusedpool.replay.fit import fit_sizes
+from fusedpool.replay.trace import burst
+from tests.sglang.agreement import PASSES, compare, describe, disagreements, draw
+
+pytestmark = pytest.mark.sglang
+pytest.importorskip("sgl_cpu_shim", reason="an engine runs on CPU only under the test shim")
+
+
+# Each kind of model in each room. Seed 13 is retracted.
+@pytest.mark.parametrize("seed", [0, 2, 4, 6, 7, 8, 9, 13, 15, 17, 22, 23], ids=describe)
+def test_passes_peak_running_and_retractions_agree(seed):
+    replayed, real = compare(*draw(seed))
+    assert not disagreements(replayed, real), (replayed, real)
+
+
+def test_requests_that_ask_for_far_more_than_they_write_run_as_few_at_once():
+    trace, config = burst("40x100x14"), Config(max_new_tokens=380, full_tokens=2176, **PASSES)
+    replayed, real = compare(trace, config, choose_sizes(trace, config))
+    assert replayed == real and real.peak_running == 5
+
+
+def test_a_prompt_far_longer_than_its_fitted_window_pool_is_served_in_as_many_passes():
+    trace, config = burst("1x600x8"), Config(model="swa", window=32, chunk_tokens=64, **PASSES)
+    sizes = fit_sizes(trace, config, None).sizes
+    replayed, real = compare(trace, config, sizes)
+    assert replayed == real and sizes.capacities["window"] <= 256
