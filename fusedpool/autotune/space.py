@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
-from fusedpool.kernels.ops import NEVER_SPREAD, OPERATIONS, STATELESS
-from fusedpool.tuning.settings import Setting
+from fusedpool.kernels.ops import OPERATIONS, STATELESS
+from fusedpool.tuning.settings import Setting, may_spread
 
 # (items, threads) of a block: one AMD wave, the default, two items a thread, and the widest that a GPU allows.
 _TRITON_SHAPES = ((256, 256), (64, 64), (512, 256), (1024, 1024))
@@ -22,7 +22,7 @@ def candidates(variant: str, operation: str, *, amd: bool = False) -> list[Setti
         # One block of four waves has an execution unit for each. The largest grid puts about two on each of an MI300X.
         single.append(Setting(variant, waves_per_eu=1))
         spread.append(Setting(variant, spread=True, waves_per_eu=2))
-    if OPERATIONS[operation].phases == NEVER_SPREAD:
+    if not may_spread(operation):
         return single
     # A kernel of one phase pays nothing to spread, and takes one block anyway when that is enough.
     return spread if OPERATIONS[operation].phases == STATELESS else single + spread

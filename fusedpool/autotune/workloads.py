@@ -14,7 +14,7 @@ import torch
 from fusedpool.kernels.ops import WORDS_PER_ITEM
 from fusedpool.pools.base import Pool
 from fusedpool.pools.blocks import KVLayout, StateLayout
-from fusedpool.pools.pages import PagePool
+from fusedpool.pools.pages import MOST_FREED_IN_A_STEP, PagePool
 from fusedpool.pools.scratch_bands import ScratchBands
 from fusedpool.pools.selfcheck import device_state
 from fusedpool.pools.state import StatePool
@@ -56,7 +56,8 @@ def sizes_for(operation: str, *, quick: bool) -> tuple[int, ...]:
         return (1,)
     if operation in _TAKING_VERBS:
         return (1, *sizes[2:])
-    return tuple(size for size in sizes if size <= _MAX_ROWS) if operation in ("decode", "step") else sizes
+    largest = {"decode": _MAX_ROWS, "step": MOST_FREED_IN_A_STEP}.get(operation, MAX_SIZE)
+    return tuple(size for size in sizes if size <= largest)
 
 
 def forms_of(operation: str, size: int) -> list[Form]:

@@ -23,10 +23,10 @@ Part = tuple[Any, ...]  # a verb of `plan`, and then its columns
 
 NO_RELEASE, NO_EVICTION = (RELEASE,), (EVICT,)
 _NO_BATCH = Batch(ABSENT, ABSENT, ABSENT, ABSENT, 0, 0, 0, 0)
-_NO_FREES = _NO_BATCH, _NO_BATCH
 _MOST_ZEROED_IN_A_STEP = 1 << 18  # bytes; a step has one block to zero them with
-# Pages. Reasoned, not measured: the step's one block would take 128 rounds a phase, against six more launches.
-_MOST_FREED_IN_A_STEP = 1 << 15
+# Pages. Reasoned, not measured: the step's one block would take 32 wide tiles, against six more launches.
+# The tuner tries both forms below this.
+MOST_FREED_IN_A_STEP = 1 << 15
 
 
 def check_pages(name: str, num_pages: int, page_size: int) -> int:
@@ -169,17 +169,16 @@ class KVPool(Pool):
         )
         out = self._empty(num_rows * fused)
         peers = self._empty(num_rows * fused) if windowed else out
-        frees = released, evicted
-        if freed > _MOST_FREED_IN_A_STEP and self._launcher.choose(ops.release, freed)[1] > 1:
-            for op, batch in zip((ops.release, ops.evict), frees, strict=True):
+        if freed and self._launcher.choose(ops.release if freed > MOST_FREED_IN_A_STEP else ops.step, freed)[1] > 1:
+            for op, batch in (ops.release, released), (ops.evict, evicted):
                 if batch.num_pages:
                     self._launch(op, self._view, table_words, batch)
-            frees = _NO_FREES
-        if (num_rows and fused) or lengths.num_rows or (freed and frees is not _NO_FREES):
+            released = evicted = _NO_BATCH
+        if (num_rows and fused) or lengths.num_rows or (freed and released is not _NO_BATCH):
             stamp = self._ledger.stamp  # A fault names its part.
             self._launch(
-                ops.step, self._view, stamp | ops.evict.code, stamp | ops.decode.code, lengths, table_words, *frees,
-                decoded if fused else _NO_BATCH, out.data_ptr(), peers.data_ptr(), named=ops.release,
+                ops.step, self._view, stamp | ops.evict.code, stamp | ops.decode.code, lengths, table_words, released,
+                evicted, decoded if fused else _NO_BATCH, out.data_ptr(), peers.data_ptr(), named=ops.release,
                 host_rows=host_rows,
             )  # fmt: skip
         if freed:

@@ -40,7 +40,7 @@ class Launcher:
         if kernel is None:
             kernel, blocks = self.choose(op, op.size(weights, *args))
         if blocks == 1 or op.phases <= STATELESS:
-            kernel(blocks, args)
+            kernel(blocks if op.phases else 1, args)
             self.launches += 1
         else:
             (_, *call), *rest = args

@@ -8,8 +8,8 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any, TypeVar
 
-from fusedpool.kernels.ops import NEVER_SPREAD, OPERATIONS
-from fusedpool.tuning.settings import ANY_WORK, Bucket, Setting
+from fusedpool.kernels.ops import OPERATIONS
+from fusedpool.tuning.settings import ANY_WORK, Bucket, Setting, may_spread
 
 FORMAT = 1
 MAX_BYTES = 1 << 20
@@ -145,7 +145,7 @@ def _choices(operation: str, entry: object) -> Choices:
             raise _corrupt(f"the max_work of {where} must rise, and end in null")
         if backend != "auto" and any(bucket.setting.variant != backend for bucket in buckets):
             raise _corrupt(f"{where} holds a setting of another variant")
-        if OPERATIONS[operation].phases == NEVER_SPREAD and any(bucket.setting.spread for bucket in buckets):
+        if not may_spread(operation) and any(bucket.setting.spread for bucket in buckets):
             raise _corrupt(f"{where} spreads, which {operation} cannot")
         choices[backend] = buckets
     return choices

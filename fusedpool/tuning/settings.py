@@ -44,6 +44,11 @@ ANY_WORK = sys.maxsize
 DEFAULT_SPREAD_ABOVE = 4096
 
 
+def may_spread(operation: str) -> bool:
+    """A step's kernel is always one block. To spread a step is to launch its frees first, as calls of their own."""
+    return operation == "step" or OPERATIONS[operation].phases != NEVER_SPREAD
+
+
 def default_buckets(variant: str, operation: str) -> tuple[Bucket, ...]:
     single, phases = Setting(variant), OPERATIONS[operation].phases
     if variant in ("cpu", "reference") or phases == NEVER_SPREAD:

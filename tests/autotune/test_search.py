@@ -12,7 +12,10 @@ from fusedpool.autotune.space import candidates
 from fusedpool.autotune.traffic import Traffic
 from fusedpool.autotune.workloads import forms_of, sizes_for
 from fusedpool.kernels.ops import NEVER_SPREAD, OPERATIONS
+from fusedpool.runtime.backends import with_settings
 from fusedpool.runtime.device import open_device
+from fusedpool.runtime.identity import key_of
+from fusedpool.tuning.files import TunedTable, format_table, parse_table
 from fusedpool.tuning.settings import ANY_WORK, Bucket, Setting, default_buckets, setting_for
 from tests.rig import tools
 from tests.rig.tables import DEFAULT, H100, LONG, MI300X, SHORT, described_gpu, plant, rig_clock
@@ -77,8 +80,7 @@ def test_every_workload_passes_the_host_kernel_and_catches_one_that_does_nothing
 
 @pytest.mark.parametrize("operation", OPERATIONS)
 def test_a_workload_has_the_size_that_the_launcher_will_see(operation):
-    of_traces = (32_768,) if operation == "step" else ()  # A step that frees long requests is far larger than a batch.
-    for size in (*sizes_for(operation, quick=True), *of_traces):
+    for size in sizes_for(operation, quick=True):
         for form in forms_of(operation, size):
             traffic = Traffic()
             call = form(host(), traffic.backend).prepare()
@@ -165,12 +167,34 @@ def test_on_a_described_gpu_host_and_device_time_pick_the_variant_and_where_to_s
     assert {bucket.setting.variant for bucket in tuned.choices["triton"]} == {"triton"}
 
 
+def test_a_steps_frees_go_apart_from_the_size_at_which_that_is_faster(monkeypatch):
+    gpu = described_gpu(monkeypatch, H100, memory="cpu")
+    monkeypatch.setattr(search, "candidates", lambda *args, **kw: [s for s in candidates(*args) if s.block == 256])
+    rig_clock(monkeypatch, lambda setting, size: (30, 1) if setting.spread else (10, size / 500))
+    tuned = search.tune_operation("step", sizes_for("step", quick=True), gpu.open, ["cuda"], search.QUICK)
+    table = parse_table(format_table(TunedTable(key_of(gpu.open()), {"step": tuned.choices})))
+    assert not tuned.dropped
+
+    def backend(device, operations):
+        launcher = with_settings("cuda", {})(device, operations)
+        launcher.use("step", table.operations["step"]["cuda"])
+        return launcher
+
+    for size, frees in (8192, []), (16_384, ["release"] + ["evict"] * 3):
+        call = forms_of("step", size)[0](gpu.open(), backend).prepare()
+        gpu.log.clear()
+        call()
+        *apart, last = (launch[:2] for launch in gpu.logged("launch"))
+        assert ([operation for operation, _ in apart], last) == (frees, ("step", 1))
+
+
 def test_no_candidate_spreads_an_operation_that_cannot_and_the_defaults_are_candidates():
     for operation in OPERATIONS:
         for variant in ("cpu", "triton", "cuda", "hip"):
             space = candidates(variant, operation, amd=True)
             assert {bucket.setting for bucket in default_buckets(variant, operation)} <= set(space)
-            assert OPERATIONS[operation].phases != NEVER_SPREAD or not any(setting.spread for setting in space)
+            if OPERATIONS[operation].phases == NEVER_SPREAD and operation != "step":
+                assert not any(setting.spread for setting in space)
 
 
 def test_a_winner_speaks_only_for_sizes_near_its_own():

@@ -7,7 +7,7 @@ import pytest
 
 from fusedpool import kernels
 from fusedpool.autotune.space import builds, candidates
-from fusedpool.kernels.ops import OPERATIONS
+from fusedpool.kernels.ops import NEVER_SPREAD, OPERATIONS
 from fusedpool.runtime.cupy_compiler import CSRC, source_of
 from fusedpool.tuning.settings import Setting
 from tests.rig.ptx import compilers
@@ -19,7 +19,9 @@ from tests.rig.targets import Rig, Target
 pytestmark = pytest.mark.slow
 
 BUILDS = list(dict.fromkeys(build for variant in VARIANTS for op in OPERATIONS for build in builds(variant, op)))
-SPREAD_SAMPLE = ["window-1", "unified-large", "ordered", "bands", "markers"]  # These launch all that can spread.
+# For the shapes that are no default. Each sample launches every kernel that it can.
+SPREAD_SAMPLE = ["window-1", "unified-large", "ordered", "bands", "markers"]
+SINGLE_SAMPLE = ["window-16", "long-rows", "lazy", "repeated-rows", "long-frees", "ordered", "bands", "markers"]
 
 
 def grids_for(build):
@@ -27,7 +29,7 @@ def grids_for(build):
     if build == Setting(build.variant):
         return {1: SCENARIOS, 3: SCENARIOS, 0: ["long-rows"]}  # 0 takes as many as the product would.
     # The blocks' counts take more than one tile to sum only where there are more blocks than lanes.
-    return {1: SCENARIOS, 3: SPREAD_SAMPLE} | ({70: ["ordered"]} if build.block == 64 else {})
+    return {1: SINGLE_SAMPLE, 3: SPREAD_SAMPLE} | ({70: ["ordered"]} if build.block == 64 else {})
 
 
 def run(rig, scenario):
@@ -49,7 +51,12 @@ def test_every_kernel_that_the_tuner_may_choose_matches_the_reference_with_no_ra
         for seed, scenario in enumerate(scenarios):
             run(rig := Rig(Target("ptx", blocks, build=build), seed), scenario)
             launched |= {(launch.operation, launch.blocks > 1) for launch in rig.runner.log}
-    choices = {(op, each.spread) for op in OPERATIONS for each in candidates(build.variant, op) if each.build == build}
+    choices = {
+        (name, each.spread and op.phases != NEVER_SPREAD)
+        for name, op in OPERATIONS.items()
+        for each in candidates(build.variant, name)
+        if each.build == build
+    }
     assert choices and choices - launched == set()
 
 
