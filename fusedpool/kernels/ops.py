@@ -13,7 +13,7 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 Pointer: TypeAlias = Annotated[int, "the address of int64 words"]
 
 WHOLE = 0  # the phase in which one block does all of an operation
-# How many launches an operation takes when it is spread over many blocks. `csrc/take.h` and `reclaim.h` name them.
+# How many launches an operation takes when it is spread over many blocks. `csrc/` names each phase.
 NEVER_SPREAD, STATELESS, TAKE, RECLAIM = 0, 1, 2, 3
 WORDS_PER_ITEM = 8  # Clearing this many mapping entries or buffer words counts as one item of work.
 
@@ -32,7 +32,7 @@ class RowsCall(NamedTuple):
     phase: int
     pool: Pointer
     stamp: int
-    claims: int  # the address of int32, all UNCLAIMED between calls; or 0 if the host has checked the rows
+    claims: int  # the address of an int32 for each row of a table, or entry of a row; 0 if the host checked the rows
 
 
 class Index(NamedTuple):
@@ -185,14 +185,9 @@ class Operation:
         self.parameters: dict[str, Any] = dict(list(size.__annotations__.items())[1:-1])
         first, *kinds = self.parameters.values()
         self.claims_rows = first is RowsCall
-        self._rows_place = next((place for place, kind in enumerate(kinds) if kind in (Table, States)), 0)
-        self._claims_per_row = 3 if States in kinds else 1
+        # Where a `Table` or `States` lies among the arguments after the call. Word 3 of either is its number of rows.
+        self.rows_place = next((place for place, kind in enumerate(kinds) if kind in (Table, States)), 0)
         OPERATIONS[self.name] = self
-
-    def num_row_claims(self, args: tuple[Any, ...]) -> int:
-        """How many the `RowsCall` must have that goes before `args`: one for each row of a table, or entry of a row."""
-        num_rows: int = args[self._rows_place][3]  # in both a `Table` and `States`
-        return num_rows * self._claims_per_row
 
     def typed(self, args: Iterable[Any], word: Callable[[Any, int], Any] = lambda kind, value: value) -> list[Any]:
         """`args` in their declared tuple types, with `word(its type, its value)` for each word."""

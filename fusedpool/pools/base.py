@@ -10,6 +10,7 @@ import torch
 from fusedpool.kernels.layout import UNCLAIMED
 from fusedpool.kernels.ops import WHOLE, Operation
 from fusedpool.pools.audit import audit_entries, audit_mapping, audit_rings
+from fusedpool.pools.faults import PoolFault
 from fusedpool.pools.ledger import Ledger
 from fusedpool.pools.mirror import StateRows
 from fusedpool.pools.order import Order
@@ -82,6 +83,17 @@ class Core:
         if self.state_rows:
             self.state_rows.reset()
 
+    def raise_fault(self) -> None:
+        """A state call with a faulty copy of its rows did not do what the mirror shows, so that is read afresh."""
+        try:
+            self.ledger.raise_fault()
+        except PoolFault:
+            if self.state_rows and self.state_rows.had_copies:
+                self.device.order()
+                self.ledger.host_syncs += 1
+                self.state_rows.relearn()
+            raise
+
     def recover(self) -> None:
         """A Ctrl-C may have come between two launches, or between a launch and the host's note of it."""
         try:
@@ -126,13 +138,13 @@ class Pool:
         Raises `PoolFault` if a read has shown one; the tick is complete all the same.
         """
         self._ledger.tick()
-        self._ledger.raise_fault()
+        self._core.raise_fault()
 
     @pool_call
     def settle(self) -> None:
         """Wait for the device, so that `available()` is exact. Raises `PoolFault` for a fault not yet raised."""
         self._ledger.settle()
-        self._ledger.raise_fault()
+        self._core.raise_fault()
 
     @pool_call
     def clear(self) -> None:
@@ -179,9 +191,12 @@ class Pool:
         self._device.order()
         if self._rings.movable:
             self._rings.follow_moves()
-        call: tuple[int, ...] = WHOLE, view.address, self._ledger.stamp | (named or op).code
+        stamp = self._ledger.stamp | (named or op).code
+        call: tuple[int, ...]
         if op.claims_rows:
-            call += (0 if host_rows else self._core.row_claims(op.num_row_claims(args)),)
+            call = WHOLE, view.address, stamp, 0 if host_rows else self._core.row_claims(args[op.rows_place][3])
+        else:
+            call = WHOLE, view.address, stamp
         self._launcher.launch(op, view.weights, (call, *args))
 
     def _free_ids(self, ring: Ring) -> torch.Tensor:

@@ -62,6 +62,7 @@ class StateRows:
             self.entries = rings.allocate(3 * max_rows, torch.int64).view(max_rows, 3)
         self.newest = rings.allocate(max_rows, torch.int32)
         self.working = 0  # the address of a server's own copy of the working slots
+        self.had_copies = False  # whether a call has taken its rows from a device copy, which the mirror cannot see
         self._rest = self.newest.data_ptr(), max_rows, int(eager)
         self.mirror = bytearray(max_rows)
         self._bits = np.frombuffer(self.mirror, np.uint8)

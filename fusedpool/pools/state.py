@@ -63,7 +63,7 @@ class StatePool(Pool):
         self._view, self._donated = state.view(1, ring, Kind.STATE), state.view(1, ring, Kind.DONATED)
         self._rows = core.state_rows = mirror.StateRows(state, max_requests, eager=policy == "eager")
         self._mirror = self._rows.mirror
-        core.row_claims(self._rows.entries.numel())  # now, and not while serving
+        core.row_claims(self._rows.entries.numel())  # one for each entry, which is more than a launch asks for
 
     @property
     def num_slots(self) -> int:
@@ -209,6 +209,8 @@ class StatePool(Pool):
         self, op: Operation, packed: bytes, copy: Index | None, *args: int, named: Operation | None = None
     ) -> None:
         rows = copy or (self._device.upload(packed), 4)
+        if copy:
+            self._rows.had_copies = True
         vectors = (rows, ops.ABSENT) if "named" in op.parameters else (rows,)
         self._launch(
             op, self._view, self._rows.words(), *vectors, len(packed) // 4, *args, named=named, host_rows=not copy

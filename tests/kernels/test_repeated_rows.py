@@ -7,10 +7,11 @@ from functools import partial
 import pytest
 import torch
 
-from fusedpool import PagePool, StatePool, WindowPool
+from fusedpool import PagePool, PoolFault, StatePool, WindowPool
 from fusedpool.kernels.ops import Index, Prefixes
 from fusedpool.pools.bands import Decode
 from fusedpool.pools.free_queue import FreeQueue
+from fusedpool.pools.ledger import QUIET_TICKS, READ_DELAY
 from fusedpool.pools.scratch_bands import ScratchBands
 from fusedpool.pools.state_queue import StateQueue
 from fusedpool.tuning.settings import Setting
@@ -86,6 +87,29 @@ def test_a_state_verb_that_names_a_row_twice_is_reported_and_changes_no_row(rig,
     assert verb not in ("track", "donate") or result == [-1] * len(rows)
     assert twins.call("settle") == ("bad_copy", 0, verb)
     assert torch.equal(twins.pool.slots, slots) and num_free(twins.pool) == free
+
+
+@pytest.mark.parametrize("noticed_by", ["settle", "tick"])
+@pytest.mark.parametrize("policy", ["lazy", "eager"])
+@pytest.mark.parametrize("verb", STATE_VERBS)
+def test_once_a_state_verbs_repeat_is_raised_the_call_can_be_made_again(verb, policy, noticed_by):
+    def history(errs):
+        pool, rows = StatePool(9, 2, policy=policy), [0, 1]
+        for earlier in STATE_VERBS[: min(STATE_VERBS.index(verb), 2)]:
+            getattr(pool, earlier)(rows)
+        if errs:
+            getattr(pool, verb)(rows, rows_device=torch.tensor([1, 1]))
+            with pytest.raises(PoolFault, match="name a row twice"):
+                for _ in range(QUIET_TICKS + READ_DELAY + 1):
+                    getattr(pool, noticed_by)()
+            pool.audit()
+            if verb == "commit":
+                pool.track(rows)
+        result = getattr(pool, verb)(rows)
+        pool.audit()
+        return repr(result), pool.slots.tolist(), pool.available()
+
+    assert history(errs=True) == history(errs=False)
 
 
 def test_a_repeat_is_reported_where_the_totals_agree(rig):

@@ -6,6 +6,8 @@ namespace fusedpool {
 
 constexpr i64 kWhole = 0;  // The phase in which one block does all of an operation.
 
+enum TakePhase : i64 { kFill = 1, kCommit };
+
 struct Call {
   i64 phase;
   const Pool* pool;

@@ -2,9 +2,10 @@
 #pragma once
 #include "arguments.h"
 
+#ifdef FP_SERIAL
+#include "cpu/repeats.h"
+#else
 namespace fusedpool {
-
-enum TakePhase : i64 { kFill = 1, kCommit };
 
 // Collective: whether two items have the same `key_of(r)`, which is negative where there is no such row.
 //
@@ -29,6 +30,11 @@ FP_FN bool has_repeats(const RowsCall& call, i64 count, KeyOf key_of) {
   }
   return block_sum(losers) != 0;
 }
+
+}  // namespace fusedpool
+#endif
+
+namespace fusedpool {
 
 // Collective: `table`, or one with no rows if `rows` name one twice.
 FP_FN Table unless_repeated(const RowsCall& call, Table table, Index rows, i64 count) {

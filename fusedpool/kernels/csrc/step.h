@@ -5,7 +5,7 @@
 
 namespace fusedpool {
 
-FP_FN void step(const RowsCall& call, i64 evict_stamp, i64 decode_stamp, const Lengths& lengths, const Table& table,
+FP_FN void step(const RowsCall& call, i64 evict_stamp, i64 decode_stamp, Lengths lengths, const Table& table,
                 const Batch& released, const Batch& evicted, const Batch& decoded, i64* out, i64* window_out) {
   for (i64 r = thread_index(); r < lengths.num_rows; r += kThreads) {
     lengths.grown[r] = lengths.old[r] + 1;
@@ -17,9 +17,8 @@ FP_FN void step(const RowsCall& call, i64 evict_stamp, i64 decode_stamp, const L
   barrier();
   if (decoded.num_rows) decode({{kWhole, call.pool, decode_stamp}, call.claims}, table, decoded, out);
   const i64* mapping = call.pool->has_peers() ? call.pool->mapping : nullptr;
-  for (i64 index = thread_index(); mapping && index < decoded.num_rows; index += kThreads) {
-    window_out[index] = mapping[out[index]];
-  }
+  const i64 num_rows = mapping ? decoded.num_rows : 0;
+  for (i64 index = thread_index(); index < num_rows; index += kThreads) window_out[index] = mapping[out[index]];
 }
 
 }  // namespace fusedpool
