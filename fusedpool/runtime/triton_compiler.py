@@ -26,11 +26,12 @@ def _signature(kind: Any) -> Any:
     return {int: "i64", Pointer: "*i64"}.get(kind) or kind(*map(_signature, fields_of(kind)))
 
 
-def compile_for(target: Any, operation: str, setting: Setting) -> Any:
-    """Compile for a `GPUTarget`. This needs no GPU."""
+def compile_for(target: Any, operation: str, setting: Setting, function: Any = None) -> Any:
+    """Compile the operation's kernel, or another `function` of its arguments, for a `GPUTarget`. This needs no GPU."""
     signature = {name: _signature(kind) for name, kind in OPERATIONS[operation].parameters.items()}
+    function = function or kernel_of(operation)
     source_class = AmdSource if target.backend == "hip" else ASTSource
-    source = source_class(kernel_of(operation), signature | {"BLOCK": "constexpr"}, {"BLOCK": setting.block})
+    source = source_class(function, signature | {"BLOCK": "constexpr"}, {"BLOCK": setting.block})
     # These kernels have no floating point; naming the fusion setting only stills Triton 3.9's warning about it.
     options = {"num_warps": max(setting.threads // target.warp_size, 1), "num_stages": 1, "enable_fp_fusion": False}
     if target.backend == "cuda":

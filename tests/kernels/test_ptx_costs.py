@@ -1,4 +1,4 @@
-"""A small kernel's time is mostly its barriers and its dependent global loads. These are counts of both, not timings."""
+"""A small kernel's time is mostly its barriers and its dependent global loads. These are counts, not timings."""
 
 import pytest
 

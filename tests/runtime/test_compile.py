@@ -117,8 +117,8 @@ def compile_a_probe(operation, path):
     lines = ["import triton", "import triton.language as tl", "@triton.jit"]
     lines += [f"def probe({', '.join(parameters)}, BLOCK: tl.constexpr):"]
     path.write_text("\n".join(lines + [f"    tl.device_print('{word}', {word})" for word in word_names(parameters)]))
-    with mock.patch.object(triton_compiler, "kernel_of", lambda operation: runpy.run_path(str(path))["probe"]):
-        return triton_compiler.compile_for(GPUTarget("cuda", 90, 32), operation, Setting("triton")).asm["ttir"]
+    probe = runpy.run_path(str(path))["probe"]
+    return triton_compiler.compile_for(GPUTarget("cuda", 90, 32), operation, Setting("triton"), probe).asm["ttir"]
 
 
 @pytest.mark.triton

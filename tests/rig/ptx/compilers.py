@@ -5,7 +5,6 @@ import os
 import runpy
 from concurrent.futures import ProcessPoolExecutor
 from functools import cache
-from unittest import mock
 
 from fusedpool.runtime.cupy_compiler import options_for, source_of
 from tests.rig.ptx.machine import Kernel
@@ -51,9 +50,8 @@ def _leave_the_interpreter():
 def _triton_ptx(operation, setting, path):
     from triton.backends.compiler import GPUTarget
 
-    from fusedpool.runtime import triton_compiler
+    from fusedpool.runtime.triton_compiler import compile_for
 
-    function = runpy.run_path(str(path))[f"fusedpool_{operation}"] if path else triton_compiler.kernel_of(operation)
-    with mock.patch.object(triton_compiler, "kernel_of", return_value=function):
-        kernel = triton_compiler.compile_for(GPUTarget("cuda", ARCH, 32), operation, setting)
+    function = path and runpy.run_path(str(path))[f"fusedpool_{operation}"]
+    kernel = compile_for(GPUTarget("cuda", ARCH, 32), operation, setting, function)
     return kernel.asm["ptx"], kernel.metadata.shared

@@ -33,6 +33,8 @@ def page_calls(rig, size):
     yield None
     slots = pool.decode(table, rows, [length + 1 for length in lens])
     yield "decode 256 rows"
+    pool.decode(table, None, [length + 2 for length in lens], rows_device=rig.tensor(rows))
+    yield "decode 256 rows that are checked for repeats"
     pool.translate(slots)
     yield "translate 256 slots"
     pool.evict(table, rows, [0] * BATCH, [size] * BATCH)
@@ -46,7 +48,7 @@ def page_calls(rig, size):
     pool.extend(table, *finished)
     yield None
     leaving = rows, [size] * BATCH, [2 * size] * BATCH
-    pool.step(table, rows, [length + 2 for length in lens], release=finished, evict=leaving)
+    pool.step(table, rows, [length + 3 for length in lens], release=finished, evict=leaving)
     yield "step with that release, evict and decode"
     loose = pool.alloc(4096)
     yield "alloc 4,096 tokens"

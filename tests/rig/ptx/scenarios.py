@@ -112,8 +112,8 @@ def bands(rig, rng, block):
         scratch.bind()
         yield "unbind, a run for each page", [*scratch.unbind(scratch.table[:, 0].split(1)), *scratch.tensors()]
 
-    # In the second, a page takes several blocks to zero.
-    for shape in (3 * block + 20, 3, 5), (4, 1, 17 * block):
+    # Many pages with nothing to zero; a few small ones; and pages that take several blocks to zero.
+    for shape in (2 * block + 20, 3, 0), (9, 3, 5), (4, 1, 17 * block):
         both = [each.build(ScratchBands, *shape) for each in (rig, Rig(REFERENCE))]
         for (operation, found), (_, expected) in zip(*map(results, both), strict=True):
             assert all(map(torch.equal, found, expected)), operation
