@@ -12,7 +12,7 @@ from fusedpool.kernels.ops import WHOLE, Operation
 from fusedpool.pools.audit import audit_entries, audit_mapping, audit_rings
 from fusedpool.pools.faults import PoolFault
 from fusedpool.pools.ledger import Ledger
-from fusedpool.pools.mirror import StateRows
+from fusedpool.pools.mirror import TRACKED, StateRows
 from fusedpool.pools.order import Order
 from fusedpool.pools.rings import Ring, Rings, View
 from fusedpool.pools.stats import PoolStats, RingStats
@@ -91,7 +91,7 @@ class Core:
             if self.state_rows and self.state_rows.had_copies:
                 self.device.order()
                 self.ledger.host_syncs += 1
-                self.state_rows.relearn()
+                self.state_rows.relearn(kept=TRACKED)  # The caller may be about to commit.
             raise
 
     def recover(self) -> None:

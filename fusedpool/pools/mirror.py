@@ -83,6 +83,7 @@ class StateRows:
         actual = (occupied + self.newest.cpu().numpy() * PONG_IS_NEWEST).astype(np.uint8)
         return actual, actual != self._bits & (TRACKED - 1)
 
-    def relearn(self) -> None:
+    def relearn(self, kept: int = 0) -> None:
+        """A row that differs loses the bits that only the host has, but for those `kept`."""
         actual, differs = self.compare()
-        self._bits[differs] = actual[differs]
+        self._bits[differs] = actual[differs] | self._bits[differs] & kept

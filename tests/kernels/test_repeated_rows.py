@@ -112,6 +112,16 @@ def test_once_a_state_verbs_repeat_is_raised_the_call_can_be_made_again(verb, po
     assert history(errs=True) == history(errs=False)
 
 
+def test_rows_whose_track_was_refused_can_still_be_committed_and_donate_nothing():
+    pool = StatePool(9, 2, policy="lazy")
+    pool.acquire([0, 1])
+    pool.track([0, 1], rows_device=torch.tensor([1, 1]))
+    assert settle_fault(pool) == ("bad_copy", 0, "track")
+    pool.commit([0, 1])
+    assert pool.donate([0, 1], committed_only=True).tolist() == [-1, -1]
+    pool.audit()
+
+
 def test_a_repeat_is_reported_where_the_totals_agree(rig):
     twins = Twins(rig, partial(small_unified, policy="eager"), 9)
     twins.call("states.acquire", [0, 1])
