@@ -168,7 +168,9 @@ def replay(
             help="Longest queueing delay for --fit.  [default: 1 more than with memory to spare]",
         ),
     ] = None,
-    plot: Annotated[Path | None, Option(metavar="FILE", help="Draw usage, requests and retractions.")] = None,
+    plot: Annotated[
+        Path | None, Option(metavar="FILE", help="Draw the replay; with --no-decode-reserve, beside one with it.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Run a request trace through the real pools, to see whether their sizes carry it.
@@ -276,6 +278,9 @@ def replay(
         print_report(requests, config, report, None if report.failed else found, as_json)
     print_problems(report)
     if plot:
-        save_plot(report, timeline, plot)
+        runs = [(report, timeline)]
+        if config.windowed and no_decode_reserve:
+            runs.append(run_replay(requests, replace(config, decode_reserve=True), sizes=sizes, keep_timeline=True))
+        save_plot(runs, plot)
     if report.failed:
         raise typer.Exit(1)

@@ -1,5 +1,6 @@
 """The `--plot` picture. Importing this module imports matplotlib."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -36,17 +37,34 @@ def check_plot_path(path: Path) -> None:
         raise ReplayError(f"--plot {path}: {error.strerror}") from None
 
 
-def save_plot(report: Report, timeline: Timeline, path: Path) -> None:
+def save_plot(runs: Sequence[tuple[Report, Timeline]], path: Path) -> None:
     try:
-        draw(report, timeline).savefig(path, dpi=100)
+        draw(*runs).savefig(path, dpi=100)
     except OSError as error:
         raise ReplayError(f"cannot write {path}: {error.strerror or error}") from None
 
 
-def draw(report: Report, timeline: Timeline) -> Figure:
-    """Pool usage, requests and retractions, over modelled time."""
-    figure = Figure(figsize=(10, 6.4), layout="constrained")
-    usage, requests, retractions = figure.subplots(3, sharex=True, height_ratios=(3, 2, 1.3))
+def draw(*runs: tuple[Report, Timeline]) -> Figure:
+    """Pool usage, requests and retractions, over modelled time. Replays of one trace go side by side, on one scale."""
+    figure = Figure(figsize=(6 + 4 * len(runs), 6.4), layout="constrained")
+    grid = figure.subplots(3, len(runs), sharex=True, sharey="row", height_ratios=(3, 2, 1.3), squeeze=False)
+    for column, (report, timeline) in zip(grid.T, runs, strict=True):
+        _draw_run(column, report, timeline)
+
+    usage, requests, retractions = grid[:, 0]
+    usage.set(ylabel="pool usage", ylim=(0, 1.04), xlim=(0, max(report.modelled_seconds for report, _ in runs) or 1))
+    usage.yaxis.set_major_formatter(PercentFormatter(1))
+    for axes, label in ((requests, "requests"), (retractions, "retractions")):
+        axes.set(ylabel=label, ylim=(0, max(axes.get_ylim()[1], 1) * 1.05))
+        axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))
+        axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+    figure.align_ylabels()
+    figure.suptitle(_title(runs[0][0]), x=0.01, ha="left", fontweight="bold", parse_math=False)
+    return figure
+
+
+def _draw_run(column: Sequence[Axes], report: Report, timeline: Timeline) -> None:
+    usage, requests, retractions = column
     seconds = timeline["seconds"]
     for name, peak in report.peak_usage.items():
         label = f"{name}: {report.size_of(name)}, peak {peak:.0%}"
@@ -54,22 +72,15 @@ def draw(report: Report, timeline: Timeline) -> Figure:
     for name in ("running", "waiting"):
         _line(requests, seconds, timeline[name], name, f"{name}: peak {timeline[name].max(initial=0):,.0f}")
     _line(retractions, seconds, timeline["retractions"], "retractions", f"{report.retractions:,} in all")
-
-    usage.set(ylabel="pool usage", ylim=(0, 1.04))
-    usage.yaxis.set_major_formatter(PercentFormatter(1))
-    for axes, label in ((requests, "requests"), (retractions, "retractions")):
-        axes.set(ylabel=label, ylim=(0, max(axes.get_ylim()[1], 1) * 1.05))
-        axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))
-        axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
-    retractions.set(xlabel="modelled time (s)", xlim=(0, report.modelled_seconds or 1))
-    for axes in (usage, requests, retractions):
+    retractions.set_xlabel("modelled time (s)")
+    if report.window is not None:
+        reserve = f"{'with' if report.decode_reserve else 'without'} the decode reserve"
+        usage.set_title(f"{reserve}: {report.steps:,} steps, {report.retractions:,} retractions", loc="left", pad=24)
+    for axes in column:
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(axis="y", color="#E6E6E6")
         axes.set_axisbelow(True)
         axes.legend(loc="lower right", bbox_to_anchor=(1, 1), ncols=3, frameon=False, borderaxespad=0, borderpad=0.1)
-    figure.align_ylabels()
-    figure.suptitle(_title(report), x=0.01, ha="left", fontweight="bold", parse_math=False)
-    return figure
 
 
 def _title(report: Report) -> str:
@@ -78,7 +89,7 @@ def _title(report: Report) -> str:
     if report.policy:
         parts.append(report.policy)
     if report.window is not None:
-        parts += [f"window {report.window:,}", "decode reserve" if report.decode_reserve else "no decode reserve"]
+        parts.append(f"window {report.window:,}")
     return ", ".join(parts)
 
 
