@@ -1,4 +1,4 @@
-"""What `fusedpool replay --model-config` prints after the replay's own table."""
+"""What `fusedpool replay --model-config` prints."""
 
 from dataclasses import asdict
 
@@ -44,13 +44,13 @@ def print_plan(
     print_lines()
     _print_pools(plan)
     print_lines("", "assumed:", *(f"- {note}" for note in plan.assumptions))
-    if plan.pools.sglang_flags:
-        print_lines()
-        print_lines(f"least memory: {plan.pools.total_gb:,.2f} GB of pools on each of {server}", style="bold")
-        print_lines(f"SGLang: {plan.pools.sglang_flags}")
+    if fit:
+        least = f"least memory for {len(trace):,} requests, with no retraction and no wait over {fit.max_wait:,.2f} s"
+        where = ", more than these have" if server.gpu and not server.holds(plan.pools.sizes) else ""
+        print_lines("", f"{least} (--max-wait): {plan.pools.total_gb:,.2f} GB on each GPU{where}", style="bold")
+        print_lines(f"SGLang{', on larger GPUs' if where else ''}: {plan.pools.sglang_flags}")
     if plan.best_split:
-        print_lines()
-        print_lines(f"best split of the {plan.free_gb:,.1f} GB on each of {server}", style="bold")
+        print_lines("", f"best split of the {plan.free_gb:,.1f} GB on each of {server}", style="bold")
         print_lines(f"SGLang: {plan.best_split.sglang_flags}")
     if plan.fits is False:
         _print_shortfall(plan, asked, server)
@@ -91,7 +91,8 @@ def _print_shortfall(plan: Plan, asked: Server, server: Server) -> None:
     assert plan.free_gb is not None
     print_lines()
     if asked.tp != server.tp or plan.free_gb <= 0:
-        print_lines(f"the weights do not fit {asked}", style="bold")
+        instead = f", so this plan is for {server}" if asked.tp != server.tp else ""
+        print_lines(f"the weights do not fit {asked}{instead}", style="bold")
     if 0 < plan.free_gb <= plan.pools.total_gb:
         short = f"{plan.pools.total_gb:,.2f} GB of pools do not fit the {plan.free_gb:,.1f} GB on each of {server}"
         if plan.best_split:

@@ -261,7 +261,7 @@ def replay(
     found = None
     if fit:
         with progress("fitting, one replay at a time", len(requests)) as on_progress:
-            found = fit_sizes(requests, config, max_wait, on_progress)
+            found = fit_sizes(requests, config, max_wait, on_progress, server.pool_bytes if server else None)
     if found and not verify and not plot:
         report = found.report
     else:

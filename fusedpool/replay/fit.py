@@ -22,12 +22,16 @@ class Fit:
 
 
 def fit_sizes(
-    trace: Trace, config: Config, max_wait: float | None, on_progress: Callable[[int], None] | None = None
+    trace: Trace,
+    config: Config,
+    max_wait: float | None,
+    on_progress: Callable[[int], None] | None = None,
+    price: Callable[[dict[str, int]], dict[str, int]] | None = None,
 ) -> Fit:
     """Sizes at which no request is rejected or retracted, or waits longer than `max_wait` seconds.
 
     SGLang can be given just these. Each pool in turn is bisected, beside the sizes found so far. A leak or a fault ends
-    the search at once.
+    the search at once. The first pool has the first use of the allowed wait, so with a `price` the dearest goes first.
     """
     if (config.full_tokens, config.window_tokens, config.state_slots) != (None, None, None):
         raise ReplayError("--fit chooses the pool sizes; leave out --full-tokens, --window-tokens and --state-slots")
@@ -49,8 +53,10 @@ def fit_sizes(
         )
 
     search = _Search(trace, config, max_wait, on_progress, sizes, ample, replays)
-    for name, least in least_sizes(trace, config).items():
-        search.shrink(name, least)
+    floors = least_sizes(trace, config)
+    costs = price(sizes.capacities) if price else dict.fromkeys(floors, 0)
+    for name in sorted(floors, key=lambda name: -costs[name] * ample.peak_usage[name]):
+        search.shrink(name, floors[name])
     search.drop_spare_rows()
     return Fit(sizes=search.sizes, report=search.report, max_wait=max_wait, replays=search.replays)
 

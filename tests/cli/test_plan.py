@@ -66,7 +66,7 @@ def test_one_command_gives_the_least_memory_and_the_best_split_as_flags(command,
 def test_weights_that_do_not_fit_are_said_plainly_with_what_would(command, report):
     status, out, err = command("deepseek-v3", "--gpu H100 --tp 2 --fit")
     assert (status, err.count("\n")) == (0, 1)
-    assert "the weights do not fit 2 x H100" in out and "planning for 16 x H100" in err
+    assert "the weights do not fit 2 x H100, so this plan is for 16 x H100" in out and "planning for 16 x H100" in err
     ways = report("deepseek-v3", "--gpu H100 --tp 2 --fit")["plan"]["would_fit"]
     assert ways[:2] == ["--tp 16", "--gpu H200 --tp 8"] and ", ".join(ways) in out
 
@@ -92,7 +92,7 @@ def test_each_change_that_is_said_to_fit_does(report, name, options, traffic, wa
 
 def test_where_no_gpus_hold_the_weights_there_are_still_the_least_pools(command):
     status, out, _ = command("deepseek-v3", "--gpu L4 --tp 2 --fit")
-    assert (status, out.count("SGLang: --tp-size 2 ")) == (0, 1)
+    assert (status, out.count("SGLang, on larger GPUs: --tp-size 2 --page-size"), out.count("SGLang:")) == (0, 1, 0)
     assert "best split" not in out and "--gpu H100 --tp 16" in out
 
 
@@ -101,6 +101,7 @@ def test_memory_under_the_least_gets_its_best_split_and_the_longer_wait(command,
     result = report("llama-3-8b", options, traffic)
     plan = result["plan"]
     assert plan["best_split"]["total_gb"] <= plan["free_gb"] < plan["pools"]["total_gb"]
+    assert "mem-fraction-static" in flags_of(plan["best_split"]).keys() - flags_of(plan["pools"]).keys()
     assert plan["best_split"]["wait_seconds"]["max"] > result["fit"]["max_wait"]
     assert "use the best split, where the longest wait is" in command("llama-3-8b", options, traffic).out
 
@@ -120,6 +121,22 @@ def test_the_gpu_sets_the_clock_and_the_chunk_unless_they_are_given(report):
     result = report("llama-3-8b", "--gpu L40S --fit --step-ms 0 --token-us 3 --chunk-tokens 512")
     assert (result["step_ms"], flags_of(result["plan"]["pools"])["chunked-prefill-size"]) == (0, "512")
     assert result["plan"]["assumptions"][0].startswith("a step takes 0 ms + 3 us a token (")
+
+
+@pytest.mark.parametrize(
+    ("note", "option"),
+    [("asks for just its output", "--max-new-tokens 50"), ("the fusedpool plugin", "--no-decode-reserve")],
+)
+def test_an_assumption_is_named_until_its_option_is_given(command, note, option):
+    assert note in command("gpt-oss-120b", "").out and note not in command("gpt-oss-120b", option).out
+
+
+def test_the_least_memory_spends_the_allowed_wait_on_the_dearest_pool(run, report, tmp_path):
+    rows = "".join(f"{n / 100},{20 + 37 * n % 200},{3 + 5 * n % 17}\n" for n in range(16))
+    (tmp_path / "log.csv").write_text(f"timestamp,input_length,output_length\n{rows}")
+    traffic = f"replay {tmp_path / 'log.csv'} --time-unit s --fit --max-wait 0.3"
+    unpriced = json.loads(run(f"{traffic} --model mamba --json").out)
+    assert report("qwen3-next-80b", "", traffic)["state_slots"] < unpriced["state_slots"]
 
 
 def test_a_unified_pool_takes_all_the_memory_and_prices_a_slot_by_the_model(report):

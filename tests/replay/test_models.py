@@ -1,5 +1,4 @@
 import json
-import struct
 
 import pytest
 
@@ -73,6 +72,11 @@ def test_the_parameters_add_up_to_the_published_count(server, name, billions):
     assert sum(weight.params for weight, _ in weights.sized) == pytest.approx(billions * 1e9, rel=0.002)
 
 
+def test_a_rope_factor_stretches_the_context_but_for_gemma_3s_which_counts_it_already(server):
+    stretched = LLAMA_3_8B | {"rope_scaling": {"factor": 8.0}}
+    assert [server(config).model.context_tokens for config in (stretched, GEMMA_3_27B)] == [65_536, 131_072]
+
+
 def test_a_gpu_holds_its_share_of_the_weights_and_a_copy_of_what_cannot_be_split(server):
     whole, keys_and_values = 2 * (LLAMA_TABLES + LLAMA_ATTENTION + LLAMA_MLP), 2 * 32 * 4096 * 2 * 1024
     weights = server(LLAMA_3_8B).weights
@@ -115,25 +119,6 @@ def test_an_unknown_quantization_is_refused_until_its_size_is_given(tmp_path):
     assert read_weights(model, 6 * GB).bytes_per_gpu(2) == 3 * GB
 
 
-def write_header(path, **tensors):
-    header = {name: {"dtype": dtype, "data_offsets": [8, 8 + size]} for name, (dtype, size) in tensors.items()}
-    text = json.dumps(header | {"__metadata__": {"format": "pt"}}).encode()
-    path.write_bytes(struct.pack("<Q", len(text)) + text)
-
-
-def test_a_whole_checkpoint_gives_the_size_of_what_sglang_loads_from_it(server, tmp_path):
-    counted = server(LLAMA_3_8B).weights.bytes_per_gpu(1)
-    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"a": "1.st", "b": "2.st"}}))
-    write_header(tmp_path / "1.st", **{"model.layers.31.x.weight": ("U8", 1000), "lm_head.weight": ("F32", 600)})
-    assert server(LLAMA_3_8B).weights.bytes_per_gpu(1) == counted  # A file is missing.
-    (tmp_path / "2.st").write_text("version https://git-lfs.github.com/spec/v1\n")
-    assert server(LLAMA_3_8B).weights.bytes_per_gpu(1) == counted
-    write_header(tmp_path / "2.st", **{"model.layers.32.x.weight": ("BF16", 50), "mtp.fc.weight": ("BF16", 70)})
-    assert server(LLAMA_3_8B).weights.bytes_per_gpu(1) == 1000 + 600 / 2
-    renamed = (tmp_path / "config.json").rename(tmp_path / "another-model.json")
-    assert read_weights(read_model(renamed)).bytes_per_gpu(1) == counted
-
-
 def test_a_file_its_folder_and_its_folder_in_the_hub_cache_read_alike(tmp_path):
     file = save(tmp_path / "snapshots" / "abc", GEMMA_3_27B)
     assert read_model(file) == read_model(file.parent) == read_model(tmp_path)
@@ -161,6 +146,8 @@ def test_a_config_saved_without_its_model_is_known_by_its_type(server, name):
         (NEMOTRON_3_NANO | {"hybrid_override_pattern": "M*X"}, "hybrid_override_pattern must be"),
         (without(GPT_OSS_120B, "num_key_value_heads"), "num_key_value_heads is missing"),
         (without(GPT_OSS_120B, "num_local_experts"), "num_experts is missing"),
+        (without(DEEPSEEK_V3, "q_lora_rank"), "q_lora_rank is missing"),
+        (without(QWEN3_NEXT_80B, "moe_intermediate_size"), "moe_intermediate_size is missing"),
         (without(GPT_OSS_120B, "sliding_window"), "sliding_window is missing"),
         (LLAMA_3_8B | {"hidden_size": "4096"}, "hidden_size must be a whole number"),
         (LLAMA_3_8B | {"num_attention_heads": 0}, "num_attention_heads must be a whole number"),

@@ -76,10 +76,7 @@ def test_memory_that_cannot_hold_one_request_has_no_split(with_free):
 
 def test_the_rushes_are_the_stretches_with_a_long_queue():
     trace, config = lulls_and_a_rush(), Config(max_running=2)
-    assert (
-        trace.arrivals[rushes(trace, run_replay(trace, config, keep_timeline=True)[1], ["waiting"])].tolist()
-        == [100] * 24
-    )
+    assert trace.arrivals[rushes(trace, run_replay(trace, config, keep_timeline=True)[1])].tolist() == [100] * 24
 
 
 def test_a_cap_beyond_the_context_is_cut_to_it_and_the_request_kept():

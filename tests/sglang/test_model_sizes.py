@@ -44,6 +44,7 @@ GROUPED = {
     "num_key_value_heads": 4,
     "vocab_size": 5120,
     "max_position_embeddings": 9000,
+    "rope_scaling": {"rope_type": "linear", "factor": 2.0},
     "pad_token_id": 0,
     "torch_dtype": "bfloat16",
 }
@@ -59,6 +60,7 @@ LATENT |= EXPERTS | {
 DELTA = {name: QWEN3_NEXT_80B[name] for name in QWEN3_NEXT_80B if name.startswith(("linear", "full"))}
 QWEN_EXPERTS = EXPERTS | {"num_experts": 8, "shared_expert_intermediate_size": 896}
 SHAPES = {
+    "phi3": {"rope_scaling": None},
     "mixtral": {"num_local_experts": 8, "num_experts_per_tok": 2},
     "qwen2_moe": QWEN_EXPERTS | {"decoder_sparse_step": 2},
     "qwen3_moe": EXPERTS | {"num_experts": 8, "mlp_only_layers": [0, 5]},
@@ -138,7 +140,9 @@ def sglang(folder, gpu, flags):
             page_size=resolved.page_size,
             sliding_window_size=config.sliding_window_size if config.is_hybrid_swa else None,
             spec_algorithm=SpeculativeAlgorithm.NONE,
-            spec_aux_config=SimpleNamespace(draft_model_config=None, eagle_draft_num_layers=None),
+            spec_aux_config=SimpleNamespace(
+                **dict.fromkeys(("draft_model_config", "eagle_draft_num_layers", "draft_kv_num_layers"))
+            ),
             is_hybrid_swa=config.is_hybrid_swa,
             use_mla_backend=use_mla_backend(args),
             layer_info=resolve_layer_indices(model=None, model_config=config, is_draft_worker=False),
@@ -160,7 +164,7 @@ def unit_bytes(sizer):
 def test_every_architecture_has_sglangs_bytes_and_context(tmp_path, architecture, settings):
     save(tmp_path, shaped(architecture))
     server = server_of(tmp_path, gpu=find_gpu("H100"), **settings)
-    with sglang(tmp_path, server.gpu, server.flags()) as sizer:
+    with sglang(tmp_path, server.gpu, server.flags({})) as sizer:
         assert server.unit_bytes == unit_bytes(sizer)
         assert server.model.context_tokens == sizer.model_config.context_len
         assert server.model.window == sizer.sliding_window_size
@@ -209,6 +213,7 @@ def test_what_is_not_given_takes_sglangs_default_for_the_gpu(tmp_path, name, gpu
         *((name, "") for name in PUBLISHED),
         ("gemma-3-27b", "--model dense"),
         ("qwen3-next-80b", "--policy eager --mamba-ssm-dtype bfloat16"),
+        ("qwen3-next-80b", "--unified"),
     ],
 )
 def test_the_flags_give_sglang_the_planned_pools_in_the_planned_memory(tmp_path, capsys, name, options):
@@ -217,20 +222,22 @@ def test_the_flags_give_sglang_the_planned_pools_in_the_planned_memory(tmp_path,
     assert main([*words.split(), "--model-config", str(config)]) == 0
     plan = json.loads(capsys.readouterr().out)["plan"]
     before = (gpu.mib * 2**20 - DRIVER_BYTES) / GB
+    after = before - server_of(config).weights.bytes_per_gpu(plan["tp"]) / GB
     for pools in plan["pools"], plan["best_split"]:
         with (
             sglang(tmp_path / "sglang", gpu, [pools["sglang_flags"]]) as sizer,
-            mock.patch.object(
-                kv_cache_configurator, "get_available_gpu_memory", return_value=before - plan["weights_gb"]
-            ),
+            mock.patch.object(kv_cache_configurator, "get_available_gpu_memory", return_value=after),
             mock.patch.object(kv_cache_configurator, "gc"),
             runtime_context.get_parallel().override(world_group=SimpleNamespace(cpu_group=None)),
         ):
             made, _ = sizer._resolve_memory_pool_config(before)
             slots = runtime_context.get_schedule().max_mamba_cache_size
+        assert made.max_running_requests == pools["max_running"]
+        if "unified" in pools["sizes"]:  # SGLang adds its padding, and gives states their share of that too.
+            assert 0 <= made.unified_total_bytes / GB - pools["total_gb"] < 0.1
+            continue
         sizes = {"full": made.max_total_num_tokens, "window": made.swa_max_total_num_tokens, "state": slots}
         assert {pool: size for pool, size in sizes.items() if size} == pools["sizes"]
-        assert made.max_running_requests == pools["max_running"]
     assert plan["best_split"]["total_gb"] == pytest.approx(plan["free_gb"], abs=0.1)
 
 
@@ -242,5 +249,5 @@ def test_the_flags_change_the_back_end_just_where_the_default_drops_the_window_p
     with sglang(tmp_path, server.gpu, []) as sizer:
         assert server.loses_window_pool != sizer.is_hybrid_swa
     if server.loses_window_pool:
-        with sglang(tmp_path, server.gpu, server.flags()) as sizer:
+        with sglang(tmp_path, server.gpu, server.flags({})) as sizer:
             assert sizer.is_hybrid_swa

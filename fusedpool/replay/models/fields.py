@@ -65,12 +65,9 @@ class Fields:
 def read_fields(path: Path) -> Fields:
     try:
         with path.open("rb") as file:
-            return parse_fields(path, file.read(MAX_FILE_BYTES + 1))
+            data = file.read(MAX_FILE_BYTES + 1)
     except OSError as error:
         raise ReplayError(f"cannot read {path}: {error.strerror}") from None
-
-
-def parse_fields(path: Path, data: bytes) -> Fields:
     if len(data) > MAX_FILE_BYTES:
         raise ReplayError(f"{path} is over the limit of {MAX_FILE_BYTES >> 20} MiB; give the model's config.json")
     try:

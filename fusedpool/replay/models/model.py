@@ -53,6 +53,8 @@ def read_model(path: Path) -> Model:
     architecture = architecture_of(whole)
     family = ARCHITECTURES[architecture][1]
     config = whole.section("text_config").over(whole.over(family.defaults).values)
+    if missing := [name for name in family.needs if name not in whole.get("text_config", whole.values)]:
+        raise config.error(f"{missing[0]} is missing")
     if "index_topk" in config:
         raise config.error(f"the memory layout of sparse attention (index_topk) is not known; {BY_HAND}")
     layers = _layers(config, family)
@@ -71,7 +73,7 @@ def read_model(path: Path) -> Model:
     return Model(
         architecture=architecture,
         config=config,
-        context_tokens=_context_tokens(config),
+        context_tokens=_context_tokens(config, family),
         attention=attention,
         full_layers=full,
         window_layers=window,
@@ -232,10 +234,11 @@ def _other_weights(config: Fields) -> list[Weight]:
     return weights
 
 
-def _context_tokens(config: Fields) -> int:
+def _context_tokens(config: Fields, family: Family) -> int:
     """The longest --context-length that SGLang takes."""
     rope = config.section("rope_scaling" if "rope_scaling" in config else "rope_parameters")
-    factor = 1.0 if "original_max_position_embeddings" in rope else rope.get("factor", 1.0)
+    stretches = family.rope_stretches and "original_max_position_embeddings" not in rope
+    factor = rope.get("factor", 1.0) if stretches else 1.0
     if not 1 <= factor <= MAX_COUNT:
         raise config.error(f"the RoPE scaling factor must be from 1 to {MAX_COUNT:,}, not {factor}")
     return int(factor * config.count("max_position_embeddings"))

@@ -3,9 +3,8 @@
 import re
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from pathlib import Path
 
-from fusedpool.replay.models.fields import MAX_FILE_BYTES, Fields, parse_fields, read_fields
+from fusedpool.replay.models.fields import Fields, read_fields
 from fusedpool.replay.models.layers import Weight
 from fusedpool.replay.models.model import Model
 from fusedpool.replay.trace import ReplayError
@@ -40,10 +39,7 @@ class Weights:
 
 
 def read_weights(model: Model, total_bytes: float | None = None) -> Weights:
-    """Counted from the config, then scaled to `total_bytes`, or to the checkpoint if it lies beside the config."""
-    source = "as large as given"
-    if total_bytes is None:
-        total_bytes, source = _checkpoint_bytes(model), "as large as the checkpoint's files"
+    """Counted from the config, then scaled to `total_bytes` if that is given."""
     try:
         method, bits, excluded = _packing(quantization_of(model))
     except UnknownWeights:
@@ -58,7 +54,7 @@ def read_weights(model: Model, total_bytes: float | None = None) -> Weights:
     if total_bytes is None:
         return Weights(f"counted from the config, in {method}", sized)
     scale = total_bytes / sum(size for _, size in sized)
-    return Weights(source, [(weight, size * scale) for weight, size in sized])
+    return Weights("as large as given", [(weight, size * scale) for weight, size in sized])
 
 
 def quantization_of(model: Model) -> Fields:
@@ -119,43 +115,3 @@ def _matches(module: str, patterns: list[str]) -> bool:
             if fnmatchcase(f".{module}.", f"*.{tail}.*") if "*" in tail else f".{tail}." in f".{module}.":
                 return True
     return False
-
-
-def _checkpoint_bytes(model: Model) -> float | None:
-    """None unless the whole checkpoint is there."""
-    if model.config.path.name != "config.json":  # Then the folder may be another model's.
-        return None
-    folder = model.config.path.parent
-    index = folder / "model.safetensors.index.json"
-    names = {str(name) for name in read_fields(index).section("weight_map").values.values()} if index.exists() else None
-    headers = [_header(folder / name) for name in names or ["model.safetensors"]]
-    tied, total = model.config.get("tie_word_embeddings", False), 0.0
-    for header in headers:
-        if header is None:
-            return None
-        for name in header.values.keys() - {"__metadata__"}:
-            layer = re.match(r"model\.layers\.(\d+)\.", name)
-            drafts = name.startswith("mtp.") or (layer and int(layer[1]) >= len(model.layer_weights))
-            if not drafts and not (tied and name == "lm_head.weight"):  # SGLang loads neither.
-                total += _loaded_bytes(name, header.section(name))
-    return total or None
-
-
-def _loaded_bytes(name: str, tensor: Fields) -> float:
-    offsets: list[int] = tensor.get("data_offsets", [])
-    if [type(offset) for offset in offsets] != [int, int] or not 0 <= offsets[0] <= offsets[1] < 1 << 64:
-        raise tensor.error(f"{name} has no data_offsets")
-    halved = tensor.get("dtype", "") == "F32" and name.endswith(".weight")
-    return (offsets[1] - offsets[0]) / (2 if halved else 1)
-
-
-def _header(path: Path) -> Fields | None:
-    """A safetensors file starts with its header's length. None for one not yet fetched, or a Git LFS pointer."""
-    try:
-        with path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            return parse_fields(path, file.read(length)) if 0 < length <= MAX_FILE_BYTES else None
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    except OSError as error:
-        raise ReplayError(f"cannot read {path}: {error.strerror}") from None

@@ -4,9 +4,10 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
-from fusedpool.replay.config import Config
+from fusedpool.replay.config import Config, context_length
 from fusedpool.replay.plan.gpus import GB, find_gpu
 from fusedpool.replay.plan.server import DECODE_BATCH, DRIVER_BYTES, EFFICIENCY, Server
+from fusedpool.replay.trace import Trace
 
 TP_SIZES = (1, 2, 4, 8, 16)
 _LARGER_GPUS = ("H100", "H200", "B200", "MI300X")
@@ -39,7 +40,7 @@ def what_would_fit(asked: Server, capacities: Mapping[str, int]) -> list[str]:
     return ways
 
 
-def assumptions(server: Server, config: Config, context_tokens: int | None) -> list[str]:
+def assumptions(server: Server, trace: Trace, config: Config) -> list[str]:
     """With the options that replace them."""
     clock = f"a step takes {config.step_ms:g} ms + {config.token_us:g} us a token"
     if server.clock() == (config.step_ms, config.token_us):
@@ -60,10 +61,16 @@ def assumptions(server: Server, config: Config, context_tokens: int | None) -> l
             f"attention runs on triton, since SGLang's default back end {does} this model's window pool "
             "(--model dense plans for one pool)"
         )
-    if context_tokens:
+    longest = context_length(trace, config)
+    notes.append(f"no request needs over {longest:,} tokens; for longer ones, raise SGLang's --context-length")
+    if not config.caps(trace).all():
         notes.append(
-            f"no request needs over {context_tokens:,} tokens; for longer ones, raise SGLang's --context-length"
+            "a request with no max_new_tokens in the log asks for just its output, the best case (--max-new-tokens)"
         )
+    if not config.caches(trace):
+        notes.append("no prefix is reused" + (" (--prefix-cache)" if trace.prefixes else ": the log has no hash_ids"))
+    if config.windowed and config.decode_reserve:
+        notes.append("SGLang runs with the fusedpool plugin and its decode reserve (--no-decode-reserve)")
     if config.draft_tokens:
         notes.append("drafts take no memory but their tokens: no draft model, and no copies of states")
     if server.tp > _NODE_GPUS:

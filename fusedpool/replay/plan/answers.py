@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from fusedpool.replay.config import DEFAULT_MAX_RUNNING, MAX_TABLE_ENTRIES, Config, Sizes, context_length
+from fusedpool.replay.config import DEFAULT_MAX_RUNNING, MAX_TABLE_ENTRIES, Config, Sizes
 from fusedpool.replay.fit import Fit
 from fusedpool.replay.flags import sglang_flags
 from fusedpool.replay.plan.advice import assumptions, what_would_fit
@@ -67,6 +67,7 @@ def make_plan(
     def pools(replayed: Report) -> Pools:
         sizes = replayed.pool_tokens | ({"state": replayed.state_slots} if replayed.state_slots else {})
         priced = server.pool_bytes(sizes)
+        flags = [*server.flags(sizes), sglang_flags(trace, config, replayed)]
         return Pools(
             sizes=sizes,
             pool_gb={name: _gb(size) for name, size in priced.items()},
@@ -74,7 +75,7 @@ def make_plan(
             max_running=replayed.max_running,
             retractions=replayed.retractions,
             wait_seconds=replayed.wait_seconds,
-            sglang_flags=" ".join([*server.flags(), sglang_flags(trace, config, replayed)]) if fit else None,
+            sglang_flags=" ".join(flags) if fit else None,
         )
 
     least, asked = pools(report), replace(server, tp=asked.tp)
@@ -90,7 +91,7 @@ def make_plan(
         best_split=pools(best) if best else None,
         fits=fits,
         would_fit=what_would_fit(asked, least.sizes) if fits is False else [],
-        assumptions=assumptions(server, config, context_length(trace, config) if fit else None),
+        assumptions=assumptions(server, trace, config),
     )
     return plan, best if best and best.failed else report
 

@@ -1,7 +1,6 @@
 """The parts of a trace that a plan replays."""
 
 import warnings
-from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -28,12 +27,11 @@ def within_context(trace: Trace, config: Config, limit: int) -> Trace:
     return only(trace, kept)
 
 
-def rushes(trace: Trace, timeline: Timeline, measures: Iterable[str]) -> NDArray[np.bool_]:
-    """Marks the requests of each stretch between idle moments that has a retraction, or nears a measure's peak."""
+def rushes(trace: Trace, timeline: Timeline) -> NDArray[np.bool_]:
+    """Marks the requests of each stretch between idle moments with a retraction or nearly the longest queue."""
     idle = (timeline["running"] == 0) & (timeline["waiting"] == 0)
-    busy = np.diff(timeline["retractions"], prepend=0) > 0
-    for name in measures:
-        busy |= timeline[name] > _NEAR_PEAK * timeline[name].max(initial=0)
+    long_queue = timeline["waiting"] > _NEAR_PEAK * timeline["waiting"].max(initial=0)
+    busy = long_queue | (np.diff(timeline["retractions"], prepend=0) > 0)
     # Stretches are numbered by the idle moments before them.
     return np.isin(np.searchsorted(timeline["seconds"][idle], trace.arrivals, side="right"), idle.cumsum()[busy])
 

@@ -129,8 +129,9 @@ class Server:
 
     @property
     def free_bytes(self) -> int:
-        """For the pools. Negative if the weights do not fit."""
-        return self.static_bytes - self.weights.bytes_per_gpu(self.tp)
+        """For the pools, beside the page or slot that pads each. Negative if the weights do not fit."""
+        padding = self.pool_bytes({name: 1 if name == "state" else self.page_size for name in self.unit_bytes})
+        return self.static_bytes - self.weights.bytes_per_gpu(self.tp) - sum(padding.values())
 
     def holds(self, capacities: Mapping[str, int]) -> bool:
         return self.model.splits(self.tp) and sum(self.pool_bytes(capacities).values()) < self.free_bytes
@@ -158,10 +159,10 @@ class Server:
     def __str__(self) -> str:
         return f"{self.tp} x {self.gpu.name if self.gpu else 'GPU'}"
 
-    def flags(self) -> list[str]:
-        """Those that the sizes above rest on."""
+    def flags(self, capacities: Mapping[str, int]) -> list[str]:
+        """Those that the sizes above rest on. Pools that these GPUs cannot hold get no share of them."""
         flags = [f"--tp-size {self.tp}"]
-        if self.gpu:
+        if self.gpu and self.holds(capacities):
             flags.append(f"--mem-fraction-static {self.fraction:g}")
         if self.kv_cache_dtype:
             flags.append(f"--kv-cache-dtype {self.kv_cache_dtype}")

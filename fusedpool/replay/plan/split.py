@@ -31,7 +31,7 @@ def best_split(
     even, timeline = run_replay(trace, config, sizes=at(1), keep_timeline=True, on_progress=on_progress)
     if len(floors) == 1 or not even.ran_short or even.failed:
         return even
-    kept = rushes(trace, timeline, ["waiting"])
+    kept = rushes(trace, timeline)
     part = only(trace, kept) if kept.any() and not config.caches(trace) else trace  # A part's cache would be cold.
     tried = [(at(1), even)] if part is trace else []
 
