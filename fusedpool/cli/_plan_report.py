@@ -6,6 +6,7 @@ from fusedpool.cli._replay_report import print_summary, report_json
 from fusedpool.cli._terminal import print_json, print_lines, print_table
 from fusedpool.replay.config import Config
 from fusedpool.replay.fit import Fit
+from fusedpool.replay.plan.advice import TP_SIZES
 from fusedpool.replay.plan.answers import Plan, Pools
 from fusedpool.replay.plan.server import Server
 from fusedpool.replay.report import Report
@@ -46,9 +47,8 @@ def print_plan(
     print_lines("", "assumed:", *(f"- {note}" for note in plan.assumptions))
     if fit:
         least = f"least memory for {len(trace):,} requests, with no retraction and no wait over {fit.max_wait:,.2f} s"
-        where = ", more than these have" if server.gpu and not server.holds(plan.pools.sizes) else ""
-        print_lines("", f"{least} (--max-wait): {plan.pools.total_gb:,.2f} GB on each GPU{where}", style="bold")
-        print_lines(f"SGLang{', on larger GPUs' if where else ''}: {plan.pools.sglang_flags}")
+        print_lines("", f"{least} (--max-wait): {plan.pools.total_gb:,.2f} GB on each GPU", style="bold")
+        print_lines(f"SGLang{', on larger GPUs' if _too_large(plan) else ''}: {plan.pools.sglang_flags}")
     if plan.best_split:
         print_lines("", f"best split of the {plan.free_gb:,.1f} GB on each of {server}", style="bold")
         print_lines(f"SGLang: {plan.best_split.sglang_flags}")
@@ -87,20 +87,20 @@ def _cells(pools: Pools) -> list[tuple[str, str]]:
     ]
 
 
+def _too_large(plan: Plan) -> bool:
+    return plan.free_gb is not None and plan.pools.total_gb >= plan.free_gb
+
+
 def _print_shortfall(plan: Plan, asked: Server, server: Server) -> None:
-    assert plan.free_gb is not None
     print_lines()
-    if asked.tp != server.tp or plan.free_gb <= 0:
-        instead = f", so this plan is for {server}" if asked.tp != server.tp else ""
-        print_lines(f"the weights do not fit {asked}{instead}", style="bold")
-    if 0 < plan.free_gb <= plan.pools.total_gb:
-        short = f"{plan.pools.total_gb:,.2f} GB of pools do not fit the {plan.free_gb:,.1f} GB on each of {server}"
+    if asked.tp != server.tp:
+        print_lines(f"the weights do not fit {asked}, so this plan is for {server}", style="bold")
+    if _too_large(plan):
+        short = f"{plan.pools.total_gb:,.2f} GB of pools do not fit the {plan.free_gb:,.2f} GB on each of {server}"
         if plan.best_split:
             short += f"; use the best split, where the longest wait is {plan.best_split.wait_seconds['max']:,.1f} s"
         print_lines(short, style="bold")
     if plan.would_fit:
         print_lines(f"the weights and these pools would fit with any one of: {', '.join(plan.would_fit)}")
     else:
-        print_lines(
-            "no set of up to 16 GPUs holds the weights and these pools; spread the traffic over several servers"
-        )
+        print_lines(f"no set of up to {TP_SIZES[-1]} GPUs holds them; spread the traffic over several servers")

@@ -10,7 +10,7 @@ from typer import Option
 from fusedpool.cli._terminal import Choice, InputError, warn
 from fusedpool.replay.models.model import read_model
 from fusedpool.replay.models.weights import read_weights
-from fusedpool.replay.plan.advice import TP_SIZES, fewest_gpus
+from fusedpool.replay.plan.advice import TP_SIZES, fewest_gpus, what_would_fit
 from fusedpool.replay.plan.gpus import GB, find_gpu
 from fusedpool.replay.plan.server import Server
 
@@ -71,6 +71,7 @@ def load_server(
     mem_fraction_static: float | None,
     weights_gb: float | None,
     chunk_tokens: int | None,
+    max_running: int | None,
 ) -> Server:
     model = read_model(path)
     if kind not in (None, model.kind) and (kind, model.kind) != ("dense", "swa"):
@@ -93,6 +94,7 @@ def load_server(
         mamba_ssm_dtype=mamba_ssm_dtype and str(mamba_ssm_dtype),
         mem_fraction_static=mem_fraction_static,
         chunked_prefill_size=chunk_tokens,
+        max_running_requests=max_running,
     )
 
 
@@ -103,5 +105,8 @@ def with_room_for_weights(asked: Server) -> Server:
     more = fewest_gpus(asked, {})
     weights, room = asked.weights.bytes_per_gpu(asked.tp) / GB, asked.static_bytes / GB
     cause = f"the weights do not fit {asked}: they take {weights:,.1f} GB of each, which has room for {room:,.1f} GB"
-    warn(f"{cause}; planning for {more}, the fewest that hold them" if more else cause)
-    return more or asked
+    if not more:
+        ways = ", ".join(what_would_fit(asked, {}))
+        raise InputError(f"{cause}; they would fit with any one of: {ways}" if ways else cause)
+    warn(f"{cause}; planning for {more}, the fewest that hold them")
+    return more

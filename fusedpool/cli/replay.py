@@ -205,6 +205,7 @@ def replay(
             mem_fraction_static=mem_fraction_static,
             weights_gb=weights_gb,
             chunk_tokens=chunk_tokens if "chunk_tokens" in given else None,
+            max_running=max_running,
         )
         server = with_room_for_weights(asked)
     elif gpu is not None or tp or kv_cache_dtype or mamba_ssm_dtype or mem_fraction_static or weights_gb:

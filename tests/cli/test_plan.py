@@ -90,10 +90,15 @@ def test_each_change_that_is_said_to_fit_does(report, name, options, traffic, wa
         assert report(name, f"{options} --fit {way}", traffic)["plan"]["fits"], way
 
 
-def test_where_no_gpus_hold_the_weights_there_are_still_the_least_pools(command):
-    status, out, _ = command("deepseek-v3", "--gpu L4 --tp 2 --fit")
-    assert (status, out.count("SGLang, on larger GPUs: --tp-size 2 --page-size"), out.count("SGLang:")) == (0, 1, 0)
-    assert "best split" not in out and "--gpu H100 --tp 16" in out
+def test_weights_that_no_number_of_the_gpus_hold_are_refused_with_what_would(command):
+    status, out, err = command("deepseek-v3", "--gpu L4 --tp 2 --fit")
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert "the weights do not fit 2 x L4" in err and "--gpu H100 --tp 16" in err
+
+
+def test_room_for_more_running_requests_never_crowds_out_the_pools(report):
+    plan = report("llama-3-8b", "--gpu H100 --weights-gb 64 --fit", "replay --burst 40x4x2 --max-wait 0")["plan"]
+    assert plan["fits"] and plan["best_split"]["total_gb"] > 0.7
 
 
 def test_memory_under_the_least_gets_its_best_split_and_the_longer_wait(command, report):
@@ -103,7 +108,8 @@ def test_memory_under_the_least_gets_its_best_split_and_the_longer_wait(command,
     assert plan["best_split"]["total_gb"] <= plan["free_gb"] < plan["pools"]["total_gb"]
     assert "mem-fraction-static" in flags_of(plan["best_split"]).keys() - flags_of(plan["pools"]).keys()
     assert plan["best_split"]["wait_seconds"]["max"] > result["fit"]["max_wait"]
-    assert "use the best split, where the longest wait is" in command("llama-3-8b", options, traffic).out
+    text = command("llama-3-8b", options, traffic).out
+    assert "use the best split, where the longest wait is" in text and "SGLang, on larger GPUs: " in text
 
 
 def test_without_a_gpu_there_is_the_least_memory_and_without_fit_no_flags(report):

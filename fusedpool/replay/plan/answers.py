@@ -9,10 +9,12 @@ from fusedpool.replay.fit import Fit
 from fusedpool.replay.flags import sglang_flags
 from fusedpool.replay.plan.advice import assumptions, what_would_fit
 from fusedpool.replay.plan.gpus import GB
-from fusedpool.replay.plan.server import Server
+from fusedpool.replay.plan.server import GRAPH_MIB, Server
 from fusedpool.replay.plan.split import best_split
 from fusedpool.replay.report import Report
 from fusedpool.replay.trace import Trace
+
+_GRAPH_SHARE = 0.1  # the most of the free memory that goes to room for more running requests
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,7 +101,8 @@ def make_plan(
 def _rows(server: Server, least: Sizes) -> int:
     """Running requests grow with the pools. Each takes memory for a CUDA graph, so they have a limit."""
     growth = server.free_bytes / sum(server.pool_bytes(least.capacities).values())
-    rows = max(math.ceil(least.max_running * growth), server.graph_batch)
+    affordable = least.max_running + int(server.free_bytes * _GRAPH_SHARE) // (GRAPH_MIB << 20)
+    rows = max(min(math.ceil(least.max_running * growth), affordable), server.graph_batch)
     return min(rows, DEFAULT_MAX_RUNNING, MAX_TABLE_ENTRIES // least.max_len)
 
 

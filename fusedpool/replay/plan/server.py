@@ -15,6 +15,7 @@ from fusedpool.replay.plan.gpus import GB, Gpu
 DRIVER_BYTES = 3 * GB // 2  # taken by the CUDA context and NCCL before SGLang measures the free memory
 EFFICIENCY = 0.5  # the share of a data sheet's bandwidth and FLOPS that the clock counts on
 DECODE_BATCH = 16  # the requests whose experts the clock's step reads
+GRAPH_MIB = 2  # that SGLang keeps for CUDA graphs, for each request of the largest batch
 
 _MIB = 1 << 20
 _IMAGE_CACHE_BYTES = 100 * _MIB
@@ -109,7 +110,7 @@ class Server:
         if self.mem_fraction_static:
             return self.mem_fraction_static
         latent = isinstance(self.model.attention, LatentAttention)
-        graphs = 2 * self.graph_batch + (1536 if latent else 8 * _prefill_graphs(self.chunk_tokens))
+        graphs = GRAPH_MIB * self.graph_batch + (1536 if latent else 8 * _prefill_graphs(self.chunk_tokens))
         kept = 512 + 1.5 * max(self.chunk_tokens, 2048) + 128 * self.tp + graphs
         if self.gpu.mib > 60 * 1024:
             kept = max(kept, 10 * 1024)
