@@ -39,7 +39,7 @@ def test_the_soak_notices_a_free_that_is_dropped(monkeypatch):
             id="past 64 blocks",
         ),
         pytest.param("reclaim.h", "tail = control.start;", "tail = pool.pages.counters->tail;", id="between blocks"),
-        pytest.param("reclaim.h", "return;\n    }\n    barrier();", "return;\n    }", id="between lanes"),
+        pytest.param("reclaim.h", "claim(tile, items);\n      barrier();", "claim(tile, items);", id="between lanes"),
     ],
 )
 def test_the_soak_notices_a_bug_in_the_parallel_path(header, sound, broken, plant_in_kernels):

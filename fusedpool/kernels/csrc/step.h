@@ -5,7 +5,8 @@
 
 namespace fusedpool {
 
-FP_FN void step(const RowsCall& call, i64 evict_stamp, i64 decode_stamp, Lengths lengths, const Table& table,
+// `table` comes by value: by reference, hipRTC gives this kernel scratch memory on gfx942.
+FP_FN void step(const RowsCall& call, i64 evict_stamp, i64 decode_stamp, Lengths lengths, Table table,
                 const Batch& released, const Batch& evicted, const Batch& decoded, i64* out, i64* window_out) {
   for (i64 r = thread_index(); r < lengths.num_rows; r += kThreads) {
     lengths.grown[r] = lengths.old[r] + 1;
