@@ -97,7 +97,9 @@ def test_weights_that_no_number_of_the_gpus_hold_are_refused_with_what_would(com
 
 
 def test_room_for_more_running_requests_never_crowds_out_the_pools(report):
-    plan = report("llama-3-8b", "--gpu H100 --weights-gb 64 --fit", "replay --burst 40x4x2 --max-wait 0")["plan"]
+    plan = report("llama-3-8b", "--gpu H100 --weights-gb 64 --page-size 1 --fit", "replay --burst 40x4x2 --max-wait 0")[
+        "plan"
+    ]
     assert plan["fits"] and plan["best_split"]["total_gb"] > 0.7
 
 
