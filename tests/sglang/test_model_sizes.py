@@ -1,7 +1,8 @@
-"""A plan's bytes and flags, against SGLang's own argument and pool code. It is told that it has a GPU; none runs."""
+"""A plan's bytes and flags, against SGLang's own argument and pool code, told of a GPU, and its CPU engine."""
 
 import json
 import logging
+import re
 from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
@@ -26,6 +27,8 @@ from fusedpool.replay.models.weights import read_weights
 from fusedpool.replay.plan.gpus import GB, find_gpu
 from fusedpool.replay.plan.server import DRIVER_BYTES, Server
 from tests.replay.model_configs import DEEPSEEK_V3, NEMOTRON_3_NANO, PUBLISHED, QWEN3_NEXT_80B, save
+from tests.sglang.engines import model_path, running_engine
+from tests.sglang.forked import run_forked
 
 pytestmark = pytest.mark.sglang
 
@@ -251,3 +254,35 @@ def test_the_flags_change_the_back_end_just_where_the_default_drops_the_window_p
     if server.loses_window_pool:
         with sglang(tmp_path, server.gpu, server.flags({})) as sizer:
             assert sizer.is_hybrid_swa
+
+
+def allocated(model, flags):
+    """Call in a forked process. By pool of a started engine: its size, and the bytes that its tensors give a unit."""
+
+    def measure(scheduler):
+        cache = scheduler.token_to_kv_pool_allocator.get_kvcache()
+        sides = {"full": getattr(cache, "full_kv_pool", cache), "window": getattr(cache, "swa_kv_pool", None)}
+        pools = {
+            name: [side.size, sum(part.nbytes for part in side.k_buffer + side.v_buffer) / (side.size + side.page_size)]
+            for name, side in sides.items()
+            if side
+        }
+        if states := getattr(scheduler.req_to_token_pool, "mamba_pool", None):
+            parts = [*states.mamba_cache.conv, states.mamba_cache.temporal]
+            pools["state"] = [states.size, sum(part.nbytes for part in parts) / (states.size + 1)]
+        return pools
+
+    pairs = re.findall(r"--(\S+) (\S+)", flags)
+    server = {name.replace("-", "_"): value if value[0].isalpha() else json.loads(value) for name, value in pairs}
+    with running_engine(model, server | {"dtype": "bfloat16"}, measure) as (_, reports):
+        return reports()
+
+
+@pytest.mark.parametrize("model", ["dense", "swa", "gdn"])
+def test_an_engine_started_with_the_flags_allocates_the_planned_bytes(capsys, model):
+    pytest.importorskip("sgl_cpu_shim", reason="an engine runs on CPU only under the test shim")
+    words = "replay --burst 6x150x8 --fit --max-wait 0.3 --json --model-config"
+    assert main([*words.split(), model_path(model)]) == 0
+    plan = json.loads(capsys.readouterr().out)["plan"]
+    pools, _ = run_forked(allocated, model, plan["pools"]["sglang_flags"], env={"SGLANG_MAMBA_CONV_DTYPE": "bfloat16"})
+    assert pools == [{name: [size, plan["unit_bytes"][name]] for name, size in plan["pools"]["sizes"].items()}]
