@@ -53,8 +53,9 @@ class Admission:
         self._scheduler, cache = scheduler, scheduler.tree_cache
         self._shares = cache.supports_prefix_sharing()
         ((_, window),) = cache.window_lengths()
-        kept = retained_window_tokens(window, cache.page_size, supports_prefix_sharing=self._shares)
-        kept += get_schedule().launches_before_result  # With overlap, eviction goes by a length that is a step old.
+        self._retained = retained_window_tokens(window, cache.page_size, supports_prefix_sharing=self._shares)
+        # With overlap, eviction goes by a length that is a step old.
+        kept = self._retained + get_schedule().launches_before_result
         self._reserve = DecodeReserve(cache.page_size, kept, get_decode_ahead())
         self.reserve_tokens = 0  # for the running requests, at the last look
         self._refused: tuple[str, int, int] | None = None
@@ -98,7 +99,7 @@ class Admission:
         start, length, locked = max(kv.get_evicted_seqlen(WINDOW), kv.cache_protected_len), kv.kv_committed_len, 0
         if self._shares and not (req.lock and req.lock.swa_released):
             locked = length - req.decode_batch_idx
-            start -= min(max(kv.cache_protected_len - req.cached_tokens, 0), self._reserve.kept_tokens)
+            start -= min(max(kv.cache_protected_len - req.cached_tokens, 0), self._retained)
         left = len(req.origin_input_ids) + sampling.max_new_tokens - 1 - length
         return Growing(start, kv.kv_allocated_len, length, locked, written, left, sampling.ignore_eos)
 
