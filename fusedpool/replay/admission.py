@@ -112,7 +112,11 @@ class Budget:
         config, page = self._config, self._page
         full, window = self._left(new.extra)
         charge = (self._pages(new.rest) if config.unified else new.rest) + self._output(new) + page
-        if new.turn.ignores_eos and not config.unified:
+        if config.unified:
+            # SGLang's buffer is some pages and one request's slots, so it ends short of this pool's last page.
+            lacking = -(config.slots_per_row * config.slot_tokens) % page
+            fits = self._pages(math.ceil(charge + self._promised)) <= full - lacking
+        elif new.turn.ignores_eos:
             fits = self._outputs_fit(new, full)
         else:
             fits = charge < full - self._promised
@@ -199,9 +203,10 @@ class Budget:
     def _growing(self) -> Ints:
         running = self._running
         lens, locks = running.lens, running.locked > 0
-        lock = np.minimum(running.prefill_lens // self._page * self._page, self._config.kept_tokens + 1)
+        lock = np.minimum(running.prefill_lens // self._page * self._page, self._config.kept_tokens)
         starts = np.maximum(running.evicted + running.locked - lock * locks, 0)
-        starts = np.where(lens > running.prefill_lens, starts, running.evicted)
+        cached = (lens > running.prefill_lens) | (running.evicted + running.locked >= lens // self._page * self._page)
+        starts = np.where(cached, starts, running.evicted)
         written, left = lens - running.prompt_lens, running.cap_lens - 1 - lens
         return np.stack([starts, lens, lens, running.prefill_lens * locks, written, left, running.ignore_eos], axis=1)
 

@@ -226,7 +226,7 @@ class Scheduler:
         config, memory = self._config, self._memory
         if config.windowed:
             memory.evict(batch, windows.evictable(config, batch) * (batch.lens <= batch.prefill_lens + 1))
-        if config.unified:
+        if config.unified and config.windowed:  # Without a window, it takes none until the request ends.
             grid = math.lcm(_CHECKPOINT_GRID, config.page_size)
             for row in batch.rows[np.minimum(batch.lens, batch.prefill_lens) >= grid].tolist():
                 while not memory.lock_checkpoint(row) and self.cache.evict("unified"):

@@ -25,14 +25,16 @@ def lock_prompts(config: Config, chunk: Batch, starts: Ints) -> None:
 def evictable(config: Config, batch: Batch) -> Ints:
     """The token up to which each request can give up its window pages."""
     page = config.page_size
-    own = np.maximum(np.minimum(batch.lens, batch.prefill_lens), batch.lens - config.kept_tokens) // page * page
+    # Decode evicts by a length that is a step old.
+    own = np.maximum(np.minimum(batch.lens, batch.prefill_lens), batch.lens - 1 - config.kept_tokens) // page * page
     ends: Ints = np.minimum(own - batch.locked, batch.lens - config.window)
     return ends
 
 
 def due(config: Config, batch: Batch) -> Ints | None:
     """`evictable`, for the decoding requests that are a whole interval past their window. None if there are none."""
-    late = batch.lens - batch.evicted - batch.locked >= config.window + config.eviction_interval
+    late = batch.lens - batch.evicted - batch.locked > config.window + config.eviction_interval
+    late &= batch.lens > batch.prefill_lens  # Until its first decode, a request's prefill may still be running.
     return evictable(config, batch) * late if late.any() else None
 
 

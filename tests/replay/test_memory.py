@@ -28,10 +28,11 @@ def test_a_unified_pool_has_the_memory_of_the_static_ones_and_lends_it_across_ki
     assert unified.peak_usage == {"unified": 17 * (16 + 2 * 100) / 4000}
 
 
-def test_a_unified_pool_is_charged_for_the_checkpoint_of_a_running_prompt():
-    sizes = {"model": "mamba", "unified": True, "full_tokens": 400, "state_slots": 4, "state_tokens": 100}
-    short, long = (replay(burst(f"1x{prompt}x{70 - prompt}"), **sizes) for prompt in (63, 64))
-    assert [round(report.peak_usage["unified"] * 800) for report in (short, long)] == [80 + 200, 80 + 300]
+@pytest.mark.parametrize(("model", "held"), [("mamba", [80 + 200, 80 + 200]), ("mamba-swa", [160 + 200, 160 + 300])])
+def test_a_unified_pool_is_charged_for_a_running_prompts_checkpoint_only_beside_a_window(model, held):
+    sizes = {"unified": True, "full_tokens": 400, "window_tokens": 0, "state_slots": 4, "state_tokens": 100}
+    reports = (replay(burst(f"1x{prompt}x{70 - prompt}"), model=model, **sizes) for prompt in (63, 64))
+    assert [round(report.peak_usage["unified"] * 800) for report in reports] == held
 
 
 def test_a_state_slot_with_two_owners_fails_verify(monkeypatch):

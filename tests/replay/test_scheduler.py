@@ -153,7 +153,12 @@ def test_a_chunk_gives_up_its_window_pages_at_once_and_the_last_a_step_later():
 
 
 def test_a_decoding_request_keeps_its_prompts_window_and_evicts_its_own_every_128_tokens():
-    assert window_tokens_held("1x15x200", 133, window=2)[-4:] == [2 + 129, 2 + 130, 2 + 3, 2 + 4]
+    assert window_tokens_held("1x15x200", 134, window=2)[-4:] == [2 + 130, 2 + 131, 2 + 4, 2 + 5]
+
+
+def test_a_prompt_far_past_its_window_still_holds_it_all_in_its_first_decode():
+    report = replay(burst("1x500x9"), model="swa", page_size=1, window=2, window_tokens=1000)
+    assert report.peak_usage["window"] == 501 / 1000
 
 
 def test_a_prompt_far_longer_than_the_window_pool_is_served():

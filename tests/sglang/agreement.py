@@ -60,6 +60,7 @@ def draw(seed):
         policy=rng.choice(["lazy", "lazy", "eager"]),
         state_tokens=_STATE_TOKENS,
         chunk_tokens=rng.choice([256, 1024, 8192]),
+        decode_reserve=kind != "window" or seed // 12 % 3 < 2,  # off in every third dozen
         **PASSES,
     )
     trace = Trace(f"seed {seed}", arrivals, prompts, outputs, caps=caps)

@@ -29,3 +29,11 @@ def test_a_prompt_far_longer_than_its_fitted_window_pool_is_served_in_as_many_pa
     sizes = fit_sizes(trace, config, None).sizes
     replayed, real = compare(trace, config, sizes)
     assert replayed == real and sizes.capacities["window"] <= 256
+
+
+@pytest.mark.parametrize("reserve", [True, False])
+def test_long_prompts_whose_windows_slide_together_are_retracted_only_without_the_reserve(reserve):
+    shape = {"model": "swa", "window": 32, "page_size": 64, "chunk_tokens": 1024, "window_tokens": 4096}
+    trace, config = burst("24x512x150"), Config(decode_reserve=reserve, **shape, **PASSES)
+    replayed, real = compare(trace, config, choose_sizes(trace, config))
+    assert replayed == real and bool(real.retractions) != reserve
