@@ -11,7 +11,7 @@ KERNEL_TOOLS := $(if $(GPU),,$(if $(filter Linux,$(shell uname)),triton==3.9.0 c
 CPP := $(shell find fusedpool -name "*.h" -o -name "*.cpp") fusedpool/kernels/ops.py setup.py
 TRITONS := 3.7.0 3.8.0
 TRITON_SAMPLE := tests/runtime/test_volatile.py -k "free_segments or track"
-BURST := --burst 256x4096x3072 --model swa --window 128 --page-size 256 --full-tokens 2000128 --window-tokens 230400
+BURST := --burst 256x4096x3072 --model swa --window 128 --page-size 256 --full-tokens 2000128 --window-tokens 102400
 
 .PHONY: help run test test-all test-slow test-triton-3.6 test-tritons test-stack test-sglang test-install grid agreement fingerprints soak tools lint format gpu-check bench bench-sglang
 

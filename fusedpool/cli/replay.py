@@ -184,7 +184,7 @@ def replay(
       fusedpool replay trace.jsonl --model mamba-swa --policy lazy --unified
       fusedpool replay trace.csv --model swa --fit --max-wait 5
       fusedpool replay --burst 256x4096x3072 --model swa --window 128 \\
-          --page-size 256 --full-tokens 2000128 --window-tokens 230400
+          --page-size 256 --full-tokens 2000128 --window-tokens 102400
     """
     given = {
         name for name in context.params if (source := context.get_parameter_source(name)) and source.name != "DEFAULT"
