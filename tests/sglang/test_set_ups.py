@@ -117,6 +117,8 @@ def on_the_first_rank(*steps):
 @pytest.mark.parametrize("name", ["all-window", "v4", "v4 ring", "STANDALONE", "EAGLE", "dp attention"])
 def test_double_frees_and_a_padded_step_give_no_wrong_token(name, run):
     script, options = TIGHT[name]
+    if options is DRAFTS_TIGHT:  # Smaller still, or the prefix cache would never have to evict.
+        options = {**options, "max_total_tokens": 44, "context_length": 40}
     free_twice = partial(plants.slide_twice if name == "all-window" else plants.evict_twice, 1, every=True)
     bugs = partial(on_the_first_rank, free_twice, plants.pad_a_decode_that_takes_a_page)
     served = run(script, prepare=[add_scripts, bugs], faulty=True, **options)
