@@ -19,22 +19,31 @@ from tests.rig.targets import Rig, Target
 pytestmark = pytest.mark.slow
 
 BUILDS = list(dict.fromkeys(build for variant in VARIANTS for op in OPERATIONS for build in builds(variant, op)))
-# For the shapes that are no default. Each sample launches every kernel that it can.
-SPREAD_SAMPLE = ["window-1", "unified-large", "ordered", "bands", "markers"]
-SINGLE_SAMPLE = ["window-16", "long-rows", "lazy", "repeated-rows", "long-frees", "ordered", "bands", "markers"]
-
-
-def grids_for(build):
-    """The scenarios to run on each number of blocks. A spread launch costs three times as much here."""
-    if build == Setting(build.variant):
-        return {1: SCENARIOS, 3: SCENARIOS, 0: ["long-rows"]}  # 0 takes as many as the product would.
-    # The blocks' counts take more than one tile to sum only where there are more blocks than lanes.
-    return {1: SINGLE_SAMPLE, 3: SPREAD_SAMPLE} | ({70: ["ordered"]} if build.block == 64 else {})
+# Scenarios by the number of blocks, where 0 is as many as the product would take. Each block adds to the cost.
+EVERY_SHAPE = {
+    1: ["window-16", "long-rows", "lazy", "repeated-rows", "long-frees", "ordered", "bands", "markers"],
+    2: ["window-1", "unified-large", "ordered", "bands", "markers"],
+}
+DEFAULT_SHAPE = {
+    1: [scenario for scenario in SCENARIOS if scenario not in EVERY_SHAPE[1]],
+    3: ["window-16", "page-3", "lazy", "unified-window", "repeated-rows", "long-frees"],
+    0: ["long-rows"],
+}
 
 
 def run(rig, scenario):
     print(f"{scenario} on {rig.target}")
     SCENARIOS[scenario](rig, random.Random(f"{scenario} {rig.target}"), rig.target.build.block)
+
+
+def launches_of(build, grids):
+    """Run the scenarios, and return each operation with whether it was spread."""
+    launched = set()
+    for blocks, scenarios in grids.items():
+        for seed, scenario in enumerate(scenarios):
+            run(rig := Rig(Target("ptx", blocks, build=build), seed), scenario)
+            launched |= {(launch.operation, launch.blocks > 1) for launch in rig.runner.log}
+    return launched
 
 
 def on(builds):
@@ -46,11 +55,8 @@ def on(builds):
 
 @pytest.mark.parametrize("build", on(BUILDS))
 def test_every_kernel_that_the_tuner_may_choose_matches_the_reference_with_no_race(build):
-    launched = set()
-    for blocks, scenarios in grids_for(build).items():
-        for seed, scenario in enumerate(scenarios):
-            run(rig := Rig(Target("ptx", blocks, build=build), seed), scenario)
-            launched |= {(launch.operation, launch.blocks > 1) for launch in rig.runner.log}
+    # The blocks' counts take more than one tile to sum only where there are more blocks than lanes.
+    launched = launches_of(build, EVERY_SHAPE | ({70: ["ordered"]} if build.block == 64 else {}))
     choices = {
         (name, each.spread and op.phases != NEVER_SPREAD)
         for name, op in OPERATIONS.items()
@@ -58,6 +64,11 @@ def test_every_kernel_that_the_tuner_may_choose_matches_the_reference_with_no_ra
         if each.build == build
     }
     assert choices and choices - launched == set()
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_default_kernels_do_so_on_more_pools_and_grids(variant):
+    assert {("step", False), ("acquire", True), ("release", True)} <= launches_of(Setting(variant), DEFAULT_SHAPE)
 
 
 def without(line, text):
