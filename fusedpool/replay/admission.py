@@ -76,16 +76,20 @@ class Admission:
 
 
 class Budget:
-    """One admission pass. `resume` and `admit` give the tokens that a request prefills now, or None if it must wait."""
+    """One admission pass. `resume` and `admit` give the tokens that a request prefills now, or None if it must wait.
 
-    def __init__(self, admission: Admission, running: Batch, step: int) -> None:
+    The scheduler has read the newest token of the first `num_read` running requests. The rest are in a forward pass.
+    """
+
+    def __init__(self, admission: Admission, running: Batch, step: int, num_read: int) -> None:
         self._admission, self._running, self._step = admission, running, step
         self._config = config = admission.config
         self._page = config.page_size
         self.room = config.prefill_tokens
         self.admitted: list[tuple[Candidate, int]] = []
         self.taken = Room()  # by those, in this step; a page each beyond their chunks is only `_promised`
-        expected = np.minimum(running.cap_lens - running.lens, _MOST_CHARGED) * config.output_ratio
+        self._seen_lens = running.lens + (np.arange(len(running)) < num_read)
+        expected = np.minimum(running.cap_lens - self._seen_lens, _MOST_CHARGED) * config.output_ratio
         known = float(expected @ running.ignore_eos)
         self._guessed = (float(expected.sum()) - known) * admission.share  # the output of those that may stop early
         self._promised = known + self._guessed  # of the full pool, beyond `taken`
@@ -156,12 +160,13 @@ class Budget:
         full -= self._pages(new.rest) + page + sum(page + self._pages(c.rest - count) for c, count in self.admitted)
         joining = [candidate for candidate, _ in self.admitted if candidate.turn.ignores_eos] + [new]
         known = running.ignore_eos > 0
-        left = (running.cap_lens - running.lens)[known]
+        left = (running.cap_lens - self._seen_lens)[known]
         left = np.append(left, [other.turn.cap_len - other.turn.prefill_len for other in joining])
         ratio = self._config.output_ratio
         if self._guessed + int(left.sum() + len(left)) * ratio < full:
             return True
-        held = np.append((running.lens - running.starts)[known], [c.turn.prefill_len - c.held.start for c in joining])
+        held = (self._seen_lens - running.starts)[known]
+        held = np.append(held, [other.turn.prefill_len - other.held.start for other in joining])
         order = np.argsort(left, kind="stable")
         left, held = left[order], (held * (left > 0))[order]
         stages = (left + 1) * np.arange(len(left), 0, -1) * (left > 0) - (held.cumsum() - held)
@@ -177,7 +182,8 @@ class Budget:
         return min(self.room, max(int(left - self._window_charge(0, self._asked(new))), 0) // self._page * self._page)
 
     def _window_charge(self, chunk: int, total: int) -> int:
-        return max(chunk - self._config.window, 0) + min(total, self._config.window) + self._page
+        behind = self._config.window - 1  # SGLang's window leaves out the token that attends.
+        return max(chunk - behind, 0) + min(total, behind) + self._page
 
     def _leaves_reserve(self, new: Candidate, left: float) -> bool:
         admission, running, config = self._admission, self._running, self._config
@@ -207,7 +213,7 @@ class Budget:
         starts = np.maximum(running.evicted + running.locked - lock * locks, 0)
         cached = (lens > running.prefill_lens) | (running.evicted + running.locked >= lens // self._page * self._page)
         starts = np.where(cached, starts, running.evicted)
-        written, left = lens - running.prompt_lens, running.cap_lens - 1 - lens
+        written, left = self._seen_lens - running.prompt_lens, running.cap_lens - 1 - lens
         return np.stack([starts, lens, lens, running.prefill_lens * locks, written, left, running.ignore_eos], axis=1)
 
     def _starting(self, new: Candidate) -> Growing:

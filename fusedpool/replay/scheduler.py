@@ -43,6 +43,7 @@ class Scheduler:
         self._uncached: set[int] = set()
         self._full = False  # After a refusal, SGLang admits nobody until a request leaves, but for window models.
         self._just_prefilled = False
+        self._num_started = 0  # by the last prefill
         self._first_busy = 0
         self.running = self._chunked = self._nobody = Batch.of([])  # `_chunked` is the one that is half prefilled.
         self.now = 0.0
@@ -110,7 +111,8 @@ class Scheduler:
         if not self._chunked and (self._full or not waiting or (self.running and not self._has_row(waiting.head))):
             return None
         self._memory.flush()
-        budget = Budget(self._admission, self.running, self._record.steps)
+        num_read = (len(self.running) - self._num_started) * self._just_prefilled
+        budget = Budget(self._admission, self.running, self._record.steps, num_read)
         if self._chunked and not self._resume(budget):
             return None
         self._admit(budget)
@@ -135,6 +137,7 @@ class Scheduler:
         if chunk.lens[-1] < chunk.prefill_lens[-1]:
             chunk, self._chunked, self._full = chunk[:-1], chunk[-1:], False
         self.running += chunk
+        self._num_started = len(chunk)
         return int(counts.sum())
 
     def _resume(self, budget: Budget) -> bool:

@@ -18,6 +18,12 @@ def test_passes_peak_running_and_retractions_agree(seed):
     assert not disagreements(replayed, real), (replayed, real)
 
 
+@pytest.mark.parametrize("seed", [1021, 1141], ids=["a token read after a prefill", "a window less a token"])
+def test_admission_agrees_where_one_token_decides(seed):
+    replayed, real = compare(*draw(seed))
+    assert replayed == real
+
+
 def test_requests_that_ask_for_far_more_than_they_write_run_as_few_at_once():
     trace, config = burst("40x100x14"), Config(max_new_tokens=380, full_tokens=2176, **PASSES)
     replayed, real = compare(trace, config, choose_sizes(trace, config))
