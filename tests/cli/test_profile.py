@@ -19,7 +19,7 @@ from tests.rig.tools import ROOT, package
 
 AWKWARD = ["two words", "$(touch hit); `touch hit` > hit", "--json", "*"]
 REPLAYED = {
-    *("extend", "step", "release", "translate", "fill_slots", "count_mismatches", "fits", "tick"),
+    *("extend", "step", "release", "translate", "fill_slots", "count_mismatches", "tick"),
     *("acquire", "track", "commit", "release_states", "settle", "audit"),
 }
 

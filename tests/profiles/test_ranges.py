@@ -12,6 +12,7 @@ from fusedpool import PagePool, Sessions, profile_ranges
 from fusedpool.kernels.ops import OPERATIONS
 from fusedpool.profiles import ranges, sinks
 from fusedpool.profiles.files import summarize_paths
+from fusedpool.profiles.readers.document import load_document
 from fusedpool.profiles.readers.kineto import read_kineto
 from fusedpool.profiles.timeline import label
 from tests.profiles.calls import RANGES, make_every_call
@@ -70,8 +71,9 @@ def test_the_variable_sends_every_operation_and_its_size_to_the_c_library(listen
 def test_torchs_profiler_shows_every_operation_and_its_size(tmp_path):
     with torch.autograd.profiler.profile(use_kineto=True, record_shapes=True) as profiler, profile_ranges():
         make_every_call()
-    profiler.export_chrome_trace(str(tmp_path / "trace.json"))
-    found = sorted(read_kineto(tmp_path / "trace.json").ranges, key=lambda entry: entry.start)
+    profiler.export_chrome_trace(str(path := tmp_path / "trace.json"))
+    (timeline,) = read_kineto(path, load_document(path))
+    found = sorted(timeline.ranges, key=lambda entry: entry.start)
     assert [(entry.operation, entry.size) for entry in found] == RANGES
 
 
