@@ -45,7 +45,13 @@ class Workload:
 
     def observe(self) -> list[bytes]:
         """What one call returns, and the state that it leaves."""
-        result = self.prepare()()
+        call, was_on = self.prepare(), torch.are_deterministic_algorithms_enabled()
+        # This has torch fill new tensors, whose memory would otherwise hold the last candidate's right answers.
+        torch.use_deterministic_algorithms(True)
+        try:
+            result = call()
+        finally:
+            torch.use_deterministic_algorithms(was_on)
         results = result if isinstance(result, tuple) else (result,)
         return [_bytes(r) if isinstance(r, torch.Tensor) else repr(r).encode() for r in results] + self.state()
 

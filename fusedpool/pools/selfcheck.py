@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -24,9 +25,9 @@ from fusedpool.runtime.backends import BackendChoice
 from fusedpool.runtime.device import open_device
 from fusedpool.runtime.markers import MARKER_OPERATIONS, count_mismatches, fill_slots
 
-Observation = tuple[str, object]
+Observation = tuple[Any, ...]  # an operation, all that it left, and then the tensors that held its results
 Exercise = Callable[[DeviceChoice, BackendChoice, int], Iterator[Observation]]  # The last is a number of rows.
-_PAGE = 8
+_PAGE, _STALE = 8, 113
 _GPU_ROWS, _CPU_ROWS = 700, 12  # The first is enough to take the spread path; the second suits Triton's interpreter.
 
 
@@ -45,12 +46,19 @@ def check_backend(
     """
     num_rows = _CPU_ROWS if open_device(device).torch_device.type == "cpu" else _GPU_ROWS
     left_out = {*["sort_free"] * (not ordered), *["bind", "unbind", "rebind"] * (not bands)}
-    for exercise in _exercises(set(only) - left_out):
-        runs = exercise(device, backend, num_rows), exercise("cpu", "reference", num_rows)
-        for (operation, found), (_, expected) in zip(*runs, strict=True):
-            if found != expected:
-                return f"{operation} differs from the reference"
-    return None
+    results: list[torch.Tensor] = []
+    try:
+        for exercise in _exercises(set(only) - left_out):
+            runs = exercise(device, backend, num_rows), exercise("cpu", "reference", num_rows)
+            for (operation, found, *ours), (_, expected, *theirs) in zip(*runs, strict=True):
+                results += [result for result in (*ours, *theirs) if result is not None]
+                if found != expected:
+                    return f"{operation} differs from the reference"
+        return None
+    finally:
+        # torch reuses this memory, where right answers would let the next check pass a kernel that writes nothing.
+        for result in results:
+            result.fill_(_STALE)
 
 
 backends.start_up_check = check_backend
@@ -141,7 +149,8 @@ def _sorting(device: DeviceChoice, backend: BackendChoice, num_rows: int) -> Ite
 
 
 def _seen(operation: str, pool: Pool, *results: torch.Tensor | None) -> Observation:
-    return operation, (device_state(pool), [None if result is None else result.tolist() for result in results])
+    values = [None if result is None else result.tolist() for result in results]
+    return operation, (device_state(pool), values), *results
 
 
 def _pages(whole: Pool, pool: PagePool | WindowPool, num_rows: int) -> Iterator[Observation]:

@@ -10,7 +10,7 @@ from fusedpool.autotune.buckets import make_buckets
 from fusedpool.autotune.contest import Contest
 from fusedpool.autotune.space import candidates
 from fusedpool.autotune.traffic import Traffic
-from fusedpool.autotune.workloads import forms_of, sizes_for
+from fusedpool.autotune.workloads import Workload, forms_of, sizes_for
 from fusedpool.kernels.ops import NEVER_SPREAD, OPERATIONS
 from fusedpool.runtime.backends import with_settings
 from fusedpool.runtime.device import open_device
@@ -206,3 +206,13 @@ def test_a_winner_speaks_only_for_sizes_near_its_own():
             assert setting_for(buckets, work) == (
                 narrow if size // 2 < work <= size * 2 else setting_for(defaults, work)
             )
+
+
+def test_a_candidate_that_writes_no_result_is_not_seen_to_give_the_last_ones():
+    def idle():
+        torch.arange(512)  # The next tensor of this size is likely to get its memory.
+        return torch.empty(512, dtype=torch.int64)
+
+    (seen,) = Workload(lambda: idle, list).observe()
+    assert seen == torch.full((512,), 2**63 - 1).numpy().tobytes()
+    assert not torch.are_deterministic_algorithms_enabled()

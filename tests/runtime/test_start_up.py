@@ -14,6 +14,7 @@ from fusedpool.pools.selfcheck import check_backend
 from fusedpool.pools.state import STATE_OPERATIONS
 from fusedpool.pools.window import WINDOW_OPERATIONS
 from fusedpool.runtime import backends, turns
+from fusedpool.runtime.device import Device
 from fusedpool.runtime.launcher import Launcher
 from fusedpool.runtime.markers import MARKER_OPERATIONS
 from fusedpool.tuning.settings import default_buckets
@@ -48,6 +49,25 @@ def test_the_check_of_a_set_up_loads_no_other_kernel_and_catches_each_of_its_own
     assert loaded == operations
     for idle in sorted(operations):
         assert check_backend("cpu", host_backend(set(), idle), only=operations) == f"{idle} differs from the reference"
+
+
+def test_a_kernel_that_writes_nothing_is_caught_in_the_memory_that_the_last_check_left(monkeypatch):
+    made, open_device = [], Device.__init__
+
+    def reusing(device, *args):
+        open_device(device, *args)
+        empty = device.empty
+        device.empty = lambda *args, **options: next(supply) if again else keep(empty(*args, **options))
+
+    def keep(tensor):
+        made.append(tensor)
+        return tensor
+
+    monkeypatch.setattr(Device, "__init__", reusing)
+    again, supply = False, iter(made)
+    assert check_backend("cpu", host_backend(set()), only=WINDOW_OPERATIONS) is None
+    again = True  # Each tensor is now the one that was made at the same point before.
+    assert check_backend("cpu", host_backend(set(), "translate"), only=WINDOW_OPERATIONS).startswith("translate")
 
 
 def test_operations_that_make_no_whole_pool_are_still_checked():
