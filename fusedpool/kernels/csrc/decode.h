@@ -1,6 +1,9 @@
 #pragma once
 #include "take.h"
 
+#ifdef FP_SERIAL
+#include "cpu/decode.h"
+#else
 namespace fusedpool {
 
 FP_FN void decode(const RowsCall& call, const Table& table, const Batch& batch, i64* out) {
@@ -13,3 +16,4 @@ FP_FN void decode(const RowsCall& call, const Table& table, const Batch& batch, 
 }
 
 }  // namespace fusedpool
+#endif

@@ -11,15 +11,6 @@ FP_FN void write_slots(const Pool pool, const Table table, i64 num_rows, RunOf r
   i64 index = 0, next = pool.pages.wrapped(grant.head), next_peer = pool.peers.wrapped(grant.peer_head);
   for (i64 r = 0; r < num_rows; ++r) {
     const GrowthRun run = run_of(r);
-    if (run.count == 1 && grant.granted()) {  // as in a decode
-      const i64 offset = run.start - pool.floor(run.start) * size;
-      i64 peer = !offset && run.first_peer < run.end_page ? pool.peers.at(next_peer++) : 0;
-      const i64 page = offset ? partial_page(pool, table, run, index, peer) : pool.pages.at(next++);
-      const i64 slot = out[index++] = page ? page * size + offset : 0;
-      if (kWritesTable) *pointer_to<i32>(table.cell(run.row, run.start)) = i32(slot);
-      if (peer) pool.mapping[slot] = peer * size + offset;
-      continue;
-    }
     i64 position = run.start, left = run.count;
     const auto write = [&](i64 count, auto slot_at) FP_INLINE {
       i32* cells = pointer_to<i32>(table.cell(run.row, position));
