@@ -5,8 +5,9 @@ each slot, which may be handed out before it is filled. Flush before such a tens
 """
 
 from array import array
+from collections import defaultdict
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import chain, groupby
 
 import torch
 
@@ -27,8 +28,9 @@ class Place:
 
     __slots__ = ("dropped", "entry", "ids", "index", "row", "waits")
 
-    def __init__(self, ids: torch.Tensor, index: int, *, waits: bool) -> None:
-        self.ids, self.index, self.row, self.entry = ids, index, NO_ROW, WORKING
+    def __init__(self, ids: torch.Tensor, index: int, waits: bool, row: int = NO_ROW, entry: int = WORKING) -> None:
+        self.ids, self.index = ids, index
+        self.row, self.entry = row, entry
         self.waits = waits  # for the launch that takes it
         self.dropped = False  # It was given back while it waited, so it is never taken.
 
@@ -41,7 +43,7 @@ class StateQueue:
 
     def __init__(self, pool: StatePool) -> None:
         self.pool, self.device = pool, pool._core.device
-        self._rows: dict[int, dict[int, Place]] = {}  # by row, then by entry
+        self._rows: defaultdict[int, dict[int, Place]] = defaultdict(dict)  # by row, then by entry
         self._spare = self.device.empty(0)
         self.set_aside = 0  # slots that the caller is about to take, and that count as taken meanwhile
         self._forget()
@@ -62,17 +64,21 @@ class StateQueue:
         return self.pool.available() + self._change - self.set_aside
 
     def take(self) -> Place:
-        """A slot, which the caller knows to be available. It waits for the flush."""
-        if self._out is not None and len(self._waiting) == len(self._out):
-            self.flush()
-        if self._out is None:
-            # A cache keeps views of this for as long as it likes, so many flushes share one buffer.
-            room = 4 * self.pool.max_requests
-            self._out = self._spare if len(self._spare) >= room else self.device.empty(2 * room)
-        self._waiting.append(place := self.place_type(self._out, len(self._waiting), waits=True))
-        self._change -= 1
-        self.pending = True
+        """A loose slot, which the caller knows to be available. It waits for the flush."""
+        place = self.place_type(self._promise(1), len(self._waiting), True)
+        self._waiting.append(place)
         return place
+
+    def take_into(self, entries: Sequence[tuple[int, int]]) -> list[Place]:
+        """`take` and `bind` for each empty row and entry. Their ids will lie side by side."""
+        if self._left_behind:
+            for row in sorted(self._left_behind.intersection(row for row, _ in entries)):
+                self._donate_rest(row)
+        out, rows, waiting = self._promise(len(entries)), self._rows, self._waiting
+        for index, (row, entry) in enumerate(entries, first := len(waiting)):
+            rows[row][entry] = place = self.place_type(out, index, True, row, entry)
+            waiting.append(place)
+        return waiting[first:]
 
     def track(
         self, rows: torch.Tensor, entries: bytes, taking: Sequence[tuple[int, int, int]]
@@ -92,9 +98,8 @@ class StateQueue:
         if count:
             pool._account.debit(count)
         for nth, row, entry in taking:
-            places.append(place := self.place_type(out, nth, waits=False))
-            place.row, place.entry = row, entry
-            self._rows.setdefault(row, {})[entry] = place
+            self._rows[row][entry] = place = self.place_type(out, nth, False, row, entry)
+            places.append(place)
             pool._mirror[row] ^= 1 << entry
         return out, places
 
@@ -104,7 +109,7 @@ class StateQueue:
         if row in self._left_behind:
             self._donate_rest(row)
         place.row, place.entry = row, entry
-        self._rows.setdefault(row, {})[entry] = place
+        self._rows[row][entry] = place
 
     def donate(self, place: Place) -> None:
         """Let a slot leave its row, and stay held."""
@@ -177,6 +182,18 @@ class StateQueue:
         self._forget()
         self.pool._reset(num_slots=(0, num_slots))
 
+    def _promise(self, count: int) -> torch.Tensor:
+        """Count slots as taken. Their ids will follow those of the waiting ones in the result."""
+        if self._out is not None and len(self._waiting) + count > self._out.numel():
+            self.flush()
+        if self._out is None:
+            # A cache keeps views of this for as long as it likes, so many flushes share one buffer.
+            room = 4 * self.pool.max_requests
+            self._out = self._spare if self._spare.numel() >= room else self.device.empty(2 * room)
+        self._change -= count
+        self.pending = True
+        return self._out
+
     def _leave(self, place: Place) -> tuple[int, int]:
         if place.waits:
             self.flush()
@@ -194,9 +211,11 @@ class StateQueue:
 
     def _fill(self, taker: ops.Operation, waiting: list[Place], out: int) -> None:
         pool, start = self.pool, 0
-        if count := sum(place.row != NO_ROW for place in waiting):
-            self._on_entries(taker, [(place.row, place.entry) for place in waiting], count, out)
-        for is_loose, run in groupby(place.row == NO_ROW and not place.dropped for place in waiting):
+        entries = [(place.row, place.entry) for place in waiting]
+        if count := len(entries) - [row for row, _ in entries].count(NO_ROW):
+            self._on_entries(taker, entries, count, out)
+        loose = [place.row == NO_ROW and not place.dropped for place in waiting] if count < len(waiting) else []
+        for is_loose, run in groupby(loose):
             length = len(list(run))
             if is_loose:
                 ranges.within(
@@ -209,13 +228,13 @@ class StateQueue:
             place.waits = False
 
     def _on_entries(self, op: ops.Operation, items: Sequence[tuple[int, int]], *args: int) -> None:
-        pool, packed = self.pool, array("i", [number for item in items for number in item])
+        pool, packed, mirror = self.pool, array("i", [*chain.from_iterable(items)]), self.pool._mirror
         address = self.device.upload(packed.tobytes())
         rows = pool._rows.words(), (address, 8), (address + 4, 8), len(items)
         ranges.within(op.name, items, pool._launch, op, pool._view, *rows, *args)
         for row, entry in items:
             if row != NO_ROW:
-                pool._mirror[row] ^= 1 << entry
+                mirror[row] ^= 1 << entry
 
     def _free_segments(self, tensors: list[torch.Tensor]) -> None:
         segments, _kept = plan_segments(self.device, 1, tensors)

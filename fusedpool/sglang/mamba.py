@@ -141,8 +141,7 @@ class SlotAdapter(MambaSlotAllocator):  # type: ignore[misc]
         return slots
 
     def take_into(self, row: int, entry: int) -> Place:
-        self.frees.bind(place := self.frees.take(), row, entry)
-        return place
+        return self.frees.take_into([(row, entry)])[0]
 
     def free(self, free_index: torch.Tensor | Place | list[Place], *, owned: bool = False) -> None:
         """A list is a request's ping-pong buffer, or a part of it."""
@@ -167,26 +166,32 @@ class StateAdapter(StateStorage):  # type: ignore[misc]
 
     def acquire(self, table: Any, reqs: Sequence[Any], rows: Sequence[int]) -> None:
         """One launch gives every request what it lacks, and writes both of the table's columns."""
-        slots, queue = self.slots, self.slots.frees
-        needed = sum(self.pending_request_slots(table, req) for req in reqs)
+        queue, kvs = self.slots.frees, {row: req.kv for req, row in zip(reqs, rows, strict=True)}
+        fresh = {row: kv for row, kv in kvs.items() if kv.mamba_pool_idx is None}
+        tracks = table.enable_mamba_extra_buffer
+        untracked = {row: kv for row, kv in kvs.items() if tracks and kv.mamba_ping_pong_track_buffer is None}
+        needed = len(fresh) + (len(untracked) * table.mamba_initial_tracking_slots if untracked else 0)
         if needed > queue.available():
             raise StateSlotsExhausted(
                 f"{needed} Mamba slots are needed and {queue.available()} are free; "
                 "raise --max-mamba-cache-size or --mamba-full-memory-ratio"
             )
-        fresh, loose = {}, {}
-        for req, row in zip(reqs, rows, strict=True):
-            kv, place = req.kv, getattr(req.kv.mamba_pool_idx, "place", None)
-            if not kv.holds_mamba:
-                place = slots.take_into(row, WORKING)
-                kv.mamba_pool_idx = fresh[row] = Slot.of(place.ids[place.index], place)
-                kv.mamba_needs_clear = True
-            elif place and place.waits and place.row == NO_ROW:  # It was promised when its prefix was matched.
+        loose = {}
+        for row, kv in kvs.items():
+            if (slot := kv.mamba_pool_idx) is None:
+                continue
+            place = getattr(slot, "place", None)
+            if place and place.waits and place.row == NO_ROW:  # It was promised when its prefix was matched.
                 queue.bind(place, row, WORKING)
             elif not place or place.row != row:  # A load from the host needed it at once.
-                loose[row] = kv.mamba_pool_idx
-            if table.enable_mamba_extra_buffer and kv.mamba_ping_pong_track_buffer is None:
-                self._start_tracking(table, kv, row)
+                loose[row] = kv
+        if fresh:
+            places = queue.take_into([(row, WORKING) for row in fresh])
+            views = places[0].ids[places[0].index : places[-1].index + 1].unbind()
+            for kv, view, place in zip(fresh.values(), views, places, strict=True):
+                kv.mamba_pool_idx, kv.mamba_needs_clear = Slot.of(view, place), True
+        if untracked:
+            self._start_tracking(table, untracked)
         queue.flush(ops.acquire)
         if loose:
             loose_rows, ids = self._on_device(loose)
@@ -205,24 +210,26 @@ class StateAdapter(StateStorage):  # type: ignore[misc]
 
     def alloc_ping_pong_buffer(self, table: Any, req: Any) -> bool:
         if fits := self.slots.available_size() >= table.mamba_initial_tracking_slots:
-            self._start_tracking(table, req.kv, req.kv.req_pool_idx)
+            self._start_tracking(table, {req.kv.req_pool_idx: req.kv})
         return bool(fits)
 
     def set_entry(self, kv: Any, position: int, slot: Place | None) -> None:
         kv.mamba_ping_pong_track_buffer[position] = self.empty_entry if slot is None else slot
         kv.mamba_ping_pong_empty[position] = slot is None
 
-    def _start_tracking(self, table: Any, kv: Any, row: int) -> None:
+    def _start_tracking(self, table: Any, kvs: dict[int, Any]) -> None:
+        """`kvs` are by row."""
         width, count = table.mamba_ping_pong_track_buffer_size, table.mamba_initial_tracking_slots
-        taken = [self.slots.take_into(row, PING + position) for position in range(count)]
-        kv.mamba_ping_pong_track_buffer = taken + [self.empty_entry] * (width - count)
-        kv.mamba_ping_pong_empty = [position >= count for position in range(width)]
-        kv.mamba_next_track_idx, kv.mamba_prev_track_seqlen = 0, None
-        kv.mamba_last_track_idx = 0 if table.enable_mamba_extra_buffer_lazy else width - 1
+        entries, last = range(PING, PING + count), 0 if table.enable_mamba_extra_buffer_lazy else width - 1
+        taken = self.slots.frees.take_into([(row, entry) for row in kvs for entry in entries])
+        rest, empty = [self.empty_entry] * (width - count), [position >= count for position in range(width)]
+        for first, kv in zip(range(0, len(taken), count), kvs.values(), strict=True):
+            kv.mamba_ping_pong_track_buffer, kv.mamba_ping_pong_empty = taken[first : first + count] + rest, [*empty]
+            kv.mamba_next_track_idx, kv.mamba_last_track_idx, kv.mamba_prev_track_seqlen = 0, last, None
 
-    def _on_device(self, by_row: dict[int, Any]) -> tuple[torch.Tensor, torch.Tensor]:
-        rows = self.slots.frees.device.to_tensor(array("q", by_row).tobytes(), torch.int64)
-        return rows, torch.stack(list(by_row.values()))
+    def _on_device(self, kvs: dict[int, Any]) -> tuple[torch.Tensor, torch.Tensor]:
+        rows = self.slots.frees.device.to_tensor(array("q", kvs).tobytes(), torch.int64)
+        return rows, torch.stack([kv.mamba_pool_idx for kv in kvs.values()])
 
 
 def _slots_of(cache: Any) -> SlotAdapter | None:
