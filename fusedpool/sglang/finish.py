@@ -19,7 +19,7 @@ _TOP_PRIORITY = (1 << 63) - 1
 class Finisher:
     def __init__(self, cache: Any) -> None:
         self._cache, self._parts, self._page_size = cache, cache._components_tuple, cache.page_size
-        self._table, self._bigrams = cache.req_to_token_pool.req_to_token, cache.tree_core.is_eagle
+        self._rows, self._bigrams = cache.req_to_token_pool.req_to_token.unbind(), cache.tree_core.is_eagle
         self._only_pages = [part.component_type for part in self._parts] == [BASE_COMPONENT_TYPE]
         self._by_recency = get_memory().radix_eviction_policy == "lru"
 
@@ -50,9 +50,9 @@ class Finisher:
             kept = part.floor_cache_len(kept)
         result = None
         if kept > 0:
-            params.key = self._key(req, tokens[:kept])
+            params.key = self._key(req, tokens, kept)
             kept = len(params.key)
-            params.value = self._table[kv.req_pool_idx, :kept].to(torch.int64, copy=True)
+            params.value = self._rows[kv.req_pool_idx][:kept].to(torch.int64, copy=True)
             result = self._cache.insert(params)
             kv.record_insert(kept)
             kv.protect_prefix(kept)
@@ -68,12 +68,16 @@ class Finisher:
         size = self._page_size
         if self._by_recency and (len(req.origin_input_ids) - self._bigrams) // size * size == params.prev_prefix_len:
             return  # Its prefill has ended a node there, and priorities play no part.
-        key = self._key(req, req.origin_input_ids)
+        key = self._key(req, req.origin_input_ids, len(req.origin_input_ids))
         if 0 < (length := len(key)) < kept:
             params.key, params.value = key, params.value[:length]
             params.prev_prefix_len = params.inserted_len = length
             params.priority = min(params.priority + 1, _TOP_PRIORITY)
             self._cache.insert(params)
 
-    def _key(self, req: Any, tokens: Any) -> Any:
-        return RadixKey.from_req(req, tokens, is_bigram=self._bigrams).page_aligned(self._page_size)
+    def _key(self, req: Any, tokens: Any, length: int) -> Any:
+        """The whole pages of the first `length` tokens."""
+        size, bigrams = self._page_size, self._bigrams
+        if req.cache_salt or length <= size:  # A salt may rewrite the tokens, so they are cut afterwards.
+            return RadixKey.from_req(req, tokens[:length], is_bigram=bigrams).page_aligned(size)
+        return RadixKey.from_req(req, tokens[: (length - bigrams) // size * size + bigrams], is_bigram=bigrams)

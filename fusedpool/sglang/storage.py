@@ -95,7 +95,7 @@ class BatchingStorage(StaticKVStorage):  # type: ignore[misc]
 
     def window_ids(self, sub_pool: str, owner_ids: torch.Tensor) -> Any:
         # The tree asks at every insert, and only about live peers, which no queued free can change.
-        return self._allocator.get_kvcache().translate_loc_from_full_to_swa(owner_ids)
+        return self._allocator.get_kvcache().full_to_swa_index_mapping.index_select(0, owner_ids)
 
     def advance(
         self,

@@ -82,3 +82,14 @@ def test_a_finish_neither_joins_the_cached_path_nor_writes_the_row():
         req = server.start([1] * 8, [2] * 8)
         costs.append(server.parts.cost(lambda server=server, req=req: server.finish(req)).launches)
     assert costs[1] == costs[0] - 2
+
+
+@pytest.mark.parametrize("bigrams", [False, True], ids=["tokens", "bigrams"])
+@pytest.mark.parametrize("page_size", [1, 4])
+def test_a_key_has_the_pages_that_stocks_has(page_size, bigrams):
+    finisher = Finisher(Server(page_size, None, ours=False).cache)
+    finisher._bigrams = bigrams  # as under EAGLE
+    req = Req("", "", tokens := array("q", range(1, 15)), SamplingParams())
+    for length in range(1, len(tokens) + 1):
+        stocks = RadixKey.from_req(req, tokens[:length], is_bigram=bigrams).page_aligned(page_size)
+        assert finisher._key(req, tokens, length).raw_token_ids() == stocks.raw_token_ids()
