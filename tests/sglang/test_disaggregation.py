@@ -12,7 +12,15 @@ from fusedpool.sglang.transfer_recovery import LOST
 from tests.sglang import plants
 from tests.sglang.parts import Parts
 from tests.sglang.runs import LAZY, TWO_RANKS
-from tests.sglang.worker_probes import costs, land_late, pad_a_prefill, pad_arrivals, publish_later, read_at_once
+from tests.sglang.worker_probes import (
+    costs,
+    keep_waves_whole,
+    land_late,
+    pad_a_prefill,
+    pad_arrivals,
+    publish_later,
+    read_at_once,
+)
 from tests.sglang.workers import ROLES, count_runs, serve
 
 pytestmark = pytest.mark.sglang
@@ -76,7 +84,7 @@ def test_launches_do_not_grow_with_the_batch_and_are_never_more_than_stocks(mode
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_requests_that_a_double_free_padded_go_on_where_their_kv_is_still_good(ranks):
     bugs = {
-        "prefill": [partial(plants.evict_twice, 2)],
+        "prefill": [keep_waves_whole, partial(plants.evict_twice, 2)],
         "decode": [partial(plants.release_twice, 2), partial(plants.pad_a_decode, 5)],
     }
     options = {
@@ -101,14 +109,14 @@ def test_requests_whose_kv_was_sent_to_padding_are_aborted_and_the_next_are_serv
 
 @pytest.mark.parametrize("options", [{}, IN_TURN], ids=["overlap", "in turn"])
 def test_a_padded_chunk_aborts_only_requests_of_which_something_was_sent(options):
-    bugs = {"prefill": [partial(pad_a_prefill, 2)]}
+    bugs = {"prefill": [keep_waves_whole, partial(pad_a_prefill, 2)]}
     run = serve("swa", ("turns",), page_size=4, chunked_prefill_size=128, prepare=bugs, faulty=["prefill"], **options)
     resumed, resets = figures(run.prefill)
     assert resumed and resets == 1 and 1 <= len(run.errors) <= 2 and only_lost(run)
 
 
 def test_a_mamba_request_is_aborted_after_a_padded_step_has_advanced_its_state():
-    bugs = {"prefill": [partial(pad_a_prefill, 1)], "decode": [partial(plants.pad_a_decode, 3)]}
+    bugs = {"prefill": [keep_waves_whole, partial(pad_a_prefill, 1)], "decode": [partial(plants.pad_a_decode, 3)]}
     run = serve("gdn", ("alike", 2, 14, 8), ("alike", 1, 14, 4), prepare=bugs, faulty=ROLES, **MAMBA)
     assert len(run.errors) == 2 and only_lost(run) and figures(run.prefill)[0] == 2
 

@@ -97,19 +97,29 @@ def _count_costs(role):
             watch(queues_of(scheduler.token_to_kv_pool_allocator), event, target)
         run_event_loop(scheduler)
 
-    def prefill_together(get_batch, scheduler, running_batch):
-        if scheduler.disagg_prefill_bootstrap_queue.queue:
-            return SimpleNamespace(batch_to_run=None, running_batch=running_batch)
-        return get_batch(scheduler, running_batch)
-
     def release_together(release, scheduler):
         sent = all(req.disagg_kv_sender.poll() == KVPoll.Success for req in scheduler.disagg_prefill_transfer_queue)
         return release(scheduler) if sent else []
 
     around(Order, "sort", lambda sort, order, ring: (seen["sorts"].append(ring), sort(order, ring)))
     around(Scheduler, "run_event_loop", start)
-    around(Scheduler, "get_new_batch_prefill", prefill_together)
     around(Scheduler, "process_disagg_prefill_transfer_queue", release_together)
+    keep_waves_whole()
+
+
+def keep_waves_whole():
+    """A prefill worker starts on a wave only when it has all of it, however the handshakes are timed.
+
+    What a planted bug hits depends on the batches. The decode worker must have room for the whole wave, or both wait.
+    """
+    from sglang.srt.managers.scheduler import Scheduler
+
+    def prefill_together(get_batch, scheduler, running_batch):
+        if scheduler.disagg_prefill_bootstrap_queue.queue:
+            return SimpleNamespace(batch_to_run=None, running_batch=running_batch)
+        return get_batch(scheduler, running_batch)
+
+    around(Scheduler, "get_new_batch_prefill", prefill_together)
 
 
 def publish_later():
