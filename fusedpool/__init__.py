@@ -1,7 +1,10 @@
 """KV page, sliding-window and Mamba state pools for LLM servers, on fused device kernels."""
 
+from fusedpool.admission.budget import AdmissionBudget
+from fusedpool.admission.counts import Counts, PoolShape, Request
+from fusedpool.admission.forecaster import Forecaster
+from fusedpool.admission.quote import Quote
 from fusedpool.pools import selfcheck as _selfcheck  # noqa: F401 - it vets outdated tuned tables
-from fusedpool.pools.admission import AdmissionBudget, Quote
 from fusedpool.pools.blocks import KVLayout, StateLayout
 from fusedpool.pools.faults import PoolFault
 from fusedpool.pools.leaks import Balance
@@ -21,12 +24,16 @@ __all__ = [
     "AdmissionBudget",
     "BackendError",
     "Balance",
+    "Counts",
+    "Forecaster",
     "Holding",
     "KVLayout",
     "PagePool",
     "PoolFault",
+    "PoolShape",
     "PoolStats",
     "Quote",
+    "Request",
     "RingStats",
     "Sessions",
     "StateLayout",

@@ -116,7 +116,7 @@ def survey_operations():
 
 
 def survey_json(words):
-    made_up = job.Run(passes=1, prefills=1, decoded=0, waited=1, step_ns=2, memory_ns=1, counts={}, outputs=[1])
+    made_up = job.Run(load=job.Load(passes=1, prefills=1, waited=1), step_ns=2, memory_ns=1, counts={}, outputs=[1])
     runner = contextlib.nullcontext(lambda _: dict.fromkeys(job.SIDES, made_up))
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))

@@ -28,7 +28,7 @@ def imports_of(module):
 
 
 def height(module):
-    folder = module.split(".")[1] if "." in module else "pools"  # The top of the package hands on the pools' names.
+    folder = module.split(".")[1] if "." in module else "admission"  # The top of the package hands on its names.
     return 0 if folder == "__main__" else -DRAWN.index(folder)
 
 

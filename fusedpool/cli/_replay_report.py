@@ -52,9 +52,10 @@ def _asking(trace: Trace, config: Config) -> str:
 def _print_tables(report: Report, config: Config, asking: str, chosen: str) -> None:
     settings = [report.model, f"page {report.page_size:,}"]
     if config.windowed:
-        settings += [f"window {report.window:,}", f"decode reserve {'on' if report.decode_reserve else 'off'}"]
+        settings.append(f"window {report.window:,}")
     if config.stateful:
         settings.append(config.policy)
+    settings.append(f"decode reserve {'on' if report.decode_reserve else 'off'}")
     print_lines(f"{report.printable_trace}: {', '.join(settings)}", style="bold")
     print_lines(
         f"clock: {report.step_ms:g} ms a step + {report.token_us:g} us a token", f"max_new_tokens: {asking}", ""
@@ -74,6 +75,7 @@ def _print_tables(report: Report, config: Config, asking: str, chosen: str) -> N
         ("retractions", f"{report.retractions:,}"),
         ("tokens in / out", f"{report.input_tokens:,} / {report.output_tokens:,}"),
         ("peak running / limit", f"{report.peak_running:,} / {report.max_running:,}"),
+        ("mean running", f"{report.mean_running:,.1f}"),
         ("wait p50 / p99 / max", " / ".join(f"{wait:,.2f}" for wait in report.wait_seconds.values()) + " s"),
     ]
     if report.prefix_cache:
@@ -85,6 +87,7 @@ def _print_tables(report: Report, config: Config, asking: str, chosen: str) -> N
         rows.append(("sessions closed early", f"{report.closed_sessions:,}"))
     rows += [
         ("steps", f"{report.steps:,} in {report.modelled_seconds:,.1f} modelled s"),
+        ("work, in forward passes", f"{report.work:,.0f}"),
         ("launches / host syncs", f"{report.launches:,} / {report.host_syncs:,}"),
         ("leaked pages and slots" if config.stateful else "leaked pages", f"{report.leaked:,}"),
         ("marker mismatches", f"{report.marker_mismatches:,}" if report.verified else "not checked"),

@@ -3,12 +3,13 @@
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import torch
 import typer
 
+from fusedpool.admission.outlook import TOKENS_PER_PASS
 from fusedpool.bench.runner import describe_device
 from fusedpool.bench.scheduler import runs, set_ups
 from fusedpool.bench.scheduler.compare import Comparison, Side, Spread, compare
@@ -37,6 +38,7 @@ class Options:
     set_ups: Sequence[str] = ()
     running: Sequence[int] = ()
     trace: str | None = None
+    chat: bool = False
     limit: int | None = None
     seed: int = 0
     repeats: int = REPEATS
@@ -55,6 +57,8 @@ def bench_scheduler(options: Options) -> None:
         raise InputError("give the running requests once, as a positive number: --running or --max-running-requests")
     if options.limit is not None and options.trace is None:
         raise InputError("--limit needs --trace")
+    if options.chat and options.trace is not None:
+        raise InputError("--chat and --trace each name the traffic; give one")
     traced = None
     if options.trace is not None:
         try:
@@ -65,10 +69,14 @@ def bench_scheduler(options: Options) -> None:
     chosen = [BUILT_IN[name] for name in dict.fromkeys(options.set_ups or BUILT_IN)]
     if model is not None:
         chosen = [SetUp(model, {"model_path": model})]
-    as_built = not (options.settings or options.flags or traced) and options.device.type == "cpu"
+    if traced and not options.set_ups:  # It would be dense-page-1 again.
+        chosen = [set_up for set_up in chosen if not set_up.chat]
+    elif options.chat:
+        chosen = [replace(set_up, chat=True) for set_up in chosen if options.set_ups or not set_up.chat]
+    as_built = not (options.settings or options.flags or traced or options.chat) and options.device.type == "cpu"
     jobs = []
     for set_up, running in itertools.product(chosen, options.running or [most_running or TARGET_RUNNING]):
-        requests = traced or set_ups.drawn_traffic(running, options.seed)
+        requests = traced or (set_ups.chat_traffic if set_up.chat else set_ups.drawn_traffic)(running, options.seed)
         sized = {**set_ups.sized_server(set_up, running, requests), **server}
         target = set_up.target if as_built and running >= TARGET_RUNNING else None
         jobs.append((set_up.name, Job(server=sized, configs=set_up.configs, requests=requests), target))
@@ -77,8 +85,13 @@ def bench_scheduler(options: Options) -> None:
         about = {"device": str(options.device), "hardware": hardware, "sglang": status.sglang_version()}
         print_json({**about, "seed": options.seed, "repeats": options.repeats, "rows": list(map(asdict, rows))})
         return
-    traffic = options.trace or f"prompts of about {set_ups.PROMPT_TOKENS} tokens, outputs of about {set_ups.NEW_TOKENS}"
-    _print_rows(rows, options, traffic)
+    even = f"prompts of about {set_ups.PROMPT_TOKENS} tokens, outputs of about {set_ups.NEW_TOKENS}"
+    chat = (
+        f"chat: prompts of about {set_ups.CHAT_PROMPT_TOKENS} tokens, outputs of about {set_ups.CHAT_NEW_TOKENS} "
+        f"of the {set_ups.CHAT_ASKED_TOKENS:,} asked for"
+    )
+    kinds = dict.fromkeys(chat if set_up.chat else even for set_up in chosen)
+    _print_rows(rows, options, options.trace or "; ".join(kinds))
 
 
 def bench_engine(model: str, options: Options) -> None:
@@ -140,18 +153,24 @@ def _compare_all(flag: str, jobs: Sequence[tuple[str, Job, float | None]], optio
 def _print_rows(rows: Sequence[Comparison], options: Options, traffic: str) -> None:
     print_lines(f"fusedpool beside stock SGLang {status.sglang_version()}: its scheduler, with no model", style="bold")
     print_lines(f"{options.device} ({describe_device(options.device)}), {traffic}", "")
-    header = ["", "running", "step us", "gain", "memory us", "gain", "target"]
+    header = ["", "limit", "step us", "gain", "memory us", "gain", "target"]
     print_columns([header, *map(_time_cells, rows)], "<>>>>><")
     print_lines("")
-    header = ["", "running", "passes", "retractions", "steps to first token"]
-    print_columns([header, *map(_service_cells, rows)], "<>>>>")
+    print_columns([["", "limit", "running", "occupancy", "work", "passes"], *map(_load_cells, rows)], "<>>>>>")
+    print_lines("")
+    header = ["", "limit", "steps to first token", "worst", "to last token", "retractions"]
+    print_columns([header, *map(_service_cells, rows)], "<>>>>>")
     if options.counts:
         print_lines("")
         header = ["a step, mean (most)", "steps", *WORK, "more than stock"]
         print_columns([header, *(cells for row in rows for cells in _work_cells(row))], "<>>>>><")
     runs_said = f"{options.repeats} timed run{'s' * (options.repeats > 1)}"
     print_lines("", f"Pairs are stock/ours. Figures are medians of {runs_said}, with the range of a gain in brackets.")
-    print_lines("Throughput rises only where the scheduler is the bottleneck.")
+    print_lines(
+        "Running and occupancy are means over the decodes at which somebody waited.",
+        f"Work is forward passes, and one more for each {TOKENS_PER_PASS} tokens computed; less is faster.",
+        "A faster step raises throughput only where the scheduler is the bottleneck.",
+    )
 
 
 def _label(row: Comparison) -> list[str]:
@@ -173,12 +192,21 @@ def _time_cells(row: Comparison) -> list[str]:
     return [*_label(row), step, _gain(row.step_gain), memory, _gain(row.memory_gain), target]
 
 
+def _load_cells(row: Comparison) -> list[str]:
+    def pair(figure: str, form: str) -> str:
+        values = (getattr(getattr(row, side), figure) for side in SIDES)
+        return "/".join("-" if value is None else format(value, form) for value in values)
+
+    return [*_label(row), pair("running", ",.0f"), pair("occupancy", ".0%"), _pair(row, "work"), _pair(row, "passes")]
+
+
 def _service_cells(row: Comparison) -> list[str]:
-    return [*_label(row), _pair(row, "passes"), _pair(row, "retractions"), _pair(row, "first_token_steps", ",.1f")]
+    waits = _pair(row, "first_token_steps", ",.1f"), _pair(row, "worst_first_token_steps")
+    return [*_label(row), *waits, _pair(row, "last_token_steps"), _pair(row, "retractions")]
 
 
 def _work_cells(row: Comparison) -> Iterator[list[str]]:
-    yield ["{}, {} running".format(*_label(row)), *[""] * (len(WORK) + 2)]
+    yield ["{}, limit {}".format(*_label(row)), *[""] * (len(WORK) + 2)]
     for kind in reversed(KINDS):
         sides = [side.gpu_work.get(kind) for side in (row.stock, row.ours)]
         if any(sides):

@@ -73,6 +73,10 @@ def bench(
     trace: Annotated[
         str | None, Option(metavar="FILE", help="Your own traffic, in a format that replay reads.")
     ] = None,
+    chat: Annotated[
+        bool,
+        Option("--chat", help="Chat traffic that asks for more than it writes, in a pool that is too small for it."),
+    ] = False,
     limit: Annotated[
         int | None, Option(min=1, metavar="N", help=f"Requests to take from the trace ({TRACE_REQUESTS:,}).")
     ] = None,
@@ -100,6 +104,7 @@ def bench(
         "model": model,
         "running": running,
         "trace": trace,
+        "chat": chat or None,
         "limit": limit,
         "seed": seed,
         "server-flags": server_flags,
@@ -128,6 +133,7 @@ def bench(
         set_ups=set_ups or (),
         running=running or (),
         trace=trace,
+        chat=chat,
         limit=limit,
         seed=seed or 0,
         repeats=repeats or (1 if quick else REPEATS),

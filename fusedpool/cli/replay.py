@@ -124,7 +124,7 @@ def replay(
         float, Option(min=0, max=1e9, callback=number, metavar="X", help="Pause between a session's turns.")
     ] = Config.think_ms,
     no_decode_reserve: Annotated[
-        bool, Option("--no-decode-reserve", help="Let admission take the window pages that running requests need.")
+        bool, Option("--no-decode-reserve", help="Admit as stock SGLang does, with no forecast.")
     ] = False,
     output_ratio: Annotated[
         float, Option(callback=share, metavar="X", help="Share of future output that admission sets aside.")
@@ -242,8 +242,8 @@ def replay(
     if server:
         config = replace(config, **{name: value for name, value in server.settings().items() if name not in given})
     kind = config.model
-    if not config.windowed and (window or window_tokens is not None or no_decode_reserve):
-        warn(f"--window, --window-tokens and --no-decode-reserve do nothing for --model {kind}; use swa or mamba-swa")
+    if not config.windowed and (window or window_tokens is not None):
+        warn(f"--window and --window-tokens do nothing for --model {kind}; use swa or mamba-swa")
     if not config.stateful and (state_slots or state_tokens or policy):
         warn(f"--state-slots, --state-tokens and --policy do nothing for --model {kind}; use mamba or mamba-swa")
     if max_wait is not None and not fit:
@@ -280,7 +280,7 @@ def replay(
     print_problems(report)
     if plot:
         runs = [(report, timeline)]
-        if config.windowed and no_decode_reserve:
+        if no_decode_reserve:
             runs.append(run_replay(requests, replace(config, decode_reserve=True), sizes=sizes, keep_timeline=True))
         save_plot(runs, plot)
     if report.failed:

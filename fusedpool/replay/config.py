@@ -2,10 +2,10 @@
 
 import warnings
 from dataclasses import dataclass
-from typing import TypeVar
 
 import numpy as np
 
+from fusedpool.admission.counts import whole_pages
 from fusedpool.pools.state import Policy
 from fusedpool.replay.trace import Ints, ReplayError, Trace
 from fusedpool.runtime.backends import BackendChoice
@@ -19,8 +19,6 @@ AVERAGE_REQUESTS = 128
 TRACK_TOKENS = 256  # between two checkpoints in decode; SGLang's default
 _EVICTION_INTERVAL = 128  # SGLang lets this many tokens fall out of a request's window before it frees them.
 _PROMPT_MARGIN = 6  # SGLang refuses a prompt that leaves fewer tokens of the context free.
-
-_Tokens = TypeVar("_Tokens", int, Ints)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +65,10 @@ class Config:
         return 4 if self.policy == "lazy" else 5
 
     @property
+    def slots_per_request(self) -> int:
+        return 2 if self.policy == "lazy" else 3
+
+    @property
     def slot_tokens(self) -> int:
         """What a state slot takes of a unified pool."""
         return max(self.state_tokens, self.page_size)
@@ -104,11 +106,6 @@ class Sizes:
     capacities: dict[str, int]  # by pool name: slots for "state", and otherwise whole pages' worth of tokens
     max_running: int  # the table's rows
     max_len: int  # and its width
-
-
-def whole_pages(num_tokens: _Tokens, page_size: int) -> _Tokens:
-    """`num_tokens`, rounded up to a multiple of the page size."""
-    return -(-num_tokens // page_size) * page_size
 
 
 def context_needs(trace: Trace, config: Config) -> Ints:

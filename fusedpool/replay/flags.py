@@ -2,7 +2,8 @@
 
 import math
 
-from fusedpool.replay.config import TRACK_TOKENS, Config, context_length, least_sizes, least_window, whole_pages
+from fusedpool.admission.counts import whole_pages
+from fusedpool.replay.config import TRACK_TOKENS, Config, context_length, least_sizes, least_window
 from fusedpool.replay.report import Report
 from fusedpool.replay.trace import Trace
 

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 
 from fusedpool import Holding, PoolFault, PoolStats, Sessions, WindowPool
+from fusedpool.admission.counts import whole_pages
 from fusedpool.pools.free_queue import FreeQueue
 from fusedpool.replay.batch import Batch, Turn
-from fusedpool.replay.config import Config, Sizes, running_limit, whole_pages
+from fusedpool.replay.config import Config, Sizes, running_limit
 from fusedpool.replay.markers import Markers
 from fusedpool.replay.pools import build_pools
 from fusedpool.replay.prefix import Piece, Prefix

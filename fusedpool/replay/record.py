@@ -18,13 +18,14 @@ class Record:
         self.ran_short = False  # whether memory ever held a request back
         self.cached_tokens = self.skipped_checkpoints = self.closed_sessions = 0
         self._running_seconds = self._now = 0.0
-        self.steps = self.retractions = self.peak_running = self.peak_rows = 0
+        self.steps = self.computed_tokens = self.retractions = self.peak_running = self.peak_rows = 0
         self.completed = self.input_tokens = self.output_tokens = self.rejected = 0
         self.first_rejection: str | None = None
 
-    def step(self, now: float, free: list[int], running: int, idle: int, waiting: int) -> None:
+    def step(self, now: float, num_tokens: int, free: list[int], running: int, idle: int, waiting: int) -> None:
         """Note a step that ends at `now`, before its finished requests leave. `idle` counts sessions between turns."""
         self.steps += 1
+        self.computed_tokens += num_tokens
         self._running_seconds += running * (now - self._now)
         self._now = now
         self.peak_running = max(self.peak_running, running)

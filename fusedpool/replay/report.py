@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from fusedpool.admission.outlook import TOKENS_PER_PASS
 from fusedpool.replay.config import Config, Sizes, choose_sizes, running_limit
 from fusedpool.replay.memory import Memory
 from fusedpool.replay.record import Record
@@ -45,6 +46,7 @@ class Report:
     input_tokens: int
     output_tokens: int
     steps: int
+    work: float
     retractions: int
     peak_running: int
     peak_rows: int
@@ -147,6 +149,7 @@ def run_replay(
         input_tokens=record.input_tokens,
         output_tokens=record.output_tokens,
         steps=record.steps,
+        work=round(record.steps + record.computed_tokens / TOKENS_PER_PASS, 1),
         retractions=record.retractions,
         peak_running=record.peak_running,
         peak_rows=record.peak_rows,

@@ -5,18 +5,20 @@ and idle sessions give way to it, and it is retracted at most once more, to go o
 keeps its output, so each decode brings the end closer, and each prefill between two takes memory or ends a turn.
 """
 
+import itertools
 import math
 
 import numpy as np
 
 from fusedpool import Holding
 from fusedpool.replay import windows
-from fusedpool.replay.admission import Admission, Budget, Candidate
+from fusedpool.replay.admission import Admission
 from fusedpool.replay.batch import Batch
 from fusedpool.replay.cache import PrefixCache
 from fusedpool.replay.config import TRACK_TOKENS, Config, Sizes, running_limit
 from fusedpool.replay.memory import Memory, Room
 from fusedpool.replay.record import Record
+from fusedpool.replay.stock_budget import Candidate, StockBudget
 from fusedpool.replay.trace import Ints, Trace
 from fusedpool.replay.waiting import Waiting
 
@@ -32,7 +34,9 @@ class Scheduler:
         self._trace, self._config, self._memory, self._record = trace, config, memory, record
         self._waiting = Waiting(trace, config)
         self.cache = PrefixCache(trace, config, memory)
-        self._admission = Admission(config, sizes, lambda: memory.spare(self.cache.evictable()))
+        self._admission = Admission(
+            config, sizes, lambda: memory.spare(self.cache.evictable()), self._waiting, len(trace)
+        )
         self._random = np.random.default_rng(0)
         self._state_pool = "unified" if config.unified else "state"
         self._slots_limit_rows = running_limit(config, sizes) < sizes.max_running
@@ -70,7 +74,7 @@ class Scheduler:
         if self._idle and self.now < self._waiting.next_arrival():
             idle_since, self.now = self.now, self._waiting.next_arrival()
             self._record.idle(idle_since, self.now, memory.free())
-            self._admission.note_idle()
+            self._admission.share.note_idle()
             self._first_busy = self._first_busy if memory.idle() else self._waiting.arrived
         self._waiting.take_arrivals(self.now)
         running.over[:] = running.lens >= running.final_lens - 1
@@ -87,7 +91,7 @@ class Scheduler:
             return
         self.now += self._config.step_seconds(num_tokens)
         num_running = len(self.running) + len(self._chunked)
-        self._record.step(self.now, memory.free(), num_running, len(memory.idle()), len(self._waiting))
+        self._record.step(self.now, num_tokens, memory.free(), num_running, len(memory.idle()), len(self._waiting))
         if self._just_prefilled:
             self._cache_prompts(self.running[:num_before])
         if prefilled and self._chunked:
@@ -107,17 +111,29 @@ class Scheduler:
 
     def _prefill(self) -> int | None:
         """Prefill one chunk and return its tokens, or None if nothing can start."""
-        waiting = self._waiting
+        waiting, admission = self._waiting, self._admission
+        if not (self.running or self._chunked):
+            admission.forecaster.note_idle()
         if not self._chunked and (self._full or not waiting or (self.running and not self._has_row(waiting.head))):
             return None
         self._memory.flush()
-        num_read = (len(self.running) - self._num_started) * self._just_prefilled
-        budget = Budget(self._admission, self.running, self._record.steps, num_read)
+        num_read, step = (len(self.running) - self._num_started) * self._just_prefilled, self._record.steps
+        if not self._chunked and admission.is_held(step, len(self.running)):
+            return None
+        budget = admission.budget(self.running, self._chunked, step=step, num_read=num_read)
         if self._chunked and not self._resume(budget):
             return None
         self._admit(budget)
-        if not budget.admitted:
-            return None
+        for request in itertools.filterfalse(self._never_fits, admission.passers(budget, step)):
+            if not (budget.room and self._has_row(request) and self._claim(budget, request, alone=False)):
+                break
+            self._note_start(budget)
+        num_tokens = self._start(budget) if budget.admitted else None
+        admission.end_pass(budget, step)
+        return num_tokens
+
+    def _start(self, budget: StockBudget) -> int:
+        """Allocate for the requests that were admitted, and return their tokens."""
         chunk = Batch.of([(new.request, new.held, new.turn) for new, _ in budget.admitted])
         starts, counts = chunk.lens.copy(), np.array([count for _, count in budget.admitted])
         while (pool := self._memory.short_of(budget.taken)) and self.cache.evict(pool):
@@ -140,7 +156,7 @@ class Scheduler:
         self._num_started = len(chunk)
         return int(counts.sum())
 
-    def _resume(self, budget: Budget) -> bool:
+    def _resume(self, budget: StockBudget) -> bool:
         """Debit the next chunk of the half-prefilled request. False if it must wait, or has been retracted."""
 
         def candidate() -> Candidate:
@@ -159,18 +175,16 @@ class Scheduler:
                 return False
         return True
 
-    def _admit(self, budget: Budget) -> None:
+    def _admit(self, budget: StockBudget) -> None:
         """Start waiting requests, in order, while the chunk has room."""
-        waiting, states = self._waiting, self._memory.states
+        waiting = self._waiting
         while waiting and budget.room and not self._full:
             request, alone = waiting.head, not self.running and not budget.admitted
-            prompt, output = int(self._trace.prompts[request]), int(self._trace.outputs[request])
-            if reason := self._admission.never_fits(prompt, output, states.slots_per_request if states else 0):
-                waiting.pop()
+            if reason := self._never_fits(request):
+                waiting.pop(request)
                 self._record.reject(request, reason)
             elif self._has_row(request) and self._claim(budget, request, alone=alone):
-                if (since := waiting.pop()) is not None:
-                    self._record.admit(request, self.now - since, budget.admitted[-1][0].held.start)
+                self._note_start(budget)
                 if budget.spent:
                     self._refuse()
                     break
@@ -179,13 +193,26 @@ class Scheduler:
             else:
                 break
 
+    def _never_fits(self, request: int) -> str | None:
+        prompt, output, states = (
+            int(self._trace.prompts[request]),
+            int(self._trace.outputs[request]),
+            self._memory.states,
+        )
+        return self._admission.never_fits(prompt, output, states.slots_per_request if states else 0)
+
+    def _note_start(self, budget: StockBudget) -> None:
+        new, _ = budget.admitted[-1]
+        if (since := self._waiting.pop(new.request)) is not None:
+            self._record.admit(new.request, self.now - since, new.held.start)
+
     def _has_row(self, request: int) -> bool:
         if self._memory.free_rows or request in self._memory.sessions:
             return True
         self._record.ran_short |= self._slots_limit_rows
         return False
 
-    def _claim(self, budget: Budget, request: int, *, alone: bool) -> bool:
+    def _claim(self, budget: StockBudget, request: int, *, alone: bool) -> bool:
         """Debit a request, and give it its session's row, or a new one with its cached prefix."""
         memory, turn = self._memory, self._waiting.turn(request)
         if in_session := request in memory.sessions:
@@ -211,7 +238,7 @@ class Scheduler:
 
     def _refuse(self) -> None:
         self._record.ran_short = True
-        self._full = bool(self.running) and not self._config.windowed
+        self._full = bool(self.running) and not (self._config.windowed or self._config.decode_reserve)
 
     def _clear_way(self, request: int) -> None:
         """Nothing runs, yet `request` cannot: close a session, or bar it from the cache."""
@@ -263,7 +290,7 @@ class Scheduler:
             self._decode_at_any_cost(per_request)
         if not (running := self.running):
             return None
-        self._admission.note_decode(running, retracted=self._record.retractions > retractions)
+        self._admission.share.note_decode(running, retracted=self._record.retractions > retractions)
         old_lens = running.lens - per_request
         if config.draft_tokens:
             good = self._random.random((len(running), config.draft_tokens)) < config.draft_accept
@@ -330,6 +357,7 @@ class Scheduler:
     def _retract(self, one: Batch) -> None:
         self._waiting.put_back(int(one.ids[0]), int(max(one.lens[0], one.prefill_lens[0])))
         self._release(one)
+        self._admission.forecaster.note_retraction()
         self._record.retractions += 1
         self._record.ran_short = True
 

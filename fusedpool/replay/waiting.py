@@ -3,6 +3,7 @@
 import heapq
 import math
 from collections import deque
+from itertools import islice
 
 from fusedpool.replay.batch import Turn
 from fusedpool.replay.config import Config
@@ -28,6 +29,9 @@ class Waiting:
     def head(self) -> int:
         return self._queue[0]
 
+    def first(self, count: int) -> list[int]:
+        return list(islice(self._queue, count))
+
     def next_arrival(self) -> float:
         """When the next request or turn comes; infinity if none will."""
         arrivals = self._trace.arrivals
@@ -51,9 +55,9 @@ class Waiting:
         # A request that wrote more than the cap must have asked for more.
         return Turn(prompt_len, prefill_len, final_len, max(prompt_len + cap, final_len), not cap)
 
-    def pop(self) -> float | None:
-        """Take the head away. Return when its turn came, or None if it had started before."""
-        request = self._queue.popleft()
+    def pop(self, request: int) -> float | None:
+        """Take a request away. Return when its turn came, or None if it had started before."""
+        self._queue.remove(request)
         self._kept_lens.pop(request, None)
         return self._since.pop(request, None)
 

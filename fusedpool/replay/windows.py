@@ -7,9 +7,9 @@ tokens behind.
 
 import numpy as np
 
-from fusedpool.pools.admission import sliding_tokens
+from fusedpool.admission.counts import sliding_tokens, whole_pages
 from fusedpool.replay.batch import Batch
-from fusedpool.replay.config import Config, whole_pages
+from fusedpool.replay.config import Config
 from fusedpool.replay.trace import Ints
 
 

@@ -37,7 +37,22 @@ def get_next_batch_to_run(original: Method, scheduler: Any, running_batch: Any, 
 def _get_new_batch_prefill_raw(original: Method, scheduler: Any, *, running_batch: Any, **kwargs: Any) -> Any:
     if (rank := rank_of(scheduler)) and rank.recovery.under_way:
         return None, running_batch
+    if rank and rank.admission and (scheduler.waiting_queue or not running_batch.reqs):
+        return rank.admission.plan_prefill(
+            partial(original, scheduler, running_batch=running_batch, **kwargs), running_batch
+        )
     return original(scheduler, running_batch=running_batch, **kwargs)
+
+
+def get_prefill_adder_class(original: Method, scheduler: Any) -> Any:
+    stock, rank = original(scheduler), rank_of(scheduler)
+    return rank.admission.adder_class(stock) if rank and rank.admission else stock
+
+
+def _add_request_to_queue(original: Method, scheduler: Any, req: Any, *args: Any, **kwargs: Any) -> Any:
+    if kwargs.get("is_retracted") and (rank := rank_of(scheduler)) and rank.admission:
+        rank.admission.forecaster.note_retraction()
+    return original(scheduler, req, *args, **kwargs)
 
 
 def run_batch(original: Method, scheduler: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
@@ -56,12 +71,6 @@ def _pp_launch_batch(original: Method, scheduler: Any, mb_id: int, batch: Any, *
 def _rows_still_in_batch(original: Method, processor: Any, batch: Any) -> Any:
     rows, rank = original(processor, batch), rank_of(processor)
     return rank.recovery.rows_to_commit(batch, rows) if rank else rows
-
-
-def _check_prefill_budget(original: Method, adder: Any, req: Any, **kwargs: Any) -> Any:
-    if (rank := rank_of(adder)) and rank.admission:
-        return rank.admission.judge(adder, req, partial(original, adder, req, **kwargs))
-    return original(adder, req, **kwargs)
 
 
 def release(original: Method, retirer: Any, req: Any, **kwargs: Any) -> None:
@@ -122,9 +131,9 @@ def _check_all_pools(original: Method, checker: Any, stats: Any, *args: Any, **k
 HOOKS: dict[str, Method] = {
     f"sglang.srt.{owner}.{hook.__name__}": hook
     for owner, hook in (
-        # Set up the decoder, the reserve, recovery and metrics.
+        # Set up the decoder, admission, recovery and metrics.
         ("managers.scheduler.Scheduler", run_event_loop),
-        # Retract after a fault, and start no prefill meanwhile.
+        # Retract after a fault, and start no prefill meanwhile. Otherwise admission says when to look at the queue.
         ("managers.scheduler.Scheduler", get_next_batch_to_run),
         ("managers.scheduler.Scheduler", _get_new_batch_prefill_raw),
         # Launch the queues and close the step, on the scheduler's stream.
@@ -132,8 +141,9 @@ HOOKS: dict[str, Method] = {
         ("managers.scheduler.Scheduler", _pp_launch_batch),
         # Drop the tokens of a step that ran on padding.
         ("managers.scheduler_components.batch_result_processor.SchedulerBatchResultProcessor", _rows_still_in_batch),
-        # Refuse a request that would take the reserve, which learns from where requests end.
-        ("managers.scheduler_components.prefill_admission.PrefillAdder", _check_prefill_budget),
+        # Admit by a forecast, which learns from where requests end and from retractions.
+        ("managers.scheduler.Scheduler", get_prefill_adder_class),
+        ("managers.scheduler.Scheduler", _add_request_to_queue),
         ("managers.scheduler_components.request_retirer.RequestRetirer", release),
         # One launch for a decode step, and one for a prefill.
         ("managers.schedule_batch.ScheduleBatch", decode.maybe_evict_swa),

@@ -45,12 +45,20 @@ class Metrics:
         self._counters = {kind: _series("Counter", "faults", meaning, kind=kind) for kind in kinds}
         self._counters |= {name: _series("Counter", name, meaning) for name, meaning in _COUNTERS.items()}
         self._counted = dict.fromkeys(self._counters, 0)
-        self._reserve = _series(
-            "Gauge", "reserve_tokens", "Window tokens that admission last left for running requests."
-        )
+        self._reserve = _series("Gauge", "reserve_tokens", "Tokens that admission last left for running requests.")
+        self._reasons: dict[str, int] = {}  # that requests have ever waited for, each with 0
 
     def publish(self, figures: Mapping[str, Any]) -> None:
         self._reserve.set(figures["reserve_tokens"])
+        for pool, share in figures["occupancy"].items():
+            _series("Gauge", "occupancy", "The share of a pool that is neither free nor evictable.", pool=pool).set(
+                share
+            )
+        self._reasons |= dict.fromkeys(figures["waiting"], 0)
+        for reason, count in (self._reasons | figures["waiting"]).items():
+            _series("Gauge", "waiting_requests", "Queued requests, by what holds up the first.", reason=reason).set(
+                count
+            )
         totals = {name: figures[name] for name in _COUNTERS} | figures["faults"]
         for name, total in totals.items():
             self._counters[name].inc(total - self._counted[name])

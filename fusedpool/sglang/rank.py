@@ -4,18 +4,18 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_observability, get_parallel
 
+from fusedpool.sglang.admission import Admission
 from fusedpool.sglang.arrivals import Arrivals
+from fusedpool.sglang.counts import counts_of
 from fusedpool.sglang.finish import Finisher
 from fusedpool.sglang.frees import Watched
 from fusedpool.sglang.mamba import SlotAdapter
 from fusedpool.sglang.metrics import Metrics
 from fusedpool.sglang.pages import Adapter
 from fusedpool.sglang.recovery import Recovery
-from fusedpool.sglang.reserve import Admission
 from fusedpool.sglang.sends import Sends
 from fusedpool.sglang.status import DISABLE_RESERVE, STOP_ON_FAULT, switched_on
 from fusedpool.sglang.transfer_recovery import DecodeRecovery, PrefillRecovery
-from fusedpool.sglang.unpaired import UnpairedAdapter
 
 _STEPS_BETWEEN_METRICS = 32
 _RECOVERIES = {"null": Recovery, "prefill": PrefillRecovery, "decode": DecodeRecovery}
@@ -42,13 +42,11 @@ class Rank:
             self.arrivals = Arrivals(scheduler, self.recovery.note_taken)
         elif isinstance(self.recovery, PrefillRecovery):
             self.sends = Sends(scheduler)
-        reserves = (
-            allocator.has_window_pool and scheduler.tree_cache.supports_swa() and not switched_on(DISABLE_RESERVE)
-        )
-        reserves &= recovery is Recovery  # Nothing grows on a prefill worker, and a decode worker has its own reserve.
-        # Where windows have no pool of their own, SGLang's admission leaves running requests their growth.
-        one_pool = allocator.pools_share_memory or isinstance(allocator, UnpairedAdapter)
-        self.admission = Admission(scheduler) if reserves and not one_pool else None
+        self._counts = counts_of(allocator, scheduler.tree_cache)
+        # Nothing grows on a prefill worker, and a decode worker has a reserve of its own. Pipeline stages of unified
+        # memory differ in their bytes, so their forecasts would too.
+        admits = recovery is Recovery and not (self.pipelined and allocator.pools_share_memory)
+        self.admission = Admission(scheduler, self._counts) if admits and not switched_on(DISABLE_RESERVE) else None
         self.finisher = Finisher(scheduler.tree_cache) if Finisher.serves(scheduler.tree_cache) else None
         self.leaving: Any = None  # the request that is being released
         self._scheduler = scheduler
@@ -57,15 +55,29 @@ class Rank:
 
     def figures(self) -> dict[str, Any]:
         stats = [queue.pool.stats() for queue in self._queues]
+        reserves = self.admission.forecaster.reserves if self.admission and self._scheduler.running_reqs else {}
         return {
             "decode_reserve": self.admission is not None,
-            "reserve_tokens": self.admission.reserve_tokens if self.admission and self._scheduler.running_reqs else 0,
+            "reserve_tokens": reserves.get("window", max(reserves.values(), default=0)),
+            "occupancy": self._counts.occupancy(),
+            "waiting": self._waiting(),
             "faults": dict(self.recovery.faults),
             "recomputed_requests": self.recovery.num_recomputed,
             "resets": self.recovery.num_resets,
             "launches": sum(pool.launches for pool in stats),
             "host_syncs": sum(pool.host_syncs for pool in stats),
         }
+
+    def _waiting(self) -> dict[str, int]:
+        """The queue's length, under the reason that its first request waits for."""
+        scheduler = self._scheduler
+        if not (num_waiting := len(scheduler.waiting_queue)):
+            return {}
+        if self.admission and (refusal := self.admission.line.refusal):
+            return {f"{refusal.pool}_{'growth' if refusal.for_growth else 'prompt'}": num_waiting}
+        at_limit = not scheduler.req_to_token_pool.available_size()
+        at_limit |= len(scheduler.running_reqs) >= scheduler.get_max_running_requests()
+        return {"running_limit" if at_limit else "other": num_waiting}
 
     def publish(self, *, idle: bool) -> None:
         """Update the metrics every few steps, and when the work runs out or a fault is found then."""

@@ -8,7 +8,6 @@ from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
 from fusedpool.pools.free_queue import Target
 from fusedpool.sglang.frees import SchedulerQueue
 from fusedpool.sglang.pages import Adapter, PagedAdapter, TokenAdapter
-from fusedpool.sglang.reserve import ReservingBudget
 
 
 class WindowAdapter(Adapter, SWATokenToKVPoolAllocator):  # type: ignore[misc]
@@ -31,11 +30,6 @@ class WindowAdapter(Adapter, SWATokenToKVPoolAllocator):  # type: ignore[misc]
 
     def swa_available_size(self) -> int:
         return self.frees.available(1)
-
-    def create_prefill_budget(self, tree_cache: Any, *, num_mixed_decode_tokens: int = 0) -> Any:
-        if self.rank is None or self.rank.admission is None:
-            return super().create_prefill_budget(tree_cache, num_mixed_decode_tokens=num_mixed_decode_tokens)
-        return ReservingBudget(self, tree_cache, num_mixed_decode_tokens=num_mixed_decode_tokens)
 
     def alloc_extend_swa_tail(
         self,

@@ -1,8 +1,7 @@
 """SGLang's window allocators whose pages have no peers, each on one `PagePool`.
 
 A model with no full-attention layer has only window slots. DeepSeek-V4 can instead keep each request's window in a ring
-that goes with its row, and then has only full pages. Neither takes the decode reserve: SGLang's admission already
-charges their one pool for what requests will write.
+that goes with its row, and then has only full pages.
 """
 
 from collections.abc import Iterable

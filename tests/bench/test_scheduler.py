@@ -40,9 +40,9 @@ def job(name, requests, **options):
 def test_a_built_in_set_up_serves_every_token_on_the_gpu_paths(name, runner):
     for side in runner(job(name, set_ups.equal_traffic(6, 50, 20), counting=True)).values():
         assert side.outputs == [20] * 6
-        assert sum(counts.steps for counts in side.counts.values()) == side.passes
-        assert side.counts["prefill"].steps == side.prefills
-        assert side.passes < 30 if name == "eagle" else side.passes >= 40  # Drafts are accepted.
+        assert sum(counts.steps for counts in side.counts.values()) == side.load.passes
+        assert side.counts["prefill"].steps == side.load.prefills
+        assert side.load.passes < 30 if name == "eagle" else side.load.passes >= 40  # Drafts are accepted.
 
 
 def test_gpu_work_is_told_apart_by_kind_of_step_and_by_source(runner):
@@ -70,6 +70,26 @@ def test_a_trace_arrives_at_its_own_times_under_the_users_flags(bench, tmp_path)
         # The second waits for the first. The third comes to an idle server.
         assert (side["passes"]["median"], side["first_token_steps"]["median"]) == (30, (1 + 11 + 1) / 3)
         assert 0 < side["memory_us"]["median"] < side["step_us"]["median"]
+
+
+def test_chat_traffic_shows_more_requests_running_for_less_work(bench):
+    out = bench("--scheduler", "--set-up", "chat", "--running", 32, "--quick", "--no-counts", "--json")
+    (row,) = json.loads(out)["rows"]
+    stock, ours = row["stock"], row["ours"]
+    assert stock["running"] < ours["running"] < 32 and stock["occupancy"] < 0.7 < ours["occupancy"] < 1
+    assert ours["work"]["median"] < stock["work"]["median"]
+
+
+def test_a_logs_requests_ask_for_what_the_log_says(bench, tmp_path):
+    def stocks_running(**asked):
+        line = json.dumps({"timestamp": 0, "input_length": 40, "output_length": 10, **asked})
+        (trace := tmp_path / "trace.jsonl").write_text("\n".join([line] * 16))
+        flags = "--set-up", "dense", "--running", 8, "--quick", "--no-counts", "--json"
+        (row,) = json.loads(bench("--scheduler", "--trace", trace, *flags))["rows"]
+        assert row["stock"]["output_tokens"] == 160
+        return row["stock"]["running"]
+
+    assert stocks_running(max_tokens=3000) <= 4 < stocks_running()
 
 
 def test_a_model_far_larger_than_the_machine_needs_only_its_config(bench, tmp_path, monkeypatch):

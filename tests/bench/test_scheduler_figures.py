@@ -11,7 +11,7 @@ import pytest
 from fusedpool.bench.scheduler import clock
 from fusedpool.bench.scheduler.clock import ASIDE, MEMORY, REST, Clock, Turns
 from fusedpool.bench.scheduler.compare import Spread, compare
-from fusedpool.bench.scheduler.job import Job, Run, RunFailed
+from fusedpool.bench.scheduler.job import Job, Load, Run, RunFailed
 from fusedpool.bench.scheduler.set_ups import trace_traffic
 from fusedpool.replay.trace import Trace
 
@@ -19,7 +19,11 @@ from fusedpool.replay.trace import Trace
 def run(rest_us, memory_us):
     step_ns, memory_ns = (rest_us + memory_us) * 10_000, memory_us * 10_000
     return Run(
-        passes=10, prefills=1, decoded=9, waited=1, step_ns=step_ns, memory_ns=memory_ns, counts={}, outputs=[10]
+        load=Load(passes=10, prefills=1, decoded=9, waited=1),
+        step_ns=step_ns,
+        memory_ns=memory_ns,
+        counts={},
+        outputs=[10],
     )
 
 
@@ -88,10 +92,16 @@ def test_two_sides_take_turns_until_one_leaves(tmp_path):
     assert "".join(order) == "ababbb"
 
 
-def test_a_traces_requests_keep_their_lengths_times_and_shared_blocks():
+def test_a_traces_requests_keep_their_lengths_times_caps_and_shared_blocks():
     blocks = [np.array([7, 8]), np.array([7, 9]), np.array([], int)]
     trace = Trace("", np.array([0, 0.1, 1]), np.array([1100, 1024, 5]), np.array([3, 0, 9]), blocks)
+    trace = replace(trace, caps=np.array([4096, 0, 9]))
     first, second, third = requests = trace_traffic(trace, 25, seed=0)
-    assert [(len(prompt), *rest) for prompt, *rest in requests] == [(1100, 3, 0), (1024, 1, 4), (5, 9, 40)]
+    assert [(len(each.prompt), each.new_tokens, each.arrival) for each in requests] == [
+        (1100, 3, 0),
+        (1024, 1, 4),
+        (5, 9, 40),
+    ]
+    assert [each.asked_tokens for each in requests] == [4096, 1, 9]
     shared = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first.prompt, second.prompt, strict=False))
     assert len(list(shared)) == 512 and third.prompt != first.prompt[:5]

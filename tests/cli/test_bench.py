@@ -6,7 +6,7 @@ import pytest
 
 from fusedpool.bench.plain import PlainAllocator
 from fusedpool.bench.scheduler import runs
-from fusedpool.bench.scheduler.job import WORK, Run, StepCounts
+from fusedpool.bench.scheduler.job import WORK, Load, Run, StepCounts
 from fusedpool.cli._server_flags import server_arguments
 from fusedpool.sglang import status as plugin_status
 
@@ -104,7 +104,9 @@ def test_the_scheduler_report_shows_losses_and_judges_only_full_batches(run, mon
             10, {name: 10 * n for name, n in zip(WORK, work, strict=True)}, dict(zip(WORK, work, strict=True))
         )
         times = {"step_ns": (100 + memory_us) * 10_000, "memory_ns": memory_us * 10_000}
-        return Run(passes=10, prefills=0, decoded=10, waited=3, counts={"decode": counts}, outputs=[10], **times)
+        queued = {"queued_decodes": 4, "queued_running": 2000 // memory_us, "queued_occupancy": 76 / memory_us}
+        load = Load(passes=10, prefilled_tokens=740, decoded=10, waited=3, worst_wait=5, latency=memory_us, **queued)
+        return Run(load=load, counts={"decode": counts}, outputs=[10], **times)
 
     sides = {"stock": side(40, 9, 0, 1, 1), "ours": side(20, 8, 1, 1, 1)}
     monkeypatch.setattr(plugin_status, "sglang_version", lambda: plugin_status.TESTED_VERSIONS[0])
@@ -114,5 +116,6 @@ def test_the_scheduler_report_shows_losses_and_judges_only_full_batches(run, mon
     assert status == 0
     assert "window 8 140/120 1.16x (1.16-1.16) 40/20 2.00x (2.00-2.00)" in lines
     assert "window 256 140/120 1.16x (1.16-1.16) 40/20 2.00x (2.00-2.00) 4x MISSED" in lines
-    assert "window 256 10/10 0/0 3.0/3.0" in lines
+    assert "window 256 12/25 48%/95% 13/13 10/10" in lines
+    assert "window 256 3.0/3.0 5/5 40/20 0/0" in lines
     assert "decode 10/10 9.0/8.0 (9/8) 0.0/1.0 (0/1) 1.0/1.0 (1/1) 1.0/1.0 (1/1) uploads" in lines

@@ -179,7 +179,7 @@ def test_the_table_says_what_requests_were_taken_to_ask_for(run):
     [
         ("--full-tokens 40", "4 of 4 requests can never fit; the first: a request of 32 prompt and 12 output tokens"),
         ("--full-tokens 50", "--full-tokens 50 is not whole pages of 4 tokens; using 48"),
-        ("--window-tokens 64", "--window, --window-tokens and --no-decode-reserve do nothing for --model dense"),
+        ("--window-tokens 64", "--window and --window-tokens do nothing for --model dense"),
         ("--policy eager", "--state-slots, --state-tokens and --policy do nothing for --model dense"),
         ("--model mamba --host-tokens 9", "burst 4x32x12 has no hash_ids"),
     ],

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fusedpool.replay.config import Config, choose_sizes
-from fusedpool.replay.trace import ReplayError, burst
+from fusedpool.replay.trace import ReplayError, Trace, burst
 from tests.replay.replays import build, replay, trace_of
 from tests.rig.targets import CPU, DEVICE, REFERENCE, params
 
@@ -174,9 +174,28 @@ def test_a_chunk_that_could_never_fit_the_window_pool_is_cut_to_fit():
 @pytest.mark.parametrize(
     ("caps", "option", "running"), [(None, None, 16), (None, 380, 5), ([380] * 40, None, 5), ([9] * 40, 380, 5)]
 )
-def test_requests_are_admitted_by_what_they_ask_for(caps, option, running):
+def test_stock_admits_requests_by_what_they_ask_for(caps, option, running):
     trace = replace(burst("40x100x14"), caps=caps and np.array(caps))
-    assert replay(trace, full_tokens=2176, max_new_tokens=option).peak_running == running
+    assert replay(trace, full_tokens=2176, max_new_tokens=option, decode_reserve=False).peak_running == running
+
+
+def test_the_plugin_admits_requests_by_what_they_write():
+    report = replay(burst("40x100x14"), full_tokens=2176, max_new_tokens=380)
+    assert (report.peak_running, report.retractions) == (2176 // 128, 0)
+    assert report.work == pytest.approx(report.steps + 40 * (100 + 14) / 250, abs=0.05)
+
+
+def test_a_burst_whose_windows_turn_their_pages_together_runs_all_at_once_in_a_pool_that_almost_holds_it():
+    shape = {"model": "swa", "window": 128, "page_size": 256, "full_tokens": 1 << 18, "window_tokens": 150 * 256}
+    ours, stock = (replay(burst("64x1024x800"), decode_reserve=on, **shape) for on in (True, False))
+    assert (ours.peak_running, ours.retractions) == (64, 0) and stock.retractions
+    assert ours.modelled_seconds < stock.modelled_seconds and ours.work < stock.work
+
+
+def test_short_requests_pass_a_long_one_that_does_not_fit():
+    arrivals, prompts, outputs = np.array([(0, 1500, 300)] * 4 + [(1, 4000, 10)] + [(2, 60, 4)] * 20).T
+    report = replay(Trace("", arrivals * 0.5, prompts, outputs), full_tokens=10_000)
+    assert report.wait_seconds["p50"] < 0.1 and 6 < report.wait_seconds["max"] < 8
 
 
 def test_a_request_that_stops_by_itself_is_decoded_once_more_than_one_that_reaches_its_cap():

@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fusedpool.bench.scheduler.clock import Clock
+from fusedpool.bench.scheduler.set_ups import STOP, request_id
 from fusedpool.replay.config import Config, choose_sizes, least_sizes
 from fusedpool.replay.fit import fit_sizes
 from fusedpool.replay.flags import sglang_flags
@@ -103,7 +104,7 @@ def serve(trace, config, flags):
     """Call in a forked process. Of `config`, only the model's shape is used: all else must come from the flags."""
     from sglang.srt.managers.scheduler import Scheduler
 
-    from fusedpool.bench.scheduler.stubs import STOP, Stage, request_id
+    from fusedpool.bench.scheduler.stubs import Stage
 
     stage, rows_held = Stage(len(trace), Clock()), [0]
 
@@ -127,7 +128,10 @@ def serve(trace, config, flags):
         {"max_new_tokens": cap, "stop_token_ids": [STOP]} if cap else {"max_new_tokens": output, "ignore_eos": True}
         for cap, output in zip(caps.tolist(), outputs, strict=True)
     ]
-    with running_engine(model, server | _parse(flags), lambda _: [stage.passes, max(rows_held)]) as (engine, reports):
+    with running_engine(model, server | _parse(flags), lambda _: [stage.load.passes, max(rows_held)]) as (
+        engine,
+        reports,
+    ):
         results = engine.generate(
             input_ids=[rng.choices(range(3, 512), k=length) for length in trace.prompts],
             rid=[request_id(place, int(at), before_stop[place]) for place, at in enumerate(trace.arrivals)],

@@ -70,6 +70,11 @@ class Client:
             histories = self.generate(prompts, sampling)
         self.generate([[*history, 7] for history in histories], {**self.sampling, "max_new_tokens": 4})
 
+    def chat(self):
+        """Requests ask for 300 tokens, and stop at any of so many that they write about `new`."""
+        sampling = {"temperature": 0, "max_new_tokens": 300, "stop_token_ids": list(range(3, 512, self.new))}
+        self.generate([self.tokens(self.random.randrange(20, 100)) for _ in range(self.count)], sampling)
+
     def burst(self):
         self.generate([self.tokens(128) for _ in range(self.count)])
 
@@ -141,15 +146,17 @@ def serve(model, scripts, count, new, server, seed=0, prepare=None):
     stand_ins.install_for(server)
     if prepare:
         prepare()
-    decode_sizes, steps, arrived = [], [], []
+    decode_sizes, steps, arrived, occupancy = [], [], [], [0]
 
     def counting(run_batch, scheduler, batch, *args, **kwargs):
         steps.append(batch.forward_mode)
         decode_sizes.extend([batch.batch_size()] * batch.forward_mode.is_decode())
+        occupancy.append(sum(req.kv.kv_committed_len for req in batch.reqs) / scheduler.max_total_num_tokens)
         return run_batch(scheduler, batch, *args, **kwargs)
 
     def report(scheduler):
-        return {**_audit(scheduler), "steps": len(steps), "peak_batch": max(decode_sizes, default=0)}
+        peaks = {"peak_batch": max(decode_sizes, default=0), "peak_occupancy": max(occupancy)}
+        return {**_audit(scheduler), "steps": len(steps), **peaks}
 
     def together(add_to_queue, scheduler, req, *args, **kwargs):
         """The requests of one `generate` join the queue at once, so that a run repeats exactly."""

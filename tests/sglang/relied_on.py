@@ -67,6 +67,10 @@ ASSUMED = {
         mem_cache.allocator.base.BaseTokenToKVPoolAllocator.check_decode_capacity
         mem_cache.common.free_kv_row_segments
     """,
+    "it checks that a prefill can be allocated, by the offsets that admission sets, and reports each retraction": """
+        managers.scheduler.Scheduler.update_running_batch
+        mem_cache.prefill_budget
+    """,
     "it writes the request table, and a queued row must not change unseen": """
         beam_search.fork
         mem_cache.allocation.alloc_for_decode_default

@@ -1,5 +1,7 @@
 """A slice of `make agreement`: a replay beside SGLang's real scheduler, at the flags that the replay prints."""
 
+from dataclasses import replace
+
 import pytest
 
 from fusedpool.replay.config import Config, choose_sizes
@@ -19,15 +21,17 @@ def test_passes_peak_running_and_retractions_agree(seed):
 
 
 @pytest.mark.parametrize("seed", [1021, 1141], ids=["a token read after a prefill", "a window less a token"])
-def test_admission_agrees_where_one_token_decides(seed):
-    replayed, real = compare(*draw(seed))
+def test_stocks_admission_agrees_where_one_token_decides(seed):
+    trace, config, sizes = draw(seed)
+    replayed, real = compare(trace, replace(config, decode_reserve=False), sizes)
     assert replayed == real
 
 
-def test_requests_that_ask_for_far_more_than_they_write_run_as_few_at_once():
-    trace, config = burst("40x100x14"), Config(max_new_tokens=380, full_tokens=2176, **PASSES)
+@pytest.mark.parametrize(("reserve", "running"), [(False, [5]), (True, [16, 17])])
+def test_requests_that_ask_for_far_more_than_they_write_run_as_many_at_once(reserve, running):
+    trace, config = burst("40x100x14"), Config(max_new_tokens=380, full_tokens=2176, decode_reserve=reserve, **PASSES)
     replayed, real = compare(trace, config, choose_sizes(trace, config))
-    assert replayed == real and real.peak_running == 5
+    assert not disagreements(replayed, real) and {replayed.peak_running, real.peak_running} <= set(running)
 
 
 def test_a_prompt_far_longer_than_its_fitted_window_pool_is_served_in_as_many_passes():

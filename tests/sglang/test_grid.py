@@ -5,29 +5,86 @@ from dataclasses import replace
 import pytest
 
 from tests.sglang.forked import run_forked
-from tests.sglang.grid import CHAT, compare, draw, shortfalls
+from tests.sglang.grid import compare, draw, shortfalls
+from tests.sglang.runs import HOST_CACHE
 from tests.sglang.traffic import Traffic, serve
 
 pytestmark = pytest.mark.sglang
 pytest.importorskip("sgl_cpu_shim", reason="an engine runs on CPU only under the test shim")
 
+CHAT = Traffic(320, 256, 150, 60, "early", full_tokens=16384, ask=1024, sigma=0.7, clients=160)
+WINDOW_CHAT = Traffic(96, 96, 80, 60, "early", 128, 16, window_tokens=5243, full_tokens=65536)
+
+
+def in_groups(*groups, ending="early", window, page_size=16, window_tokens=8192, sigma=0.1, ask=4096):
+    count = sum(group[0] for group in groups)
+    shape = {"window": window, "page_size": page_size, "window_tokens": window_tokens, "full_tokens": 1 << 18}
+    return Traffic(count, 128, 0, 0, ending, **shape, sigma=sigma, ask=ask, groups=groups)
+
+
+# These seeds were fixed before any of their results were seen. Do not trade one for another.
+@pytest.mark.parametrize("seed", range(9000, 9012))
+def test_the_server_is_no_worse_than_stock(seed):
+    assert not shortfalls(*compare(draw(seed)))
+
 
 @pytest.mark.parametrize(
-    "traffic", [*CHAT, *map(draw, [2, 5, 6, 9, 13, 16, 33, 37])], ids=lambda t: f"{t.seed}-{t.ending}"
+    "traffic",
+    [CHAT, replace(CHAT, states=True, page_size=16), replace(CHAT, shared=300), replace(CHAT, ending="ignore_eos")],
+    ids=["dense", "mamba", "shared prefix", "ignore_eos"],
 )
-def test_the_server_is_no_worse_than_stock(traffic):
-    assert not shortfalls(*compare(traffic))
+def test_more_requests_run_in_the_same_pool_for_less_work(traffic):
+    stock, ours = compare(traffic)
+    assert not shortfalls(stock, ours)
+    assert ours["running"] > 1.1 * stock["running"] and ours["work"] < 0.95 * stock["work"]
 
 
-def test_with_the_reserve_off_admission_is_stocks():
-    stock, ours = compare(CHAT[0])
-    off, _ = run_forked(serve, CHAT[0], env={"FUSEDPOOL_DISABLE_RESERVE": "1", "FUSEDPOOL_STRICT": "1"})
-    assert off == stock and ours["passes"] < stock["passes"]
+def test_the_operator_can_move_the_margin_or_have_stocks_admission():
+    def served(scale=1.0, **env):
+        traffic = replace(CHAT, server={"schedule_conservativeness": scale})
+        return run_forked(serve, traffic, env={"FUSEDPOOL_STRICT": "1", **env})[0]
+
+    assert served(FUSEDPOOL_DISABLE_RESERVE="1") == served(FUSEDPOOL_DISABLE="1")
+    assert served(0.3)["running"] > served()["running"] > served(3.0)["running"]
 
 
-def test_a_prefix_that_is_not_cached_yet_is_prefilled_no_more_often_than_by_stock():
-    stock, ours = compare(replace(CHAT[0], shared=96))
+@pytest.mark.parametrize(
+    "traffic",
+    [
+        in_groups((4, 100, 800, 0, 0), (1, 12_000, 800, 300, 0), window=128, sigma=0.001),
+        in_groups(
+            (40, 20, 300, 0, 0), (128, 20, 30, 1000, 0), window=1024, page_size=1, window_tokens=16_384, ask=1024
+        ),
+        in_groups((13, 60, 700, 0, 0), (30, 60, 2, 10, 10), ending="ignore_eos", window=1024),
+        in_groups((1, 1975, 25, 0, 0), (8, 4000, 10, 0, 0), window=128, window_tokens=2048, sigma=0.001),
+    ],
+    ids=["a chunk that is cut to fit", "new traffic", "a cheap retraction", "prompts longer than the pool"],
+)
+def test_nobody_is_held_back_for_nothing(traffic):
+    stock, ours = compare(traffic)
+    assert ours["wait"] <= stock["wait"] + 1 and ours["worst_wait"] <= stock["worst_wait"] + 2
+
+
+def test_short_requests_pass_a_long_one_that_does_not_fit_and_do_not_delay_it():
+    groups = (4, 1500, 300, 0, 0), (1, 4000, 10, 5, 0), (60, 60, 4, 10, 8)
+    stock, ours = compare(Traffic(65, 64, 0, 0, "exact", full_tokens=10_000, spread=False, groups=groups))
+    assert ours["wait"] < 0.8 * stock["wait"]
+    assert ours["worst_wait"] <= stock["worst_wait"] + 30  # the passes of their prefills
+
+
+def test_a_hit_in_the_hosts_cache_is_not_priced_as_a_fresh_prefill():
+    shape = {"window": 128, "page_size": 16, "window_tokens": 6144, "full_tokens": 16_384, "clients": 32, "turns": 3}
+    stock, ours = compare(Traffic(96, 32, 1000, 40, "exact", **shape, server=HOST_CACHE))
+    assert ours["prefilled"] < 96 * 600 and not shortfalls(stock, ours)
+
+
+def test_a_prefix_that_is_not_cached_yet_is_not_prefilled_over_and_over():
+    stock, ours = compare(replace(WINDOW_CHAT, shared=512, window_tokens=16_384, ask=4096))
     assert ours["prefilled"] <= stock["prefilled"]
+
+
+def test_a_stream_of_arrivals_does_not_keep_the_running_requests_from_decoding():
+    assert not shortfalls(*compare(draw(64)))
 
 
 def test_pages_outside_the_window_are_given_up_before_anyone_is_retracted():
@@ -35,11 +92,15 @@ def test_pages_outside_the_window_are_given_up_before_anyone_is_retracted():
     assert ours["retractions"] == 0 < stock["retractions"]
 
 
-def test_equal_requests_in_pages_larger_than_their_window_are_never_retracted():
+def test_equal_requests_in_pages_larger_than_their_window_take_less_work_than_on_stock():
     stock, ours = compare(Traffic(24, 32, 500, 300, "ignore_eos", 128, 256, window_tokens=6400, spread=False))
-    assert ours["retractions"] == 0 < stock["retractions"]
+    assert ours["retractions"] < stock["retractions"] and ours["work"] < stock["work"]
 
 
-@pytest.mark.parametrize("ranks", ["tp_size", "pp_size"])
-def test_two_ranks_keep_the_same_reserve(ranks):
-    assert not shortfalls(*compare(replace(CHAT[1], count=192, server={ranks: 2})))
+@pytest.mark.parametrize(
+    "server",
+    [{"tp_size": 2}, {"pp_size": 2}],
+    ids=["tensor", "pipeline"],
+)
+def test_two_ranks_admit_the_same_requests(server):
+    assert not shortfalls(*compare(replace(WINDOW_CHAT, count=192, server=server)))

@@ -124,6 +124,8 @@ def test_each_rank_reports_its_faults_and_costs(tmp_path):
         own = {(name, labels.get("kind")): value for name, labels, value in series if labels["tp_rank"] == rank}
         assert own["fusedpool_active", None] == own["fusedpool_faults_total", "exhausted"] == 1
         assert own["fusedpool_faults_total", "double_free"] == own["fusedpool_reserve_tokens", None] == 0
+        pools = {labels["pool"] for name, labels, _ in series if name == "fusedpool_occupancy"}
+        assert pools == status["occupancy"].keys() == {"full", "window"} and not status["waiting"]
         for name in ("recomputed_requests", "launches", "host_syncs"):
             assert own[f"fusedpool_{name}_total", None] == status[name] > 0
 

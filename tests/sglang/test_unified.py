@@ -31,7 +31,8 @@ def test_a_real_model_gives_transformers_tokens(kinds):
 
 @pytest.mark.parametrize("kinds", MODELS)
 def test_a_tight_pool_serves_as_stock_does_with_no_walk_over_pages(kinds):
-    ours, stock = (serve(kinds, "hopeful", "turns", new=90, stock=stock, **TIGHT) for stock in (False, True))
+    env = {"FUSEDPOOL_DISABLE_RESERVE": "1"}  # The same admission, so that the same requests are retracted.
+    ours, stock = (serve(kinds, "hopeful", "turns", new=90, stock=stock, env=env, **TIGHT) for stock in (False, True))
     assert outcome(ours) == outcome(stock) and ours.retractions and ours.cached
     assert ours.rank["calls"]["moves"] and "walks" not in ours.rank["calls"]
     assert "walks" in stock.rank["calls"] or kinds != "window+state"  # With two bands, stock walks only when idle.

@@ -4,9 +4,11 @@ import json
 import math
 import random
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 
 from fusedpool.bench.scheduler.clock import Clock
+from fusedpool.bench.scheduler.set_ups import STOP, TOKEN, request_id
+from tests.sglang import stand_ins
 from tests.sglang.engines import around, running_engine
 
 ENDINGS = ("early", "exact", "ignore_eos", "mixed")
@@ -19,101 +21,127 @@ class Traffic:
     prompt: int  # tokens, on average
     new: int
     ending: str  # "early" asks for `ask` tokens and stops sooner; "exact" asks for what it writes
-    window: int
-    page_size: int
-    window_tokens: int
+    window: int = 0
+    page_size: int = 1
+    window_tokens: int = 0  # or 0, for a model with no window
     full_tokens: int = 1 << 20
+    states: bool = False  # a Mamba model
     ask: int = 2048
-    long_tail: bool = False  # log-normal lengths, for uniform ones
+    sigma: float = 0  # of log-normal lengths; at 0 they are uniform, within half of the mean
     spread: bool = field(default=True, repr=False)  # or every length is the average
     shared: int = 0  # tokens that all prompts begin with
     priorities: bool = False
     steps_between: float = 0  # mean forward passes between two arrivals; at 0 all are queued at the start
+    clients: int = 0  # or else each of so many sends its next request when the last is answered
+    turns: int = 1  # of a client's conversations, whose later prompts are the history and a fifth of a prompt
+    long_prompts: float = 0  # the share that are eight times as long
+    shift: float = 1  # Outputs in the second half are so many times as long.
+    groups: tuple = ()  # or else (count, prompt, new, first arrival, passes between) of each run of requests
     seed: int = 0
     server: dict = field(default_factory=dict)
 
     def requests(self):
         """The arguments of `Engine.generate`. Then each request's priority, by its id."""
-        from fusedpool.bench.scheduler.stubs import STOP, request_id
-
         rng = random.Random(self.seed)
-        prompts = [rng.choices(range(3, 512), k=self._length(rng, self.prompt)) for _ in range(self.count)]
-        lengths = [self._length(rng, self.new) for _ in prompts]
-        shared, arrival, rids, sampling = rng.choices(range(3, 512), k=self.shared), 0, [], []
-        for place, length in enumerate(lengths):
-            rids.append(request_id(place, int(arrival), length))
-            arrival += rng.expovariate(1) * self.steps_between
+        shared, prompts, outputs, rids, sampling = rng.choices(range(6, 512), k=self.shared), [], [], [], []
+        for place, (prompt, new, arrival) in enumerate(self._means(rng)):
+            follows = place - self.clients if 0 < self.clients <= place else None
+            goes_on = follows is not None and place // self.clients % self.turns
+            start = prompts[follows] + outputs[follows] if goes_on else shared
+            prompts.append(start + rng.choices(range(6, 512), k=self._length(rng, prompt // 5 if goes_on else prompt)))
+            length = self._length(rng, new)
             ending = rng.choice(ENDINGS[:3]) if self.ending == "mixed" else self.ending
+            outputs.append([TOKEN] * length + [STOP] * (ending == "early"))
+            rids.append(request_id(place, int(arrival), length, follows))
             stops = {"ignore_eos": True} if ending == "ignore_eos" else {"stop_token_ids": [STOP]}
             sampling.append({"temperature": 0, "max_new_tokens": self.ask if ending == "early" else length, **stops})
-        arguments = {"input_ids": [shared + prompt for prompt in prompts], "rid": rids, "sampling_params": sampling}
+        arguments = {"input_ids": prompts, "rid": rids, "sampling_params": sampling}
         return arguments, {rid: rng.randrange(3) * 20 for rid in rids}
+
+    def _means(self, rng):
+        """For each request: the mean lengths of its prompt and its output, and its arrival."""
+        for count, prompt, new, first, gap in self.groups:
+            yield from ((prompt, new, first + gap * place) for place in range(count))
+        arrival = 0
+        for place in range(0 if self.groups else self.count):
+            prompt = self.prompt * (8 if rng.random() < self.long_prompts else 1)
+            yield prompt, round(self.new * (self.shift if 2 * place >= self.count else 1)), arrival
+            arrival += rng.expovariate(1) * self.steps_between
 
     def _length(self, rng, mean):
         if not self.spread:
             return mean
-        if self.long_tail:
-            return min(max(round(rng.lognormvariate(math.log(mean) - 0.32, 0.8)), 2), 6 * mean)
-        return rng.randrange(mean // 2, mean * 3 // 2)
+        if self.sigma:
+            return min(max(round(rng.lognormvariate(math.log(mean) - self.sigma**2 / 2, self.sigma)), 2), 6 * mean)
+        return max(rng.randrange(mean // 2, mean * 3 // 2 + 1), 2)
 
 
 def serve(traffic):
     """Call in a forked process. Returns the counts of a run, and its outputs."""
+    from fusedpool.bench.scheduler import cpu_server
     from fusedpool.bench.scheduler.stubs import Stage
 
     counts, stage = Counter(), Stage(traffic.count, Clock())
     arguments, priorities = traffic.requests()
-    _watch_memory_pressure(counts)
+    _count_preemptions(counts)
+    stand_ins.install_for(traffic.server)
     if traffic.priorities:
         _give_priorities(priorities)
-
-    def report(scheduler):
-        waited = sum(stage.waits.values())
-        return {**counts, "passes": stage.passes, "prefilled": stage.prefilled_tokens, "waited": waited}
 
     server = {
         "page_size": traffic.page_size,
         "max_total_tokens": traffic.full_tokens,
-        "swa_full_tokens_ratio": traffic.window_tokens / traffic.full_tokens,
         "max_running_requests": traffic.running,
         "enable_priority_scheduling": traffic.priorities,
-        "context_length": 8192,
+        "context_length": 32768,
         "chunked_prefill_size": 8192,
-        "json_model_override_args": json.dumps({"sliding_window": traffic.window}),
         "log_level": "warning",
-        **traffic.server,
     }
-    with running_engine("swa", server, report) as (engine, reports):
+    if traffic.window:
+        server["swa_full_tokens_ratio"] = traffic.window_tokens / traffic.full_tokens
+        server["json_model_override_args"] = json.dumps({"sliding_window": traffic.window})
+    if traffic.states:
+        server |= {"mamba_radix_cache_strategy": "extra_buffer_lazy", "max_mamba_cache_size": 4 * traffic.running}
+    if traffic.server.get("enable_unified_memory"):
+        server |= {"attention_backend": "triton", "max_mamba_cache_size": None}
+        cpu_server.set_kernels_aside(Clock(), lambda name: None)  # Stand-ins are far quicker than the interpreter.
+    model = "swa" if traffic.window else "gdn" if traffic.states else "dense"
+
+    def report(scheduler):
+        return {**counts, **asdict(stage.load), "work": stage.load.work}
+
+    with running_engine(model, server | traffic.server, report) as (engine, reports):
         results = engine.generate(**arguments)
         seen, *other_ranks = map(Counter, reports())
     assert all(other["passes"] == seen["passes"] for other in other_ranks)
+    queued = max(seen["queued_decodes"], 1)
     return {
         "passes": seen["passes"],
-        "first_token": seen["waited"] / traffic.count,
+        "work": seen["work"],
+        "running": seen["queued_running"] / queued,
+        "occupancy": seen["queued_occupancy"] / queued,
+        "wait": seen["waited"] / traffic.count,
+        "worst_wait": seen["worst_wait"],
+        "latency": seen["latency"] / traffic.count,
         "retractions": sum(result["meta_info"].get("num_retractions", 0) for result in results) - seen["preempted"],
-        "window_retractions": seen["window_retractions"],
-        "prefilled": seen["prefilled"],
+        "preempted": seen["preempted"],
+        "preemptions": seen["preemptions"],
+        "prefilled": seen["prefilled_tokens"],
         "outputs": [len(result["output_ids"]) for result in results],
     }
 
 
-def _watch_memory_pressure(counts):
-    from sglang.srt.managers import scheduler as module
-
-    def retracting(retract_decode, *, batch, **kwargs):
-        full_fits = batch.token_to_kv_pool_allocator.full_available_size() >= batch.new_tokens_required_next_decode()
-        retracted, *rest = retract_decode(batch=batch, **kwargs)
-        counts["window_retractions"] += len(retracted) * full_fits
-        return retracted, *rest
+def _count_preemptions(counts):
+    from sglang.srt.managers.scheduler import PrefillAdder
 
     def preempting(preempt_to_schedule, adder, *args):
         before = len(adder.preempt_list)
         done = preempt_to_schedule(adder, *args)
         counts["preempted"] += len(adder.preempt_list) - before
+        counts["preemptions"] += done
         return done
 
-    around(module, "retract_decode", retracting)
-    around(module.PrefillAdder, "preempt_to_schedule", preempting)
+    around(PrefillAdder, "preempt_to_schedule", preempting)
 
 
 def _give_priorities(priorities):

@@ -32,7 +32,13 @@ class Side:
     prefills: Spread
     retractions: Spread
     first_token_steps: Spread  # from a request's arrival, on average
+    worst_first_token_steps: Spread
+    last_token_steps: Spread  # on average
+    work: Spread  # forward passes, and one more for each 250 tokens computed
     mean_decode_batch: float
+    # These two are means over the decode passes at which somebody waited, or None if nobody did.
+    running: float | None
+    occupancy: float | None  # the running requests' tokens, over the full-attention pool
     output_tokens: int
     wall_s: float
     gpu_work: Mapping[str, StepCounts]  # by kind of step, from the counted run
@@ -81,7 +87,7 @@ def compare(
 
 
 def _step_us(run: Run) -> float:
-    return run.step_ns / run.passes / 1e3
+    return run.step_ns / run.load.passes / 1e3
 
 
 def _memory_share(run: Run) -> float:
@@ -89,15 +95,20 @@ def _memory_share(run: Run) -> float:
 
 
 def _side(runs: Sequence[Run], gpu_work: Mapping[str, StepCounts]) -> Side:
-    first = runs[0]
+    first, load = runs[0], runs[0].load
     return Side(
         step_us=Spread.of(map(_step_us, runs)),
-        memory_us=Spread.of(run.memory_ns / run.passes / 1e3 for run in runs),
-        passes=Spread.of(run.passes for run in runs),
-        prefills=Spread.of(run.prefills for run in runs),
+        memory_us=Spread.of(run.memory_ns / run.load.passes / 1e3 for run in runs),
+        passes=Spread.of(run.load.passes for run in runs),
+        prefills=Spread.of(run.load.prefills for run in runs),
         retractions=Spread.of(run.retractions for run in runs),
-        first_token_steps=Spread.of(run.waited / len(run.outputs) for run in runs),
-        mean_decode_batch=first.decoded / max(first.passes - first.prefills, 1),
+        first_token_steps=Spread.of(run.load.waited / len(run.outputs) for run in runs),
+        worst_first_token_steps=Spread.of(run.load.worst_wait for run in runs),
+        last_token_steps=Spread.of(run.load.latency / len(run.outputs) for run in runs),
+        work=Spread.of(run.load.work for run in runs),
+        mean_decode_batch=load.decoded / max(load.passes - load.prefills, 1),
+        running=load.queued_running / load.queued_decodes if load.queued_decodes else None,
+        occupancy=load.queued_occupancy / load.queued_decodes if load.queued_decodes else None,
         output_tokens=sum(first.outputs),
         wall_s=statistics.median(run.wall_s for run in runs),
         gpu_work=gpu_work,

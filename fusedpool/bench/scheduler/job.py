@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from fusedpool.admission.outlook import TOKENS_PER_PASS
 from fusedpool.bench.scheduler.set_ups import Request
 
 SIDES = ("stock", "ours")
@@ -45,11 +46,28 @@ class StepCounts:
 
 
 @dataclass(kw_only=True)
+class Load:
+    """What a scheduler did. Times are in forward passes."""
+
+    passes: int = 0
+    prefills: int = 0
+    prefilled_tokens: int = 0
+    decoded: int = 0  # requests, summed over the decode passes
+    waited: int = 0  # before a first token, summed over the requests
+    worst_wait: int = 0
+    latency: int = 0  # before a last token, summed likewise
+    queued_decodes: int = 0  # decode passes at which somebody waited
+    queued_running: int = 0  # requests, summed over those
+    queued_occupancy: float = 0  # their tokens over the full-attention pool, summed likewise
+
+    @property
+    def work(self) -> float:
+        return self.passes + (self.prefilled_tokens + self.decoded) / TOKENS_PER_PASS
+
+
+@dataclass(kw_only=True)
 class Run:
-    passes: int
-    prefills: int
-    decoded: int  # requests, summed over the decode passes
-    waited: int  # passes before a first token, summed over the requests
+    load: Load
     step_ns: int  # over all steps
     memory_ns: int
     counts: dict[str, StepCounts]  # by kind of step

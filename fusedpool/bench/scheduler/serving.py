@@ -18,7 +18,8 @@ from fusedpool.bench.scheduler import cpu_server
 from fusedpool.bench.scheduler.clock import ASIDE, MEMORY, REST, Clock, Turns
 from fusedpool.bench.scheduler.gpu_work import StepCounter
 from fusedpool.bench.scheduler.job import SIDES, Job, Run, RunFailed
-from fusedpool.bench.scheduler.stubs import STOP, Stage, around, request_id
+from fusedpool.bench.scheduler.set_ups import STOP, request_id
+from fusedpool.bench.scheduler.stubs import Stage, around
 from fusedpool.sglang.rank import queues_of
 
 _STEPS_PER_TURN = 32
@@ -54,9 +55,12 @@ def serve(job: Job, side: str, folder: Path) -> Run:
     began = time.perf_counter()
     answers = engine.generate(
         input_ids=[request.prompt for request in job.requests],
-        rid=[request_id(place, request.arrival, request.new_tokens) for place, request in enumerate(job.requests)],
+        rid=[
+            request_id(place, request.arrival, request.tokens_before_stop, request.follows)
+            for place, request in enumerate(job.requests)
+        ],
         sampling_params=[
-            {"temperature": 0, "max_new_tokens": request.new_tokens, "stop_token_ids": [STOP]}
+            {"temperature": 0, "max_new_tokens": request.asked_tokens, "stop_token_ids": [STOP]}
             for request in job.requests
         ],
     )
@@ -122,7 +126,7 @@ class _Probe:
         process(*args, **kwargs)
         earlier = self._clock.switch(ASIDE)
         self._nanoseconds = list(self._clock.nanoseconds)  # Idling after the last result is no part of a step.
-        if self._turns and self._stage.passes % _STEPS_PER_TURN == 0:
+        if self._turns and self._stage.load.passes % _STEPS_PER_TURN == 0:
             self._turns.give_way()
         self._clock.switch(earlier)
 
@@ -130,12 +134,9 @@ class _Probe:
         if self._turns:
             self._turns.leave()
         if torch.distributed.get_rank() == 0:
-            stage, spent = self._stage, self._nanoseconds
+            spent = self._nanoseconds
             run = Run(
-                passes=stage.passes,
-                prefills=stage.prefills,
-                decoded=stage.decoded,
-                waited=sum(stage.waits.values()),
+                load=self._stage.load,
                 step_ns=spent[REST] + spent[MEMORY],
                 memory_ns=spent[MEMORY],
                 counts=self._counter.by_kind if self._counter else {},

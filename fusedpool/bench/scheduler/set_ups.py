@@ -1,5 +1,6 @@
 """What is served: the built-in models and their targets, and traffic that is drawn or taken from a trace."""
 
+import math
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,8 +9,11 @@ from typing import Any, NamedTuple
 from fusedpool.replay.trace import Trace
 
 PROMPT_TOKENS, NEW_TOKENS = 256, 400  # on average
+CHAT_PROMPT_TOKENS, CHAT_NEW_TOKENS, CHAT_ASKED_TOKENS = 600, 250, 4096
+STOP, TOKEN = 2, 5  # what the stubbed model writes
 TARGET_RUNNING = 256  # Targets apply from this many running requests.
-_POOL_TOKENS_PER_REQUEST = 1024
+_POOL_TOKENS_PER_REQUEST, _CHAT_POOL_TOKENS_PER_REQUEST = 1024, 512
+_CHAT_SIGMA = 0.7
 _STATE_SLOTS_PER_REQUEST = 8
 _TOKENS = range(3, 512)
 
@@ -65,6 +69,24 @@ class Request(NamedTuple):
     prompt: list[int]
     new_tokens: int
     arrival: int = 0  # in forward passes
+    max_new_tokens: int = 0  # if it asks for more than it writes
+    follows: int | None = None  # the place of a request whose answer it waits for, instead of `arrival`
+
+    @property
+    def asked_tokens(self) -> int:
+        return max(self.max_new_tokens, self.new_tokens)
+
+    @property
+    def tokens_before_stop(self) -> int:
+        return self.new_tokens - (self.max_new_tokens > self.new_tokens)
+
+
+def request_id(place: int, arrival: int, new_tokens: int, follows: int | None = None) -> str:
+    """The id tells the scheduler's process when a request arrives, and where the model stops it.
+
+    One that `follows` the request at another place arrives when that one is answered.
+    """
+    return f"{place}-{arrival if follows is None else f'after{follows}'}-{new_tokens}"
 
 
 @dataclass(frozen=True)
@@ -73,6 +95,7 @@ class SetUp:
     server: Mapping[str, Any]
     target: float | None = None  # the least gain in memory work, on a CPU
     configs: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by the server argument that takes its path
+    chat: bool = False  # whether it is served chat traffic, in a pool that is too small for all of it
 
 
 def _built_in(name: str, target: float, model: Mapping[str, Any], **server: Any) -> SetUp:
@@ -90,16 +113,18 @@ BUILT_IN = {
         _built_in("unified-window", 2, _WINDOW, **_UNIFIED),
         _built_in("unified-mamba", 2, _MAMBA, **_LAZY, **_UNIFIED),
         _built_in("eagle", 2, _DENSE, **_EAGLE),
+        SetUp("chat", {"page_size": 1}, None, {"model_path": _DENSE}, chat=True),
     )
 }
 
 
 def sized_server(set_up: SetUp, running: int, requests: Sequence[Request]) -> dict[str, Any]:
     """The server arguments of `set_up`, with pools in proportion to `running` unless it sizes them itself."""
-    longest = max(len(request.prompt) + request.new_tokens for request in requests)
+    longest = max(len(request.prompt) + request.asked_tokens for request in requests)
+    per_request = _CHAT_POOL_TOKENS_PER_REQUEST if set_up.chat else _POOL_TOKENS_PER_REQUEST
     sizes = {
         "max_running_requests": running,
-        "max_total_tokens": _POOL_TOKENS_PER_REQUEST * max(running, 4, longest // 256),
+        "max_total_tokens": per_request * max(running, 4, longest // 256),
         "context_length": max(8192, longest + 256),
         "chunked_prefill_size": 8192,
     }
@@ -119,6 +144,24 @@ def drawn_traffic(running: int, seed: int) -> list[Request]:
     return [Request(prompt, near(NEW_TOKENS)) for prompt in prompts]
 
 
+def chat_traffic(running: int, seed: int) -> list[Request]:
+    """Half as many clients again as may run, each of which sends three requests in turn. Lengths are log-normal."""
+    rng, clients = random.Random(seed), max(running * 3 // 2, 2)
+
+    def near(mean: int) -> int:
+        return min(max(round(rng.lognormvariate(math.log(mean) - _CHAT_SIGMA**2 / 2, _CHAT_SIGMA)), 2), 6 * mean)
+
+    return [
+        Request(
+            rng.choices(_TOKENS, k=near(CHAT_PROMPT_TOKENS)),
+            near(CHAT_NEW_TOKENS),
+            max_new_tokens=CHAT_ASKED_TOKENS,
+            follows=place - clients if place >= clients else None,
+        )
+        for place in range(3 * clients)
+    ]
+
+
 def equal_traffic(count: int, prompt_tokens: int, new_tokens: int) -> list[Request]:
     rng = random.Random(0)
     return [Request(rng.choices(_TOKENS, k=prompt_tokens), new_tokens) for _ in range(count)]
@@ -135,5 +178,6 @@ def trace_traffic(trace: Trace, step_ms: float, seed: int) -> list[Request]:
                 blocks[block] = rng.choices(_TOKENS, k=trace.block_tokens)
             prompt += blocks[block]
         prompt = prompt[:length] + rng.choices(_TOKENS, k=max(int(length) - len(prompt), 0))
-        requests.append(Request(prompt, max(int(new), 1), int(seconds * 1e3 / step_ms)))
+        asked = 0 if trace.caps is None else int(trace.caps[index])
+        requests.append(Request(prompt, max(int(new), 1), int(seconds * 1e3 / step_ms), asked))
     return requests

@@ -1,12 +1,13 @@
 """Stands in for the model, and lets requests in at the steps that they name. Needs SGLang."""
 
-from collections import deque
+import heapq
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.managers.scheduler import Scheduler
+from sglang.srt.managers.scheduler_components.request_retirer import RequestRetirer
 from sglang.srt.managers.utils import GenerationBatchResult
 from sglang.srt.model_executor.forward_batch_info import PPProxyTensors
 from sglang.srt.model_executor.model_runner import ModelRunner, ModelRunnerOutput
@@ -15,13 +16,8 @@ from sglang.srt.speculative.eagle_info import EagleDraftInput
 from sglang.srt.speculative.eagle_worker_v2 import EAGLEWorkerV2
 
 from fusedpool.bench.scheduler.clock import ASIDE, Clock
-
-STOP, _TOKEN = 2, 5
-
-
-def request_id(place: int, arrival: int, new_tokens: int) -> str:
-    """The id tells the scheduler's process when a request arrives, and where the model stops it."""
-    return f"{place}-{arrival}-{new_tokens}"
+from fusedpool.bench.scheduler.job import Load
+from fusedpool.bench.scheduler.set_ups import STOP, TOKEN
 
 
 def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
@@ -34,67 +30,89 @@ class Stage:
     """Patches SGLang for a run of `num_requests`, before its scheduler is built, and counts what the scheduler does."""
 
     def __init__(self, num_requests: int, clock: Clock, on_start: Callable[[Any], None] = lambda _: None) -> None:
-        self.passes = self.prefills = self.decoded = self.prefilled_tokens = 0
-        self.waits: dict[str, int] = {}  # passes from each request's arrival to its first token
+        self.load = Load()
+        self._waits: dict[str, int] = {}  # passes from each request's arrival to its first token
         self._now = 0  # in passes, but it skips ahead when nothing runs
         self._missing, self._on_start = num_requests, on_start
-        self._held: deque[Any] = deque()
+        self._due: list[tuple[int, int, Any]] = []  # a heap of arrivals, places and requests
+        self._followers: dict[str, Any] = {}  # by the place that they follow
+        self._arrivals: dict[str, int] = {}
         self._started = False
         self._reqs: list[Any] = []
-        note_batch = clock.billed(ASIDE, self._note_batch)
+        note_batch, note_end = clock.billed(ASIDE, self._note_batch), clock.billed(ASIDE, self._note_end)
 
         def run_batch(original: Any, scheduler: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
-            note_batch(batch)
+            note_batch(scheduler, batch)
             return original(scheduler, batch, *args, **kwargs)
+
+        def release(original: Any, retirer: Any, req: Any, **kwargs: Any) -> Any:
+            note_end(req)
+            return original(retirer, req, **kwargs)
 
         ModelRunner.forward = clock.billed(ASIDE, _forward)
         ModelRunner.sample = clock.billed(ASIDE, lambda runner, logits, batch, **_: self._sample(batch))
         ModelRunner.support_pp = property(lambda runner: True, lambda runner, value: None)
         EAGLEWorkerV2.forward_batch_generation = clock.billed(ASIDE, _draft_and_verify)
         around(Scheduler, "run_batch", run_batch)
+        around(RequestRetirer, "release", release)
         around(Scheduler, "_add_request_to_queue", self._hold)
         around(Scheduler, "ingest_requests", self._let_in)
 
-    def _note_batch(self, batch: Any) -> None:
-        self._reqs = list(batch.reqs)
-        self.passes += 1
+    def _note_batch(self, scheduler: Any, batch: Any) -> None:
+        self._reqs, load = list(batch.reqs), self.load
+        load.passes += 1
         self._now += 1
         if batch.forward_mode.is_extend():
-            self.prefills += 1
-            self.prefilled_tokens += batch.extend_num_tokens
-            fresh = (req for req in batch.reqs if not req.output_ids and not req.decode_batch_idx)
-            self.waits.update((req.rid, self._now - _arrival(req)) for req in fresh)
-        else:
-            self.decoded += len(batch.reqs)
+            load.prefills += 1
+            load.prefilled_tokens += batch.extend_num_tokens
+            for req in batch.reqs:
+                if not req.output_ids and not req.decode_batch_idx:  # A later chunk takes the place of an earlier one.
+                    wait = self._now - self._arrivals[req.rid]
+                    load.waited += wait - self._waits.get(req.rid, 0)
+                    load.worst_wait, self._waits[req.rid] = max(load.worst_wait, wait), wait
+            return
+        load.decoded += len(batch.reqs)
+        if scheduler.waiting_queue:
+            load.queued_decodes += 1
+            load.queued_running += len(batch.reqs)
+            load.queued_occupancy += sum(req.kv.kv_committed_len for req in batch.reqs) / scheduler.max_total_num_tokens
+
+    def _note_end(self, req: Any) -> None:
+        if req.finished() and req.rid in self._arrivals:
+            self.load.latency += self._now - self._arrivals.pop(req.rid)
+            if follower := self._followers.pop(req.rid.partition("-")[0], None):
+                heapq.heappush(self._due, (self._now, int(follower.rid.partition("-")[0]), follower))
 
     def _sample(self, batch: Any) -> torch.Tensor:
         # By position, since under overlap a request's `output_ids` are a token behind.
         ends = [len(req.origin_input_ids) + int(req.rid.rpartition("-")[2]) for req in self._reqs]
-        return torch.where(batch.seq_lens >= batch.seq_lens.new_tensor(ends), STOP, _TOKEN)
+        return torch.where(batch.seq_lens >= batch.seq_lens.new_tensor(ends), STOP, TOKEN)
 
     def _hold(self, add_to_queue: Any, scheduler: Any, req: Any, *args: Any, **kwargs: Any) -> None:
         """Until all have come, so that no step depends on how fast they were sent."""
-        if self._missing:
-            self._missing -= 1
-            self._held.append(req)
-        else:
+        if not self._missing:
             add_to_queue(scheduler, req, *args, **kwargs)
+            return
+        self._missing -= 1
+        place, arrival, _ = req.rid.split("-")
+        if arrival.startswith("after"):
+            self._followers[arrival.removeprefix("after")] = req
+        else:
+            heapq.heappush(self._due, (int(arrival), int(place), req))
 
     def _let_in(self, ingest: Any, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
-        received, held = ingest(scheduler, *args, **kwargs), self._held
-        if held and not self._missing:
+        received, due = ingest(scheduler, *args, **kwargs), self._due
+        if due and not self._missing:
             if scheduler.is_fully_idle():
-                self._now = max(self._now, _arrival(held[0]))
-            while held and _arrival(held[0]) <= self._now:
-                scheduler._add_request_to_queue(held.popleft())
+                self._now = max(self._now, due[0][0])
+            while due and due[0][0] <= self._now:
+                arrival, _, req = heapq.heappop(due)
+                self._arrivals[req.rid] = arrival
+                scheduler._add_request_to_queue(req)
             if not self._started:
                 self._started = True
                 self._on_start(scheduler)
         return received
-
-
-def _arrival(req: Any) -> int:
-    return int(req.rid.split("-")[1])
 
 
 def _forward(runner: Any, batch: Any, *_: Any, **__: Any) -> Any:
@@ -107,7 +125,7 @@ def _forward(runner: Any, batch: Any, *_: Any, **__: Any) -> Any:
 def _draft_and_verify(worker: Any, batch: Any, on_publish: Any = None, **_: Any) -> Any:
     """Accepts from none of a request's drafts to a whole chain, by its length alone."""
     lens, width = batch.seq_lens, worker.speculative_num_draft_tokens
-    tokens = lens.new_full((len(lens),), _TOKEN)
+    tokens = lens.new_full((len(lens),), TOKEN)
     result = GenerationBatchResult(
         logits_output=LogitsProcessorOutput(next_token_logits=None),
         next_token_ids=tokens,

@@ -69,7 +69,7 @@ def assumptions(server: Server, trace: Trace, config: Config) -> list[str]:
         )
     if not config.caches(trace):
         notes.append("no prefix is reused" + (" (--prefix-cache)" if trace.prefixes else ": the log has no hash_ids"))
-    if config.windowed and config.decode_reserve:
+    if config.decode_reserve:
         notes.append("SGLang runs with the fusedpool plugin and its decode reserve (--no-decode-reserve)")
     if config.draft_tokens:
         notes.append("drafts take no memory but their tokens: no draft model, and no copies of states")

@@ -1,41 +1,24 @@
 """Which waiting requests may start, without taking the pages that running ones need next."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
+from fusedpool.admission.counts import Balance, Counts, Ints, Refusal, Requests, sliding_tokens, whole_pages
+from fusedpool.admission.forecast import Habits
+from fusedpool.admission.forecaster import Forecaster
+from fusedpool.admission.outlook import Outlook
+from fusedpool.admission.pool_counts import PoolCounts
+from fusedpool.admission.quote import Quote
 from fusedpool.pools.pages import PagePool
 from fusedpool.pools.state import StatePool
 from fusedpool.pools.unified import UnifiedPool
 from fusedpool.pools.window import WindowPool
 from fusedpool.runtime.checks import HostInts, check_count
 
-
-@dataclass(frozen=True, kw_only=True)
-class Quote:
-    """What one request costs, priced once. Token counts are whole pages' worth."""
-
-    total_tokens: int
-    """Full-side room to set aside: the rest of the prompt, the expected output and `shared_tokens`."""
-    current_tokens: int
-    """The part of `total_tokens` that this chunk allocates, `shared_tokens` included."""
-    window_tokens: int
-    """Window room to set aside: the most that its prefill adds and, under the decode reserve, the first decode."""
-    window_rings: int
-    """Where the window is a ring, 1 for a request that holds no tokens yet; else 0."""
-    peak_tokens: int
-    """The most that it ever holds on the full side, if it writes all its output."""
-    peak_window_tokens: int
-    """The most that it ever holds on the window side."""
-    state_slots: int = 0
-    """The state slots that it has yet to take."""
-    shared_tokens: int = 0
-    """The KV room that those slots use up: 0 unless pages and states share a unified pool."""
-    row: int | None = None
-    """Its row in the state pool, if it was quoted with one."""
+_NEVER_SLIDES = 1 << 40
 
 
 class AdmissionBudget:
@@ -45,20 +28,25 @@ class AdmissionBudget:
     pool and leave nothing for the next decode. The budget sets those pages aside first.
 
     Args:
+        pool: one of fusedpool's, or the `Counts` of any allocator.
         states: the state pool beside static pages. A `UnifiedPool` brings its own.
         running_lens: the tokens that each running request holds.
-        remaining_tokens: the tokens that each may still write.
+        remaining_tokens: the tokens that each may still write. With a forecaster, these may be left out.
         decode_tokens: the tokens that one decode takes per request: 1, plus any draft tokens.
         decode_reserve: whether to set window pages aside for the next decode.
         output_ratio: the share of remaining output to set full-side pages aside for. Below 1 overbooks.
         sliding_window: the window in tokens. With it, a request is taken to give up the window pages outside it before
             each chunk, and from its second decode on. Without, it is charged for its whole prompt.
         window_rings: free per-request window rings, where the window is a ring. No window pages are charged then.
+        forecaster: with it, only the next decode is set aside, and further growth is forecast.
+        list_running: gives the forecaster every request that holds memory. It is called only when memory is short.
+        step: forward passes so far, for the forecaster.
+        num_waiting: requests in the queue, for the forecaster.
     """
 
     def __init__(
         self,
-        pool: PagePool | WindowPool | UnifiedPool,
+        pool: PagePool | WindowPool | UnifiedPool | Counts,
         *,
         states: StatePool | None = None,
         running_lens: HostInts = (),
@@ -68,28 +56,26 @@ class AdmissionBudget:
         output_ratio: float = 1.0,
         sliding_window: int | None = None,
         window_rings: int | None = None,
+        forecaster: Forecaster | None = None,
+        list_running: Callable[[], Requests] | None = None,
+        step: int = 0,
+        num_waiting: int = 1,
     ) -> None:
-        if isinstance(pool, UnifiedPool):
-            if states is not None and states is not pool.states:
-                raise ValueError("a UnifiedPool has its own state slots; leave `states` out")
-            states = pool.states
-            pool = pool.pages
-        if not isinstance(pool, PagePool | WindowPool):
-            raise TypeError(f"pool must be a PagePool, a WindowPool or a UnifiedPool, not {type(pool).__name__}")
-        if not isinstance(states, StatePool | None):
-            raise TypeError(f"states must be a StatePool, not {type(states).__name__}")
+        self._states: StatePool | None = None
+        if isinstance(pool, PagePool | WindowPool | UnifiedPool):
+            pool = PoolCounts(pool, states, rings=window_rings is not None)
+            self._states = pool.states
+        elif not hasattr(pool, "spare"):
+            kinds = "a PagePool, a WindowPool or a UnifiedPool, or Counts"
+            raise TypeError(f"pool must be {kinds}, not {type(pool).__name__}")
         lens, remaining = _counts("running_lens", running_lens), _counts("remaining_tokens", remaining_tokens)
-        if len(lens) != len(remaining):
+        if len(lens) != len(remaining) and (forecaster is None or len(remaining)):
             raise ValueError(f"running_lens has {len(lens)} entries but remaining_tokens has {len(remaining)}")
         if not 0 < output_ratio <= 1:
             raise ValueError(f"output_ratio must be above 0 and at most 1, not {output_ratio}")
-        self._page_size = pool.page_size
-        self._full = pool.full if isinstance(pool, WindowPool) else pool
-        self._window = pool.window if isinstance(pool, WindowPool) and window_rings is None else None
-        self._states = states
-        # Asked of the parts, so that a unified pool that is passed piecemeal is still judged jointly.
-        self._states_share = states is not None and states._core is pool._core
-        self._window_shares = self._window is not None and pool._account.shares_ring
+        self._counts, self._page_size = pool, pool.page_size
+        self._has_window = any(shape.window for shape in pool.pools.values())
+        self._shared_slot_tokens = max(math.ceil(shape.slot) if shape.full else 0 for shape in pool.pools.values())
         self._slots_claimed = 0
         self._slots_by_row: dict[int, int] = {}
         self._decode_tokens = check_count("decode_tokens", decode_tokens, least=1)
@@ -100,13 +86,33 @@ class AdmissionBudget:
         )
         self._free_rings = None if window_rings is None else check_count("window_rings", window_rings)
 
-        decoding = remaining > 0
-        lens, remaining = lens[decoding], remaining[decoding]
+        if len(remaining):
+            lens, remaining = lens[remaining > 0], remaining[remaining > 0]
         held = self._whole_pages_sum(lens)
-        # The last decode starts one token short of the end, and its drafts run past it.
-        expected = np.ceil(remaining * output_ratio).astype(np.int64) + (self._decode_tokens - 1)
-        self._full_claimed = self._whole_pages_sum(lens + expected) - held
-        self._window_claimed = self._whole_pages_sum(lens + self._decode_tokens) - held if decode_reserve else 0
+        self.next_decode_tokens = self._whole_pages_sum(lens + self._decode_tokens) - held
+        self._full_claimed = self.next_decode_tokens
+        self._window_claimed = self.next_decode_tokens if decode_reserve else 0
+        self._outlook = None
+        if forecaster is None:
+            # The last decode starts one token short of the end, and its drafts run past it.
+            expected = np.ceil(remaining * output_ratio).astype(np.int64) + (self._decode_tokens - 1)
+            self._full_claimed = self._whole_pages_sum(lens + expected) - held
+        elif list_running is None:
+            raise TypeError("a forecaster needs list_running, a function that gives the running requests")
+        else:
+            kept = forecaster.kept_tokens or self._sliding_window or _NEVER_SLIDES
+            habits = Habits(
+                pool.page_size, self._decode_tokens, pool.slots_per_request, kept, forecaster.unlocks_prompts
+            )
+            self._outlook = Outlook(
+                forecaster,
+                pool.pools,
+                habits,
+                list_running,
+                step=step,
+                num_waiting=num_waiting,
+                output_ratio=output_ratio,
+            )
 
     def quote(
         self,
@@ -116,6 +122,8 @@ class AdmissionBudget:
         held_tokens: int = 0,
         chunk_tokens: int | None = None,
         row: int | None = None,
+        written_tokens: int = 0,
+        ignore_eos: bool = False,
     ) -> Quote:
         """Price a request that already holds `held_tokens` of its prompt and now prefills up to `chunk_tokens` more.
 
@@ -124,6 +132,9 @@ class AdmissionBudget:
 
         With `row`, it pays only for the state slots that the row lacks now, and pays for them once, whether they are
         bound before `admit`, after it or after the pass. Without, it pays for a whole set.
+
+        With a forecaster, the window pool is charged for this chunk alone, so cut later ones to the room they find.
+        The forecast goes by `ignore_eos`, and by the `written_tokens` of output that end a retracted request's prompt.
         """
         prompt, output = check_count("prompt_tokens", prompt_tokens), check_count("max_new_tokens", max_new_tokens)
         held = check_count("held_tokens", held_tokens)
@@ -136,18 +147,24 @@ class AdmissionBudget:
         drafts = max(first_decode - 1, 0)
         paid = self._whole_pages(held)
         window_tokens = peak_window_tokens = 0
-        if self._window is not None:
+        if self._has_window:
             reserved = first_decode if self._decode_reserve else 0
             window_tokens = self._prefill_peak(prompt, held, chunk_end, reserved) - (paid - self._window_start(held))
+            if self._outlook:
+                window_tokens = min(
+                    window_tokens, self._whole_pages(chunk_end + reserved * (chunk_end == prompt)) - paid
+                )
             prefill_peak = self._prefill_peak(prompt, held, chunk_end, first_decode)
             peak_window_tokens = max(prefill_peak, self._sliding_peak(prompt, output))
         row = None if row is None else check_count("row", row)
-        state_slots = 0
-        if self._states is not None:
-            state_slots = self._states.slots_per_request if row is None else self._states.needs([row])
-        shared = state_slots * self._page_size if self._states_share else 0
+        state_slots = self._counts.slots_per_request if row is None or not self._states else self._states.needs([row])
+        shared = state_slots * self._shared_slot_tokens
+        reserved_output, request = math.ceil(output * self._output_ratio) + drafts, None
+        if self._outlook:
+            written = check_count("written_tokens", written_tokens)
+            reserved_output, request = first_decode, self._outlook.starting(prompt, held, output, written, ignore_eos)
         return Quote(
-            total_tokens=self._whole_pages(prompt + math.ceil(output * self._output_ratio) + drafts) - paid + shared,
+            total_tokens=self._whole_pages(prompt + reserved_output) - paid + shared,
             current_tokens=self._whole_pages(chunk_end) - paid + shared,
             window_tokens=window_tokens,
             window_rings=int(self._free_rings is not None and held == 0),
@@ -156,12 +173,20 @@ class AdmissionBudget:
             state_slots=state_slots,
             shared_tokens=shared,
             row=row,
+            request=request,
         )
 
     def admit(self, quote: Quote) -> bool:
         """Debit `quote` if it fits beside all that is set aside already. A refusal debits nothing."""
         if self.short_of(quote):
             return False
+        self.debit(quote)
+        return True
+
+    def debit(self, quote: Quote) -> None:
+        """Count in a request that starts, whether or not it fits."""
+        if self._outlook and quote.request:
+            self._outlook.add(quote.request)
         self._full_claimed += quote.total_tokens - quote.shared_tokens
         self._window_claimed += quote.window_tokens
         self._slots_claimed += quote.state_slots
@@ -169,41 +194,51 @@ class AdmissionBudget:
             self._slots_by_row[quote.row] = quote.state_slots
         if self._free_rings is not None:
             self._free_rings -= quote.window_rings
-        return True
 
     def short_of(self, quote: Quote) -> str | None:
         """What `admit` would lack, so that a cache knows what to evict: full, window, state, unified or rings."""
+        refusal = self.refusal(quote)
+        return refusal.pool if refusal else None
+
+    def refusal(self, quote: Quote) -> Refusal | None:
+        """`short_of`, with how much is lacking and what for."""
         if self._free_rings is not None and quote.window_rings > self._free_rings:
-            return "rings"
-        full = self._full_claimed + quote.total_tokens - quote.shared_tokens
-        slots = self._slots_claimed + quote.state_slots - self._slots_bound(quote)
-        demands = self._demands(full, self._window_claimed + quote.window_tokens, slots)
-        return next((name for name, pool, amount in demands if not pool.fits(amount)), None)
+            return Refusal("rings", 1, for_growth=False)
+        balances = list(self._balances(quote))
+        for name, spare, needed, _ in balances:
+            if needed > spare:
+                return Refusal(name, needed - spare, for_growth=False)
+        return self._outlook.refusal(quote.request, balances) if self._outlook and quote.request else None
+
+    def covers_asks(self, quote: Quote) -> bool:
+        """Whether there is room for all the output that `quote` and those admitted before it ask for."""
+        outlook, request = self._outlook, quote.request
+        if not (outlook and request):
+            return self.refusal(quote) is None
+        return outlook.covers_asks(request, list(self._balances(quote)))
+
+    def steps_short(self, quote: Quote, pool: str) -> int:
+        """For how many steps `pool` is forecast to be too small for `quote`; 0 without a forecaster."""
+        if not (self._outlook and quote.request):
+            return 0
+        return self._outlook.steps_short(pool, quote.request, self._counts.spare(pool, 0))
 
     def never_fits(self, quote: Quote) -> str | None:
         """Why even the empty pool cannot carry this request to its end, or None if it can."""
-        slots = 0 if self._states is None else self._states.slots_per_request
-        for name, pool, needed in self._demands(quote.peak_tokens, quote.peak_window_tokens, slots):
-            if isinstance(pool, StatePool):
-                unit, capacity = "slots", pool.num_slots
-            else:
-                unit, capacity = "tokens", pool.num_pages * self._page_size
-            if needed > capacity:
-                return f"needs {needed:,} {unit} of the {name} pool, which holds {capacity:,}"
+        for name, pool in self._counts.pools.items():
+            needed = math.ceil(pool.cost(quote.peak_tokens, quote.peak_window_tokens, self._counts.slots_per_request))
+            if needed > pool.capacity:
+                unit = "tokens" if pool.full or pool.window else "slots"
+                return f"needs {needed:,} {unit} of the {name} pool, which holds {pool.capacity:,}"
         return None
 
-    def _demands(self, full: int, window: int, slots: int) -> list[tuple[str, PagePool | StatePool, int]]:
-        """What each ring must have free. Kinds that share one are added up: a slot takes a page's block."""
-        apart: list[tuple[str, PagePool | StatePool, int]] = []
-        if self._window_shares:
-            full += window
-        elif self._window is not None:
-            apart.append(("window", self._window, window))
-        if self._states_share:
-            full += slots * self._page_size
-        elif self._states is not None:
-            apart.append(("state", self._states, slots))
-        return [("unified" if self._window_shares or self._states_share else "full", self._full, full), *apart]
+    def _balances(self, quote: Quote) -> Iterator[Balance]:
+        full = self._full_claimed + quote.total_tokens - quote.shared_tokens
+        window = self._window_claimed + quote.window_tokens
+        slots = self._slots_claimed + quote.state_slots - self._slots_bound(quote)
+        for name, pool in self._counts.pools.items():
+            needed = math.ceil(pool.cost(full, window, slots))
+            yield Balance(name, self._counts.spare(name, needed), needed, quote.current_tokens - quote.shared_tokens)
 
     def _slots_bound(self, quote: Quote) -> int:
         """Quoted slots that their rows have taken since, which the pool has therefore debited itself."""
@@ -235,18 +270,13 @@ class AdmissionBudget:
         return max(self._whole_pages(n + self._decode_tokens) - self._window_start(n) for n in starts)
 
     def _whole_pages(self, num_tokens: int) -> int:
-        return -(-num_tokens // self._page_size) * self._page_size
+        return whole_pages(num_tokens, self._page_size)
 
-    def _whole_pages_sum(self, lens: NDArray[np.int64]) -> int:
-        return int(((lens + (self._page_size - 1)) // self._page_size).sum()) * self._page_size
-
-
-def sliding_tokens(window: int, step_tokens: int, page_size: int) -> int:
-    """The most window tokens, in whole pages, that a request holds if it evicts before each step of `step_tokens`."""
-    return -(-(page_size - 1 + window + step_tokens) // page_size) * page_size
+    def _whole_pages_sum(self, lens: Ints) -> int:
+        return int(whole_pages(lens, self._page_size).sum())
 
 
-def _counts(name: str, values: HostInts) -> NDArray[np.int64]:
+def _counts(name: str, values: HostInts) -> Ints:
     array = values.numpy() if isinstance(values, torch.Tensor) and values.is_cpu else values
     if isinstance(array, torch.Tensor):
         raise TypeError(f"{name} must be on the host, not on {array.device}")

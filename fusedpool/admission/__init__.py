@@ -1,0 +1,1 @@
+"""Who may start. The plugin, `replay` and embedding servers share this one rule, which needs only counts."""

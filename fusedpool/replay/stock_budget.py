@@ -1,0 +1,192 @@
+"""Who may start, as SGLang 1.0.1 decides it.
+
+A new request is charged all that it asks for, and a running one a share of what it may still write. That share falls
+for as long as nobody is retracted. Requests with `ignore_eos` have known ends, so they are followed to those.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from fusedpool import Holding
+from fusedpool.admission.counts import whole_pages
+from fusedpool.replay.batch import Batch, Turn
+from fusedpool.replay.config import Config, Sizes
+from fusedpool.replay.memory import Room
+from fusedpool.replay.trace import Ints
+
+_MOST_CHARGED = 4096  # output tokens of one request
+_FIRST_SHARE, _LAST_SHARE, _DECAY_STEPS = 0.7, 0.7 * 0.14, 600
+_STEPS_AFTER_RETRACTION = 20  # that the share then leaves room for
+
+
+class Candidate(NamedTuple):
+    request: int
+    held: Holding
+    turn: Turn
+    extra: Room  # what it takes besides its prefill: state slots, and a prefix from the host
+
+    @property
+    def rest(self) -> int:
+        return self.turn.prefill_len - self.held.length
+
+
+class OutputShare:
+    """SGLang's `new_token_ratio`: the share of what a running request may still write that it is charged."""
+
+    current = _FIRST_SHARE
+
+    def note_idle(self) -> None:
+        self.current = _FIRST_SHARE
+
+    def note_decode(self, running: Batch, *, retracted: bool) -> None:
+        if retracted:
+            written, asked = (running.lens - running.prompt_lens).sum(), (running.cap_lens - running.prompt_lens).sum()
+            self.current = min(float(written + _STEPS_AFTER_RETRACTION * len(running)) / float(asked + 1), 1)
+        else:
+            self.current = max(self.current - (_FIRST_SHARE - _LAST_SHARE) / _DECAY_STEPS, _LAST_SHARE)
+
+
+class StockBudget:
+    """One admission pass. `resume` and `admit` give the tokens that a request prefills now, or None if it must wait.
+
+    `spare` tells what is free or evictable. `seen_lens` count the tokens that the scheduler has read.
+    """
+
+    def __init__(
+        self, config: Config, sizes: Sizes, spare: Callable[[], Room], running: Batch, seen_lens: Ints, share: float
+    ) -> None:
+        self._config, self._sizes, self._spare, self._running, self._seen_lens = (
+            config,
+            sizes,
+            spare,
+            running,
+            seen_lens,
+        )
+        self._page = config.page_size
+        self.room = config.prefill_tokens
+        self.admitted: list[tuple[Candidate, int]] = []
+        self.taken = Room()  # by those, in this step; a page each beyond their chunks is only `_promised`
+        expected = np.minimum(running.cap_lens - self._seen_lens, _MOST_CHARGED) * config.output_ratio
+        known = float(expected @ running.ignore_eos)
+        self._guessed = (float(expected.sum()) - known) * share  # the output of those that may stop early
+        self._promised = known + self._guessed  # of the full pool, beyond `taken`
+        self._window_promised = 0
+
+    @property
+    def spent(self) -> bool:
+        full, window = self._left(Room())
+        return full <= self._promised or window <= 0
+
+    def resume(self, chunked: Candidate) -> int | None:
+        """The next chunk leaves the running requests their share, though the rest of the prompt was not set aside."""
+        full, window = self._left(chunked.extra)
+        if self._config.unified:  # Here it was, and the chunk waits until it fits whole.
+            fits = (self._pages(min(chunked.rest, self.room)) + self._page) * (1 + self._config.windowed) <= full
+            limit = self.room * fits
+        else:
+            limit = int(min(self.room, full - self._promised, window - self._page))
+        return self._debit(chunked, min(limit, chunked.rest)) if limit > 0 else None
+
+    def admit(self, new: Candidate) -> int | None:
+        return self._take(new, limit) if (limit := self._limit(new)) else None
+
+    def _limit(self, new: Candidate) -> int:
+        """The longest chunk that `new` may start with, or 0."""
+        config, page = self._config, self._page
+        full, window = self._left(new.extra)
+        charge = (self._pages(new.rest) if config.unified else new.rest) + self._asked(new) * config.output_ratio + page
+        if config.unified:
+            # SGLang's buffer is some pages and one request's slots, so it ends short of this pool's last page.
+            lacking = -(config.slots_per_row * config.slot_tokens) % page
+            fits = self._pages(math.ceil(charge + self._promised)) <= full - lacking
+        elif self._follows_to_end(new):
+            fits = self._outputs_fit(new, full)
+        else:
+            fits = charge < full - self._promised
+        if not fits:
+            return 0
+        return self._window_limit(new, window - charge * config.unified) if config.windowed else self.room
+
+    def _take(self, new: Candidate, limit: int) -> int:
+        return self._debit(new, new.rest if self._pages(new.rest) <= limit else limit // self._page * self._page)
+
+    def force(self, alone: Candidate) -> int | None:
+        """With nothing else running, a request starts on whatever memory there is, SGLang's margins aside."""
+        config, length = self._config, alone.held.length
+        full, window = self._left(alone.extra)
+        needed = self._pages(alone.turn.final_len + config.draft_tokens) - self._pages(length)
+        limit = min(self.room, window - needed * config.unified) // self._page * self._page + -length % self._page
+        if needed > full or limit < min(alone.rest, 1):
+            return None
+        return self._debit(alone, min(alone.rest, int(limit)))
+
+    def _left(self, extra: Room) -> tuple[float, float]:
+        """The tokens of each side that this pass has not taken, once `extra` is. Minus infinity if slots are short."""
+        config = self._config
+        spare = self._spare()
+        full, window, slots = (has - taken - more for has, taken, more in zip(spare, self.taken, extra, strict=True))
+        if config.unified:
+            full += window - self._window_promised + slots * config.slot_tokens
+            return full, full - self._promised if config.windowed else math.inf
+        return full if slots >= 0 else -math.inf, window - self._window_promised if config.windowed else math.inf
+
+    def _outputs_fit(self, new: Candidate, full: float) -> bool:
+        """Whether the pool lasts while the requests with known ends finish one by one, and give their pages back."""
+        running, page = self._running, self._page
+        full -= self._pages(new.rest) + page + sum(page + self._pages(c.rest - count) for c, count in self.admitted)
+        joining = [candidate for candidate, _ in self.admitted if candidate.turn.ignores_eos] + [new]
+        known = running.ignore_eos > 0
+        left = (running.cap_lens - self._seen_lens)[known]
+        left = np.append(left, [other.turn.cap_len - other.turn.prefill_len for other in joining])
+        ratio = self._config.output_ratio
+        if self._guessed + int(left.sum() + len(left)) * ratio < full:
+            return True
+        held = (self._seen_lens - running.starts)[known]
+        held = np.append(held, [other.turn.prefill_len - other.held.start for other in joining])
+        order = np.argsort(left, kind="stable")
+        left, held = left[order], (held * (left > 0))[order]
+        stages = (left + 1) * np.arange(len(left), 0, -1) * (left > 0) - (held.cumsum() - held)
+        return self._guessed + max(int(stages.max()), 0) * ratio < full
+
+    def _window_limit(self, new: Candidate, left: float) -> int:
+        """The longest chunk that the window pool allows. Only one that could never fit is cut shorter."""
+        needed = self._window_charge(min(self._pages(new.rest), self.room), self._pages(new.rest) + self._asked(new))
+        if needed < left:
+            return self.room
+        if needed < self._sizes.capacities.get("window", math.inf):
+            return 0
+        return min(self.room, max(int(left - self._window_charge(0, self._asked(new))), 0) // self._page * self._page)
+
+    def _window_charge(self, chunk: int, total: int) -> int:
+        behind = self._config.window - 1  # SGLang's window leaves out the token that attends.
+        return max(chunk - behind, 0) + min(total, behind) + self._page
+
+    def _debit(self, new: Candidate, count: int) -> int:
+        config, turn, pages = self._config, new.turn, self._pages(count)
+        asked = self._charged(new)
+        output, whole = asked * config.output_ratio, count == new.rest
+        self._promised += self._page + (output + self._pages(new.rest - count) if whole or config.unified else 0)
+        self._guessed += 0 if turn.ignores_eos else output
+        if config.windowed:  # SGLang's own guess at growth, for this pass only
+            self._window_promised += self._window_charge(pages, pages + asked * whole) - pages
+        fresh = self._pages(new.held.length + count) - self._pages(new.held.length)
+        self.taken = Room(*map(sum, zip(self.taken, new.extra, (fresh, fresh * config.windowed, 0), strict=True)))
+        self.room = max(self.room - pages, 0) * whole  # Only one request can be half prefilled.
+        self.admitted.append((new, count))
+        return count
+
+    def _asked(self, new: Candidate) -> int:
+        return min(new.turn.cap_len - new.turn.prefill_len, _MOST_CHARGED)
+
+    def _charged(self, new: Candidate) -> int:
+        """Once it is admitted."""
+        return min(new.turn.cap_len - new.turn.prompt_len, _MOST_CHARGED)
+
+    def _follows_to_end(self, new: Candidate) -> bool:
+        return new.turn.ignores_eos
+
+    def _pages(self, num_tokens: int) -> int:
+        return whole_pages(num_tokens, self._page)
