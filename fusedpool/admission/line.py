@@ -67,7 +67,7 @@ class Line:
     def note_head(self, head: Hashable, step: int, budget: AdmissionBudget, quote: Quote) -> None:
         """`budget` has refused the first in line."""
         if not self.knows(head) and (pool := budget.short_of(quote)):
-            # Its own growth is part of that shortage, so it can start sooner. Passing stops at half time.
+            # It can start before there is room for all its growth, so passing stops at half time.
             self._head, self._head_starts = head, step + budget.steps_short(quote, pool) // 2
 
     def knows(self, head: Hashable) -> bool:

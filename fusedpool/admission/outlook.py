@@ -103,9 +103,9 @@ class Outlook:
             self._forecaster.emptied_queue = self._step
 
     def steps_short(self, name: str, new: Request, spare: int) -> int:
-        """For how many steps the pool is expected to be too small for `new`, were it to start now."""
+        """For how many steps the pool is expected to be too small for the most that `new` will hold."""
         forecast, own = self._forecast_with(name, new, spare)
-        short = (forecast.demand(forecast.sums + own).mean > spare) & (own[0] > 0)
+        short = forecast.demand(forecast.sums).mean + forecast.demand(own).mean.max() > spare
         return int(forecast.steps.max(where=short, initial=0))
 
     @cached_property

@@ -156,7 +156,10 @@ def _print_rows(rows: Sequence[Comparison], options: Options, traffic: str) -> N
     header = ["", "limit", "step us", "gain", "memory us", "gain", "target"]
     print_columns([header, *map(_time_cells, rows)], "<>>>>><")
     print_lines("")
-    print_columns([["", "limit", "running", "occupancy", "work", "passes"], *map(_load_cells, rows)], "<>>>>>")
+    print_columns(
+        [["", "limit", "running", "occupancy", "work", "passes", "gain in scheduler time"], *map(_load_cells, rows)],
+        "<>>>>>>",
+    )
     print_lines("")
     header = ["", "limit", "steps to first token", "worst", "to last token", "retractions"]
     print_columns([header, *map(_service_cells, rows)], "<>>>>>")
@@ -197,7 +200,8 @@ def _load_cells(row: Comparison) -> list[str]:
         values = (getattr(getattr(row, side), figure) for side in SIDES)
         return "/".join("-" if value is None else format(value, form) for value in values)
 
-    return [*_label(row), pair("running", ",.0f"), pair("occupancy", ".0%"), _pair(row, "work"), _pair(row, "passes")]
+    load = pair("running", ",.0f"), pair("occupancy", ".0%")
+    return [*_label(row), *load, _pair(row, "work"), _pair(row, "passes"), _gain(row.run_gain)]
 
 
 def _service_cells(row: Comparison) -> list[str]:

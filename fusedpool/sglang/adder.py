@@ -3,7 +3,7 @@
 SGLang still checks that each prefill and the next decode can be allocated, and still cuts the chunks.
 """
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -32,6 +32,8 @@ class Pass(Protocol):
 
     def open_budget(self, running_batch: Any, new_token_ratio: float) -> AdmissionBudget: ...
     def takes(self, req: Any) -> bool: ...
+    def is_idle(self) -> bool: ...
+    def note_start(self, req: Any, *, alone: bool) -> None: ...
     def note_refusal(self, req: Any, refused: Refused | None = None) -> None: ...
 
 
@@ -44,7 +46,7 @@ class BudgetAdder(PrefillAdder):  # type: ignore[misc]
         )  # Given the batch, it charges each request.
         self.running_batch = running
         self._budget = self.admission.open_budget(running, self.new_token_ratio)
-        self._prefills: dict[bytes, Any] = {}  # this pass's tokens, by how they begin
+        self._prefills: dict[Hashable, Any] = {}  # this pass's tokens, by how they begin
         self._num_repeated = 0  # of those tokens
         self._is_twin = False
         # SGLang leaves a page of its own.
@@ -68,6 +70,8 @@ class BudgetAdder(PrefillAdder):  # type: ignore[misc]
 
     def preempt_to_schedule(self, req: Any, *args: Any) -> bool:
         """SGLang would make room for all that `req` asks for, and take back a charge that was not made here."""
+        if not self.admission.takes(req):
+            return False
         memory, offset = self.memory_budget, self.memory_budget.total_offset
         memory.total_offset -= min(req.sampling_params.max_new_tokens, CLIP_MAX_NEW_TOKENS) - self._swa_new_tokens(req)
         try:
@@ -80,12 +84,18 @@ class BudgetAdder(PrefillAdder):  # type: ignore[misc]
         return int(max(req.kv.kv_allocated_len - req.cached_tokens, 0))
 
     def _swa_new_tokens(self, req: Any) -> int:
-        return int(min(max(self._tokens_left(req), 0), self.admission.decode_tokens))
+        asked = int(super()._swa_new_tokens(req))
+        return asked if self._opens_batch else min(asked, self.admission.decode_tokens)
 
     _admitted_decode_tokens = _swa_new_tokens
 
     def _exact_length(self, req: Any) -> bool:
-        return False
+        return self._opens_batch and bool(super()._exact_length(req))
+
+    @property
+    def _opens_batch(self) -> bool:
+        """A batch's last request is never retracted for another of its own, so the first is charged as SGLang does."""
+        return not (self.can_run_list or self.running_batch.reqs)
 
     def _update_prefill_budget(self, prefix: int, extend: int, output: int, *args: Any, **kwargs: Any) -> None:
         super()._update_prefill_budget(prefix, extend, min(output, self.admission.decode_tokens), *args, **kwargs)
@@ -97,13 +107,15 @@ class BudgetAdder(PrefillAdder):  # type: ignore[misc]
         self, req: Any, *, window_host_hit_lengths: Mapping[str, int], **asked: Any
     ) -> tuple[bool, int | None]:
         fits, limit = super()._check_prefill_budget(req, window_host_hit_lengths=window_host_hit_lengths, **asked)
+        if asked["chunk_limit"] is not None and asked["chunk_limit"] <= 0:  # SGLang is about to end the pass.
+            return fits, limit
         length, counts = len(req.full_untruncated_fill_ids), self.admission.counts
         held = length - asked["extend_input_len"]
         quote = self._budget.quote(
             prompt_tokens=length,
             max_new_tokens=max(self._tokens_left(req), 0),
             held_tokens=held,
-            chunk_tokens=(limit if fits else asked["chunk_limit"]) or None,
+            chunk_tokens=limit if fits else asked["chunk_limit"],
             written_tokens=len(req.output_ids),
             ignore_eos=req.sampling_params.ignore_eos,
         )
@@ -117,8 +129,8 @@ class BudgetAdder(PrefillAdder):  # type: ignore[misc]
 
     def _admits(self, req: Any, quote: Quote, held: int, *, fits: bool) -> bool:
         # A preemption must not be for nothing, and with nothing running, somebody must start.
-        must_start = self.preempt_list or not (self.can_run_list or self.running_batch.reqs)
-        refusal = None if must_start else self._budget.refusal(quote)
+        alone = not self.can_run_list and self.admission.is_idle()
+        refusal = None if alone or self.preempt_list else self._budget.refusal(quote)
         if refusal or not fits:
             self.admission.note_refusal(req, refusal and Refused(refusal, self._budget, quote))
             return False
@@ -127,15 +139,16 @@ class BudgetAdder(PrefillAdder):  # type: ignore[misc]
         self._is_twin = repeated > 0 and self._num_repeated > TOKENS_PER_PASS and not self._budget.covers_asks(quote)
         if not self._is_twin:
             self._budget.debit(quote)
-            req.fusedpool_started = quote.request.started if quote.request else 0
+            self.admission.note_start(req, alone=alone)
         return not self._is_twin
 
     def _repeats(self, req: Any, held: int) -> int:
         """How many tokens, in whole pages, `req` would prefill that an earlier request of this pass does."""
-        if not self.tree_cache.supports_prefix_sharing():
+        if not self.tree_cache.supports_prefix_sharing() or (req.return_logprob and req.logprob_start_len >= 0):
             return 0
         tokens = req.full_untruncated_fill_ids[held:]
-        if (earlier := self._prefills.setdefault(bytes(tokens[:_TWIN_TOKENS]), tokens)) is tokens:
+        beginning = req.extra_key, req.cache_salt, req.last_node, bytes(tokens[:_TWIN_TOKENS])
+        if (earlier := self._prefills.setdefault(beginning, tokens)) is tokens:
             return 0
         size = min(len(tokens), len(earlier))
         same = np.asarray(tokens[:size]) == np.asarray(earlier[:size])

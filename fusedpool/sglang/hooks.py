@@ -50,9 +50,17 @@ def get_prefill_adder_class(original: Method, scheduler: Any) -> Any:
 
 
 def _add_request_to_queue(original: Method, scheduler: Any, req: Any, *args: Any, **kwargs: Any) -> Any:
-    if kwargs.get("is_retracted") and (rank := rank_of(scheduler)) and rank.admission:
-        rank.admission.forecaster.note_retraction()
+    if (rank := rank_of(scheduler)) and rank.admission:
+        rank.admission.note_queued(req, retracted=kwargs.get("is_retracted", False))
     return original(scheduler, req, *args, **kwargs)
+
+
+def retract_decode(original: Method, *, batch: Any, **kwargs: Any) -> Any:
+    ending = [req for req in batch.reqs if req.to_finish is not None]  # such as by their clients' aborts
+    retracted, ratio, doomed = original(batch=batch, **kwargs)
+    if doomed and (rank := rank_of(batch)) and rank.admission:
+        retracted += rank.admission.reprieve(doomed, ending)
+    return retracted, ratio, doomed
 
 
 def run_batch(original: Method, scheduler: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
@@ -144,6 +152,8 @@ HOOKS: dict[str, Method] = {
         # Admit by a forecast, which learns from where requests end and from retractions.
         ("managers.scheduler.Scheduler", get_prefill_adder_class),
         ("managers.scheduler.Scheduler", _add_request_to_queue),
+        # Queue a request again where SGLang would abort it for memory that others hold.
+        ("managers.schedule_batch", retract_decode),
         ("managers.scheduler_components.request_retirer.RequestRetirer", release),
         # One launch for a decode step, and one for a prefill.
         ("managers.schedule_batch.ScheduleBatch", decode.maybe_evict_swa),

@@ -54,6 +54,11 @@ def test_a_target_is_met_only_if_several_runs_all_meet_it(memory_us, verdict):
     assert row.verdict == verdict
 
 
+def test_fewer_steps_of_the_same_length_are_a_gain_in_scheduler_time():
+    row, _ = compared(replace(run(50, 20), load=Load(passes=5)))
+    assert (row.step_gain.median, row.run_gain.median) == (1, 2)
+
+
 def test_sides_that_wrote_different_outputs_are_not_compared():
     with pytest.raises(RunFailed, match="different lengths"):
         compared(replace(run(100, 10), outputs=[9]))

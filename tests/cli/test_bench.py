@@ -116,6 +116,6 @@ def test_the_scheduler_report_shows_losses_and_judges_only_full_batches(run, mon
     assert status == 0
     assert "window 8 140/120 1.16x (1.16-1.16) 40/20 2.00x (2.00-2.00)" in lines
     assert "window 256 140/120 1.16x (1.16-1.16) 40/20 2.00x (2.00-2.00) 4x MISSED" in lines
-    assert "window 256 12/25 48%/95% 13/13 10/10" in lines
+    assert "window 256 12/25 48%/95% 13/13 10/10 1.16x (1.16-1.16)" in lines
     assert "window 256 3.0/3.0 5/5 40/20 0/0" in lines
     assert "decode 10/10 9.0/8.0 (9/8) 0.0/1.0 (0/1) 1.0/1.0 (1/1) 1.0/1.0 (1/1) uploads" in lines

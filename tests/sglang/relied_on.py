@@ -30,6 +30,7 @@ arg_groups.fields.spec.Spec
 configs.model_config.ModelConfig
 environ.Envs
 beam_search.coordinator.BeamCoordinator
+constrained.grammar_manager.GrammarManager
 managers.req.Req
 managers.req.ReqKvInfo
 managers.scheduler_components.pool_stats_observer.PoolStats
@@ -69,6 +70,7 @@ ASSUMED = {
     """,
     "it checks that a prefill can be allocated, by the offsets that admission sets, and reports each retraction": """
         managers.scheduler.Scheduler.update_running_batch
+        managers.schedule_batch._retract_to_abort
         mem_cache.prefill_budget
     """,
     "it writes the request table, and a queued row must not change unseen": """

@@ -112,6 +112,32 @@ def test_sglang_admits_everyone_while_a_request_that_it_cannot_resume_is_there(u
     assert len(beside) > 1 and all(beside) and not seen[-1][0]
 
 
+def served_whole(traffic):
+    counts, log = run_forked(serve_stubbed, traffic, env={"FUSEDPOOL_STRICT": "1", **TWO_RANKS, **STRICT_CHECKS})
+    requests, _ = traffic.requests()
+    assert counts["outputs"] == [int(rid.split("-")[2]) + (traffic.ending == "early") for rid in requests["rid"]]
+    return counts, log
+
+
+def test_mixed_chunks_that_overdraw_a_pass_end_it():
+    server = {"enable_mixed_chunk": True, "chunked_prefill_size": 64}
+    served_whole(Traffic(150, 64, 300, 60, "early", 128, 16, window_tokens=2048, ask=256, server=server))
+
+
+def test_an_empty_micro_batch_does_not_take_the_memory_that_another_will_need():
+    counts, _ = served_whole(Traffic(2, 8, 200, 130, "exact", full_tokens=512, spread=False, server={"pp_size": 2}))
+    assert not counts["retractions"]
+
+
+def test_a_micro_batchs_last_request_is_retracted_and_not_aborted_when_outputs_grow_longer():
+    groups = (24, 40, 10, 0, 0), (2, 100, 390, 200, 3)  # The last two need more than the pool, a micro-batch each.
+    traffic = Traffic(
+        26, 8, 0, 0, "early", full_tokens=700, ask=400, spread=False, groups=groups, server={"pp_size": 2}
+    )
+    _, log = served_whole(traffic)
+    assert "again instead of aborting it" in log
+
+
 def test_a_preemption_in_a_full_pool_makes_just_enough_room():
     traffic = Traffic(192, 16, 150, 60, "early", full_tokens=3000, ask=1024, priorities=True, steps_between=2)
     counts, _ = run_forked(serve_stubbed, traffic, env={"FUSEDPOOL_STRICT": "1", **STRICT_CHECKS})

@@ -52,6 +52,7 @@ class Comparison:
     stock: Side
     ours: Side
     step_gain: Spread  # stock's time a step over ours
+    run_gain: Spread  # the same for all steps together, which differs where the sides' batches do
     memory_gain: Spread  # the same for memory work, each as a share of the rest of its own run
     target: float | None  # for `memory_gain`
     verdict: str | None
@@ -80,6 +81,7 @@ def compare(
         stock=stock,
         ours=ours,
         step_gain=Spread.of(_step_us(pair["stock"]) / _step_us(pair["ours"]) for pair in timed),
+        run_gain=Spread.of(pair["stock"].step_ns / pair["ours"].step_ns for pair in timed),
         memory_gain=memory_gain,
         target=target,
         verdict=verdict,
