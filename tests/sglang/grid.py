@@ -64,7 +64,8 @@ def draw(seed):
 def compare(traffic):
     """The counts of stock, and of fusedpool."""
     settings = {"FUSEDPOOL_DISABLE": "1"}, {"FUSEDPOOL_STRICT": "1"}
-    cores = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
+    ranks = traffic.server.get("tp_size", 1) * traffic.server.get("pp_size", 1)
+    cores = {"SGLANG_CPU_OMP_THREADS_BIND": "0|1" if ranks > 1 else "0,1"}
     return [run_forked(serve, traffic, env=env | cores)[0] for env in settings]
 
 
