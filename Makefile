@@ -11,16 +11,16 @@ KERNEL_TOOLS := $(if $(GPU),,$(if $(filter Linux,$(shell uname)),triton==3.9.0 c
 CPP := $(shell find fusedpool -name "*.h" -o -name "*.cpp") fusedpool/kernels/ops.py setup.py
 TRITONS := 3.7.0 3.8.0
 TRITON_SAMPLE := tests/runtime/test_volatile.py -k "free_segments or track"
-BURST := --burst 256x4096x3072 --model swa --window 128 --page-size 256 --full-tokens 2000128 --window-tokens 102400
+CHAT := --burst 1200x600x250 --max-new-tokens 4096 --full-tokens 131072
 
 .PHONY: help run test test-all test-slow test-triton-3.6 test-tritons test-stack test-sglang test-install grid agreement fingerprints soak tools lint format gpu-check bench bench-sglang
 
 help: ## List these targets
 	@awk -F':.*## ' '/^[a-z0-9.-]+:.*## /{printf "  %-16s %s\n", $$1, $$2}' Makefile
 
-run: $(VENV)/built ## Build, then replay a burst with and without the decode reserve
-	$(BIN)/fusedpool replay $(BURST)
-	$(BIN)/fusedpool replay $(BURST) --no-decode-reserve
+run: $(VENV)/built ## Build, then replay chat requests under stock's admission and under fusedpool's
+	$(BIN)/fusedpool replay $(CHAT) --no-decode-reserve
+	$(BIN)/fusedpool replay $(CHAT)
 
 test: $(VENV)/dev ## Run the quick tests
 	$(BIN)/pytest -q -n $(JOBS) -m "not slow and not sglang and not install" $(ARGS)
@@ -50,7 +50,7 @@ test-sglang: $(SGLANG_VENV)/built ## Run the tests that need SGLang, on a CPU bu
 test-install: $(VENV)/dev ## Install the last commit from a wheel, the sdist and a git URL, and run each
 	$(BIN)/pytest -q -m install tests/test_install.py $(ARGS)
 
-grid: $(SGLANG_VENV)/built ## Count passes, waits and retractions on SGLang's scheduler, stock beside fusedpool
+grid: $(SGLANG_VENV)/built ## Count work, waits and retractions on SGLang's scheduler, stock beside fusedpool
 	$(SGLANG_VENV)/bin/python -m tests.sglang.grid --jobs $(JOBS) $(ARGS)
 
 agreement: $(SGLANG_VENV)/built ## Count passes, running requests and retractions, a replay beside SGLang's scheduler

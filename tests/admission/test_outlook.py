@@ -54,6 +54,7 @@ def test_the_next_decode_is_reserved_whatever_the_forecast_says():
     for spare, expected in (16 * 10 + 16 + 15, 0), (16 * 10 + 16 + 16, 1):
         budget = budget_for(taught(*[2] * 300), Numbers({"full": spare}, page_size=16), requests)
         assert num_admitted(budget, 16, 4096) == expected
+        assert not budget.refusal(budget.quote(prompt_tokens=16, max_new_tokens=4096)).for_growth
 
 
 def test_what_a_flat_share_of_the_asks_covers_starts_unless_the_traffic_has_shown_that_it_overflows():
