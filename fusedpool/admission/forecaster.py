@@ -44,7 +44,7 @@ class Forecaster:
         self._conservativeness, self._lengths = conservativeness, OutputLengths()
         self._survival: Survival | None = None  # the last that was estimated
         self.num_finished = 0
-        self.debt = 0.0  # retractions beyond the allowed share
+        self._debt = 0.0  # retractions beyond the allowed share
         self.emptied_queue = -2  # the last step that admitted all who waited
         self.slack: dict[str, Slack] = {}  # by pool
         self.reserves: dict[str, int] = {}  # by pool: what the last forecast left for the running requests
@@ -52,13 +52,13 @@ class Forecaster:
     def note_finish(self, *, started: int, written: int, stopped: bool, ignores_eos: bool = False) -> None:
         """A request that was admitted at step `started` has ended: by itself if `stopped`, else cut short."""
         self.num_finished += 1
-        self.debt = max(self.debt - _ALLOWED_RETRACTIONS, 0)
+        self._debt = max(self._debt - _ALLOWED_RETRACTIONS, 0)
         if written and not ignores_eos:
             self._lengths.note_finish(started, written, stopped=stopped)
 
     def note_retraction(self) -> None:
         """While more than one request in fifty is retracted, the margin widens and a retraction is priced higher."""
-        self.debt = min(self.debt + 1, _MOST_DEBT)
+        self._debt = min(self._debt + 1, _MOST_DEBT)
 
     def note_idle(self) -> None:
         """Nothing runs, so the next requests may be of another kind. Nobody is held back for the old ones' lengths."""
@@ -69,12 +69,17 @@ class Forecaster:
     @property
     def margin(self) -> float:
         """Standard deviations above the mean that must fit, for a request to start on the forecast alone."""
-        return _DEVIATIONS * self._conservativeness * (1 + self.debt / _MOST_DEBT)
+        return _DEVIATIONS * self._conservativeness * (1 + self._debt / _MOST_DEBT)
 
     @property
     def overflow_margin(self) -> float:
         """Standard deviations above the mean at which an overflow is taken to be likely."""
-        return self.debt / _MOST_DEBT / 2
+        return self._debt / _MOST_DEBT / 2
+
+    @property
+    def price_scale(self) -> float:
+        """By how much a retraction is priced above its work."""
+        return 1 + self._debt / 2
 
     def survival(self, running: Ints) -> Survival:
         open_ended = running[column(running, "ignores_eos") == 0]

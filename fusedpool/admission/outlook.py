@@ -184,5 +184,5 @@ class Outlook:
             return 0
         num_decodes, num_admitted = int(steps[np.argmax(overflow > 0)]), len(self._admitted)
         batch_size = min(len(self._running) + num_admitted + 1, max(self._num_waiting - num_admitted, 1))
-        price = (1 + (new.length + num_decodes) / TOKENS_PER_PASS) * (1 + self._forecaster.debt)
+        price = (1 + (new.length + num_decodes) / TOKENS_PER_PASS) * self._forecaster.price_scale
         return 0 if num_decodes / batch_size > price else math.ceil(overflow.max())

@@ -45,6 +45,13 @@ def test_a_built_in_set_up_serves_every_token_on_the_gpu_paths(name, runner):
         assert side.load.passes < 30 if name == "eagle" else side.load.passes >= 40  # Drafts are accepted.
 
 
+@pytest.mark.parametrize("name", ["dense", "eagle"])
+def test_a_request_stops_at_its_length_whatever_it_asks_for(name, runner):
+    (request,) = set_ups.equal_traffic(1, 50, 0)
+    requests = [request._replace(new_tokens=length, max_new_tokens=500) for length in range(1, 9)]
+    assert all(side.outputs == list(range(1, 9)) for side in runner(job(name, requests)).values())
+
+
 def test_gpu_work_is_told_apart_by_kind_of_step_and_by_source(runner):
     short, long = set_ups.equal_traffic(2, 8, 260)
     stock, ours = runner(job("window", [short._replace(new_tokens=30), long], counting=True)).values()

@@ -87,6 +87,10 @@ def test_a_stream_of_arrivals_does_not_keep_the_running_requests_from_decoding()
     assert not shortfalls(*compare(draw(64)))
 
 
+def test_equal_long_answers_are_not_made_to_wait_for_whole_waves_to_save_cheap_retractions():
+    assert not shortfalls(*compare(Traffic(256, 256, 150, 1024, "exact", full_tokens=32768, spread=False, clients=96)))
+
+
 def test_pages_outside_the_window_are_given_up_before_anyone_is_retracted():
     stock, ours = compare(Traffic(8, 8, 64, 200, "exact", 32, 1, window_tokens=640))
     assert ours["retractions"] == 0 < stock["retractions"]

@@ -50,7 +50,9 @@ class Stage:
             return original(retirer, req, **kwargs)
 
         ModelRunner.forward = clock.billed(ASIDE, _forward)
-        ModelRunner.sample = clock.billed(ASIDE, lambda runner, logits, batch, **_: self._sample(batch))
+        ModelRunner.sample = clock.billed(
+            ASIDE, lambda runner, logits, batch, **_: _next_tokens(self._reqs, batch.seq_lens[:, None])[:, 0]
+        )
         ModelRunner.support_pp = property(lambda runner: True, lambda runner, value: None)
         EAGLEWorkerV2.forward_batch_generation = clock.billed(ASIDE, _draft_and_verify)
         around(Scheduler, "run_batch", run_batch)
@@ -83,11 +85,6 @@ class Stage:
             if follower := self._followers.pop(req.rid.partition("-")[0], None):
                 heapq.heappush(self._due, (self._now, int(follower.rid.partition("-")[0]), follower))
 
-    def _sample(self, batch: Any) -> torch.Tensor:
-        # By position, since under overlap a request's `output_ids` are a token behind.
-        ends = [len(req.origin_input_ids) + int(req.rid.rpartition("-")[2]) for req in self._reqs]
-        return torch.where(batch.seq_lens >= batch.seq_lens.new_tensor(ends), STOP, TOKEN)
-
     def _hold(self, add_to_queue: Any, scheduler: Any, req: Any, *args: Any, **kwargs: Any) -> None:
         """Until all have come, so that no step depends on how fast they were sent."""
         if not self._missing:
@@ -115,6 +112,12 @@ class Stage:
         return received
 
 
+def _next_tokens(reqs: list[Any], lens: torch.Tensor) -> torch.Tensor:
+    """What follows each request's row of lengths. By position, since under overlap `output_ids` are a token behind."""
+    ends = [[len(req.origin_input_ids) + int(req.rid.rpartition("-")[2])] for req in reqs]
+    return torch.where(lens >= lens.new_tensor(ends), STOP, TOKEN)
+
+
 def _forward(runner: Any, batch: Any, *_: Any, **__: Any) -> Any:
     logits = batch.seq_lens.new_zeros(batch.batch_size, 4, dtype=torch.float32)
     if get_parallel().pp_rank < get_parallel().pp_size - 1:
@@ -125,7 +128,7 @@ def _forward(runner: Any, batch: Any, *_: Any, **__: Any) -> Any:
 def _draft_and_verify(worker: Any, batch: Any, on_publish: Any = None, **_: Any) -> Any:
     """Accepts from none of a request's drafts to a whole chain, by its length alone."""
     lens, width = batch.seq_lens, worker.speculative_num_draft_tokens
-    tokens = lens.new_full((len(lens),), TOKEN)
+    tokens = _next_tokens(batch.reqs, lens[:, None])[:, 0]
     result = GenerationBatchResult(
         logits_output=LogitsProcessorOutput(next_token_logits=None),
         next_token_ids=tokens,
@@ -138,8 +141,9 @@ def _draft_and_verify(worker: Any, batch: Any, on_publish: Any = None, **_: Any)
         ),
     )
     if not batch.forward_mode.is_extend():
+        drafted = _next_tokens(batch.reqs, lens[:, None] + torch.arange(1, width + 1, device=lens.device))
         accepted = 1 + (lens * 2654435761 >> 16) % (worker.speculative_num_steps + 1)
-        result.next_token_ids, result.speculative_num_draft_tokens = tokens.int().repeat(width), width
+        result.next_token_ids, result.speculative_num_draft_tokens = drafted.int().flatten(), width
         result.accept_lens, result.new_seq_lens = accepted.int(), lens + accepted
     if on_publish is not None:
         on_publish(result.new_seq_lens)
