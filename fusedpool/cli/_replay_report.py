@@ -55,7 +55,7 @@ def _print_tables(report: Report, config: Config, asking: str, chosen: str) -> N
         settings.append(f"window {report.window:,}")
     if config.stateful:
         settings.append(config.policy)
-    settings.append(f"decode reserve {'on' if report.decode_reserve else 'off'}")
+    settings.append(report.admission)
     print_lines(f"{report.printable_trace}: {', '.join(settings)}", style="bold")
     print_lines(
         f"clock: {report.step_ms:g} ms a step + {report.token_us:g} us a token", f"max_new_tokens: {asking}", ""

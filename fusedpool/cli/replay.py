@@ -169,7 +169,7 @@ def replay(
         ),
     ] = None,
     plot: Annotated[
-        Path | None, Option(metavar="FILE", help="Draw the replay; with --no-decode-reserve, beside one with it.")
+        Path | None, Option(metavar="FILE", help="Draw the replay; with --no-decode-reserve, beside fusedpool's.")
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:

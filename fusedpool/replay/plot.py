@@ -73,8 +73,9 @@ def _draw_run(column: Sequence[Axes], report: Report, timeline: Timeline) -> Non
         _line(requests, seconds, timeline[name], name, f"{name}: peak {timeline[name].max(initial=0):,.0f}")
     _line(retractions, seconds, timeline["retractions"], "retractions", f"{report.retractions:,} in all")
     retractions.set_xlabel("modelled time (s)")
-    reserve = f"{'with' if report.decode_reserve else 'without'} the decode reserve"
-    usage.set_title(f"{reserve}: {report.steps:,} steps, {report.retractions:,} retractions", loc="left", pad=24)
+    usage.set_title(
+        f"{report.admission}: {report.steps:,} steps, {report.retractions:,} retractions", loc="left", pad=24
+    )
     for axes in column:
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(axis="y", color="#E6E6E6")

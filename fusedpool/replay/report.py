@@ -73,6 +73,10 @@ class Report:
         return bool(self.leaked or self.marker_mismatches or self.faults)
 
     @property
+    def admission(self) -> str:
+        return "fusedpool admission" if self.decode_reserve else "stock admission"
+
+    @property
     def printable_trace(self) -> str:
         return "".join(char if char.isprintable() else "?" for char in self.trace)
 

@@ -198,10 +198,10 @@ def test_a_file_name_is_text_in_the_table_and_the_plot(run, tmp_path):
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize(("option", "drawn"), [("", ["with"]), ("--no-decode-reserve", ["without", "with"])])
+@pytest.mark.parametrize(("option", "drawn"), [("", ["fusedpool"]), ("--no-decode-reserve", ["stock", "fusedpool"])])
 def test_a_plot_without_the_reserve_has_the_replay_with_it_alongside(run, tmp_path, option, drawn):
     assert run(f"{SMALL} --model swa {option} --plot", tmp_path / "plot.svg").status == 0
-    assert re.findall(r"(\w+) the decode reserve", (tmp_path / "plot.svg").read_text()) == drawn
+    assert re.findall(r"(\w+) admission", (tmp_path / "plot.svg").read_text()) == drawn
 
 
 def test_a_replay_with_no_step_still_plots(run, tmp_path):

@@ -70,7 +70,7 @@ def assumptions(server: Server, trace: Trace, config: Config) -> list[str]:
     if not config.caches(trace):
         notes.append("no prefix is reused" + (" (--prefix-cache)" if trace.prefixes else ": the log has no hash_ids"))
     if config.decode_reserve:
-        notes.append("SGLang runs with the fusedpool plugin and its decode reserve (--no-decode-reserve)")
+        notes.append("SGLang runs with the fusedpool plugin and its admission (--no-decode-reserve)")
     if config.draft_tokens:
         notes.append("drafts take no memory but their tokens: no draft model, and no copies of states")
     if server.tp > _NODE_GPUS:
