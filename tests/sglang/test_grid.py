@@ -56,9 +56,8 @@ def test_the_operator_can_move_the_margin_or_have_stocks_admission():
             (40, 20, 300, 0, 0), (128, 20, 30, 1000, 0), window=1024, page_size=1, window_tokens=16_384, ask=1024
         ),
         in_groups((13, 60, 700, 0, 0), (30, 60, 2, 10, 10), ending="ignore_eos", window=1024),
-        in_groups((1, 1975, 25, 0, 0), (8, 4000, 10, 0, 0), window=128, window_tokens=2048, sigma=0.001),
     ],
-    ids=["a chunk that is cut to fit", "new traffic", "a cheap retraction", "prompts longer than the pool"],
+    ids=["a chunk that is cut to fit", "new traffic", "a cheap retraction"],
 )
 def test_nobody_is_held_back_for_nothing(traffic):
     stock, ours = compare(traffic)
@@ -85,6 +84,10 @@ def test_a_prefix_that_is_not_cached_yet_is_not_prefilled_over_and_over():
 
 def test_a_stream_of_arrivals_does_not_keep_the_running_requests_from_decoding():
     assert not shortfalls(*compare(draw(64)))
+
+
+def test_a_prompt_longer_than_the_window_pool_starts_as_soon_as_a_chunk_of_it_fits():
+    assert not shortfalls(*compare(draw(25)))
 
 
 def test_equal_long_answers_are_not_made_to_wait_for_whole_waves_to_save_cheap_retractions():
