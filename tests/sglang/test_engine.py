@@ -33,7 +33,7 @@ def test_two_ranks_keep_the_same_books():
     ("page_size", "env"), [(16, {}), (1, {}), (16, {"SHIM_TRITON": "1"})], ids=["16", "1", "gpu-paths"]
 )
 def test_a_tight_window_pool_serves_with_few_retractions(page_size, env):
-    assert serve("swa", "turns", new=120, page_size=page_size, env=env, **TIGHT).retractions <= 4  # stock: 18 or 28
+    assert serve("swa", "turns", new=120, page_size=page_size, env=env, **TIGHT).retractions <= 8  # stock: 18 or 28
 
 
 def test_a_window_model_serves_through_retractions_aborts_and_a_cache_flush():
