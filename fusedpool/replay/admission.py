@@ -20,10 +20,10 @@ from fusedpool.replay.waiting import Waiting
 class ReplayCounts:
     """The pools as the plugin counts them. `room` tells what is free or evictable."""
 
-    def __init__(self, config: Config, sizes: Sizes, room: Callable[[], Room]) -> None:
+    def __init__(self, config: Config, sizes: Sizes, room: Callable[[], Room], slots_per_request: int) -> None:
         self.page_size, self.room = config.page_size, room
         self.taking = Room()  # besides their prefills, by the requests of this pass
-        self.slots_per_request = config.slots_per_request if config.unified else 0
+        self.slots_per_request = slots_per_request if config.unified else 0
         # Alignment can cost unified memory a page of each kind.
         self._lost = (config.slot_tokens + config.page_size * (1 + config.windowed)) if config.unified else 0
         units = {
@@ -44,10 +44,12 @@ class Admission:
     """What carries over from one admission pass to the next."""
 
     def __init__(
-        self, config: Config, sizes: Sizes, room: Callable[[], Room], waiting: Waiting, num_requests: int
+        self, config: Config, sizes: Sizes, room: Callable[[], Room], waiting: Waiting, num_requests: int, slots: int
     ) -> None:
+        """`slots` are the state slots that each request holds."""
+        self._slots = slots
         self._waiting, self._num_waiting = waiting, 0  # at the last pass
-        self.config, self.sizes, self.counts = config, sizes, ReplayCounts(config, sizes, room)
+        self.config, self.sizes, self.counts = config, sizes, ReplayCounts(config, sizes, room, slots)
         self.share = OutputShare()
         self.started = np.zeros(num_requests, np.int64)  # the step at which each was last admitted
         # Eviction goes by a length that is a step old, and keeps the window behind a state's last checkpoint.
@@ -63,9 +65,9 @@ class Admission:
             return PluginBudget(self, running, chunked, seen_lens, step, len(self._waiting))
         return StockBudget(self.config, self.sizes, self.counts.room, running, seen_lens, self.share.current)
 
-    def never_fits(self, prompt: int, output: int, slots: int) -> str | None:
+    def never_fits(self, prompt: int, output: int) -> str | None:
         """Why even the empty pools cannot carry a request to its end, or None if they can."""
-        config = self.config
+        config, slots = self.config, self._slots
         full = whole_pages(prompt + output + config.draft_tokens, config.page_size)
         window = windows.least_tokens(config, prompt, output) if config.windowed else 0
         needs = {"full": full, "window": window, "state": slots, "unified": full + window + slots * config.slot_tokens}
@@ -120,7 +122,7 @@ class PluginBudget(StockBudget):
     ) -> None:
         config, self._counts = admission.config, admission.counts
         super().__init__(config, admission.sizes, self._counts.room, running[:0], seen_lens[:0], 0)
-        self._admission, self._step, self._counts.taking = admission, step, Room()
+        self._admission, self._step = admission, step
         self.budget = AdmissionBudget(
             self._counts,
             forecaster=admission.forecaster,

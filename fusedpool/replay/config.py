@@ -65,10 +65,6 @@ class Config:
         return 4 if self.policy == "lazy" else 5
 
     @property
-    def slots_per_request(self) -> int:
-        return 2 if self.policy == "lazy" else 3
-
-    @property
     def slot_tokens(self) -> int:
         """What a state slot takes of a unified pool."""
         return max(self.state_tokens, self.page_size)

@@ -34,8 +34,9 @@ class Scheduler:
         self._trace, self._config, self._memory, self._record = trace, config, memory, record
         self._waiting = Waiting(trace, config)
         self.cache = PrefixCache(trace, config, memory)
+        self._slots = memory.states.slots_per_request if memory.states else 0  # of each request
         self._admission = Admission(
-            config, sizes, lambda: memory.spare(self.cache.evictable()), self._waiting, len(trace)
+            config, sizes, lambda: memory.spare(self.cache.evictable()), self._waiting, len(trace), self._slots
         )
         self._random = np.random.default_rng(0)
         self._state_pool = "unified" if config.unified else "state"
@@ -194,12 +195,7 @@ class Scheduler:
                 break
 
     def _never_fits(self, request: int) -> str | None:
-        prompt, output, states = (
-            int(self._trace.prompts[request]),
-            int(self._trace.outputs[request]),
-            self._memory.states,
-        )
-        return self._admission.never_fits(prompt, output, states.slots_per_request if states else 0)
+        return self._admission.never_fits(int(self._trace.prompts[request]), int(self._trace.outputs[request]))
 
     def _note_start(self, budget: StockBudget) -> None:
         new, _ = budget.admitted[-1]
@@ -222,7 +218,7 @@ class Scheduler:
             most = 0 if request in self._uncached else min(turn.prefill_len - 1, int(self._prefix_lens[request]))
             cached, extra = self.cache.match(request, most)
             held = Holding(row=memory.free_rows[-1], length=cached, start=cached, evicted=cached)
-            extra = extra._replace(slots=memory.states.slots_per_request if memory.states else 0)
+            extra = extra._replace(slots=self._slots)
         new = Candidate(request, held, turn, extra)
         if budget.admit(new) is None:
             self._refuse()

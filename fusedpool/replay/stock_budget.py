@@ -12,12 +12,12 @@ import numpy as np
 
 from fusedpool import Holding
 from fusedpool.admission.counts import whole_pages
+from fusedpool.admission.flat import MOST_ASKED
 from fusedpool.replay.batch import Batch, Turn
 from fusedpool.replay.config import Config, Sizes
 from fusedpool.replay.memory import Room
 from fusedpool.replay.trace import Ints
 
-_MOST_CHARGED = 4096  # output tokens of one request
 _FIRST_SHARE, _LAST_SHARE, _DECAY_STEPS = 0.7, 0.7 * 0.14, 600
 _STEPS_AFTER_RETRACTION = 20  # that the share then leaves room for
 
@@ -69,7 +69,7 @@ class StockBudget:
         self.room = config.prefill_tokens
         self.admitted: list[tuple[Candidate, int]] = []
         self.taken = Room()  # by those, in this step; a page each beyond their chunks is only `_promised`
-        expected = np.minimum(running.cap_lens - self._seen_lens, _MOST_CHARGED) * config.output_ratio
+        expected = np.minimum(running.cap_lens - self._seen_lens, MOST_ASKED) * config.output_ratio
         known = float(expected @ running.ignore_eos)
         self._guessed = (float(expected.sum()) - known) * share  # the output of those that may stop early
         self._promised = known + self._guessed  # of the full pool, beyond `taken`
@@ -179,11 +179,11 @@ class StockBudget:
         return count
 
     def _asked(self, new: Candidate) -> int:
-        return min(new.turn.cap_len - new.turn.prefill_len, _MOST_CHARGED)
+        return min(new.turn.cap_len - new.turn.prefill_len, MOST_ASKED)
 
     def _charged(self, new: Candidate) -> int:
         """Once it is admitted."""
-        return min(new.turn.cap_len - new.turn.prompt_len, _MOST_CHARGED)
+        return min(new.turn.cap_len - new.turn.prompt_len, MOST_ASKED)
 
     def _follows_to_end(self, new: Candidate) -> bool:
         return new.turn.ignores_eos
