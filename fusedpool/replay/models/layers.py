@@ -10,11 +10,24 @@ CONV_BYTES = 2  # SGLang keeps the convolution's inputs in bfloat16.
 
 @dataclass(frozen=True)
 class Weight:
-    module: str  # as checkpoints name it within a layer; one projection stands for the module's others
+    """One projection. A quantized checkpoint may pack some of a module's projections and not others."""
+
+    module: str  # as checkpoints name it within a layer; `experts.0` stands for all the routed experts
     params: int
     most_shards: int | None = None  # More GPUs than this hold copies.
     used: float = 1.0  # the chance that a token uses any one parameter
     quantized: bool = True  # whether a quantized checkpoint packs it, unless its config says not to
+    width: int = 0  # the side of the matrix that the GPUs divide, where that may cut a quantization block
+
+
+def projection(module: str, depth: int, width: int, most_shards: int | None = None) -> Weight:
+    """A matrix of `depth` by `width`, of which each GPU holds a part of the width."""
+    return Weight(module, depth * width, most_shards, width=width)
+
+
+def mlp_weights(module: str, hidden: int, width: int, matrices: int = 3) -> list[Weight]:
+    """An MLP's projections: down, up and, in most models, a gate."""
+    return [projection(f"{module}.{name}", hidden, width) for name in ("down_proj", "up_proj", "gate_proj")[:matrices]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,8 +47,10 @@ class GroupedAttention:
 
     def weights(self, hidden: int) -> list[Weight]:
         return [
-            Weight("self_attn.o_proj", (2 + self.gated) * hidden * self.heads * self.head_dim),
-            Weight("self_attn.k_proj", 2 * hidden * self.kv_heads * self.head_dim, self.kv_heads),
+            projection("self_attn.q_proj", hidden, (1 + self.gated) * self.heads * self.head_dim),
+            projection("self_attn.k_proj", hidden, self.kv_heads * self.head_dim, self.kv_heads),
+            projection("self_attn.v_proj", hidden, self.kv_heads * self.head_dim, self.kv_heads),
+            projection("self_attn.o_proj", hidden, self.heads * self.head_dim),
         ]
 
     def __str__(self) -> str:
@@ -60,11 +75,13 @@ class LatentAttention:
         return self.heads % tp == 0
 
     def weights(self, hidden: int) -> list[Weight]:
-        queries = (self.q_rank or hidden) * (self.nope_dim + self.rope_dim)
-        per_head = queries + self.kv_rank * (self.nope_dim + self.value_dim) + self.value_dim * hidden
+        queries = "self_attn.q_b_proj" if self.q_rank else "self_attn.q_proj"
         return [
-            Weight("self_attn.kv_a_proj_with_mqa", hidden * (self.q_rank + self.kv_rank + self.rope_dim), 1),
-            Weight("self_attn.o_proj", self.heads * per_head),
+            Weight("self_attn.q_a_proj", hidden * self.q_rank, 1),
+            Weight("self_attn.kv_a_proj_with_mqa", hidden * (self.kv_rank + self.rope_dim), 1),
+            projection(queries, self.q_rank or hidden, self.heads * (self.nope_dim + self.rope_dim)),
+            projection("self_attn.kv_b_proj", self.kv_rank, self.heads * (self.nope_dim + self.value_dim)),
+            projection("self_attn.o_proj", hidden, self.heads * self.value_dim),
         ]
 
     def __str__(self) -> str:
@@ -91,8 +108,11 @@ class StateSpace:
         return self.heads % tp == 0 and (self.groups % tp == 0 or self.groups == 1)
 
     def weights(self, hidden: int) -> list[Weight]:
-        columns = self.heads * (3 * self.head_dim + 1) + 2 * self.groups * self.state_size
-        return [Weight(f"{self.module}.out_proj", hidden * columns)]
+        channels = self.heads * self.head_dim
+        return [
+            Weight(f"{self.module}.in_proj", hidden * (2 * channels + 2 * self.groups * self.state_size + self.heads)),
+            projection(f"{self.module}.out_proj", hidden, channels),
+        ]
 
     def __str__(self) -> str:
         return f"{self.heads} state heads in {self.groups} groups"

@@ -5,7 +5,14 @@ from pathlib import Path
 
 from fusedpool.replay.models.families import ARCHITECTURES, BY_HAND, Family, architecture_of
 from fusedpool.replay.models.fields import MAX_COUNT, Fields, read_fields
-from fusedpool.replay.models.layers import GroupedAttention, LatentAttention, StateSpace, Weight, expert_weights
+from fusedpool.replay.models.layers import (
+    GroupedAttention,
+    LatentAttention,
+    StateSpace,
+    Weight,
+    expert_weights,
+    mlp_weights,
+)
 from fusedpool.replay.trace import MAX_TOKENS, ReplayError
 
 MAX_LAYERS = 1024
@@ -193,7 +200,7 @@ def _state(config: Fields, family: Family) -> StateSpace:
 def _mlp(config: Fields, family: Family) -> list[Weight]:
     module, matrices = _feed_forward(family)
     width = config.count("shared_intermediate_size" if family.layout == "granite" else "intermediate_size")
-    return [Weight(f"{module}.down_proj", matrices * config.count("hidden_size") * width)]
+    return mlp_weights(module, config.count("hidden_size"), width, matrices)
 
 
 def _experts(config: Fields, family: Family) -> list[Weight]:
@@ -212,7 +219,7 @@ def _experts(config: Fields, family: Family) -> list[Weight]:
     return [
         *expert_weights(module, hidden, matrices * (latent or hidden) * width, count, per_token),
         Weight(f"{module}.fc1_latent_proj", 2 * hidden * latent, 1),
-        Weight(f"{module}.{shared}.down_proj", matrices * hidden * shared_width),
+        *mlp_weights(f"{module}.{shared}", hidden, shared_width, matrices),
     ]
 
 
