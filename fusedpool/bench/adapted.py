@@ -21,10 +21,11 @@ from fusedpool.bench.trial import Counts, Snapshot, Trial
 from fusedpool.bench.workloads import BATCH_REQUESTS, EVICT_TOKENS
 from fusedpool.pools.state import StatePool
 from fusedpool.profiles.timing import Call, Calls
-from fusedpool.sglang import decode, hooks
-from fusedpool.sglang.mamba import SlotAdapter
-from fusedpool.sglang.rank import queues_of
-from fusedpool.sglang.takeover import Takeover
+from fusedpool.sglang.allocators.mamba import SlotAdapter
+from fusedpool.sglang.features.fused_step import decode
+from fusedpool.sglang.features.pools.takeover import Takeover
+from fusedpool.sglang.startup import hooks
+from fusedpool.sglang.startup.rank import queues_of
 
 WINDOW = 512
 STATE_SLOTS = 1024

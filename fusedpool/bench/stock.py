@@ -18,7 +18,7 @@ from fusedpool.bench.allocator import Allocator, Ranges, Shape
 from fusedpool.bench.counting import watch_triton
 from fusedpool.bench.trial import Counts
 from fusedpool.profiles.timing import Call
-from fusedpool.sglang import status
+from fusedpool.sglang.startup import status
 
 
 class StockUnavailable(Exception):

@@ -20,7 +20,7 @@ from fusedpool.cli._terminal import InputError, print_columns, print_error, prin
 from fusedpool.replay.config import Config
 from fusedpool.replay.trace import ReplayError
 from fusedpool.replay.traces.reader import read_trace
-from fusedpool.sglang import status
+from fusedpool.sglang.startup import status
 
 TRACE_REQUESTS = 1000
 REPEATS = 3

@@ -18,7 +18,7 @@ from fusedpool.profiles.ranges import SWITCH
 from fusedpool.runtime.backends import BACKENDS, first_line, tables_for, variants_for, why_unusable
 from fusedpool.runtime.device import BackendError, Device, GpuDevice
 from fusedpool.runtime.identity import HOST_COMPILER, key_of, version_of
-from fusedpool.sglang import status
+from fusedpool.sglang.startup import status
 from fusedpool.tuning.lookup import choose, name_tables
 
 _CHECKED = tuple(name for name in BACKENDS if name != "reference")

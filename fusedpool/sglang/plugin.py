@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch.distributed as dist
 
 from fusedpool.sglang import Method
-from fusedpool.sglang.status import (
+from fusedpool.sglang.startup.status import (
     BACKEND,
     DISABLE,
     DISABLE_RESERVE,
@@ -24,11 +24,11 @@ from fusedpool.sglang.status import (
     switched_on,
     untested,
 )
-from fusedpool.sglang.vote import Undecided, agree
+from fusedpool.sglang.startup.vote import Undecided, agree
 
 if TYPE_CHECKING:
-    from fusedpool.sglang.takeover import Takeover
-    from fusedpool.sglang.unified.takeover import ChainTakeover
+    from fusedpool.sglang.features.pools.takeover import Takeover
+    from fusedpool.sglang.features.unified.takeover import ChainTakeover
 
 logger = logging.getLogger("fusedpool")
 
@@ -64,7 +64,7 @@ def configure(original: Method, configurator: Any, *args: Any, **kwargs: Any) ->
     if reason is not None:
         _decline(reason)
         return original(configurator, *args, **kwargs)
-    from fusedpool.sglang.state_slots import cap
+    from fusedpool.sglang.features.state_slots import cap
 
     if lifts:
         cap.lift(configurator)
@@ -77,7 +77,7 @@ def activate(built: Any, configurator: Any) -> bool:
     if takeover is None or reason is not None:
         _decline(reason)
         return False
-    from fusedpool.sglang.state_slots import cap, slots
+    from fusedpool.sglang.features.state_slots import cap, slots
 
     _publish(None)
     running = ""
@@ -105,8 +105,8 @@ def _attempt(prepare: Callable[[], _Prepared]) -> tuple[_Prepared | None, str | 
 
 def _prepare_sizing(configurator: Any) -> bool:
     """Whether the cap on a Mamba model's requests is to be lifted."""
-    from fusedpool.sglang import coverage, hooks
-    from fusedpool.sglang.state_slots import cap
+    from fusedpool.sglang.features.state_slots import cap
+    from fusedpool.sglang.startup import coverage, hooks
 
     if reason := coverage.uncovered_options():
         raise SteppedAside(reason)
@@ -119,12 +119,13 @@ def _prepare_sizing(configurator: Any) -> bool:
 
 def _prepare(built: Any, configurator: Any) -> "Takeover | ChainTakeover":
     from fusedpool.pools.selfcheck import check_backend
-    from fusedpool.sglang import coverage, disaggregation, hooks
-    from fusedpool.sglang.state_slots import cap
-    from fusedpool.sglang.state_slots.hooks import HOOKS as SLOT_HOOKS
-    from fusedpool.sglang.takeover import Takeover, operations_of
-    from fusedpool.sglang.unified.hooks import HOOKS as UNIFIED_HOOKS
-    from fusedpool.sglang.unified.takeover import ChainTakeover, uncovered_chain
+    from fusedpool.sglang.features.disaggregation import hooks as disaggregation
+    from fusedpool.sglang.features.pools.takeover import Takeover, operations_of
+    from fusedpool.sglang.features.state_slots import cap
+    from fusedpool.sglang.features.state_slots.hooks import HOOKS as SLOT_HOOKS
+    from fusedpool.sglang.features.unified.hooks import HOOKS as UNIFIED_HOOKS
+    from fusedpool.sglang.features.unified.takeover import ChainTakeover, uncovered_chain
+    from fusedpool.sglang.startup import coverage, hooks
 
     allocator, requests = built.token_to_kv_pool_allocator, built.req_to_token_pool
     backend = os.environ.get(BACKEND) or "auto"
@@ -180,7 +181,7 @@ def _publish(reason: str | None) -> None:
         from sglang.srt.plugins.hook_registry import HookRegistry, HookSource, HookType
         from sglang.srt.runtime_context import get_observability
 
-        from fusedpool.sglang.metrics import publish_status
+        from fusedpool.sglang.startup.metrics import publish_status
 
         if get_observability().enable_metrics:
             publish_status(reason)

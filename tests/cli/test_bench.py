@@ -8,7 +8,7 @@ from fusedpool.bench.plain import PlainAllocator
 from fusedpool.bench.scheduler import runs
 from fusedpool.bench.scheduler.job import WORK, Load, Run, StepCounts
 from fusedpool.cli._server_flags import server_arguments
-from fusedpool.sglang import status as plugin_status
+from fusedpool.sglang.startup import status as plugin_status
 
 
 @pytest.fixture

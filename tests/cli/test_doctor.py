@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from fusedpool.sglang import status as plugin_status
+from fusedpool.sglang.startup import status as plugin_status
 from fusedpool.tuning.settings import Setting
 from tests.rig.tables import SHORT, host_widths, plant, tables  # noqa: F401
 

@@ -250,7 +250,7 @@ def _audit(scheduler):
     """Inside an idle scheduler: check the pools, and say what they have done."""
     from sglang.srt.runtime_context import get_schedule
 
-    from fusedpool.sglang.rank import queues_of
+    from fusedpool.sglang.startup.rank import queues_of
 
     allocator = scheduler.token_to_kv_pool_allocator
     scheduler.invariant_checker._check_idle_pools()

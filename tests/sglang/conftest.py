@@ -15,7 +15,7 @@ def server():
     """A server configuration, with the plugin's hooks applied."""
     from sglang.srt.runtime_context import get_context
 
-    from fusedpool.sglang import hooks
+    from fusedpool.sglang.startup import hooks
 
     assert hooks.install(hooks.HOOKS) is None
     with get_context().override_server_args(page_size=4):

@@ -12,9 +12,9 @@ from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from fusedpool.bench.counting import OperatorCounter, watch_pools
 from fusedpool.bench.sglang_objects import NO_BEAMS, add_states, make_cache, make_decode_batch, make_request
 from fusedpool.bench.trial import Counts
-from fusedpool.sglang.decode import Decoder
-from fusedpool.sglang.rank import queues_of
-from fusedpool.sglang.takeover import Takeover
+from fusedpool.sglang.features.fused_step.decode import Decoder
+from fusedpool.sglang.features.pools.takeover import Takeover
+from fusedpool.sglang.startup.rank import queues_of
 
 
 class Parts:

@@ -13,7 +13,7 @@ def _at(nth, every=False):
 
 def evict_twice(nth, every=False):
     """The prefix cache frees an evicted node's pages twice."""
-    from fusedpool.sglang.storage import BatchingStorage
+    from fusedpool.sglang.allocators.storage import BatchingStorage
 
     due = _at(nth, every)
 
@@ -27,7 +27,7 @@ def evict_twice(nth, every=False):
 
 def release_twice(nth):
     """A request's own pages are freed twice as it ends."""
-    from fusedpool.sglang.frees import SchedulerQueue
+    from fusedpool.sglang.allocators.frees import SchedulerQueue
 
     due = _at(nth)
 
@@ -40,8 +40,8 @@ def release_twice(nth):
 
 def slide_twice(nth, every=False):
     """The pages that have left their windows are freed twice."""
-    from fusedpool.sglang.frees import SchedulerQueue
-    from fusedpool.sglang.unpaired import AllWindowQueue
+    from fusedpool.sglang.allocators.frees import SchedulerQueue
+    from fusedpool.sglang.allocators.unpaired import AllWindowQueue
 
     due = _at(nth, every)
     for owner in (SchedulerQueue, AllWindowQueue):
@@ -50,7 +50,7 @@ def slide_twice(nth, every=False):
 
 def free_state_twice(nth):
     """The prefix cache frees a checkpoint's slot twice."""
-    from fusedpool.sglang.storage import BatchingStorage
+    from fusedpool.sglang.allocators.storage import BatchingStorage
 
     due = _at(nth)
 
@@ -63,7 +63,7 @@ def free_state_twice(nth):
 
 def release_state_twice(nth):
     """A request's working slot is freed twice as it ends."""
-    from fusedpool.sglang.mamba import StateAdapter
+    from fusedpool.sglang.allocators.mamba import StateAdapter
 
     due = _at(nth)
 
@@ -77,7 +77,7 @@ def release_state_twice(nth):
 
 def free_past_the_pool(nth):
     """The prefix cache frees slots past the pool in place of a node's own, which are lost."""
-    from fusedpool.sglang.storage import BatchingStorage
+    from fusedpool.sglang.allocators.storage import BatchingStorage
 
     due = _at(nth)
     around(
@@ -88,7 +88,7 @@ def free_past_the_pool(nth):
 
 
 def free_states_past_the_pool(nth):
-    from fusedpool.sglang.storage import BatchingStorage
+    from fusedpool.sglang.allocators.storage import BatchingStorage
 
     due = _at(nth)
     around(
@@ -100,7 +100,7 @@ def free_states_past_the_pool(nth):
 
 def lose_the_last_release(num_requests):
     """The last request's row is overwritten with slots past the pool just before it is freed."""
-    from fusedpool.sglang.frees import SchedulerQueue
+    from fusedpool.sglang.allocators.frees import SchedulerQueue
 
     due = _at(num_requests)
 
@@ -193,7 +193,7 @@ def pad_beside_a_finish():
 
 
 def pad_state_slots():
-    from fusedpool.sglang.storage import BatchingStorage
+    from fusedpool.sglang.allocators.storage import BatchingStorage
 
     due = _at(2)
 
@@ -207,7 +207,7 @@ def pad_state_slots():
 
 def at_decode(nth, bug, every=False):
     """Call `bug(allocator, batch)` just before a decode step allocates."""
-    from fusedpool.sglang.decode import Decoder, DraftDecoder
+    from fusedpool.sglang.features.fused_step.decode import Decoder, DraftDecoder
 
     due = _at(nth, every)
 

@@ -14,7 +14,7 @@ import sys
 from collections import defaultdict
 from functools import cache
 
-from fusedpool.sglang import fingerprint, status
+from fusedpool.sglang.startup import fingerprint, status
 
 # Classes whose objects the plugin is handed. As above, only the members that it mentions count.
 HANDED = """
@@ -229,7 +229,7 @@ def imports(nodes, file=""):
 def read_plugin(folder):
     """The dotted names that the plugin imports or spells out, those that it subclasses, and the words it uses."""
     named, bases, words = set(), set(), set()
-    for path in set(folder.rglob("*.py")) - {folder / "fingerprint.py"}:
+    for path in set(folder.rglob("*.py")) - {folder / "startup/fingerprint.py"}:
         tree = ast.parse(path.read_text())
         nodes = list(ast.walk(tree))
         imported = imports(nodes)
@@ -250,7 +250,7 @@ def read_plugin(folder):
     return named, bases, {word for word in words if not word.startswith("__")}
 
 
-def derive(package, plugin=fingerprint.STORED.parent):
+def derive(package, plugin=fingerprint.STORED.parent.parent):
     """What `fingerprints.json` should hold, for the SGLang in `package`."""
     source = Source(package)
     named, bases, words = read_plugin(plugin)

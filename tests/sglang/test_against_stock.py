@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 
-from fusedpool.sglang.storage import WINDOW
+from fusedpool.sglang.allocators.storage import WINDOW
 from tests.sglang.parts import Parts, sizes
 
 pytestmark = pytest.mark.sglang

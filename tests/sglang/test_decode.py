@@ -18,9 +18,9 @@ from sglang.srt.runtime_context import get_context
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from fusedpool.bench.sglang_objects import make_decode_batch, make_request
-from fusedpool.sglang.decode import Decoder, DraftDecoder
-from fusedpool.sglang.eviction import Evictor
-from fusedpool.sglang.storage import WINDOW
+from fusedpool.sglang.allocators.storage import WINDOW
+from fusedpool.sglang.features.fused_step.decode import Decoder, DraftDecoder
+from fusedpool.sglang.features.fused_step.eviction import Evictor
 from tests.sglang.parts import Parts
 
 pytestmark = [pytest.mark.sglang, pytest.mark.usefixtures("server")]

@@ -8,8 +8,9 @@ import pytest
 from sglang.srt.disaggregation.decode import DecodeReqToTokenPool
 from sglang.srt.runtime_context import get_context
 
-from fusedpool.sglang import coverage, disaggregation
-from fusedpool.sglang.transfer_recovery import LOST
+from fusedpool.sglang.features.disaggregation import hooks as disaggregation
+from fusedpool.sglang.features.disaggregation.recovery import LOST
+from fusedpool.sglang.startup import coverage
 from tests.sglang import plants
 from tests.sglang.parts import Parts
 from tests.sglang.runs import LAZY, TWO_RANKS

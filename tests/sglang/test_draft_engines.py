@@ -21,7 +21,7 @@ def watch_the_worker():
     """It must find the queued frees launched, and leave the pools and the request table as they are."""
     from sglang.srt.managers.scheduler import Scheduler
 
-    from fusedpool.sglang.rank import queues_of
+    from fusedpool.sglang.startup.rank import queues_of
 
     def watching(run_event_loop, scheduler):
         queues = queues_of(scheduler.token_to_kv_pool_allocator)

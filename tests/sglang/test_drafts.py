@@ -13,10 +13,10 @@ from sglang.srt.speculative.uno_info import UnoDraftInput
 
 from fusedpool.bench.counting import OperatorCounter, watch_pools
 from fusedpool.bench.trial import Counts
-from fusedpool.sglang.coverage import uncovered_pools
-from fusedpool.sglang.decode import DraftDecoder
-from fusedpool.sglang.eviction import Evictor, unlock_prompts
-from fusedpool.sglang.storage import WINDOW
+from fusedpool.sglang.allocators.storage import WINDOW
+from fusedpool.sglang.features.fused_step.decode import DraftDecoder
+from fusedpool.sglang.features.fused_step.eviction import Evictor, unlock_prompts
+from fusedpool.sglang.startup.coverage import uncovered_pools
 from tests.sglang import test_finish
 from tests.sglang.parts import Parts
 from tests.sglang.test_decode import DRAFTS, Server, come_and_go, fields_of

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from fusedpool.sglang import fingerprint, status
+from fusedpool.sglang.startup import fingerprint, status
 from tests.sglang import relied_on
 
 SOURCE = '''

@@ -12,8 +12,8 @@ from sglang.srt.mem_cache.common import checkpoint_kv_cache, release_kv_cache
 from sglang.srt.mem_cache.radix_cache import RadixKey
 from sglang.srt.sampling.sampling_params import SamplingParams
 
-from fusedpool.sglang import hooks
-from fusedpool.sglang.finish import Finisher
+from fusedpool.sglang.features.fused_step.finish import Finisher
+from fusedpool.sglang.startup import hooks
 from tests.sglang.parts import Parts
 
 pytestmark = [pytest.mark.sglang, pytest.mark.usefixtures("server")]

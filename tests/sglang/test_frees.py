@@ -13,9 +13,9 @@ from sglang.srt.mem_cache.common import checkpoint_kv_cache, release_kv_cache
 from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 
 from fusedpool.kernels.layout import Fault
-from fusedpool.sglang import hooks
-from fusedpool.sglang.rank import queues_of
-from fusedpool.sglang.storage import WINDOW
+from fusedpool.sglang.allocators.storage import WINDOW
+from fusedpool.sglang.startup import hooks
+from fusedpool.sglang.startup.rank import queues_of
 from tests.sglang.parts import Parts, sizes
 
 pytestmark = [pytest.mark.sglang, pytest.mark.usefixtures("server")]

@@ -10,10 +10,12 @@ import sys
 import pytest
 
 from fusedpool.bench.stock import StockUnavailable, load_sglang
-from fusedpool.sglang import disaggregation, fingerprint, hooks, plugin, status
-from fusedpool.sglang.state_slots import cap
-from fusedpool.sglang.state_slots import hooks as slot_hooks
-from fusedpool.sglang.unified import hooks as unified_hooks
+from fusedpool.sglang import plugin
+from fusedpool.sglang.features.disaggregation import hooks as disaggregation
+from fusedpool.sglang.features.state_slots import cap
+from fusedpool.sglang.features.state_slots import hooks as slot_hooks
+from fusedpool.sglang.features.unified import hooks as unified_hooks
+from fusedpool.sglang.startup import fingerprint, hooks, status
 from tests.sglang import relied_on
 from tests.sglang.runs import serve
 

@@ -15,10 +15,10 @@ from sglang.srt.mem_cache.kv.state_storage import StateSlotsExhausted
 from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 from sglang.srt.session.streaming_session import SessionSlot
 
-from fusedpool.sglang import mamba
-from fusedpool.sglang.arrivals import Arrivals
-from fusedpool.sglang.recovery import Recovery
-from fusedpool.sglang.transfer_recovery import DecodeRecovery
+from fusedpool.sglang.features.disaggregation.arrivals import Arrivals
+from fusedpool.sglang.features.disaggregation.recovery import DecodeRecovery
+from fusedpool.sglang.features.pools import mamba
+from fusedpool.sglang.features.pools.recovery import Recovery
 from tests.sglang import plants
 from tests.sglang.parts import Parts
 from tests.sglang.runs import HOST_CACHE, LAZY, serve
@@ -205,7 +205,9 @@ def test_checkpoints_that_the_cache_has_already_cost_no_launch_each(server):
 
 
 def test_with_a_host_tier_states_are_copied_at_once_into_slots_taken_together(server, monkeypatch):
-    monkeypatch.setattr("fusedpool.sglang.storage.get_memory", lambda: SimpleNamespace(enable_hierarchical_cache=True))
+    monkeypatch.setattr(
+        "fusedpool.sglang.allocators.storage.get_memory", lambda: SimpleNamespace(enable_hierarchical_cache=True)
+    )
     ours = Server("no buffer", 32, 8)
     ours.prefill(["miss"] * 8)
     assert (ours.parts.cost(lambda: ours.donate(ours.running)).launches, len(ours.copies)) == (1, 8)

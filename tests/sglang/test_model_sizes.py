@@ -26,8 +26,8 @@ from fusedpool.replay.models.model import read_model
 from fusedpool.replay.models.weights import read_weights
 from fusedpool.replay.plan.gpus import GB, find_gpu
 from fusedpool.replay.plan.server import DRIVER_BYTES, Server
-from fusedpool.sglang import hooks
-from fusedpool.sglang.state_slots import cap
+from fusedpool.sglang.features.state_slots import cap
+from fusedpool.sglang.startup import hooks
 from tests.replay.model_configs import DEEPSEEK_V3, NEMOTRON_3_NANO, PUBLISHED, QWEN3_NEXT_80B, save
 from tests.sglang.engines import model_path, running_engine
 from tests.sglang.forked import run_forked

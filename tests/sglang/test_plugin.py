@@ -11,7 +11,9 @@ from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.srt.runtime_context import get_context
 
 from fusedpool.runtime import _native, backends
-from fusedpool.sglang import coverage, hooks, plugin, takeover, vote
+from fusedpool.sglang import plugin
+from fusedpool.sglang.features.pools import takeover
+from fusedpool.sglang.startup import coverage, hooks, vote
 from tests.sglang.parts import Parts
 
 pytestmark = [pytest.mark.sglang, pytest.mark.usefixtures("server")]

@@ -9,8 +9,8 @@ from sglang.srt.environ import envs
 from sglang.srt.managers import schedule_batch
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
-from fusedpool.sglang import decode
-from fusedpool.sglang.storage import WINDOW
+from fusedpool.sglang.allocators.storage import WINDOW
+from fusedpool.sglang.features.fused_step import decode
 from tests.sglang.parts import Parts
 
 pytestmark = [pytest.mark.sglang, pytest.mark.usefixtures("server")]

@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from fusedpool.sglang import status
+from fusedpool.sglang.startup import status
 from tests.rig.project import PROJECT
 
 

@@ -5,7 +5,7 @@ import torch
 
 from fusedpool import PagePool
 from fusedpool.pools.free_queue import Target
-from fusedpool.sglang.frees import SchedulerQueue
+from fusedpool.sglang.allocators.frees import SchedulerQueue
 from tests.rig.fake_gpu import FakeGpu, TorchCalls
 
 SCHEDULE, FORWARD = 7, 8

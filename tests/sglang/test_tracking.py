@@ -11,7 +11,7 @@ from sglang.srt.runtime_context import get_context
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from fusedpool.bench.sglang_objects import make_decode_batch, make_request
-from fusedpool.sglang.rank import queues_of
+from fusedpool.sglang.startup.rank import queues_of
 from tests.sglang.parts import Parts
 
 pytestmark = [pytest.mark.sglang, pytest.mark.usefixtures("server")]
@@ -22,7 +22,7 @@ FIELDS = "track_mask_cpu", "track_mask_next_cpu", "track_buffer_indices", "decod
 
 @pytest.fixture
 def settings(request, monkeypatch):
-    for module in ("sglang.srt.managers.schedule_batch", "fusedpool.sglang.tracking"):
+    for module in ("sglang.srt.managers.schedule_batch", "fusedpool.sglang.features.fused_step.tracking"):
         monkeypatch.setattr(f"{module}.mamba_track_grid", lambda page_size: INTERVAL)
     strategy = "extra_buffer_lazy" if request.param == "lazy" else "extra_buffer"
     with get_context().override_server_args(page_size=4, mamba_radix_cache_strategy=strategy):

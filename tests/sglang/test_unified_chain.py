@@ -11,8 +11,8 @@ from sglang.srt.mem_cache.kv.alloc import chain as chain_module
 from sglang.srt.runtime_context import get_context
 
 from fusedpool.kernels.layout import Fault
-from fusedpool.sglang import coverage
-from fusedpool.sglang.unified import hooks
+from fusedpool.sglang.features.unified import hooks
+from fusedpool.sglang.startup import coverage
 from tests.sglang.unified_parts import SHAPES, Memory, random_call
 from tests.sglang.unified_runs import DecodeKernel
 

@@ -19,9 +19,9 @@ from sglang.srt.runtime_context import get_context
 from sglang.srt.sampling.sampling_params import SamplingParams
 
 from fusedpool.bench.sglang_objects import make_decode_batch
-from fusedpool.sglang import coverage
-from fusedpool.sglang.storage import WINDOW
-from fusedpool.sglang.takeover import Takeover
+from fusedpool.sglang.allocators.storage import WINDOW
+from fusedpool.sglang.features.pools.takeover import Takeover
+from fusedpool.sglang.startup import coverage
 from tests.sglang.parts import Parts, sizes
 
 pytestmark = [pytest.mark.sglang, pytest.mark.usefixtures("server")]

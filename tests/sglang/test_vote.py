@@ -4,7 +4,7 @@ from datetime import timedelta
 import pytest
 from torch.distributed import TCPStore
 
-from fusedpool.sglang.vote import agree
+from fusedpool.sglang.startup.vote import agree
 
 
 @pytest.fixture

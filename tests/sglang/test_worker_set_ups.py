@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 
-from fusedpool.sglang.transfer_recovery import LOST
+from fusedpool.sglang.features.disaggregation.recovery import LOST
 from tests.sglang import block_drafts, plants, set_ups, transfers
 from tests.sglang.engines import around
 from tests.sglang.runs import DRAFTS, HOST_CACHE, LAZY, TWO_RANKS
@@ -26,7 +26,7 @@ def note_calls(target):
 
 
 def note_shared_reads():
-    from fusedpool.sglang.sends import Sends
+    from fusedpool.sglang.features.disaggregation.sends import Sends
 
     around(Sends, "_read", lambda read, sends, reqs: (seen["shared_reads"].append(len(reqs)), read(sends, reqs))[1])
 
@@ -141,7 +141,7 @@ def hear_from_no_peer_before_a_fault():
     from sglang.srt.disaggregation.base.conn import KVPoll
     from sglang.srt.disaggregation.mooncake.conn import MooncakeKVSender
 
-    from fusedpool.sglang.transfer_recovery import PrefillRecovery
+    from fusedpool.sglang.features.disaggregation.recovery import PrefillRecovery
 
     recovered = []
     around(PrefillRecovery, "_retract", lambda retract, *args: recovered.append(retract(*args)))

@@ -9,7 +9,7 @@ from sglang.srt.mem_cache.kv import decl
 from sglang.srt.mem_cache.kv.build import UnifiedBuildContext, build_unified_pools
 from sglang.srt.mem_cache.kv.sizing import KVSizingInputs
 
-from fusedpool.sglang.unified.takeover import ChainTakeover, uncovered_chain
+from fusedpool.sglang.features.unified.takeover import ChainTakeover, uncovered_chain
 from tests.sglang.marked_model import first_words, physical_slots
 
 WIDTH, ROWS = 96, 8

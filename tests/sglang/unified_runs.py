@@ -145,8 +145,8 @@ def free_twice(method, nth):
 
     Bands that count too few pages may come to overlap with no further alarm, so the buffer is spoilt as well.
     """
-    from fusedpool.sglang.unified.frees import ChainQueue
-    from fusedpool.sglang.unified.storage import ChainStorage
+    from fusedpool.sglang.allocators.unified.frees import ChainQueue
+    from fusedpool.sglang.allocators.unified.storage import ChainStorage
 
     calls = counter(1)
 

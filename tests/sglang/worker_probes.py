@@ -59,7 +59,7 @@ def _count_costs(role):
     from fusedpool.bench.counting import OperatorCounter, watch_pools
     from fusedpool.bench.trial import Counts
     from fusedpool.pools.order import Order
-    from fusedpool.sglang.rank import queues_of
+    from fusedpool.sglang.startup.rank import queues_of
 
     def watch(queues, event, target):
         def counted(method, owner, *args, **kwargs):
@@ -151,7 +151,7 @@ def land_late():
     """As on a GPU, the ids of a batch's sends reach the host only when a sender waits for its event."""
     import torch
 
-    from fusedpool.sglang import sends
+    from fusedpool.sglang.features.disaggregation import sends
 
     copies = []
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from fusedpool.bench.scheduler.failures import cause_in, failure
 from fusedpool.bench.scheduler.job import SIDES, Job, Run
-from fusedpool.sglang.status import BACKEND
+from fusedpool.sglang.startup.status import BACKEND
 
 Runner = Callable[[Job], dict[str, Run]]  # by side
 

@@ -20,7 +20,7 @@ from fusedpool.bench.scheduler.gpu_work import StepCounter
 from fusedpool.bench.scheduler.job import SIDES, Job, Run, RunFailed
 from fusedpool.bench.scheduler.set_ups import STOP, request_id
 from fusedpool.bench.scheduler.stubs import Stage, around
-from fusedpool.sglang.rank import queues_of
+from fusedpool.sglang.startup.rank import queues_of
 
 _STEPS_PER_TURN = 32
 _SERVER = {

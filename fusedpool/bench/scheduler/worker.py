@@ -22,7 +22,7 @@ from typing import IO
 
 from fusedpool.bench.scheduler import no_kernels
 from fusedpool.bench.scheduler.job import SIDES, Job
-from fusedpool.sglang.status import DISABLE, STRICT
+from fusedpool.sglang.startup.status import DISABLE, STRICT
 
 
 def main() -> None:

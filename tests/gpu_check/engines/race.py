@@ -15,7 +15,7 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from statistics import median
 
-from fusedpool.sglang.status import DISABLE, STRICT
+from fusedpool.sglang.startup.status import DISABLE, STRICT
 from tests.gpu_check import stages
 from tests.gpu_check.engines import device_time, host_time
 from tests.gpu_check.engines.models import TOKENS

@@ -13,7 +13,7 @@ import time
 from functools import partial
 from pathlib import Path
 
-from fusedpool.sglang.status import STRICT
+from fusedpool.sglang.startup.status import STRICT
 from tests.gpu_check.engines.models import TOKENS, for_device
 from tests.gpu_check.engines.set_ups import CHECKS, server_arguments
 from tests.gpu_check.report import tell
@@ -60,7 +60,7 @@ def _run_scheduler(path, double_free, narrow, *args, **kwargs):
     from sglang.srt.managers.scheduler import Scheduler, run_scheduler_process
     from sglang.srt.runtime_context import get_schedule
 
-    from fusedpool.sglang.rank import queues_of
+    from fusedpool.sglang.startup.rank import queues_of
     from tests.sglang.plants import evict_twice
 
     seen = {"replays": 0}

@@ -1,0 +1,87 @@
+"""SGLang's window allocators whose pages have no peers, each on one `PagePool`.
+
+A model with no full-attention layer has only window slots. DeepSeek-V4 can instead keep each request's window in a ring
+that goes with its row, and then has only full pages.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from sglang.srt.mem_cache.allocator.swa import PureSWATokenToKVPoolAllocator, SWATokenToKVPoolAllocator
+
+from fusedpool.pools.free_queue import Target
+from fusedpool.sglang.allocators.frees import SchedulerQueue
+from fusedpool.sglang.allocators.pages import Adapter, PagedAdapter, TokenAdapter
+from fusedpool.sglang.allocators.storage import WINDOW
+
+
+class AllWindowQueue(SchedulerQueue):
+    """A slot that leaves its window is free at once, and its request's release must then pass over it."""
+
+    def evict(self, spans: Iterable[tuple[int, int, int]]) -> None:
+        for row, start, end in spans:
+            self.release(row, start, end)
+
+    def release(self, row: int, start: int, end: int, evicted: int = 0) -> None:
+        if evicted < end:
+            super().release(row, max(start, evicted), end)
+
+
+class RingQueue(SchedulerQueue):
+    """A ring overwrites itself, so the window's share of a free is nothing."""
+
+    def evict(self, spans: Iterable[tuple[int, int, int]]) -> None:
+        pass
+
+    def add_run(self, target: Target, slots: torch.Tensor, *, owned: bool = False) -> None:
+        if target is not Target.PEERS:
+            super().add_run(Target.FULL, slots, owned=owned)
+
+
+class UnpairedAdapter(Adapter):
+    """SGLang's own methods do the counting, by asking `full_attn_allocator`. Its mapping stays, since none changes."""
+
+    free_pages = None  # which sends SGLang's invariant checker to the sides
+    queue: type[SchedulerQueue]
+
+    @classmethod
+    def adopt(cls, stock: Any, frees: SchedulerQueue, target: Target = Target.FULL) -> None:
+        (TokenAdapter if stock.page_size == 1 else PagedAdapter).adopt(stock.full_attn_allocator, frees)
+        super().adopt(stock, frees, target)
+
+
+class AllWindowAdapter(UnpairedAdapter, PureSWATokenToKVPoolAllocator):  # type: ignore[misc]
+    queue = AllWindowQueue
+
+    def free_segment(self, free_index: torch.Tensor, *, start_pos: int) -> None:
+        # This model's prefix cache frees here, not through the storage. Only a node's own slots are int64.
+        self.frees.add_run(Target.FULL, free_index, owned=free_index.dtype is torch.int64)
+
+    def free_swa(self, free_index: torch.Tensor) -> None:
+        self.free(free_index)
+
+
+class RingAdapter(UnpairedAdapter, SWATokenToKVPoolAllocator):  # type: ignore[misc]
+    queue = RingQueue
+
+    def free_full(self, free_index: torch.Tensor) -> None:
+        self.free(free_index)
+
+    def free_full_segment(self, free_index: torch.Tensor, *, start_pos: int) -> None:
+        self.free_segment(free_index, start_pos=start_pos)
+
+
+def would_cache_freed_slots(kv: Any) -> bool:
+    """Whether an all-window row has lost slots that SGLang would still put in the prefix cache, to have two owners.
+
+    SGLang stops short of them only for a model that keeps its prompts out of the window's reach.
+    """
+    return bool(not kv.window_evict_floor and kv.get_evicted_seqlen(WINDOW) > kv.cache_protected_len)
+
+
+def unpaired_adapter(allocator: Any) -> type[UnpairedAdapter] | None:
+    """The adapter for this stock allocator, if it is one of the two."""
+    if type(allocator) is PureSWATokenToKVPoolAllocator:
+        return AllWindowAdapter
+    return RingAdapter if type(allocator) is SWATokenToKVPoolAllocator and allocator.swa_req_ring else None

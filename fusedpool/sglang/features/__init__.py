@@ -1,0 +1,1 @@
+"""The plugin's features, one folder each."""

@@ -1,0 +1,160 @@
+"""SGLang's `PrefillAdder`, with an `AdmissionBudget` in place of its charge for future output.
+
+SGLang still checks that each prefill and the next decode can be allocated, and still cuts the chunks.
+"""
+
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from sglang.srt.managers.scheduler_components.prefill_admission import CLIP_MAX_NEW_TOKENS, AddReqResult, PrefillAdder
+
+from fusedpool.admission.budget import AdmissionBudget
+from fusedpool.admission.counts import Refusal
+from fusedpool.admission.outlook import TOKENS_PER_PASS
+from fusedpool.admission.quote import Quote
+from fusedpool.sglang.features.admission.counts import ServerCounts
+
+_TWIN_TOKENS = 32
+
+
+class Refused(NamedTuple):
+    budget: AdmissionBudget
+    quote: Quote
+
+
+class Pass(Protocol):
+    """The scheduler's side of an admission pass."""
+
+    counts: ServerCounts
+    decode_tokens: int
+
+    def open_budget(self, running_batch: Any, new_token_ratio: float) -> AdmissionBudget: ...
+    def takes(self, req: Any) -> bool: ...
+    def is_idle(self) -> bool: ...
+    def note_start(self, req: Any, *, alone: bool) -> None: ...
+    def note_refusal(self, req: Any, refusal: Refusal | None = None, refused: Refused | None = None) -> None: ...
+    def withdraw_refusal(self) -> None: ...
+
+
+class BudgetAdder(PrefillAdder):  # type: ignore[misc]
+    admission: Pass  # set on a subclass for each scheduler
+
+    def __init__(self, page_size: int, cache: Any, allocator: Any, running: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(
+            page_size, cache, allocator, None, *args, **kwargs
+        )  # Given the batch, it charges each request.
+        self.running_batch = running
+        self._budget = self.admission.open_budget(running, self.new_token_ratio)
+        self._prefills: dict[Hashable, Any] = {}  # this pass's tokens, by how they begin
+        self._num_repeated = 0  # of those tokens
+        self._is_twin = False
+        self._refusal: Refusal | None = None  # of the last request that the budget judged
+        # SGLang leaves a page of its own.
+        memory, next_decode = self.memory_budget, max(self._budget.next_decode_tokens - page_size, 0)
+        memory.total_offset += next_decode
+        if allocator.pools_share_memory:
+            for name in memory.window_offsets:
+                memory.window_offsets[name] += next_decode
+        elif "window" in self.admission.counts.pools:
+            memory.swa_offset += next_decode
+
+    def add_one_req(self, req: Any, *args: Any, **kwargs: Any) -> Any:
+        if not self.admission.takes(req):
+            return AddReqResult.OTHER
+        return super().add_one_req(req, *args, **kwargs)
+
+    def batch_is_full_after_rejection(self, req: Any) -> bool:
+        """Admission's own `Line` says when to look again."""
+        self.admission.note_refusal(req)
+        return False
+
+    def preempt_to_schedule(self, req: Any, *args: Any) -> bool:
+        """SGLang would make room for all that `req` asks for, and take back a charge that was not made here."""
+        if not self.admission.takes(req):
+            return False
+        memory, offset = self.memory_budget, self.memory_budget.total_offset
+        memory.total_offset -= min(req.sampling_params.max_new_tokens, CLIP_MAX_NEW_TOKENS) - self._swa_new_tokens(req)
+        try:
+            return bool(super().preempt_to_schedule(req, *args))
+        finally:
+            memory.total_offset = offset
+
+    def _get_running_request_total_token_offset(self, req: Any) -> int:
+        """What preempting it gives back."""
+        return int(max(req.kv.kv_allocated_len - req.cached_tokens, 0))
+
+    def _swa_new_tokens(self, req: Any) -> int:
+        asked = int(super()._swa_new_tokens(req))
+        return asked if self._opens_batch else min(asked, self.admission.decode_tokens)
+
+    _admitted_decode_tokens = _swa_new_tokens
+
+    def _exact_length(self, req: Any) -> bool:
+        return self._opens_batch and bool(super()._exact_length(req))
+
+    @property
+    def _opens_batch(self) -> bool:
+        """A batch's last request is never retracted for another of its own, so the first is charged as SGLang does."""
+        return not (self.can_run_list or self.running_batch.reqs)
+
+    def _update_prefill_budget(self, prefix: int, extend: int, output: int, *args: Any, **kwargs: Any) -> None:
+        super()._update_prefill_budget(prefix, extend, min(output, self.admission.decode_tokens), *args, **kwargs)
+
+    def _refused(self) -> Any:
+        return AddReqResult.OTHER if self._is_twin else super()._refused()
+
+    def _check_prefill_budget(
+        self, req: Any, *, window_host_hit_lengths: Mapping[str, int], **asked: Any
+    ) -> tuple[bool, int | None]:
+        fits, limit = super()._check_prefill_budget(req, window_host_hit_lengths=window_host_hit_lengths, **asked)
+        if asked["chunk_limit"] is not None and asked["chunk_limit"] <= 0:  # SGLang is about to end the pass.
+            return fits, limit
+        length, counts = len(req.full_untruncated_fill_ids), self.admission.counts
+        held = length - asked["extend_input_len"]
+        quote = self._budget.quote(
+            prompt_tokens=length,
+            max_new_tokens=max(self._tokens_left(req), 0),
+            held_tokens=held,
+            chunk_tokens=limit if fits else asked["chunk_limit"],
+            written_tokens=len(req.output_ids),
+            ignore_eos=req.sampling_params.ignore_eos,
+        )
+        # A host hit is loaded as the request is admitted, so the pools count it themselves from then on.
+        loaded_window = max(window_host_hit_lengths.values(), default=0) if window_host_hit_lengths else 0
+        counts.loading = held - req.prefix_len, loaded_window, self._more_slots(req, asked["state_slots"], quote)
+        try:
+            return (True, limit) if self._admits(req, quote, held, fits=fits) else (False, None)
+        finally:
+            counts.loading = 0, 0, 0
+
+    def _more_slots(self, req: Any, asked: int, quote: Quote) -> int:
+        """The state slots to count beyond `quote`'s, where SGLang has `asked` for so many."""
+        return max(asked - quote.state_slots, 0)
+
+    def _admits(self, req: Any, quote: Quote, held: int, *, fits: bool) -> bool:
+        # A preemption must not be for nothing, and with nothing running, somebody must start.
+        alone = not self.can_run_list and self.admission.is_idle()
+        self._refusal = refusal = None if alone or self.preempt_list else self._budget.refusal(quote)
+        if refusal or not fits:
+            self.admission.note_refusal(req, refusal, Refused(self._budget, quote))
+            return False
+        # Where memory is short, a prefix that is not cached yet is not prefilled over and over. It soon will be.
+        self._num_repeated += (repeated := self._repeats(req, held))
+        self._is_twin = repeated > 0 and self._num_repeated > TOKENS_PER_PASS and not self._budget.covers_asks(quote)
+        if not self._is_twin:
+            self._budget.debit(quote)
+            self.admission.note_start(req, alone=alone)
+        return not self._is_twin
+
+    def _repeats(self, req: Any, held: int) -> int:
+        """How many tokens, in whole pages, `req` would prefill that an earlier request of this pass does."""
+        if not self.tree_cache.supports_prefix_sharing() or (req.return_logprob and req.logprob_start_len >= 0):
+            return 0
+        tokens = req.full_untruncated_fill_ids[held:]
+        beginning = req.extra_key, req.cache_salt, req.last_node, bytes(tokens[:_TWIN_TOKENS])
+        if (earlier := self._prefills.setdefault(beginning, tokens)) is tokens:
+            return 0
+        size = min(len(tokens), len(earlier))
+        same = np.asarray(tokens[:size]) == np.asarray(earlier[:size])
+        return int((size if same.all() else int(same.argmin())) // self.page_size * self.page_size)

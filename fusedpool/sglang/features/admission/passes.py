@@ -1,0 +1,218 @@
+"""Admission for one scheduler: what its `AdmissionBudget`s are told, and when its queue is looked at."""
+
+import logging
+from collections.abc import Callable
+from itertools import chain, islice
+from typing import Any
+
+from sglang.srt.managers.req_types import FINISH_ABORT, FINISH_LENGTH
+from sglang.srt.managers.scheduler_components.prefill_admission import PrefillAdder
+from sglang.srt.mem_cache.allocation_sizing import get_decode_ahead
+from sglang.srt.runtime_context import get_disagg, get_memory, get_parallel, get_schedule
+
+from fusedpool.admission.budget import AdmissionBudget
+from fusedpool.admission.counts import Refusal
+from fusedpool.admission.forecaster import Forecaster
+from fusedpool.admission.line import NUM_PASSING, Line
+from fusedpool.sglang.features.admission.adder import BudgetAdder, Refused
+from fusedpool.sglang.features.admission.counts import ServerCounts
+from fusedpool.sglang.features.admission.running import Running
+from fusedpool.sglang.features.state_slots.adder import SlotsAdder, with_sure_requests
+from fusedpool.sglang.features.state_slots.slots import StateSlots
+from fusedpool.sglang.startup.status import DISABLE_RESERVE, switched_on
+
+logger = logging.getLogger("fusedpool")
+
+_CUT_SHORT = FINISH_LENGTH, FINISH_ABORT
+_DP_ATTENTION_SCALE = 0.3  # SGLang has multiplied --schedule-conservativeness by this.
+_LEAST_RATIO = 1e-6
+Plan = tuple[Any, Any]  # a prefill batch or None, and the running batch
+
+
+def admission_serves() -> bool:
+    """Nothing grows on a prefill worker, and a decode worker has a reserve of its own. Pipeline stages of unified
+    memory differ in their bytes, so their forecasts would too."""
+    if switched_on(DISABLE_RESERVE) or get_disagg().disaggregation_mode != "null":
+        return False
+    return not (get_parallel().pp_size > 1 and get_memory().enable_unified_memory)
+
+
+class Admission:
+    def __init__(self, scheduler: Any, counts: ServerCounts, slots: StateSlots | None = None) -> None:
+        self._scheduler, self.counts, self.slots = scheduler, counts, slots
+        self._running = running = Running(scheduler, counts)
+        conservativeness = get_schedule().schedule_conservativeness
+        self.forecaster = Forecaster(
+            conservativeness=conservativeness / (_DP_ATTENTION_SCALE if get_parallel().attn_dp_enabled else 1),
+            kept_tokens=running.kept_tokens,
+            locks_prompts=running.shares,
+            unlocks_prompts=running.unlocks_prompts,
+        )
+        self.line = Line(self.forecaster, counts)
+        self.decode_tokens: int = get_decode_ahead()
+        adder = SlotsAdder if slots else BudgetAdder
+        self._adder = type(adder.__name__, (adder,), {"admission": self, "slots": slots, "scheduler": scheduler})
+        self._pipelined, self._has_unresumable = get_parallel().pp_size > 1, False
+        self._refusal: Refusal | None = None  # in this pass
+        self._refused: Refused | None = None  # if it was the budget's
+        self._passing: list[Any] = []
+        self._head: Any = None  # that the line is held for
+        self._arrivals: list[Any] = []  # while it is held
+        self._lone: Any = None  # a request that started with nothing running, if nobody has started since
+
+    def adder_class(self, stock: type) -> type:
+        if stock is PrefillAdder and not self._has_unresumable:
+            return self._adder
+        return with_sure_requests(stock, self.slots) if self.slots else stock
+
+    def note_finish(self, req: Any) -> None:
+        if req.finished():
+            self.forecaster.note_finish(
+                started=getattr(req, "fusedpool_started", self._scheduler.forward_ct),
+                written=len(req.output_ids),
+                stopped=not isinstance(req.finished_reason, _CUT_SHORT),
+                ignores_eos=req.sampling_params.ignore_eos,
+            )
+
+    def note_queued(self, req: Any, *, retracted: bool) -> None:
+        if self.slots:
+            self.slots.prefixes.note_arrival(req)
+        if retracted:
+            self.forecaster.note_retraction()
+        if self.line.refusal:
+            self._arrivals.append(req)
+
+    def reprieve(self, doomed: list[Any], ending: list[Any]) -> list[Any]:
+        """Take from `doomed` the requests that are to be retracted instead of aborted, unless they were `ending`.
+
+        SGLang aborts a batch's last request if its decode does not fit. But other micro-batches, a half-prefilled
+        request or sessions may hold the memory. A request is lost only if it has had the server to itself.
+        """
+        saved = [req for req in doomed if not (req is self._lone or req in ending or _is_unresumable(req))]
+        for req in saved:
+            doomed.remove(req)
+            req.to_finish = None
+            logger.warning("fusedpool queues request %s again instead of aborting it", req.rid)
+        return saved
+
+    def plan_prefill(self, ask_sglang: Callable[[], Plan], running_batch: Any) -> Plan:
+        scheduler, queue = self._scheduler, self._scheduler.waiting_queue
+        if self._has_unresumable:
+            self._has_unresumable = any(map(_is_unresumable, chain(queue, self._running.reqs())))
+        if self.is_idle():
+            self.forecaster.note_idle()
+        elif self.line.refusal and self._is_held(queue, running_batch):
+            if scheduler.grammar_manager.has_waiting_grammars():  # SGLang asks at every step, full or not.
+                for req in scheduler.grammar_manager.get_ready_grammar_requests():
+                    scheduler._add_request_to_queue(req)
+            return None, running_batch
+        self.line.release()
+        self._arrivals.clear()
+        self._refusal = self._refused = None
+        # SGLang looks at no request while its batch is full, unless it clears that flag first.
+        clears = scheduler.enable_priority_preemption or scheduler.is_hybrid_swa or not running_batch.reqs
+        if self.slots and (clears or not (queue and running_batch.batch_is_full)):
+            self.slots.open_pass(len(queue))
+        plan = ask_sglang()
+        if self._refused and len(queue) > 1 and plan[0] is None and not scheduler.prefill_delayer:
+            plan = self._let_pass(ask_sglang, self._refused) or plan
+        if self.slots:
+            self.slots.note_refusal(self._refusal)
+        if self._refusal:
+            self.line.hold(scheduler.forward_ct + (plan[0] is not None), self._refusal)
+        return plan
+
+    # For the adder
+
+    def open_budget(self, running_batch: Any, new_token_ratio: float) -> AdmissionBudget:
+        scheduler, queue = self._scheduler, self._scheduler.waiting_queue
+        if self._passing:
+            queue.reorder([*self._passing, *(req for req in queue if req not in self._passing)])
+        self.decode_tokens = get_decode_ahead()
+        # A pipeline has other micro-batches, and drafts can leave the lengths on the device.
+        if self._pipelined or not running_batch.reqs or (lens := running_batch.seq_lens_cpu) is None:
+            lens = [req.kv.kv_committed_len for req in scheduler.running_reqs]
+        return AdmissionBudget(
+            self.counts,
+            forecaster=self.forecaster,
+            list_running=self._running.table,
+            step=scheduler.forward_ct,
+            num_waiting=len(queue),
+            crowded=self.slots is not None and self.slots.is_past_stock_cap(),
+            running_lens=lens,
+            decode_tokens=self.decode_tokens,
+            output_ratio=max(new_token_ratio, _LEAST_RATIO),
+            sliding_window=self._running.window,
+        )
+
+    def takes(self, req: Any) -> bool:
+        """Whether `req` is for this pass to judge. While any request could not be resumed, SGLang judges them all."""
+        if _is_unresumable(req):
+            self._has_unresumable = True
+            return False
+        return not self._passing or req in self._passing
+
+    def is_idle(self) -> bool:
+        scheduler = self._scheduler
+        return not (scheduler.running_reqs or scheduler.prefill_launched_reqs or scheduler.chunked_reqs)
+
+    def note_start(self, req: Any, *, alone: bool) -> None:
+        req.fusedpool_started, self._lone = self._scheduler.forward_ct, req if alone else None
+
+    def note_refusal(self, req: Any, refusal: Refusal | None = None, refused: Refused | None = None) -> None:
+        """With no `refusal`, SGLang has refused for want of a page. `refused` comes with the budget's own."""
+        if self._passing or self._refusal:
+            return
+        if refusal is None:
+            pools = self.counts.pools
+            tightest = min(pools, key=lambda name: self.counts.spare(name) / pools[name].capacity)
+            refusal, refused = Refusal(tightest, 1, for_growth=False), None
+        self._head, self._refusal, self._refused = req, refusal, refused if refusal.lacking else None
+
+    def withdraw_refusal(self) -> None:
+        if not self._passing:
+            self._refusal = self._refused = None
+
+    def _is_held(self, queue: Any, running_batch: Any) -> bool:
+        scheduler = self._scheduler
+        if scheduler.chunked_reqs or self._head not in queue or self._has_unresumable:
+            return False
+        if arrivals := self._arrivals:
+            self._arrivals = []
+            if scheduler.enable_priority_scheduling:
+                return False
+            if len(queue) - len(arrivals) < NUM_PASSING and (
+                not self.line.knows(self._head.rid) or any(map(self._may_pass, arrivals))
+            ):
+                return False
+        return self.line.is_held(scheduler.forward_ct, len(running_batch.reqs), len(queue))
+
+    def _let_pass(self, ask_sglang: Callable[[], Plan], refused: Refused) -> Plan | None:
+        """A second pass, for the requests that will be gone before the refused one could start."""
+        queue, head = self._scheduler.waiting_queue, self._head
+        self.line.note_head(head.rid, self._scheduler.forward_ct, refused.budget, refused.quote)
+        self._passing = [req for req in islice(queue, NUM_PASSING) if req is not head and self._may_pass(req)]
+        if not self._passing:
+            return None
+        order = list(queue)
+        try:
+            return ask_sglang()
+        finally:
+            self._passing = []
+            places = {id(req): place for place, req in enumerate(order)}
+            queue.reorder(sorted(queue, key=lambda req: places.get(id(req), len(order))))
+
+    def _may_pass(self, req: Any) -> bool:
+        written, sampling = len(req.output_ids), req.sampling_params
+        return req.priority == self._head.priority and self.line.may_pass(
+            self._head.rid,
+            self._scheduler.forward_ct,
+            written=written,
+            left=sampling.max_new_tokens - written,
+            ignores_eos=sampling.ignore_eos,
+        )
+
+
+def _is_unresumable(req: Any) -> bool:
+    """SGLang aborts a beam search that is retracted, and a request with `input_embeds` once it has sent a token."""
+    return req.beam_group is not None or req.input_embeds is not None

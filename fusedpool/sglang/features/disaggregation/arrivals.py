@@ -1,0 +1,150 @@
+"""A decode worker's preallocation, for all the requests that it admits in one pass.
+
+SGLang gives each request its pages, writes its row, and reads the page ids back to tell the prefill worker where to
+send. Here each is only counted. When the pass ends they share one launch, and then one read.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from sglang.srt.disaggregation.base.conn import StateType
+from sglang.srt.disaggregation.decode import DecodeReqToTokenPool
+from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
+
+from fusedpool.pools.growth_queue import GrowthQueue
+from fusedpool.sglang.allocators.storage import WINDOW
+
+Ids = npt.NDArray[Any]
+
+
+class Arrival(NamedTuple):
+    req: Any
+    row: int
+    start: int  # The positions from here up to `end` are to be sent.
+    end: int
+
+
+class Destination(NamedTuple):
+    """Where a request's KV is to land, as SGLang tells the prefill worker."""
+
+    page_ids: Ids
+    states: list[Any]  # for each of SGLang's state types
+
+
+def knows_states(allocator: Any, state_types: list[Any]) -> bool:
+    """Whether all that is sent beside the full pages is a Mamba slot or the window's pages."""
+    known = {StateType.MAMBA}
+    if allocator.has_window_pool and allocator.get_kvcache().request_window is None:
+        known.add(StateType.SWA)
+    return known.issuperset(state_types)
+
+
+class Arrivals:
+    """`note_taken` is told the requests of each launch."""
+
+    def __init__(self, scheduler: Any, note_taken: Callable[[list[Any]], None]) -> None:
+        self._allocator, self._requests = scheduler.token_to_kv_pool_allocator, scheduler.req_to_token_pool
+        self._growths, self._note_taken = GrowthQueue(self._allocator.frees), note_taken
+        self.in_pass = False
+        self.publishing: Destination | None = None
+        self._taken: list[Arrival] = []  # and not yet launched
+        self._stateless: list[Any] = []  # requests that have a row, and not yet their state slots
+        self._held: list[tuple[Any, dict[str, Any]]] = []  # calls to publish, until the pass ends
+        self._unread: list[Arrival] = []
+        self._destinations: dict[Any, Destination] = {}
+        self._requests.fusedpool_arrivals = self
+        if type(self._requests) is DecodeReqToTokenPool:
+            # Its own `write` does the same. But this one is hooked, and only with it does SGLang fuse a decode's write.
+            self._requests.__class__ = type("DecodeTable", (DecodeReqToTokenPool,), {"write": ReqToTokenPool.write})
+
+    def admit(self, queue: Any, run_pass: Callable[[], Any]) -> Any:
+        self.in_pass = True
+        try:
+            outcome = run_pass()
+        finally:
+            self.in_pass = False
+        if self._taken:
+            self._unread, self._destinations = self._launch(), {}
+            for pending in queue._pending_publish:  # SGLang will read their rows on another stream, behind this event.
+                pending.allocated.record()
+            held, self._held = self._held, []
+            for decode_req, arguments in held:
+                queue._publish_destination(decode_req, **arguments, metadata_buffer_preassigned=True)
+            queue.note_destinations_queued(len(held))  # They are in the transfer queue already.
+        return outcome
+
+    def take(self, req: Any, start: int, end: int, window_tails: Mapping[str, int]) -> bool:
+        """Give `req` these positions, with window pages only for a tail that is named. False if they do not fit."""
+        window_start = end - window_tails.get(WINDOW, end)
+        if not self._growths.add(req.kv.req_pool_idx, start, end, window_start):
+            return False
+        req.kv.allocate_prealloc(end)
+        if window_tails:
+            req.kv.set_evicted_seqlen(WINDOW, window_start)
+        self._taken.append(Arrival(req, req.kv.req_pool_idx, start, end))
+        if not self.in_pass:  # A retracted request, whose KV is copied back at once.
+            self._launch()
+        return True
+
+    def take_states(self, reqs: list[Any]) -> None:
+        """Their slots are set aside, so that SGLang counts them as taken."""
+        state = self._allocator.state
+        needed = sum(state.pending_request_slots(self._requests, req) for req in reqs)
+        self._stateless += reqs
+        if needed <= state.slots.available_size():
+            state.slots.frees.set_aside += needed
+        else:
+            self._acquire_states()  # That raises SGLang's own error.
+
+    def hold(self, queue: Any, decode_req: Any, arguments: dict[str, Any]) -> None:
+        """Publish when the pass ends. The pass itself must see the metadata buffers run out."""
+        decode_req.metadata_buffer_index = queue.req_to_metadata_buffer_idx_allocator.alloc()
+        decode_req.req.time_stats.set_decode_transfer_queue_entry_time()
+        self._held.append((decode_req, arguments))
+
+    def destination_of(self, queue: Any, req: Any) -> Destination | None:
+        """None where SGLang must read for itself: that read also orders other state, or must not wait."""
+        if self._unread:
+            state_types = queue.kv_manager.kv_args.state_types
+            if knows_states(self._allocator, state_types) and not queue.enable_staging:
+                self._read(state_types, queue._storage())
+            self._unread = []
+        return self._destinations.pop(req, None)
+
+    def _acquire_states(self) -> None:
+        reqs, self._stateless = self._stateless, []
+        if reqs:
+            self._allocator.state_slots.frees.set_aside = 0
+            self._allocator.state.acquire(self._requests, reqs, [req.kv.req_pool_idx for req in reqs])
+
+    def _launch(self) -> list[Arrival]:
+        taken, self._taken = self._taken, []
+        self._acquire_states()
+        self._growths.flush()
+        self._note_taken([arrival.req for arrival in taken])
+        return taken
+
+    def _read(self, state_types: list[Any], storage: Any) -> None:
+        frees, size = self._allocator.frees, self._allocator.page_size
+        cells = [np.arange(start, end, size) + row * frees.table.stride(0) for _, row, start, end in self._unread]
+        # The extra cell keeps the upload from being empty, as it is when every prompt was cached whole.
+        slots = frees.table.view(-1)[frees.device.to_tensor(np.concatenate([*cells, [0]]).tobytes()).view(torch.int64)]
+        bounds = np.cumsum([len(each) for each in cells])
+        pages = np.split(slots.cpu().numpy() // size, bounds)
+        payloads: dict[Any, list[Any]] = {}
+        if StateType.SWA in state_types:
+            kept = storage.retained_window_lengths()[WINDOW]
+            peers = np.split(frees.pool.mapping[slots].cpu().numpy() // size, bounds)
+            payloads[StateType.SWA] = [
+                ids[max(end - kept - start, 0) // size :]
+                for ids, (_, _, start, end) in zip(peers, self._unread, strict=False)
+            ]
+        if StateType.MAMBA in state_types:
+            # After a fault a row may have no slot, and the prefill worker must then write to padding.
+            working = self._requests.req_index_to_mamba_index_mapping.cpu().numpy().clip(min=0)
+            payloads[StateType.MAMBA] = [[np.asarray(working[arrival.row])] for arrival in self._unread]
+        for place, arrival in enumerate(self._unread):
+            self._destinations[arrival.req] = Destination(pages[place], [payloads[kind][place] for kind in state_types])

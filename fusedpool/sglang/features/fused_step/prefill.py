@@ -1,0 +1,42 @@
+"""A prefill batch's rows and slots: one upload, and one launch that allocates and writes the table."""
+
+from array import array
+from typing import Any
+
+import torch
+from sglang.srt.mem_cache.allocation import alloc_req_slots
+from sglang.srt.mem_cache.common import evict_from_tree_cache
+from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
+
+from fusedpool.kernels.ops import Index, Prefixes
+from fusedpool.sglang import Method
+from fusedpool.sglang.allocators.pages import Adapter
+from fusedpool.sglang.features.fused_step.decode import no_room
+
+
+def alloc_for_extend(original: Method, batch: Any) -> Any:
+    allocator, cache, reqs = batch.token_to_kv_pool_allocator, batch.tree_cache, batch.reqs
+    if not (isinstance(allocator, Adapter) and allocator.frees.writes(batch.req_to_token_pool)):
+        return original(batch)
+    frees, size, starts, ends = allocator.frees, allocator.page_size, batch.prefix_lens, batch.seq_lens_cpu.tolist()
+    # A request that holds a row has its prefix there already.
+    cached = {place: req for place, req in enumerate(reqs) if req.prefix_len and not req.kv.holds_kv}
+    if any(req.prefix_len % size or req.prefix_len != starts[place] for place, req in cached.items()):
+        return original(batch)
+    batch.maybe_evict_swa()
+    prefixes = {place: cache.prefix_device_indices(req).long().contiguous() for place, req in cached.items()}
+    rows = alloc_req_slots(kv_storage_of(batch.req_to_token_pool, allocator), allocator.state, reqs, cache)
+    evict_from_tree_cache(cache, batch.extend_num_tokens + len(reqs) * size * (size > 1))  # as much as SGLang does
+
+    count, words = len(reqs), array("q", [*rows, *starts, *[0] * len(reqs)])
+    for place, prefix in prefixes.items():
+        words[2 * count + place] = prefix.data_ptr()
+    rows_device, starts_device, addresses = frees.device.to_tensor(words.tobytes(), torch.int64).view(3, count)
+    copied = Prefixes(Index(addresses.data_ptr(), 8 | 1), sum(starts[place] for place in cached))
+    slots = frees.extend((rows, rows_device), (starts, starts_device), (ends, batch.seq_lens), prefixes=copied)
+    if slots is None:
+        raise no_room(f"prefill {batch.extend_num_tokens} tokens", cache)
+    for req, end in zip(reqs, ends, strict=True):
+        req.kv.set_row_len(end)
+        cache.maybe_hand_to_session(req)
+    return slots, rows_device, torch.frombuffer(words, dtype=torch.int64, count=count)

@@ -1,0 +1,52 @@
+"""A decode step on unified memory. The prefix cache gives up just what it would in stock, and at the same step."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from sglang.srt.mem_cache.common import evict_from_tree_cache
+
+from fusedpool.sglang.features.fused_step.decode import Decoder, no_room
+from fusedpool.sglang.features.fused_step.tracking import Boundary, Tracker
+
+
+class ChainTracker(Tracker):
+    def _choose_slots(self, batch: Any, boundaries: list[Boundary]) -> list[Boundary]:
+        reqs, chain = batch.reqs, batch.token_to_kv_pool_allocator
+        positions = [req.kv.mamba_next_track_idx for req in reqs]
+        if not self._lazy and None in positions:  # Under overlap, a request may have ended and given its slots back.
+            return super()._choose_slots(batch, boundaries)
+        if boundaries:
+            candidates = [(reqs[place], position) for place, position in boundaries]
+            boundaries = boundaries[: chain.storage.take_tracking_slots(candidates, self._cache)]
+            for place, position in boundaries:
+                reqs[place].kv.mamba_next_track_idx = positions[place] = position
+        table = batch.req_to_token_pool.req_index_to_mamba_ping_pong_track_buffer_mapping
+        entries = batch.req_pool_indices_cpu.numpy() * table.shape[1] + np.frombuffer(bytes(positions), np.uint8)
+        if self._lazy:
+            # Only the boundaries write. Any other request may hold no checkpoint, and reads the padding row.
+            writes = np.zeros_like(entries)
+            writes[[place for place, _ in boundaries]] = 1
+            entries *= writes
+        batch.mamba_track_indices = table.take(self._device.to_tensor(entries.tobytes(), torch.int64))
+        batch.mamba_track_buffer_indices = positions
+        return boundaries
+
+
+class ChainDecoder(Decoder):
+    tracker_type = ChainTracker
+
+    def fits(self, batch: Any) -> bool:
+        needed = self._fresh_tokens(batch)
+        return self._allocator.pages_fit(needed // self._page_size) or self._makes_room(batch, needed)
+
+    def _grow(self, batch: Any, new_lens: torch.Tensor, num_rows: int) -> None:
+        chain, size = self._allocator, self._page_size
+        if not chain.pages_fit(num_rows):  # SGLang keeps a page free for each row.
+            evict_from_tree_cache(self._cache, num_rows * size)
+        if (slots := chain.decode(batch.req_pool_indices, batch.seq_lens, self._fresh_tokens(batch) // size)) is None:
+            raise no_room(f"decode {num_rows} requests", self._cache)
+        batch.out_cache_loc, batch.seq_lens, batch.orig_seq_lens = slots, batch.seq_lens + 1, batch.orig_seq_lens + 1
+
+    def _has_one_window(self) -> bool:
+        return len(self._allocator.window_allocators) == 1

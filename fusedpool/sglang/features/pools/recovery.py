@@ -1,0 +1,243 @@
+"""Keeps a fault from reaching a client: work that was done on padding is thrown away, and done again.
+
+The host counts a free before the device has checked it. After a double free it may therefore spend pages that do not
+exist, and that step runs on padding. Each step's alarms are looked at as its result is processed, before any of its
+tokens is committed. The requests of a padded step are then retracted. If the padding may have spread further, or the
+books do not balance afterwards, every request is retracted and the pools and the prefix cache start afresh.
+"""
+
+import logging
+import sys
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from sglang.srt.managers.schedule_batch import retract_all
+from sglang.srt.managers.scheduler_components.request_list import move
+from sglang.srt.mem_cache.base_prefix_cache import CacheRequestOutcome
+from sglang.srt.runtime_context import get_parallel
+
+from fusedpool.kernels.layout import OPERATION_BITS, Fault
+from fusedpool.pools.alarms import Alarm
+from fusedpool.pools.faults import fault_of
+from fusedpool.sglang.allocators.frees import Watched
+
+logger = logging.getLogger("fusedpool")
+
+
+class Step(NamedTuple):
+    """A forward pass whose alarms have not been looked at."""
+
+    number: int  # SGLang's `forward_iter`
+    stamps: list[int]  # for each pool, one above those of the calls that prepared this step
+    wait: Callable[[], None]  # for those calls, which the forward pass comes after
+    reqs: Sequence[Any]
+    chunked: bool
+
+
+class Recovery:
+    def __init__(self, scheduler: Any, queues: Sequence[Watched], *, stop_on_fault: bool) -> None:
+        self.faults: Counter[str] = Counter()
+        self.num_recomputed = self.num_resets = 0
+        self.under_way = False  # No prefill starts meanwhile.
+        self._scheduler, self._queues, self._stop_on_fault = scheduler, queues, stop_on_fault
+        self._pipelined = get_parallel().pp_size > 1
+        self._steps: deque[Step] = deque()
+        self._spoilt: set[Any] = set()  # requests whose results are thrown away
+        self._reset_due = False
+        self._idle_since = 0  # a step
+        self._logged: set[tuple[str, str]] = set()
+
+    def tick(self, batch: Any) -> None:
+        """Launch the queued frees, and close the step that is about to run. Call it on the scheduler's stream."""
+        stamps = [queue.tick() for queue in self._queues]
+        if batch.reqs:
+            chunked = batch.chunked_req is not None and batch.forward_mode.is_extend()
+            step = self._scheduler.forward_ct + 1, stamps, self._queues[0].device.record_event(), batch.reqs, chunked
+            self._steps.append(tuple.__new__(Step, step))  # with no Python call
+
+    def rows_to_commit(self, batch: Any, rows: list[bool]) -> list[bool]:
+        """Which `rows` of a step's result may be kept. The caller is about to wait for that forward pass."""
+        self._look(batch.forward_iter)
+        if not self.under_way:
+            return rows
+        return [
+            row and not self._reset_due and req not in self._spoilt for row, req in zip(rows, batch.reqs, strict=True)
+        ]
+
+    def before_scheduling(self, *batches: Any) -> None:
+        """`batches` are those that the scheduler is about to build on."""
+        self._look(0)
+        if self.under_way:
+            self._advance([batch for batch in batches if batch is not None])
+
+    def look_when_idle(self, *, leaks: bool) -> bool:
+        """With nothing running: deal with a fault in the last frees, or with wrong counts. False if neither is so."""
+        if self._idle_since != self._scheduler.forward_ct:
+            self._idle_since = self._scheduler.forward_ct
+            for queue in self._queues:
+                queue.flush()
+                queue.device.record_event()()
+                leaks |= queue.alarms.raised_before(sys.maxsize)
+        if leaks:
+            self._diagnose()
+            self.before_scheduling()
+        return leaks
+
+    def _look(self, number: int) -> None:
+        """At the alarms of the steps up to `number`."""
+        steps = self._steps
+        if self._scheduler.enable_hicache_storage and steps:
+            number = steps[-1].number  # What has gone to storage cannot be taken back, so look before it is cached.
+        while steps and steps[0].number <= number:
+            steps[0].wait()
+            if any(
+                queue.alarms.raised_before(stamp) for queue, stamp in zip(self._queues, steps[0].stamps, strict=True)
+            ):
+                self._diagnose()
+            steps.popleft()
+
+    def _diagnose(self) -> None:
+        for index, queue in enumerate(self._queues):
+            queue.settle()
+            alarms = queue.alarms.take()
+            for kind, alarm in alarms.items():
+                if not self._follows_padding(kind, alarm, alarms.get(Fault.EXHAUSTED)):
+                    self._report(index, kind, alarm)
+            self.under_way |= bool(alarms)
+            harmful = alarms.keys() - {Fault.DOUBLE_FREE, Fault.OUT_OF_RANGE}
+            if index == 0 and Fault.EXHAUSTED in harmful:
+                self._spoil_steps(alarms[Fault.EXHAUSTED])
+                harmful -= {Fault.EXHAUSTED, Fault.NOT_HELD}  # A row that grows on padding is not held.
+            # State slots are taken between steps too, and pass from request to cache to request.
+            self._reset_due |= bool(harmful)
+            # Unified memory's counts are the lengths of its free lists, where a faulty free has left padding.
+            self._reset_due |= bool(alarms) and self._scheduler.token_to_kv_pool_allocator.pools_share_memory
+
+    def _follows_padding(self, kind: Fault, alarm: Alarm, exhausted: Alarm | None) -> bool:
+        """A row that was given padding faults again as it grows and as it is released. That is no new cause."""
+        if alarm.page or kind not in (Fault.DOUBLE_FREE, Fault.NOT_HELD):
+            return False
+        step = alarm.first_stamp >> OPERATION_BITS
+        return self.under_way or (exhausted is not None and exhausted.first_stamp >> OPERATION_BITS < step)
+
+    def _spoil_steps(self, alarm: Alarm) -> None:
+        for step in self._steps:
+            if alarm.first_stamp < step.stamps[0]:
+                self._spoilt.update(step.reqs)
+                # SGLang caches a chunk, or a request that ends, without waiting for the step that writes its last slot.
+                self._reset_due |= step.chunked or any(req.finished() for req in step.reqs)
+            if alarm.last_stamp < step.stamps[0]:
+                break
+        else:
+            self._reset_due = True
+        # A load-back puts its pages straight into the cache, and a retracted turn stays in its session.
+        self._reset_due |= self._scheduler.enable_hierarchical_cache or any(
+            req.session is not None and req.session.streaming for req in self._spoilt
+        )
+
+    def _report(self, pool_index: int, kind: Fault, alarm: Alarm) -> None:
+        later = (step.number for step in self._steps if alarm.first_stamp < step.stamps[pool_index])
+        fault = fault_of(kind, alarm.page, alarm.first_stamp, next(later, self._scheduler.forward_ct + 1))
+        if self._stop_on_fault:
+            fault.args = (f"{fault}\nFUSEDPOOL_STOP_ON_FAULT is set, so the server stops", *fault.args[1:])
+            raise fault
+        self.faults[fault.kind] += 1
+        # A bug that strikes at every step would otherwise bury the log.
+        if (cause := (fault.kind, fault.operation)) not in self._logged:
+            self._logged.add(cause)
+            logger.error("fusedpool met a fault in the %s pool: %s", "state" if pool_index else "KV", fault)
+
+    def _advance(self, batches: list[Any]) -> None:
+        scheduler = self._scheduler
+        if not self._reset_due:
+            self._retract(batches)
+            if not any(req.kv.holds_kv for req in self._spoilt):
+                self._diagnose()  # Retracting a padded row is counted as a free, too.
+                self._reset_due |= not _books_balance(scheduler, self._unadmitted())
+        if self._reset_due:
+            self._spoilt.update(scheduler.running_reqs, scheduler.prefill_launched_reqs, scheduler.chunked_reqs)
+            self._retract(batches)
+        if self._in_flight():
+            return
+        if self._reset_due:
+            for req in scheduler.waiting_queue:  # Only admission would end a prefetch, and admission waits for us.
+                scheduler.tree_cache.finish(req.cache_request_handle, CacheRequestOutcome.ABORT)
+            if scheduler.tree_cache.transfers_in_flight():
+                return
+            self._reset()
+        self._spoilt.clear()
+        self.under_way = self._reset_due = False
+
+    def _in_flight(self) -> bool:
+        # The other micro-batches of a pipeline drop their requests when their own turn comes.
+        others = [*self._scheduler.running_mbs, *self._scheduler.last_mbs] if self._pipelined else []
+        return any(req.inflight_steps for req in self._spoilt) or any(
+            req in self._spoilt for batch in others if batch is not None for req in batch.reqs
+        )
+
+    def _retract(self, batches: list[Any]) -> None:
+        scheduler, spoilt = self._scheduler, self._spoilt
+        for batch in batches:
+            if not spoilt.isdisjoint(batch.reqs):
+                batch.filter_batch(keep_indices=[i for i, req in enumerate(batch.reqs) if req not in spoilt])
+                batch.batch_is_full = False
+        move([req for req in scheduler.chunked_reqs if req in spoilt], scheduler.prefill_launched_reqs)
+        # A pipeline's later stages still need the rows of a step in flight.
+        reqs = [
+            req
+            for req in (*scheduler.running_reqs, *scheduler.prefill_launched_reqs)
+            if req in spoilt and not (self._pipelined and req.inflight_steps)
+        ]
+        if not reqs:
+            return
+        lost = retract_all(reqs=reqs, request_retirer=scheduler.request_retirer)
+        limit, scheduler.max_queued_requests = scheduler.max_queued_requests, None  # They were let in already.
+        for req in reqs:
+            if req in lost:
+                scheduler.request_retirer.abort_retracted(req, reason=req.to_finish)
+            else:
+                scheduler._add_request_to_queue(req, is_retracted=True)
+        scheduler.max_queued_requests = limit
+        scheduler.waiting_queue.reorder(sorted(scheduler.waiting_queue, key=lambda req: req not in spoilt))
+        self.num_recomputed += len(reqs) - len(lost)
+        aborted = f", and aborted {len(lost)} that SGLang cannot resume" * bool(lost)
+        logger.warning(
+            "fusedpool retracted %d requests after a fault, to compute them again%s", len(reqs) - len(lost), aborted
+        )
+
+    def _unadmitted(self) -> list[Any]:
+        return list(self._scheduler.waiting_queue)
+
+    def _reset(self) -> None:
+        scheduler = self._scheduler
+        self._diagnose()
+        for req in self._unadmitted():
+            if req.kv.holds_kv:  # A session's turn borrows its row while it waits.
+                req.detach_kv()
+            req.kv.mamba_pool_idx = req.kv.mamba_cow_src_index = None  # One that was refused may have kept a slot.
+        scheduler.tree_cache.reset()
+        scheduler.req_to_token_pool.clear()
+        scheduler.token_to_kv_pool_allocator.clear()
+        scheduler.req_to_token_pool.reset_aux_cache_allocator()
+        if scheduler.draft_worker:
+            scheduler.draft_worker.clear_cache_pool()
+        self.num_resets += 1
+        logger.warning("fusedpool emptied the pools and the prefix cache, which a fault may have reached")
+
+
+def _books_balance(scheduler: Any, unadmitted: Sequence[Any]) -> bool:
+    """Whether what is free, cached and held by requests adds up to each pool, by SGLang's own sums."""
+    checker, stats = scheduler.invariant_checker, scheduler.pool_stats_observer.get_pool_stats()
+    full, windows = checker._get_total_uncached_sizes([window.sub_pool for window in stats.windows])
+    leaks = [checker._check_full_pool(stats, full)[0]]
+    leaks += [checker._check_window_pool(window, windows[window.sub_pool])[0] for window in stats.windows]
+    if stats.is_hybrid_ssm:
+        cache, held = scheduler.tree_cache, scheduler.pool_stats_observer.session_held_mamba_slots()
+        if scheduler.token_to_kv_pool_allocator.state.ckpt_pool is None:
+            held += stats.mamba_evictable_size + cache.mamba_protected_size()
+        for req in checker._requests_owning_rows():
+            held += req.kv.holds_mamba + sum(not empty for empty in req.kv.mamba_ping_pong_empty or ())
+        held += sum(req.kv.holds_mamba and not req.kv.holds_kv for req in unadmitted)
+        leaks.append(stats.mamba_available_size + held != stats.mamba_capacity)
+    return not any(leaks)

@@ -1,0 +1,71 @@
+"""Replaces SGLang's allocators in two steps: all that can fail, and then a switch that cannot."""
+
+from typing import Any
+
+from sglang.srt.mem_cache.allocator.token import TokenToKVPoolAllocator
+from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
+
+from fusedpool.pools.bands import BAND_OPERATIONS
+from fusedpool.pools.pages import PAGE_OPERATIONS, PagePool
+from fusedpool.pools.state import STATE_OPERATIONS, StatePool
+from fusedpool.pools.window import WINDOW_OPERATIONS, WindowPool
+from fusedpool.sglang.allocators.frees import SchedulerQueue
+from fusedpool.sglang.allocators.mamba import SlotAdapter
+from fusedpool.sglang.allocators.pages import PagedAdapter, TokenAdapter
+from fusedpool.sglang.allocators.swa import WindowAdapter
+from fusedpool.sglang.allocators.unpaired import unpaired_adapter
+
+
+def operations_of(allocator: Any) -> set[str]:
+    """The kernels of the pools that would take this allocator's place. A server compiles and checks no others."""
+    if allocator.pools_share_memory:
+        return set(BAND_OPERATIONS)
+    pages = WINDOW_OPERATIONS if _has_peers(allocator) else PAGE_OPERATIONS
+    return {*pages, *["sort_free"] * allocator.need_sort, *STATE_OPERATIONS * (allocator.state_slots is not None)}
+
+
+def _has_peers(allocator: Any) -> bool:
+    return bool(allocator.has_window_pool and not unpaired_adapter(allocator))
+
+
+class Takeover:
+    """Building one makes the pools and compiles their kernels. Nothing of SGLang's changes until `commit`."""
+
+    def __init__(self, allocator: Any, requests: Any, backend: str = "auto") -> None:
+        self._allocator, self._requests = allocator, requests
+        page_size, where = allocator.page_size, {"device": requests.req_to_token.device, "backend": backend}
+        kv = {**where, "ordered": allocator.need_sort}  # as a prefill or decode worker asks
+        self._kv: PagePool | WindowPool
+        if _has_peers(allocator):
+            self._kv = WindowPool(allocator.size_full // page_size, allocator.size_swa // page_size, page_size, **kv)
+        else:
+            self._kv = PagePool(allocator.size_full // page_size, page_size, **kv)
+        slots = allocator.state_slots
+        self._states = None
+        if slots is not None:  # SGLang names the entries, so the policy plays no part.
+            self._states = StatePool(slots.size, len(requests.req_to_token), policy="lazy", **where)
+
+    def commit(self) -> None:
+        allocator, requests = self._allocator, self._requests
+        unpaired = unpaired_adapter(allocator)
+        requests.fusedpool_frees = frees = (unpaired.queue if unpaired else SchedulerQueue)(self._kv, requests)
+        if unpaired:
+            unpaired.adopt(allocator, frees)
+        elif allocator.has_window_pool:
+            WindowAdapter.adopt(allocator, frees)
+        elif isinstance(allocator, TokenToKVPoolAllocator):
+            TokenAdapter.adopt(allocator, frees)
+        else:
+            PagedAdapter.adopt(allocator, frees)
+        if self._states is not None:
+            SlotAdapter.adopt(allocator.state, self._states, requests)
+        allocator._static_kv_storage = kv_storage_of(requests, allocator)  # The adapter makes it a batching one.
+
+    def describe(self) -> str:
+        stats = self._kv.stats()
+        pools = " and ".join(f"{ring.capacity} {ring.name}" for ring in stats.rings)
+        states = "" if self._states is None else f", {self._states.num_slots} state slots"
+        return (
+            f"{pools} pages of {self._kv.page_size}{states}; "
+            f"{stats.backend} back end on {stats.device}; tuning {stats.tuning}"
+        )

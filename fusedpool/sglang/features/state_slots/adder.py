@@ -1,0 +1,138 @@
+"""Admission where state slots are taken on demand, and SGLang's cap on the rows no longer sees to it that they fit."""
+
+from contextlib import nullcontext
+from functools import cache
+from typing import Any
+
+from sglang.srt.managers.scheduler_components.prefill_admission import AddReqResult
+from sglang.srt.runtime_context import get_schedule
+
+from fusedpool.admission.counts import Refusal
+from fusedpool.admission.quote import Quote
+from fusedpool.sglang.features.admission.adder import BudgetAdder
+from fusedpool.sglang.features.state_slots.slots import StateSlots
+
+_MOST_STEPS_OUTRANKING = 16
+
+
+class SlotsAdder(BudgetAdder):
+    slots: StateSlots  # These are set on a subclass for each scheduler.
+    scheduler: Any
+    rem_chunk_tokens: int | None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        _count_slots(self.memory_budget, self.slots)
+        self._started: list[Any] = []
+        self._set_aside = 0  # slots, when the last request was judged
+        self._outranking: Any = None  # a request that may have the slots that are set aside
+
+    def add_chunked_req(self, req: Any, *args: Any, **kwargs: Any) -> Any:
+        self._keep_to_grid(req)
+        return super().add_chunked_req(req, *args, **kwargs)
+
+    def add_one_req(self, req: Any, *args: Any, **kwargs: Any) -> Any:
+        """Where slots run short, checkpoints are given up, and then requests of a lower priority."""
+        self._refusal = None
+        self.slots.note_candidate(req)
+        if not self._keep_to_grid(req) and self.can_run_list:
+            return AddReqResult.OTHER
+        result = super().add_one_req(req, *args, **kwargs)
+        while result is AddReqResult.NO_TOKEN and not self._has(req) and self._makes_room(req):
+            self._refusal = None
+            self.admission.withdraw_refusal()
+            result = super().add_one_req(req, *args, **kwargs)
+        if not self._has(req):
+            return result
+        self._started.append(req)
+        self.slots.note_start(req)
+        if result is AddReqResult.NO_TOKEN:
+            # SGLang ends the pass at the last slot, but the next request may be worth more than a checkpoint.
+            self.memory_budget.has_state_slots = False
+            result = self.budget_state()
+            self.memory_budget.has_state_slots = True
+        return result
+
+    def batch_is_full_after_rejection(self, req: Any) -> bool:
+        if self._lacks_slot():
+            self.admission.note_refusal(req, Refusal(self.slots.pool, 1, for_growth=False))
+        return super().batch_is_full_after_rejection(req)
+
+    def _more_slots(self, req: Any, asked: int, quote: Quote) -> int:
+        # The budget counts a slot for each request that has started. The pool counts those that are bound already.
+        bound = sum(started.kv.holds_mamba for started in self._started)
+        self._set_aside = 0 if req is self._outranking else self.slots.set_aside(req, len(self._started))
+        return asked - quote.state_slots - bound + self._set_aside
+
+    def _makes_room(self, req: Any) -> bool:
+        """Whether anything has changed that may let a refused request start."""
+        refusal = self._refusal or (Refusal(self.slots.pool, 1, for_growth=False) if self._lacks_slot() else None)
+        if refusal is None:
+            return False
+        if self.slots.shed(refusal, even_kept=req is self._outranking):
+            return True
+        if refusal.pool != "state" or not refusal.lacking or not self._outranks_another(req):
+            return False
+        if req is not self._outranking and (refusal.lacking <= self._set_aside or self.slots.has_checkpoints()):
+            return self._claims_set_aside(req)
+        # A preemption trims the prefix cache, and this request has been matched already.
+        host_hit = self._lock_node(req.best_match_node, lock_host=True) if req.needs_host_load_back() else nullcontext()
+        with self._lock_node(req.last_node), host_hit:
+            return self.preempt_to_schedule(req, self.scheduler.request_retirer)
+
+    def _claims_set_aside(self, req: Any) -> bool:
+        """A request of a higher priority gives others a few steps to end, before it takes a checkpoint's slot."""
+        step = self.scheduler.forward_ct
+        req.fusedpool_refused = first_refused = getattr(req, "fusedpool_refused", step)
+        self.admission.withdraw_refusal()
+        if step < first_refused + _MOST_STEPS_OUTRANKING:
+            self.admission.note_refusal(req, Refusal(self.slots.pool, 0, for_growth=False))
+            return False
+        self._outranking = req
+        return True
+
+    def _outranks_another(self, req: Any) -> bool:
+        if not self.scheduler.enable_priority_preemption:
+            return False
+        sign = -1 if get_schedule().schedule_low_priority_values_first else 1
+        threshold = self.priority_scheduling_preemption_threshold
+        return any(sign * (req.priority - other.priority) > threshold for other in self.running_batch.reqs)
+
+    def _keep_to_grid(self, req: Any) -> bool:
+        """A prefill can stop at a branch only if each chunk before it is whole blocks. False if not even one fits."""
+        block, room = self.slots.prefixes.block_tokens, self.rem_chunk_tokens
+        if room is None or (req.mamba_branching_seqlen or 0) <= req.prefix_len + room:
+            return True
+        if room >= block:
+            self.rem_chunk_tokens = room // block * block
+        return bool(room >= block)
+
+    def _has(self, req: Any) -> bool:
+        return bool(self.can_run_list) and self.can_run_list[-1] is req
+
+    def _lacks_slot(self) -> bool:
+        return bool(self.memory_budget.state_slots_exhausted())
+
+
+@cache
+def with_sure_requests(stock: type, slots: StateSlots) -> type:
+    """An adder that admits as `stock` does, up to the requests that are sure of their slots."""
+
+    class Capped(stock):  # type: ignore[misc]
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs)
+            _count_slots(self.memory_budget, slots)
+
+        def add_one_req(self, req: Any, *args: Any, **kwargs: Any) -> Any:
+            if 0 < slots.sure_requests <= len(self.running_batch.reqs) + len(self.can_run_list):
+                return AddReqResult.NO_TOKEN
+            return super().add_one_req(req, *args, **kwargs)
+
+    return Capped
+
+
+def _count_slots(memory: Any, slots: StateSlots) -> None:
+    """SGLang then checks that each working slot fits, and takes none before its request has a row."""
+    memory.has_state_slots = True
+    if slots.chooses_victims:  # It evicts for the whole batch, and not for each request.
+        memory.prepare_state_slots = lambda num_slots: True

@@ -1,0 +1,261 @@
+"""Shares a scheduler's state slots between working states, running requests' checkpoints and cached states.
+
+SGLang's lazy strategy takes a checkpoint's slot when it is about to be written, and frees the old checkpoint
+afterwards. Every `extra_buffer` server runs it here, with one difference: a request may hold no checkpoint at all. Both
+entries of its ping-pong buffer are then empty, and it leaves nothing in the prefix cache.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import compress, islice
+from typing import Any
+
+import torch
+from sglang.srt.mem_cache.kv.advance import TrackingAdvance
+from sglang.srt.mem_cache.kv.alloc.demand import KVDemand
+from sglang.srt.mem_cache.kv.plan import TREE_STATE
+from sglang.srt.runtime_context import get_exec, get_memory, get_schedule, mamba_cache_chunk_size, mamba_track_grid
+
+from fusedpool.admission.checkpoints import sure_requests
+from fusedpool.admission.counts import Refusal
+from fusedpool.sglang.features.admission.counts import ServerCounts
+from fusedpool.sglang.features.state_slots.prefixes import Prefixes
+
+
+def make_lazy(requests: Any) -> None:
+    """Call before anything else has seen SGLang's request table."""
+    if not requests.enable_mamba_extra_buffer:
+        return
+    get_exec().mamba._set("enable_mamba_extra_buffer_lazy", True)  # It is derived, so `override` does not take it.
+    requests.enable_mamba_extra_buffer_lazy, requests.mamba_initial_tracking_slots = True, 0
+    requests.mamba_ping_pong_track_buffer_size = 2  # Without overlap it is 1.
+    table = requests.req_index_to_mamba_ping_pong_track_buffer_mapping
+    with torch.inference_mode(table.is_inference()):
+        table.resize_(len(table), 2).zero_()
+
+
+class StateSlots:
+    """`stock_cap` is the most requests that SGLang would run. Up to there, every checkpoint is kept as it would be."""
+
+    def __init__(self, scheduler: Any, counts: ServerCounts, stock_cap: int) -> None:
+        self._scheduler, self._counts, self._stock_cap = scheduler, counts, stock_cap
+        self._cache, allocator = scheduler.tree_cache, scheduler.token_to_kv_pool_allocator
+        self._storage, self._slots = self._cache.kv_storage(), allocator.state_slots
+        self._state = self._cache.slot_id(TREE_STATE)
+        self._others = tuple(part for part in self._cache.tree_components if part != self._state)
+        self._tracks: bool = self._cache.enable_mamba_extra_buffer
+        self.is_static = not allocator.pools_share_memory
+        self.pool = "state" if self.is_static else "unified"
+        self._slot_size = counts.pools[self.pool].slot
+        self._num_slots = int(counts.pools[self.pool].capacity / self._slot_size)
+        self.sure_requests = sure_requests(self._num_slots, stock_cap) if self.is_static else 0
+        # Unified memory evicts by bytes, and a host tier keeps what the device gives up.
+        self.chooses_victims = self.is_static and not get_memory().enable_hierarchical_cache
+        self._mixes: bool = get_schedule().enable_mixed_chunk
+        self.prefixes = Prefixes(scheduler, self._num_slots)
+        state_chunk = getattr(scheduler.model_config.hf_text_config, "mamba_chunk_size", 64)
+        self._shortest_checkpointed: int = min(mamba_cache_chunk_size(), state_chunk)  # prefill, in tokens
+        self._interval: int = mamba_track_grid(self._cache.page_size) if self._tracks else 0
+        self._priced = False  # whether this pass weighs checkpoints, or keeps them all
+        self._kept_nodes: list[Any] = []  # whose states are worth their slots, the best first
+        self._owed: set[Any] = set()  # requests that are to have a checkpoint, and have no slot for it yet
+        self._is_short = False  # whether the last pass left a request waiting for this pool
+        self.num_skipped = 0  # checkpoints that were not written, or were given up
+
+    # Admission
+
+    def open_pass(self, num_waiting: int) -> None:
+        scheduler = self._scheduler
+        num_wanted = min(len(scheduler.running_reqs) + num_waiting, scheduler.get_max_running_requests())
+        priced = self._is_short or num_wanted > self._stock_cap
+        self._keep_all()
+        if priced:
+            self._reprice()
+
+    def is_past_stock_cap(self) -> bool:
+        return self._num_running() >= self._stock_cap
+
+    def set_aside(self, req: Any, num_admitted: int) -> int:
+        """The slots that are not to be had for `req`'s working state, though they are free or evictable."""
+        if self._num_running() + num_admitted < self.sure_requests:
+            return 0
+        kept = len(self._kept_nodes) - (req.last_node in self._kept_nodes)  # The state that it resumes from is locked.
+        return kept + len(self._owed) + self._is_owed(req)
+
+    def note_candidate(self, req: Any) -> None:
+        # The more requests start at once, the more of them would prefill a common prefix before any has ended.
+        if self._priced or not self.is_static:
+            self.prefixes.mark_branch(req)
+
+    def note_start(self, req: Any) -> None:
+        if req.last_node in self._kept_nodes:
+            self._kept_nodes.remove(req.last_node)
+        if self._is_owed(req):
+            self._owed.add(req)
+
+    def note_refusal(self, refusal: Refusal | None) -> None:
+        self._is_short = refusal is not None and refusal.pool == self.pool and refusal.lacking > 0
+
+    def shed(self, refusal: Refusal, *, even_kept: bool) -> bool:
+        """Give up the running requests' checkpoints that are worth least, for one that waits. False if none may go.
+
+        In a pass that has not weighed them yet, it only does that, which may free slots by itself.
+        """
+        if refusal.pool != self.pool or not refusal.lacking:
+            return False
+        if not self._priced:
+            self._reprice()
+            return True
+        spare = [req for req in self._holders() if even_kept or not self._keeps(req)]
+        for req in sorted(spare, key=_length)[: max(round(refusal.lacking / self._slot_size), 1)]:
+            self._drop(req)
+            self.num_skipped += 1
+        return bool(spare)
+
+    def has_checkpoints(self) -> bool:
+        return bool(self._holders())
+
+    def shed_for_decode(self) -> bool:
+        """In unified memory, give up some checkpoints rather than retract a request. False if none is left."""
+        if self.is_static:
+            return False
+        unlocked = [self._unlock_source(req) for req in self._scheduler.running_reqs]
+        holders = [] if any(unlocked) else self._holders()
+        for req in sorted(holders, key=_length)[: len(holders) // 8 + 1]:
+            self._drop(req)
+            self.num_skipped += 1
+        return bool(holders) or any(unlocked)
+
+    # Checkpoints
+
+    def before_prefill(self, reqs: Sequence[Any]) -> list[Any]:
+        """Make room for the requests' working slots and checkpoints. Returns those that are to write one."""
+        self.prefixes.num_prefills += not (self._mixes and self._scheduler.running_reqs)  # A mixed pass decodes too.
+        for req in reqs:
+            if not req.kv.holds_kv or req.session is not None:
+                req.fusedpool_first_pass = self._scheduler.forward_ct + 1
+                self.prefixes.note_start(req)
+        num_working = sum(not req.kv.holds_mamba for req in reqs)
+        wanting = [
+            req
+            for req in reqs
+            if self._tracks and req.extend_len >= self._shortest_checkpointed and not _has_next_slot(req.kv)
+        ]
+        writing = list(compress(wanting, self._choose(wanting, num_working)))
+        self._evict_for(num_working + len(writing))
+        return writing
+
+    def at_boundary(self, reqs: Sequence[Any]) -> list[bool]:
+        """Make room for the checkpoints that a decode is about to write. False for each that is skipped."""
+        if self._priced and not (self._scheduler.waiting_queue or self.is_past_stock_cap()):
+            self._keep_all()  # The crowd has gone, and no admission pass has come to say so.
+        chosen = self._choose(reqs, 0)
+        self._evict_for(sum(chosen))
+        return chosen
+
+    def note_skip(self, req: Any) -> None:
+        """With drafts, a request asks at each step that may cross the boundary. That counts once."""
+        nearest = (req.kv.kv_committed_len + self._interval // 2) // self._interval
+        boundary = nearest if req.decode_batch_idx else -1  # or its prompt's
+        self.num_skipped += boundary != getattr(req, "fusedpool_skipped", None)
+        req.fusedpool_skipped = boundary
+
+    def _choose(self, reqs: Sequence[Any], num_working: int) -> list[bool]:
+        room = int(self._counts.unused(self.pool) / self._slot_size) - num_working
+        is_short = self._is_short and len(self._scheduler.waiting_queue) > 0
+        # Below the sure number, a request's own checkpoint comes before cached states, as it does in stock.
+        kept = len(self._kept_nodes) if self._num_running() + num_working > self.sure_requests else 0
+        chosen = []
+        for req in reqs:
+            if _holds_checkpoint(req.kv):
+                if room <= kept and not self._mixes:  # A mixed pass would not write the new one.
+                    self._drop(req)  # The new checkpoint takes the old one's slot.
+                    room += 1
+                takes = room > 0
+            elif req in self._owed or self._keeps(req):
+                takes = room > 0
+            else:
+                takes = not is_short and room > kept + len(self._owed)
+            self._owed.discard(req)
+            room -= takes
+            chosen.append(takes)
+            if not takes:
+                self.note_skip(req)
+        return chosen
+
+    def _evict_for(self, num_slots: int) -> None:
+        """The prefix cache evicts its oldest states, so those that are worth more are locked meanwhile."""
+        if not self.chooses_victims or (lacking := num_slots - self._slots.available_size()) <= 0:
+            return
+        cache, self._kept_nodes = self._cache, list(filter(self.prefixes.has_state, self._kept_nodes))
+        del self._kept_nodes[max(cache.mamba_evictable_size() - lacking, 0) :]
+        locks = [cache.lock(node, self._others) for node in self._kept_nodes]
+        cache.evict_for_alloc(KVDemand(state_slots=num_slots))
+        for lock in locks:
+            cache.unlock(lock)
+
+    def _keep_all(self) -> None:
+        self._priced, self._is_short, self._kept_nodes, self._owed = False, False, [], set()
+
+    def _reprice(self) -> None:
+        scheduler, self._priced = self._scheduler, True
+        running, queue = list(scheduler.running_reqs), scheduler.waiting_queue
+        front = (req.fusedpool_prompt for req in islice(queue, self._num_slots))
+        prompts = [req.fusedpool_prompt for req in running]
+        kept = self.prefixes.policy.reprice(self.prefixes.step, prompts, front, len(queue))
+        self._kept_nodes = kept if self.chooses_victims else []
+        self._owed = set()
+        for req in running:
+            if req.kv.mamba_last_track_seqlen is not None or not (self._tracks and self._keeps(req)):
+                self._unlock_source(req)
+            elif not (req.cached_tokens or req.kv.cache_protected_len or _holds_checkpoint(req.kv)):
+                self._owed.add(req)
+
+    def _keeps(self, req: Any) -> bool:
+        if not self._priced or req.session is not None or req.bidir_prefix_len >= 0:
+            return True
+        branches = (req.mamba_branching_seqlen or 0) > req.kv.cache_protected_len and not req.output_ids
+        return branches or self.prefixes.policy.keeps(req.fusedpool_prompt, _length(req))
+
+    def _is_owed(self, req: Any) -> bool:
+        return self._tracks and not _holds_checkpoint(req.kv) and self._keeps(req)
+
+    def _holders(self) -> list[Any]:
+        """The running requests whose checkpoints could be given up."""
+        running = self._scheduler.running_reqs
+        return [
+            req for req in running if _holds_checkpoint(req.kv) and req.session is None and req.bidir_prefix_len < 0
+        ]
+
+    def _num_running(self) -> int:
+        scheduler = self._scheduler
+        return len(scheduler.running_reqs) + len(scheduler.prefill_launched_reqs)
+
+    def _drop(self, req: Any) -> None:
+        forget = TrackingAdvance(boundary=None, forget_previous=True, release_positions=(req.kv.mamba_last_track_idx,))
+        self._storage.advance(req, tracking=forget)
+
+    def _unlock_source(self, req: Any) -> bool:
+        """Let the prefix cache evict the state that `req` has resumed from. Its pages stay locked."""
+        lock = req.lock
+        if lock is None or lock.swa_released or self._state in lock.receipt.skipped_lock_components:
+            return False
+        if self._scheduler.forward_ct <= req.fusedpool_first_pass or not req.output_ids:
+            return False  # The pass that copies that state may be in flight until the next one is launched.
+        self._cache.dec_lock_ref(lock.node, replace(lock.receipt, skipped_lock_components=self._others))
+        lock.receipt.skipped_lock_components += (self._state,)
+        return True
+
+
+def _length(req: Any) -> int:
+    return len(req.origin_input_ids) + len(req.output_ids)
+
+
+def _has_next_slot(kv: Any) -> bool:
+    return kv.mamba_ping_pong_empty is not None and not kv.mamba_ping_pong_empty[kv.mamba_next_track_idx]
+
+
+def _holds_checkpoint(kv: Any) -> bool:
+    """Whether it holds one checkpoint's slot, and no decode is writing a second."""
+    empty, position = kv.mamba_ping_pong_empty, kv.mamba_last_track_idx
+    return empty is not None and position == kv.mamba_next_track_idx and not empty[position] and empty[1 - position]

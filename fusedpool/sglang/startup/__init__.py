@@ -1,0 +1,1 @@
+"""Decides which features serve, hooks them into SGLang, and reports on them."""
