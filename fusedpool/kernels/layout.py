@@ -6,7 +6,10 @@ UNCLAIMED for a held page, the kind that held it last for a free one, and an ite
 
 from ctypes import POINTER, Structure, c_int32, c_int64
 from enum import IntEnum
-from typing import Any
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
 
 KIND_SHIFT = 28
 UNCLAIMED = (1 << KIND_SHIFT) - 1
@@ -15,6 +18,8 @@ MAX_SLOTS = (1 << 31) - 1  # tables are int32
 MAX_BLOCKS = 512
 NO_FAULT = (1 << 63) - 1
 OPERATION_BITS = 6  # A stamp is `epoch << OPERATION_BITS | the operation's code`.
+
+_Count = TypeVar("_Count", int, np.ndarray, torch.Tensor)
 
 
 class Kind(IntEnum):
@@ -91,3 +96,8 @@ def word_of(field: Any) -> int:
 
 def held_status(kind: int) -> int:
     return kind << KIND_SHIFT | UNCLAIMED
+
+
+def cdiv(dividend: _Count, divisor: int) -> _Count:
+    """Division that rounds up, of an integer or of each integer in an array or a tensor."""
+    return -(-dividend // divisor)
