@@ -61,7 +61,7 @@ def _layers(server: Server) -> str:
     layers = [f"{model.full_layers} layers of full attention"]
     if model.window:
         layers.append(f"{model.window_layers} with a window of {model.window:,}")
-    if model.state:
+    if model.state_layers:
         layers.append(f"{model.state_layers} with state")
     return ", ".join(layers)
 

@@ -74,17 +74,16 @@ def load_server(
     max_running: int | None,
 ) -> Server:
     model = read_model(path)
-    if kind not in (None, model.kind) and (kind, model.kind) != ("dense", "swa"):
+    if kind not in (None, model.kind) and not (kind == "dense" and model.fits_one_pool):
         raise InputError(f"{model.config.path} describes a {model.kind} model; leave out --model {kind}")
     if not model.splits(tp or 1):
-        heads = " and ".join(str(part) for part in (model.attention, model.state) if part)
         sizes = ", ".join(str(size) for size in TP_SIZES if model.splits(size))
-        raise InputError(f"--tp {tp} does not divide the model's {heads}; these do: {sizes}")
+        raise InputError(f"--tp {tp} does not divide the model's {model.heads}; these do: {sizes}")
     if mamba_ssm_dtype and not model.state:
-        warn("--mamba-ssm-dtype does nothing for a model without state layers")
+        warn("--mamba-ssm-dtype does nothing for a model without Mamba or gated-delta layers")
     if mem_fraction_static and gpu is None:
         raise InputError("--mem-fraction-static is a share of a GPU; add --gpu")
-    return Server(
+    server = Server(
         model=model,
         weights=read_weights(model, weights_gb and weights_gb * GB),
         tp=tp or 1,
@@ -96,6 +95,10 @@ def load_server(
         chunked_prefill_size=chunk_tokens,
         max_running_requests=max_running,
     )
+    dtypes = server.choices.kv_dtypes
+    if dtypes and server.kv_cache_dtype not in (None, *dtypes):
+        raise InputError(f"SGLang serves this model only with a --kv-cache-dtype of {' or '.join(dtypes)}")
+    return server
 
 
 def with_room_for_weights(asked: Server) -> Server:

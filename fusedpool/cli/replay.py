@@ -241,6 +241,8 @@ def replay(
     )
     if server:
         config = replace(config, **{name: value for name, value in server.settings().items() if name not in given})
+        if (pages := server.choices.page_sizes) and config.page_size not in pages:
+            raise InputError(f"SGLang serves this model in pages of {pages[0]} tokens; leave out --page-size")
     kind = config.model
     if not config.windowed and (window or window_tokens is not None):
         warn(f"--window and --window-tokens do nothing for --model {kind}; use swa or mamba-swa")

@@ -137,7 +137,7 @@ def test_a_config_saved_without_its_model_is_known_by_its_type(server, name):
     [
         (LLAMA_3_8B | {"architectures": ["NovelForCausalLM"]}, "memory layout of NovelForCausalLM is not known"),
         (without(LLAMA_3_8B, "architectures", "model_type"), "no architectures or model_type"),
-        (DEEPSEEK_V3 | {"index_topk": 2048}, "sparse attention"),
+        (LLAMA_3_8B | {"index_topk": 2048}, "sparse attention"),
         (GPT_OSS_120B | {"layer_types": ["chunked_attention"] * 36}, "chunked_attention layers is not known"),
         (GPT_OSS_120B | {"layer_types": ["full_attention"]}, "layer_types lists 1 layers of 36"),
         (GPT_OSS_120B | {"layer_types": ["full_attention", "mamba"] * 18}, "this architecture lacks"),

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import math
 import re
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -13,10 +14,11 @@ import transformers
 from sglang.srt import runtime_context
 from sglang.srt.arg_groups import memory_hook
 from sglang.srt.arg_groups.model_override_base import model_config_of, resolved_view, use_mla_backend
-from sglang.srt.mem_cache import kv_cache_configurator
+from sglang.srt.mem_cache import kv_cache_configurator, memory_pool
 from sglang.srt.mem_cache.kv_cache_dtype import configure_kv_cache_dtype
 from sglang.srt.model_executor.model_runner_components.layer_setup import resolve_layer_indices
-from sglang.srt.model_executor.pool_configurator import create_memory_pool_configurator
+from sglang.srt.model_executor.model_runner_components.load_model_utils import resolve_sliding_window_size
+from sglang.srt.model_executor.pool_configurator import DSV4PoolConfigurator, create_memory_pool_configurator
 from sglang.srt.server_args import prepare_server_args
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
@@ -28,7 +30,8 @@ from fusedpool.replay.plan.gpus import GB, find_gpu
 from fusedpool.replay.plan.server import DRIVER_BYTES, Server
 from fusedpool.sglang.features.state_slots import cap
 from fusedpool.sglang.startup import hooks
-from tests.replay.model_configs import DEEPSEEK_V3, NEMOTRON_3_NANO, PUBLISHED, QWEN3_NEXT_80B, save
+from tests.replay.model_configs import PUBLISHED, save
+from tests.replay.small_configs import small
 from tests.sglang.engines import model_path, running_engine
 from tests.sglang.forked import run_forked
 
@@ -40,69 +43,11 @@ PLATFORMS = {
     "amd": {"is_cuda": False, "is_hip": True, "device_sm": 94, "device_capability": (9, 4)},
     "other": {"device_sm": 89, "device_capability": (8, 9)},
 }
-# No two sizes are equal, and none is a default, so that a field read in place of another shows.
-GROUPED = {
-    "hidden_size": 1536,
-    "intermediate_size": 2816,
-    "num_hidden_layers": 12,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 4,
-    "vocab_size": 5120,
-    "max_position_embeddings": 9000,
-    "rope_scaling": {"rope_type": "linear", "factor": 2.0},
-    "pad_token_id": 0,
-    "torch_dtype": "bfloat16",
-}
-EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 640}
-MAMBA = {"mamba_n_heads": 32, "mamba_d_head": 96, "mamba_d_state": 48, "mamba_d_conv": 3, "mamba_n_groups": 1}
-LATENT = {name: DEEPSEEK_V3[name] for name in DEEPSEEK_V3 if "rank" in name or "head_dim" in name}
-LATENT |= EXPERTS | {
-    "n_routed_experts": 8,
-    "n_shared_experts": 2,
-    "first_k_dense_replace": 1,
-    "num_key_value_heads": 16,
-}
-DELTA = {name: QWEN3_NEXT_80B[name] for name in QWEN3_NEXT_80B if name.startswith(("linear", "full"))}
-QWEN_EXPERTS = EXPERTS | {"num_experts": 8, "shared_expert_intermediate_size": 896}
-SHAPES = {
-    "phi3": {"rope_scaling": None},
-    "mixtral": {"num_local_experts": 8, "num_experts_per_tok": 2},
-    "qwen2_moe": QWEN_EXPERTS | {"decoder_sparse_step": 2},
-    "qwen3_moe": EXPERTS | {"num_experts": 8, "mlp_only_layers": [0, 5]},
-    "qwen3_vl_moe": EXPERTS | {"num_experts": 8},
-    "glm4_moe": EXPERTS | {"n_routed_experts": 8, "n_shared_experts": 1, "first_k_dense_replace": 3},
-    "minimax_m2": {"num_local_experts": 8, "num_experts_per_tok": 2},
-    "gpt_oss": {"num_local_experts": 8, "num_experts_per_tok": 2, "sliding_window": 200},
-    "gemma2": {"sliding_window": 200},
-    "gemma3_text": {"sliding_window": 200, "sliding_window_pattern": 3},
-    "gemma3": {"sliding_window": 200},
-    "olmo3": {"sliding_window": 200},
-    "deepseek_v2": LATENT | {"q_lora_rank": None},
-    "deepseek_v3": LATENT,
-    "kimi_k25": LATENT,
-    "glm4_moe_lite": LATENT,
-    "qwen3_next": DELTA | QWEN_EXPERTS,
-    "qwen3_5": DELTA | {"mamba_ssm_dtype": "bfloat16"},
-    "qwen3_5_moe": DELTA | QWEN_EXPERTS,
-    "nemotron_h": NEMOTRON_3_NANO | {"hybrid_override_pattern": "M-M*EM*E", "moe_latent_size": 1024},
-    "granitemoehybrid": MAMBA
-    | {"layer_types": ["mamba", "mamba", "attention"] * 4, "shared_intermediate_size": 896}
-    | {"num_local_experts": 8, "num_experts_per_tok": 2, "mamba_ssm_dtype": "bfloat16"},
-    "falcon_h1": MAMBA | {"mamba_d_head": "auto", "mamba_d_ssm": 2048, "mamba_n_groups": 8},
-}
-
-
-def shaped(architecture):
-    model_type = ARCHITECTURES[architecture][0]
-    shape = GROUPED | SHAPES.get(model_type, {})
-    if architecture.endswith("ForConditionalGeneration"):
-        shape = {"text_config": shape | ({"model_type": "mistral"} if model_type == "mistral3" else {})}
-    return shape | {"architectures": [architecture], "model_type": model_type}
 
 
 def server_of(folder, **settings):
     model = read_model(folder)
-    return Server(model=model, weights=read_weights(model), **settings)
+    return Server(model=model, weights=read_weights(model, GB if model.uncounted else None), **settings)
 
 
 @contextmanager
@@ -114,6 +59,9 @@ def sglang(folder, gpu, flags):
         runtime_context.override_platform(**{"is_cuda": True} | PLATFORMS[gpu.platform]),
         mock.patch.object(memory_hook, "get_device_memory_capacity", return_value=gpu.mib),
         mock.patch("sglang.srt.utils.is_cuda", return_value=True),
+        mock.patch("torch.cuda.get_device_capability", return_value=PLATFORMS[gpu.platform]["device_capability"]),
+        mock.patch.object(kv_cache_configurator, "_is_hip", gpu.platform == "amd"),
+        mock.patch.object(memory_pool, "_is_cuda", gpu.platform != "amd"),
         mock.patch.object(logging, "basicConfig"),
         mock.patch.dict("os.environ"),
     ):
@@ -143,7 +91,7 @@ def sglang(folder, gpu, flags):
             kv_cache_dtype_str=name,
             model_dtype=config.dtype,
             page_size=resolved.page_size,
-            sliding_window_size=config.sliding_window_size if config.is_hybrid_swa else None,
+            sliding_window_size=resolve_sliding_window_size(None, config),
             spec_algorithm=SpeculativeAlgorithm.from_string(resolved.speculative_algorithm),
             spec_aux_config=SimpleNamespace(
                 **dict.fromkeys(("draft_model_config", "eagle_draft_num_layers", "draft_kv_num_layers"))
@@ -156,10 +104,38 @@ def sglang(folder, gpu, flags):
 
 def unit_bytes(sizer):
     pools = create_memory_pool_configurator(sizer)
+    if isinstance(pools, DSV4PoolConfigurator):
+        full = pools.bytes_per_full_token - pools.swa_ratio * pools.bytes_per_swa_token
+        return {"full": math.ceil(round(full, 6)), "window": math.ceil(pools.bytes_per_swa_token)}
     if sizer.is_hybrid_swa:
-        return {"full": pools._full_cell_bytes(), "window": pools._swa_cell_bytes()}
+        units = {"full": pools._full_cell_bytes(), "window": pools._swa_cell_bytes()}
+    else:
+        units = {"full": pools._cell_size}
     state = sizer.mambaish_config
-    return {"full": pools._cell_size} | ({"state": state.mamba2_cache_params.mamba_cache_per_req} if state else {})
+    return units | ({"state": state.mamba2_cache_params.mamba_cache_per_req} if state else {})
+
+
+def save_for_sglang(folder, config):
+    """A copy that SGLang reads with no code from the model's folder, and with no quantization, which pools ignore."""
+
+    def plain(fields):
+        return {name: value for name, value in fields.items() if name not in ("auto_map", "quantization_config")}
+
+    config = plain(config) | ({"text_config": plain(config["text_config"])} if "text_config" in config else {})
+    if config["model_type"] == "minimax_m3":
+        config |= {"architectures": ["MiniMaxM3SparseForCausalLM"], "model_type": "minimax_m2"}
+    if config["model_type"] == "mimo_v2":
+        config["model_type"] = "mimo_v2_flash"
+    return save(folder, config).parent
+
+
+def assert_sized_as_by_sglang(folder, server):
+    flags = [*server.flags({}), f"--page-size {server.page_size}"]
+    with sglang(folder, server.gpu, flags) as sizer:
+        assert server.unit_bytes == unit_bytes(sizer)
+        assert server.page_size == sizer.page_size
+        assert server.model.context_tokens == sizer.model_config.context_len
+        assert server.model.window == (sizer.sliding_window_size if sizer.is_hybrid_swa else None)
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -167,17 +143,22 @@ def unit_bytes(sizer):
     "settings", [{"tp": 2}, {"tp": 8, "kv_cache_dtype": "fp8_e4m3", "mamba_ssm_dtype": "bfloat16"}], ids=["tp2", "tp8"]
 )
 def test_every_architecture_has_sglangs_bytes_and_context(tmp_path, architecture, settings):
-    save(tmp_path, shaped(architecture))
-    server = server_of(tmp_path, gpu=find_gpu("H100"), **settings)
-    with sglang(tmp_path, server.gpu, server.flags({})) as sizer:
-        assert server.unit_bytes == unit_bytes(sizer)
-        assert server.model.context_tokens == sizer.model_config.context_len
-        assert server.model.window == sizer.sliding_window_size
+    server = server_of(save(tmp_path, small(architecture)), gpu=find_gpu("H100"), **settings)
+    assert_sized_as_by_sglang(save_for_sglang(tmp_path / "sglang", small(architecture)), server)
 
 
-@pytest.mark.parametrize("architecture", [name for name in ARCHITECTURES if name.endswith("ForCausalLM")])
+# In transformers, MiMo's window layers have the heads of its full layers, and twice the KV heads.
+AS_IN_TRANSFORMERS = {
+    "MiMoV2FlashForCausalLM": {"swa_num_attention_heads": 16, "swa_head_dim": 192, "swa_v_head_dim": 128}
+    | {"layer_types": ["full_attention", "sliding_attention", "sliding_attention"] * 4}
+}
+
+
+@pytest.mark.parametrize(
+    "architecture", [name for name in ARCHITECTURES if name.endswith("ForCausalLM") and name in dir(transformers)]
+)
 def test_the_parameters_are_those_that_transformers_builds(tmp_path, architecture):
-    values = shaped(architecture)
+    values = small(architecture, **AS_IN_TRANSFORMERS.get(architecture, {}))
     save(tmp_path, values)
     config = transformers.models.auto.configuration_auto.CONFIG_MAPPING_NAMES[values.pop("model_type")]
     with torch.device("meta"):
@@ -249,7 +230,7 @@ def test_the_flags_give_sglang_the_planned_pools_in_the_planned_memory(tmp_path,
 @pytest.mark.parametrize("gpu", ["H100", "B200", "MI300X", "L40S"])
 @pytest.mark.parametrize("model_type", ["gpt_oss", "gemma2", "gemma3", "olmo3"])
 def test_the_flags_change_the_back_end_just_where_the_default_drops_the_window_pool(tmp_path, model_type, gpu):
-    save(tmp_path, shaped(next(name for name, (kind, _) in ARCHITECTURES.items() if kind == model_type)))
+    save(tmp_path, small(next(name for name, (kind, _) in ARCHITECTURES.items() if kind == model_type)))
     server = server_of(tmp_path, gpu=find_gpu(gpu))
     with sglang(tmp_path, server.gpu, []) as sizer:
         assert server.loses_window_pool != sizer.is_hybrid_swa

@@ -2,7 +2,7 @@
 
 import json
 import reprlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -20,12 +20,14 @@ class Fields:
 
     path: Path
     values: dict[str, Any]
+    spellings: dict[str, str] = field(default_factory=dict)  # for `count`: this file's name for each usual name
 
     def __contains__(self, name: str) -> bool:
         return self.values.get(name) is not None
 
     def count(self, *names: str, default: int | None = None, least: int = 1, most: int = MAX_COUNT) -> int:
         """The first of `names` that is there."""
+        names = tuple(self.spellings.get(name, name) for name in names)
         name = next((name for name in names if name in self), None)
         if name is None:
             if default is None:
@@ -50,6 +52,17 @@ class Fields:
         if not all(isinstance(value, str) for value in values):
             raise self.error(f"{name} must be a list of names, not {reprlib.repr(values)}")
         return values
+
+    def numbers(self, name: str, length: int = 0) -> list[int]:
+        """A list of whole numbers. With `length`, it has one for each layer, and any beyond those are left out."""
+        if name not in self:
+            raise self.error(f"{name} is missing")
+        values: list[Any] = self.get(name, [])
+        if not all(type(value) is int for value in values):
+            raise self.error(f"{name} must be a list of whole numbers, not {reprlib.repr(values)}")
+        if len(values) < length:
+            raise self.error(f"{name} lists {len(values)} layers of {length}")
+        return values[: length or None]
 
     def section(self, name: str) -> "Fields":
         """Empty if it is absent."""

@@ -1,9 +1,10 @@
-"""The kinds of layer: what each keeps for a request on one of `tp` GPUs, and its weights.
+"""The kinds of attention and state: what each keeps for a request on one of `tp` GPUs, and its weights.
 
 Norms, biases and convolutions are left out of the weights. They are about a thousandth of them.
 """
 
 from dataclasses import dataclass
+from typing import Protocol
 
 CONV_BYTES = 2  # SGLang keeps the convolution's inputs in bfloat16.
 
@@ -18,6 +19,7 @@ class Weight:
     used: float = 1.0  # the chance that a token uses any one parameter
     quantized: bool = True  # whether a quantized checkpoint packs it, unless its config says not to
     width: int = 0  # the side of the matrix that the GPUs divide, where that may cut a quantization block
+    bits: float | None = None  # for a parameter, where the config sets it apart from the rest of the checkpoint
 
 
 def projection(module: str, depth: int, width: int, most_shards: int | None = None) -> Weight:
@@ -31,26 +33,60 @@ def mlp_weights(module: str, hidden: int, width: int, matrices: int = 3) -> list
 
 
 @dataclass(frozen=True, kw_only=True)
+class Storage:
+    """The settings of a server that decide how many bytes its caches take."""
+
+    platform: str  # the kind of GPU
+    kv_dtype: str  # as --kv-cache-dtype names it
+    state_bytes: int  # of one value of a state
+    drafts: bool = False  # whether the server speculates
+
+    @property
+    def kv_bytes(self) -> int:
+        return 1 if self.kv_dtype.startswith("fp8") else 2
+
+
+class Mixer(Protocol):
+    """A part of a layer that mixes a token with earlier ones, and so keeps something of them."""
+
+    def cache_bytes(self, tp: int, storage: Storage) -> dict[str, float]:
+        """The bytes of a token in the "full" or the "window" pool, of a "state" slot, or of a running "request"."""
+
+    def splits(self, tp: int) -> bool:
+        """Whether SGLang can share its heads among `tp` GPUs."""
+
+    def weights(self, hidden: int) -> list[Weight]: ...
+
+
+@dataclass(frozen=True, kw_only=True)
 class GroupedAttention:
     """A key and a value for each KV head. The heads are dealt out to the GPUs, at least one each."""
 
     heads: int
     kv_heads: int
     head_dim: int
+    value_dim: int
+    pool: str = "full"
     gated: bool = False  # The query projection also makes a gate for the output.
+    copies_heads: bool = True  # whether several GPUs can hold the same KV head
 
-    def token_values(self, tp: int) -> int:
-        return 2 * max(self.kv_heads // tp, 1) * self.head_dim
+    def heads_on_gpu(self, tp: int) -> int:
+        return max(self.kv_heads // tp, 1)
+
+    def cache_bytes(self, tp: int, storage: Storage) -> dict[str, float]:
+        return {self.pool: self.heads_on_gpu(tp) * (self.head_dim + self.value_dim) * storage.kv_bytes}
 
     def splits(self, tp: int) -> bool:
+        if tp > self.kv_heads and not self.copies_heads:
+            return False
         return self.heads % tp == 0 and max(self.kv_heads, tp) % min(self.kv_heads, tp) == 0
 
     def weights(self, hidden: int) -> list[Weight]:
         return [
             projection("self_attn.q_proj", hidden, (1 + self.gated) * self.heads * self.head_dim),
             projection("self_attn.k_proj", hidden, self.kv_heads * self.head_dim, self.kv_heads),
-            projection("self_attn.v_proj", hidden, self.kv_heads * self.head_dim, self.kv_heads),
-            projection("self_attn.o_proj", hidden, self.heads * self.head_dim),
+            projection("self_attn.v_proj", hidden, self.kv_heads * self.value_dim, self.kv_heads),
+            projection("self_attn.o_proj", hidden, self.heads * self.value_dim),
         ]
 
     def __str__(self) -> str:
@@ -67,16 +103,19 @@ class LatentAttention:
     nope_dim: int
     rope_dim: int
     value_dim: int
+    gated: bool = False  # A projection of its own makes a gate for the output.
 
-    def token_values(self, tp: int) -> int:
-        return self.kv_rank + self.rope_dim
+    def cache_bytes(self, tp: int, storage: Storage) -> dict[str, float]:
+        return {"full": (self.kv_rank + self.rope_dim) * storage.kv_bytes}
 
     def splits(self, tp: int) -> bool:
         return self.heads % tp == 0
 
     def weights(self, hidden: int) -> list[Weight]:
         queries = "self_attn.q_b_proj" if self.q_rank else "self_attn.q_proj"
+        gate = [projection("self_attn.g_proj", hidden, self.heads * self.value_dim)] if self.gated else []
         return [
+            *gate,
             Weight("self_attn.q_a_proj", hidden * self.q_rank, 1),
             Weight("self_attn.kv_a_proj_with_mqa", hidden * (self.kv_rank + self.rope_dim), 1),
             projection(queries, self.q_rank or hidden, self.heads * (self.nope_dim + self.rope_dim)),
@@ -99,10 +138,11 @@ class StateSpace:
     state_size: int
     conv_kernel: int
 
-    def slot_bytes(self, tp: int, state_bytes: int) -> int:
+    def cache_bytes(self, tp: int, storage: Storage) -> dict[str, float]:
         channels = self.heads // tp * self.head_dim
         conv_channels = channels + 2 * max(self.groups // tp, 1) * self.state_size
-        return channels * self.state_size * state_bytes + conv_channels * (self.conv_kernel - 1) * CONV_BYTES
+        conv_bytes = conv_channels * (self.conv_kernel - 1) * CONV_BYTES
+        return {"state": channels * self.state_size * storage.state_bytes + conv_bytes}
 
     def splits(self, tp: int) -> bool:
         return self.heads % tp == 0 and (self.groups % tp == 0 or self.groups == 1)
@@ -116,6 +156,46 @@ class StateSpace:
 
     def __str__(self) -> str:
         return f"{self.heads} state heads in {self.groups} groups"
+
+
+@dataclass(frozen=True, kw_only=True)
+class KimiDelta(StateSpace):
+    """KDA: the state of gated delta with a group for each head, and gates for each channel."""
+
+    full_rank_gate: bool  # whether the output's gate is one matrix, and not two narrow ones
+
+    def weights(self, hidden: int) -> list[Weight]:
+        channels = self.heads * self.head_dim
+        weights = [projection(f"{self.module}.{name}_proj", hidden, channels) for name in "qkvo"]
+        weights.append(Weight(f"{self.module}.b_proj", hidden * self.heads))
+        if self.full_rank_gate:
+            weights.append(projection(f"{self.module}.g_proj", hidden, channels))
+        for gate in "f" if self.full_rank_gate else "fg":
+            weights.append(Weight(f"{self.module}.{gate}_a_proj", hidden * self.head_dim, 1))
+            weights.append(projection(f"{self.module}.{gate}_b_proj", self.head_dim, channels))
+        return weights
+
+
+@dataclass(frozen=True, kw_only=True)
+class Convolutions:
+    """Inkling's state: the last inputs of short convolutions on keys, on values, and on two outputs of the layer.
+
+    SGLang gives every layer room for the keys and values of both kinds of attention.
+    """
+
+    attentions: tuple[GroupedAttention, ...]
+    hidden: int
+    conv_kernel: int
+
+    def cache_bytes(self, tp: int, storage: Storage) -> dict[str, float]:
+        keys = sum(attention.heads_on_gpu(tp) * attention.head_dim for attention in self.attentions)
+        return {"state": 2 * (keys + self.hidden) * (self.conv_kernel - 1) * CONV_BYTES}
+
+    def splits(self, tp: int) -> bool:
+        return True
+
+    def weights(self, hidden: int) -> list[Weight]:
+        return []
 
 
 def expert_weights(module: str, hidden: int, each: int, count: int, per_token: int) -> list[Weight]:

@@ -1,58 +1,89 @@
 """Reads a Hugging Face config, or the folder that it is in."""
 
-from dataclasses import dataclass
+import math
+from collections import Counter
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fusedpool.replay.models.families import ARCHITECTURES, BY_HAND, Family, architecture_of
+from fusedpool.replay.models.families import ARCHITECTURES, BY_HAND, OTHER_LAYOUTS, Family, architecture_of
 from fusedpool.replay.models.fields import MAX_COUNT, Fields, read_fields
 from fusedpool.replay.models.layers import (
     GroupedAttention,
     LatentAttention,
+    Mixer,
     StateSpace,
+    Storage,
     Weight,
     expert_weights,
     mlp_weights,
 )
+from fusedpool.replay.models.mixers import EXPERTS, FULL, MLP, STATE, WINDOW, layer_kinds, read_mixers
+from fusedpool.replay.models.sparse import SharedWindowAttention
 from fusedpool.replay.trace import MAX_TOKENS, ReplayError
 
-MAX_LAYERS = 1024
-
-# A layer is a string of its parts. Nemotron-H's own pattern has one of these letters for each layer.
-_FULL, _WINDOW, _STATE, _MLP, _EXPERTS = "*WM-E"
-_LAYER_TYPES = {
-    "full_attention": _FULL,
-    "attention": _FULL,
-    "sliding_attention": _WINDOW,
-    "linear_attention": _STATE,
-    "mamba": _STATE,
-    "mlp": _MLP,
-    "moe": _EXPERTS,
-}
+_MXFP4_BITS = 4.25
 _EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts")
+# SGLang takes the first of these that a config has.
+_CONTEXT_FIELDS = ("max_sequence_length", "seq_length", "max_seq_len", "model_max_length", "max_position_embeddings")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Model:
     architecture: str
+    family: Family
     config: Fields  # the language model's, over those of the whole
     context_tokens: int
-    attention: GroupedAttention | LatentAttention
+    mixers: Counter[Mixer]  # each with the number of layers that have it
     full_layers: int
     window_layers: int
     window: int | None
-    state: StateSpace | None
     state_layers: int
     layer_weights: list[list[Weight]]
     other_weights: list[Weight]
+    uncounted: str | None  # what has weights that those lists leave out
 
     @property
     def kind(self) -> str:
         """A value of `--model`."""
-        return "mamba" if self.state else "swa" if self.window else "dense"
+        if self.state_layers:
+            return "mamba-swa" if self.window else "mamba"
+        return "swa" if self.window else "dense"
+
+    @property
+    def latent(self) -> bool:
+        """Whether its attention is MLA."""
+        return any(isinstance(mixer, LatentAttention) for mixer in self.mixers)
+
+    @property
+    def state(self) -> StateSpace | None:
+        """Its layers of Mamba-2 or gated delta, whose states' dtype can be chosen."""
+        return next((mixer for mixer in self.mixers if isinstance(mixer, StateSpace)), None)
+
+    @property
+    def fits_one_pool(self) -> bool:
+        """Whether its window layers can do without a pool of their own: they must be like its full layers."""
+        shapes = {
+            replace(mixer, pool="full") if isinstance(mixer, GroupedAttention) else mixer for mixer in self.mixers
+        }
+        return len(shapes) == 1
+
+    @property
+    def heads(self) -> str:
+        """For the user: what the GPUs share among them."""
+        with_heads = (GroupedAttention, LatentAttention, SharedWindowAttention, StateSpace)
+        return " and ".join(dict.fromkeys(str(mixer) for mixer in self.mixers if isinstance(mixer, with_heads)))
 
     def splits(self, tp: int) -> bool:
         """Whether SGLang can share its heads among `tp` GPUs."""
-        return self.attention.splits(tp) and (self.state is None or self.state.splits(tp))
+        return all(mixer.splits(tp) for mixer in self.mixers)
+
+    def cache_bytes(self, tp: int, storage: Storage) -> dict[str, int]:
+        """Those of all its layers, rounded up, on one of the `tp` GPUs that share its heads. See `Mixer`."""
+        sizes = dict.fromkeys(("full", "window", "state", "request"), 0.0)
+        for mixer, layers in self.mixers.items():
+            for name, size in mixer.cache_bytes(tp, storage).items():
+                sizes[name] += layers * size
+        return {name: math.ceil(size) for name, size in sizes.items() if size}
 
 
 def read_model(path: Path) -> Model:
@@ -60,36 +91,65 @@ def read_model(path: Path) -> Model:
     architecture = architecture_of(whole)
     family = ARCHITECTURES[architecture][1]
     config = whole.section("text_config").over(whole.over(family.defaults).values)
+    config = replace(config, spellings=family.spellings)
     if missing := [name for name in family.needs if name not in whole.get("text_config", whole.values)]:
         raise config.error(f"{missing[0]} is missing")
-    if "index_topk" in config:
-        raise config.error(f"the memory layout of sparse attention (index_topk) is not known; {BY_HAND}")
-    layers = _layers(config, family)
-    full, window, states = (sum(part in layer for layer in layers) for part in (_FULL, _WINDOW, _STATE))
-    if not full or not window:  # SGLang gives window layers a pool of their own only beside full ones.
-        full, window = full + window, 0
-    if not full or (window and states):
+    _refuse_other_layouts(config, family)
+    kinds = layer_kinds(config, family)
+    if family.layout != "deepseek-v4" and FULL not in "".join(kinds):
+        # SGLang gives window layers a pool of their own only beside full ones.
+        kinds = [kind.replace(WINDOW, FULL) for kind in kinds]
+    full, window, states = (sum(part in kind for kind in kinds) for part in (FULL, WINDOW, STATE))
+    if family.layout == "deepseek-v4":  # Every layer has a window, and most also have summaries of all tokens.
+        full = sum(map(bool, config.numbers("compress_ratios", len(kinds))))
+    if not full or bool(window and states) != (family.layout == "inkling"):
         raise config.error(f"the memory layout of this mix of layers is not known; {BY_HAND}")
 
-    hidden, attention = config.count("hidden_size"), _attention(config, family)
-    state = _state(config, family) if states else None
-    parts = {_FULL: attention.weights(hidden), _WINDOW: attention.weights(hidden)}
-    parts[_STATE] = state.weights(hidden) if state else []
-    parts[_MLP] = _mlp(config, family) if any(_MLP in layer for layer in layers) else []
-    parts[_EXPERTS] = _experts(config, family) if any(_EXPERTS in layer for layer in layers) else []
+    hidden, layers = config.count("hidden_size"), read_mixers(config, family, kinds)
+    feed_forwards = kinds if family.layout == "nemotron" else _feed_forwards(config, family, len(kinds))
+    mlp = _mlp(config, family) if MLP in "".join(feed_forwards) else []
+    experts = _experts(config, family) if EXPERTS in "".join(feed_forwards) else []
+    layer_weights = []
+    for mixers, feed_forward in zip(layers, feed_forwards, strict=True):
+        weights = [weight for mixer in mixers for weight in mixer.weights(hidden)]
+        layer_weights.append(
+            weights + (mlp if MLP in feed_forward else []) + (experts if EXPERTS in feed_forward else [])
+        )
+    uncounted = _uncounted(config, family, architecture)
     return Model(
         architecture=architecture,
+        family=family,
         config=config,
         context_tokens=_context_tokens(config, family),
-        attention=attention,
+        mixers=Counter(mixer for mixers in layers for mixer in mixers),
         full_layers=full,
         window_layers=window,
-        window=config.count("sliding_window", most=MAX_TOKENS) if window else None,
-        state=state,
+        window=config.count("sliding_window_size", "sliding_window", most=MAX_TOKENS) if window else None,
         state_layers=states,
-        layer_weights=[[weight for part in layer for weight in parts[part]] for layer in layers],
-        other_weights=_other_weights(config),
+        layer_weights=layer_weights,
+        other_weights=_other_weights(config) + ([] if uncounted else _vision_weights(config)),
+        uncounted=uncounted,
     )
+
+
+def _refuse_other_layouts(config: Fields, family: Family) -> None:
+    found = [name for name, plain in OTHER_LAYOUTS.items() if name in config and config.values[name] != plain]
+    if "index_topk" in config and family.layout not in ("dsa", "deepseek-v4"):
+        found.append("sparse attention (index_topk)")
+    if family.layout == "gemma4" and config.get("use_bidirectional_attention", "") == "all":
+        found.append("use_bidirectional_attention")
+    if family.layout == "minimax-m3" and "moe_quant_algo" in config.section("quantization_config"):
+        found.append("NVFP4 experts (moe_quant_algo)")  # SGLang then packs the cache too.
+    if found:
+        raise config.error(f"the memory layout of this architecture with {found[0]} is not known; {BY_HAND}")
+
+
+def _uncounted(config: Fields, family: Family, architecture: str) -> str | None:
+    if family.layout == "inkling":
+        return architecture
+    if family.layout == "deepseek-v4" and "expert_dtype" not in config:  # Its experts may be in FP4 or in FP8.
+        return "a DeepSeek-V4 without expert_dtype"
+    return next((f"a model with {name}" for name in family.uncounted if config.values.get(name)), None)
 
 
 def _config_file(path: Path) -> Path:
@@ -105,106 +165,29 @@ def _config_file(path: Path) -> Path:
     return found[0]
 
 
-def _layers(config: Fields, family: Family) -> list[str]:
-    if family.layout == "nemotron":
-        pattern = config.get("hybrid_override_pattern", "")
-        if not set(pattern) <= {_FULL, _STATE, _MLP, _EXPERTS} or len(pattern) > MAX_LAYERS:
-            raise config.error(f"hybrid_override_pattern must be up to {MAX_LAYERS:,} of the letters M, *, - and E")
-        return list(pattern) or _listed(config, "layers_block_type", len(config.names("layers_block_type")))
-    count = config.count("num_hidden_layers", most=MAX_LAYERS)
-    if family.layout == "falcon":
-        mixers = [_FULL + _STATE] * count
-    elif family.layout == "gated-delta" and ("full_attention_interval" in config or "layer_types" not in config):
-        mixers = _periodic(_STATE, config.count("full_attention_interval"), count)
-    elif "layer_types" in config or family.layout == "granite":
-        mixers = _listed(config, "layer_types", count)
-    elif family.window_period:
-        mixers = _periodic(_WINDOW, config.count("sliding_window_pattern", default=family.window_period), count)
-    elif config.get("use_sliding_window", False):
-        raise config.error(f"use_sliding_window is set, but no layer_types say which layers slide; {BY_HAND}")
-    else:
-        mixers = [_FULL] * count
-
-    experts = config.count(*_EXPERT_COUNTS, default=None if family.experts else 0, least=0)
-    first, step = (
-        config.count("first_k_dense_replace", default=0, least=0),
-        config.count("decoder_sparse_step", default=1),
-    )
+def _feed_forwards(config: Fields, family: Family, count: int) -> list[str]:
+    """For each layer, the letters of its MLP and its experts."""
+    if family.layout == "gemma4":
+        return [MLP + EXPERTS if config.get("enable_moe_block", False) else MLP] * count
+    if not config.count(*_EXPERT_COUNTS, default=None if family.experts else 0, least=0):
+        return [MLP] * count
+    if isinstance(config.values.get("moe_layer_freq"), list):
+        return [EXPERTS if routed else MLP for routed in config.numbers("moe_layer_freq", count)]
+    first = config.count("first_k_dense_replace", default=0, least=0)
+    step = config.count("decoder_sparse_step", default=1)
     dense: list[int] = config.get("mlp_only_layers", [])
     return [
-        mixer + (_EXPERTS if experts and index >= first and (index + 1) % step == 0 and index not in dense else _MLP)
-        for index, mixer in enumerate(mixers)
+        EXPERTS if index >= first and (index + 1) % step == 0 and index not in dense else MLP for index in range(count)
     ]
 
 
-def _periodic(usual: str, period: int, count: int) -> list[str]:
-    return [usual if (index + 1) % period else _FULL for index in range(count)]
-
-
-def _listed(config: Fields, name: str, count: int) -> list[str]:
-    kinds = config.names(name)[:count]
-    if not kinds or len(kinds) < count:
-        raise config.error(f"{name} lists {len(kinds)} layers of {count}" if kinds else f"{name} is missing")
-    if unknown := [kind for kind in kinds if kind not in _LAYER_TYPES]:
-        raise config.error(f"the memory layout of {unknown[0][:80]} layers is not known; {BY_HAND}")
-    return [_LAYER_TYPES[kind] for kind in kinds]
-
-
-def _attention(config: Fields, family: Family) -> GroupedAttention | LatentAttention:
-    heads = config.count("num_attention_heads")
-    if family.layout == "latent":
-        return LatentAttention(
-            heads=heads,
-            q_rank=config.count("q_lora_rank", default=0, least=0),
-            kv_rank=config.count("kv_lora_rank"),
-            nope_dim=config.count("qk_nope_head_dim"),
-            rope_dim=config.count("qk_rope_head_dim"),
-            value_dim=config.count("v_head_dim"),
-        )
-    return GroupedAttention(
-        heads=heads,
-        kv_heads=config.count("num_key_value_heads", default=heads if family.plain_heads else None),
-        head_dim=config.count("head_dim", default=config.count("hidden_size") // heads or None),
-        gated=family.layout == "gated-delta",
-    )
-
-
-def _state(config: Fields, family: Family) -> StateSpace:
-    if family.layout == "gated-delta":
-        return StateSpace(
-            module="linear_attn",
-            heads=config.count("linear_num_value_heads"),
-            head_dim=config.count("linear_value_head_dim"),
-            groups=config.count("linear_num_key_heads"),
-            state_size=config.count("linear_key_head_dim"),
-            conv_kernel=config.count("linear_conv_kernel_dim"),
-        )
-    if family.layout not in ("nemotron", "granite", "falcon"):
-        raise config.error(f"layer_types has state layers, which this architecture lacks; {BY_HAND}")
-    heads = config.count("mamba_num_heads", "mamba_n_heads")
-    if config.values.get("mamba_d_head") == "auto":
-        expanded = config.count("mamba_expand", default=2) * config.count("hidden_size")
-        head_dim = config.count("mamba_d_ssm", default=expanded) // heads
-    else:
-        head_dim = config.count("mamba_head_dim", "mamba_d_head")
-    return StateSpace(
-        module="mixer" if family.layout == "nemotron" else "mamba",
-        heads=heads,
-        head_dim=head_dim,
-        groups=config.count("mamba_n_groups", "n_groups"),
-        state_size=config.count("ssm_state_size", "mamba_d_state"),
-        conv_kernel=config.count("conv_kernel", "mamba_d_conv"),
-    )
-
-
 def _mlp(config: Fields, family: Family) -> list[Weight]:
-    module, matrices = _feed_forward(family)
     width = config.count("shared_intermediate_size" if family.layout == "granite" else "intermediate_size")
-    return mlp_weights(module, config.count("hidden_size"), width, matrices)
+    return mlp_weights(family.mlp_module, config.count("hidden_size"), width, _matrices(family))
 
 
 def _experts(config: Fields, family: Family) -> list[Weight]:
-    (module, matrices), hidden = _feed_forward(family), config.count("hidden_size")
+    module, matrices, hidden = family.experts_module, _matrices(family), config.count("hidden_size")
     width = config.count("moe_intermediate_size", "intermediate_size")
     latent = config.count("moe_latent_size", default=0)  # if the experts work on a narrower copy of the token
     shared_width = config.count(
@@ -215,17 +198,27 @@ def _experts(config: Fields, family: Family) -> list[Weight]:
         least=0,
     )
     count, per_token = config.count(*_EXPERT_COUNTS), config.count("num_experts_per_tok", "experts_per_token")
-    shared = "shared_expert" if "shared_expert_intermediate_size" in config else "shared_experts"
+    singular = "shared_expert_intermediate_size" in config or family.layout == "llama4"
+    shared = "shared_expert" if singular else "shared_experts"
+    router, routed = expert_weights(module, hidden, matrices * (latent or hidden) * width, count, per_token)
     return [
-        *expert_weights(module, hidden, matrices * (latent or hidden) * width, count, per_token),
-        Weight(f"{module}.fc1_latent_proj", 2 * hidden * latent, 1),
+        router,
+        replace(routed, bits=_MXFP4_BITS) if _experts_in_mxfp4(config) else routed,
+        Weight(f"{module}.fc1_latent_proj", 2 * hidden * latent, 1, quantized=family.layout != "kimi"),
         *mlp_weights(f"{module}.{shared}", hidden, shared_width, matrices),
     ]
 
 
-def _feed_forward(family: Family) -> tuple[str, int]:
-    """The module's name, and its matrices: up, down and, in most models, a gate."""
-    return ("mixer", 2) if family.layout == "nemotron" else ("mlp", 3)
+def _experts_in_mxfp4(config: Fields) -> bool:
+    """DeepSeek-V4 and MiMo-V2 have checkpoints in FP8 whose routed experts are in MXFP4."""
+    quantization = config.section("quantization_config")
+    formats = [quantization.get(name, "").lower() for name in ("routed_experts_quant_method", "store_dtype")]
+    return "mxfp4" in formats or config.get("expert_dtype", "") == "fp4"
+
+
+def _matrices(family: Family) -> int:
+    """Of an MLP or an expert: up, down and, in most models, a gate."""
+    return 2 if family.layout == "nemotron" else 3
 
 
 def _other_weights(config: Fields) -> list[Weight]:
@@ -233,12 +226,18 @@ def _other_weights(config: Fields) -> list[Weight]:
     weights = [Weight("lm_head", table, quantized=False)]
     if not config.get("tie_word_embeddings", False):
         weights.append(Weight("embed_tokens", table, used=0, quantized=False))
-    if (vision := config.section("vision_config")).values:
-        hidden = vision.count("hidden_size", "vt_hidden_size")
-        per_layer = hidden * (4 * hidden + 2 * vision.count("intermediate_size", "vt_intermediate_size"))
-        layers = vision.count("num_hidden_layers", "depth", "vt_num_hidden_layers")
-        weights.append(Weight("vision_tower", layers * per_layer, 1, used=0, quantized=False))
     return weights
+
+
+def _vision_weights(config: Fields) -> list[Weight]:
+    vision = config.section("vision_config")
+    if not vision.values:
+        return []
+    hidden = vision.count("hidden_size", "vt_hidden_size")
+    matrices = 3 if vision.get("model_type", "") == "gemma4_vision" else 2
+    per_layer = hidden * (4 * hidden + matrices * vision.count("intermediate_size", "vt_intermediate_size"))
+    layers = vision.count("num_hidden_layers", "depth", "vt_num_hidden_layers")
+    return [Weight("vision_tower", layers * per_layer, 1, used=0, quantized=False)]
 
 
 def _context_tokens(config: Fields, family: Family) -> int:
@@ -248,4 +247,4 @@ def _context_tokens(config: Fields, family: Family) -> int:
     factor = rope.get("factor", 1.0) if stretches else 1.0
     if not 1 <= factor <= MAX_COUNT:
         raise config.error(f"the RoPE scaling factor must be from 1 to {MAX_COUNT:,}, not {factor}")
-    return int(factor * config.count("max_position_embeddings"))
+    return int(factor * config.count(*_CONTEXT_FIELDS))

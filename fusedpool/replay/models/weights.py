@@ -40,6 +40,9 @@ class Weights:
 
 def read_weights(model: Model, total_bytes: float | None = None) -> Weights:
     """Counted from the config, then scaled to `total_bytes` if that is given."""
+    if model.uncounted and total_bytes is None:
+        cause = f"the weights of {model.uncounted} cannot be counted from its config"
+        raise UnknownWeights(f"{model.config.path}: {cause}; give their size with --weights-gb")
     try:
         method, bits, excluded = _packing(quantization_of(model))
     except UnknownWeights:
@@ -50,7 +53,7 @@ def read_weights(model: Model, total_bytes: float | None = None) -> Weights:
     for index, layer in enumerate(model.layer_weights):
         for weight in layer:
             packed = weight.quantized and not _matches(f"model.layers.{index}.{weight.module}", excluded)
-            sized.append((weight, weight.params * (bits if packed else PLAIN_BITS) / 8))
+            sized.append((weight, weight.params * (weight.bits or bits if packed else PLAIN_BITS) / 8))
     if total_bytes is None:
         return Weights(f"counted from the config, in {method}", sized)
     scale = total_bytes / sum(size for _, size in sized)

@@ -101,7 +101,7 @@ def make_plan(
 def _rows(server: Server, least: Sizes) -> int:
     """Running requests grow with the pools. Each takes memory for a CUDA graph, so they have a limit."""
     growth = server.free_bytes / sum(server.pool_bytes(least.capacities).values())
-    affordable = least.max_running + int(server.free_bytes * _GRAPH_SHARE) // (GRAPH_MIB << 20)
+    affordable = least.max_running + int(server.free_bytes * _GRAPH_SHARE) // ((GRAPH_MIB << 20) + server.request_bytes)
     rows = max(min(math.ceil(least.max_running * growth), affordable), server.graph_batch)
     return min(rows, DEFAULT_MAX_RUNNING, MAX_TABLE_ENTRIES // least.max_len)
 

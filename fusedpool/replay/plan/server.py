@@ -7,7 +7,8 @@ from functools import cached_property
 from typing import Any
 
 from fusedpool.replay.config import Config
-from fusedpool.replay.models.layers import LatentAttention
+from fusedpool.replay.models.families import Choices
+from fusedpool.replay.models.layers import Storage
 from fusedpool.replay.models.model import Model
 from fusedpool.replay.models.weights import Weights, quantization_of
 from fusedpool.replay.plan.gpus import GB, Gpu
@@ -19,6 +20,7 @@ GRAPH_MIB = 2  # that SGLang keeps for CUDA graphs, for each request of the larg
 
 _MIB = 1 << 20
 _IMAGE_CACHE_BYTES = 100 * _MIB
+_SPARE_REQUESTS = 3  # for which SGLang keeps `request_bytes`, beside those that may run
 _AITER_SHARE = 0.85  # SGLang multiplies the fraction by this on AMD's back end, for contexts over 8,192 tokens.
 
 
@@ -39,12 +41,22 @@ class Server:
 
     @property
     def kind(self) -> str:
-        return self.model.kind if self.window_pool or self.model.state else "dense"
+        return self.model.kind if self.window_pool or self.model.state_layers else "dense"
+
+    @property
+    def choices(self) -> Choices:
+        """What SGLang chooses for the model's family on this kind of GPU."""
+        return self.model.family.choices.get(self._platform, Choices())
+
+    @property
+    def stated_kv_dtype(self) -> str | None:
+        """The flags state a family's own default too, since it varies with the GPU and the environment."""
+        return self.kv_cache_dtype or self.choices.kv_dtype
 
     @cached_property
     def kv_bits(self) -> int:
-        if self.kv_cache_dtype:
-            return 8 if self.kv_cache_dtype.startswith("fp8") else 16
+        if self.stated_kv_dtype:
+            return 8 if self.stated_kv_dtype.startswith("fp8") else 16
         quantization = quantization_of(self.model)
         scheme = quantization.values.get("kv_cache_scheme") if "quant_algo" in quantization else None
         listed = isinstance(scheme, dict) and (scheme.get("type"), scheme.get("num_bits")) == ("float", 8)
@@ -52,21 +64,27 @@ class Server:
 
     @property
     def state_bits(self) -> int:
-        # SGLang does not read Granite's from its config.
-        granite = self.model.architecture == "GraniteMoeHybridForCausalLM"
-        dtype = self.mamba_ssm_dtype or ("" if granite else self.model.config.get("mamba_ssm_dtype", ""))
+        unread = self.model.family.layout in ("granite", "kimi")  # SGLang does not read theirs from the config.
+        dtype = self.mamba_ssm_dtype or ("" if unread else self.model.config.get("mamba_ssm_dtype", ""))
         return 16 if dtype in ("bfloat16", "float16") else 32
+
+    @property
+    def storage(self) -> Storage:
+        kv_dtype = self.stated_kv_dtype or ("fp8" if self.kv_bits == 8 else "bf16")
+        return Storage(platform=self._platform, kv_dtype=kv_dtype, state_bytes=self.state_bits // 8)
+
+    @property
+    def request_bytes(self) -> int:
+        """What the model keeps outside the pools for each request that may run."""
+        return self.model.cache_bytes(self.tp, self.storage).get("request", 0)
 
     @property
     def unit_bytes(self) -> dict[str, int]:
         """By pool: the bytes of a token, or for "state" of a slot."""
-        model = self.model
-        per_layer = model.attention.token_values(self.tp) * self.kv_bits // 8
-        if self.kind == "swa":
-            return {"full": model.full_layers * per_layer, "window": model.window_layers * per_layer}
-        units = {"full": (model.full_layers + model.window_layers) * per_layer}
-        if model.state:
-            units["state"] = model.state_layers * model.state.slot_bytes(self.tp, self.state_bits // 8)
+        units = self.model.cache_bytes(self.tp, self.storage)
+        units.pop("request", None)
+        if self.kind == "dense":
+            units["full"] += units.pop("window", 0)
         return units
 
     def pool_bytes(self, capacities: Mapping[str, int]) -> dict[str, int]:
@@ -83,25 +101,23 @@ class Server:
     @property
     def graph_batch(self) -> int:
         """The largest decode batch that has a CUDA graph."""
-        return self.max_running_requests or self._defaults[1]
+        return self.max_running_requests or self.choices.max_running or self._defaults[1]
 
     @property
     def page_size(self) -> int:
-        """On Blackwell, SGLang's back end for MLA changes a page of 16 tokens to one of 64."""
-        latent = isinstance(self.model.attention, LatentAttention)
-        return 64 if latent and self._platform == "blackwell" else Config.page_size
+        return self.choices.page_sizes[0] if self.choices.page_sizes else Config.page_size
 
     @property
     def loses_window_pool(self) -> bool:
         """Whether the GPU's default attention back end may make SGLang do without the window pool."""
-        if self.kind != "swa" or self.model.architecture in ("GptOssForCausalLM", "Olmo3ForCausalLM"):
+        if self.kind != "swa" or not self.model.architecture.startswith(("Gemma2", "Gemma3")):
             return False
         gemma3 = self.model.architecture.startswith("Gemma3")
         return self._platform in ("amd", "unknown") or (gemma3 and self._platform == "hopper")
 
     @property
     def on_aiter(self) -> bool:
-        return self._platform == "amd" and not self.loses_window_pool
+        return self._platform == "amd" and not self.loses_window_pool and not self.choices.backend
 
     @property
     def fraction(self) -> float:
@@ -109,8 +125,7 @@ class Server:
         assert self.gpu
         if self.mem_fraction_static:
             return self.mem_fraction_static
-        latent = isinstance(self.model.attention, LatentAttention)
-        graphs = GRAPH_MIB * self.graph_batch + (1536 if latent else 8 * _prefill_graphs(self.chunk_tokens))
+        graphs = GRAPH_MIB * self.graph_batch + (1536 if self.model.latent else 8 * _prefill_graphs(self.chunk_tokens))
         kept = 512 + 1.5 * max(self.chunk_tokens, 2048) + 128 * self.tp + graphs
         if self.gpu.mib > 60 * 1024:
             kept = max(kept, 10 * 1024)
@@ -132,7 +147,8 @@ class Server:
     def free_bytes(self) -> int:
         """For the pools, beside the page or slot that pads each. Negative if the weights do not fit."""
         padding = self.pool_bytes({name: 1 if name == "state" else self.page_size for name in self.unit_bytes})
-        return self.static_bytes - self.weights.bytes_per_gpu(self.tp) - sum(padding.values())
+        requests = (self.graph_batch + _SPARE_REQUESTS) * self.request_bytes
+        return self.static_bytes - self.weights.bytes_per_gpu(self.tp) - sum(padding.values()) - requests
 
     def holds(self, capacities: Mapping[str, int]) -> bool:
         return self.model.splits(self.tp) and sum(self.pool_bytes(capacities).values()) < self.free_bytes
@@ -165,8 +181,8 @@ class Server:
         flags = [f"--tp-size {self.tp}"]
         if self.gpu and self.holds(capacities):
             flags.append(f"--mem-fraction-static {self.fraction:g}")
-        if self.kv_cache_dtype:
-            flags.append(f"--kv-cache-dtype {self.kv_cache_dtype}")
+        if self.stated_kv_dtype:
+            flags.append(f"--kv-cache-dtype {self.stated_kv_dtype}")
         if self.mamba_ssm_dtype and self.model.state:
             flags.append(f"--mamba-ssm-dtype {self.mamba_ssm_dtype}")
         if self.loses_window_pool:
@@ -177,8 +193,7 @@ class Server:
 
     @property
     def _sees_images(self) -> bool:
-        """SGLang serves Gemma 3 as a text model, unless it is told otherwise."""
-        return "vision_config" in self.model.config and not self.model.architecture.startswith("Gemma3")
+        return "vision_config" in self.model.config and not self.model.family.text_only
 
     @property
     def _platform(self) -> str:

@@ -65,18 +65,19 @@ def _cost(report: Report) -> tuple[float, ...]:
 
 
 def _fill(server: Server, start: Sizes, floors: dict[str, int], tilt: float, free: int) -> dict[str, int]:
-    """Pools that take `free` bytes, the second `tilt` times as large beside the first as it is in `start`."""
+    """Pools that take `free` bytes, the others `tilt` times as large beside the first as they are in `start`."""
     page = start.page_size
     unit = server.pool_bytes(dict.fromkeys(floors, 1))
     first, *others = floors
+    ratios = {name: tilt * start.capacities[name] / start.capacities[first] for name in others}
+    if "window" in ratios:
+        ratios["window"] = min(ratios["window"], 1)  # SGLang allows no more.
     capacities = {}
-    for second in others:  # A covered model has at most one.
-        ratio = tilt * start.capacities[second] / start.capacities[first]
-        if second == "window":
-            ratio = min(ratio, 1)  # SGLang allows no more.
-        wanted = free * ratio / (unit[first] + ratio * unit[second])
-        most = (free - floors[first] * unit[first]) // unit[second]
-        step, limit = (1, MAX_STATE_SLOTS) if second == "state" else (page, MAX_POOL_TOKENS)
-        capacities[second] = max(int(min(wanted, most, limit)) // step * step, floors[second])
-        free -= capacities[second] * unit[second]
+    for name in others:
+        unsized = [other for other in others if other not in capacities]
+        wanted = free * ratios[name] / (unit[first] + sum(ratios[other] * unit[other] for other in unsized))
+        most = (free - sum(floors[other] * unit[other] for other in (first, *unsized) if other != name)) // unit[name]
+        step, limit = (1, MAX_STATE_SLOTS) if name == "state" else (page, MAX_POOL_TOKENS)
+        capacities[name] = max(int(min(wanted, most, limit)) // step * step, floors[name])
+        free -= capacities[name] * unit[name]
     return {first: max(min(free // unit[first], MAX_POOL_TOKENS) // page * page, floors[first])} | capacities
