@@ -3,18 +3,12 @@
 from dataclasses import asdict
 from typing import Any
 
-from fusedpool.cli._terminal import (
-    print_error,
-    print_json,
-    print_lines,
-    print_table,
-    warn,
-)
+from fusedpool.cli._terminal import print_error, print_json, print_lines, print_table, warn
 from fusedpool.replay.config import Config
 from fusedpool.replay.fit import Fit
 from fusedpool.replay.flags import sglang_flags
 from fusedpool.replay.report import Report
-from fusedpool.replay.trace import Trace
+from fusedpool.replay.trace import NO_LIMIT, Trace
 
 
 def print_report(trace: Trace, config: Config, report: Report, fit: Fit | None, as_json: bool) -> None:
@@ -40,13 +34,20 @@ def print_summary(trace: Trace, config: Config, report: Report, fit: Fit | None)
 
 
 def _asking(trace: Trace, config: Config) -> str:
-    if config.max_new_tokens:
-        return f"{config.max_new_tokens:,}"
-    known = int((config.caps(trace) > 0).sum())
-    if known == len(trace):
-        return "from the log"
-    whose = f"from the log for {known:,} requests; for the rest, " if known else ""
-    return f"{whose}just the output, with ignore_eos (the best case; see --max-new-tokens)"
+    """Where the requests' limits on their output came from."""
+    caps = config.caps(trace)
+    num_logged = 0 if trace.caps is None else int((trace.caps > 0).sum())
+    counts = {
+        "from the log": num_logged,
+        f"{config.max_new_tokens or 0:,}": int((caps > 0).sum()) - num_logged,
+        "no limit (the worst case; see --max-new-tokens)": int((caps == NO_LIMIT).sum()),
+        "just the output, with ignore_eos (the best case; see --max-new-tokens)": int((caps == 0).sum()),
+    }
+    return "; ".join(
+        limit if count == len(trace) else f"{limit} for {count:,} of the requests"
+        for limit, count in counts.items()
+        if count
+    )
 
 
 def _print_tables(report: Report, config: Config, asking: str, chosen: str) -> None:

@@ -5,10 +5,7 @@ from typing import Annotated
 import typer
 from typer import Option
 
-from fusedpool.cli._terminal import (
-    Choice,
-    InputError,
-)
+from fusedpool.cli._terminal import Choice, InputError
 from fusedpool.replay.trace import MAX_TOKENS, Trace, burst
 from fusedpool.replay.traces.reader import read_trace
 
@@ -18,6 +15,11 @@ class TimeUnit(Choice):
     ms = "ms"
     us = "us"
     ns = "ns"
+
+
+class TurnPrompts(Choice):
+    new = "new"
+    whole = "whole"
 
 
 TraceArgument = Annotated[
@@ -31,13 +33,24 @@ TimeUnitOption = Annotated[TimeUnit | None, Option(help="Unit of numeric timesta
 BlockTokensOption = Annotated[
     int | None, Option(min=1, max=MAX_TOKENS, metavar="N", help="Tokens for each of hash_ids.  [default: detected]")
 ]
+TurnPromptsOption = Annotated[
+    TurnPrompts | None,
+    Option(
+        case_sensitive=False, help="What a session's row gives: new tokens or the whole prompt.  [default: detected]"
+    ),
+]
 
 
 def load_traffic(
-    path: str | None, burst_shape: str | None, limit: int | None, time_unit: TimeUnit | None, block_tokens: int | None
+    path: str | None,
+    burst_shape: str | None,
+    limit: int | None,
+    time_unit: TimeUnit | None,
+    block_tokens: int | None,
+    turn_prompts: TurnPrompts | None = None,
 ) -> Trace:
     if path is not None and burst_shape is None:
-        return read_trace(path, limit=limit, time_unit=time_unit, block_tokens=block_tokens)
+        return read_trace(path, limit=limit, time_unit=time_unit, block_tokens=block_tokens, turn_prompts=turn_prompts)
     if burst_shape is not None and path is None:
         return burst(burst_shape, limit=limit)
     if path is None:

@@ -38,6 +38,7 @@ from fusedpool.cli._traffic import (
     LimitOption,
     TimeUnitOption,
     TraceArgument,
+    TurnPromptsOption,
     load_traffic,
 )
 from fusedpool.replay.config import MAX_POOL_TOKENS, MAX_STATE_SLOTS, Config
@@ -76,6 +77,7 @@ def replay(
     limit: LimitOption = None,
     time_unit: TimeUnitOption = None,
     block_tokens: BlockTokensOption = None,
+    turn_prompts: TurnPromptsOption = None,
     model_config: ModelConfigOption = None,
     gpu: GpuOption = None,
     tp: TpOption = None,
@@ -135,9 +137,7 @@ def replay(
     ] = None,
     max_new_tokens: Annotated[
         int | None,
-        Option(
-            min=1, max=MAX_TOKENS, metavar="N", help="What requests ask for.  [default: from the log, or their output]"
-        ),
+        Option(min=1, max=MAX_TOKENS, metavar="N", help="The output limit of requests that have none in the log."),
     ] = None,
     chunk_tokens: Annotated[
         int, Option(min=1, max=MAX_TOKENS, metavar="N", help="Most tokens in a prefill step; --gpu sets it.")
@@ -254,7 +254,7 @@ def replay(
         from fusedpool.replay.plot import check_plot_path, save_plot  # matplotlib is slow to import
 
         check_plot_path(plot)
-    requests = load_traffic(trace, burst_shape, limit, time_unit, block_tokens)
+    requests = load_traffic(trace, burst_shape, limit, time_unit, block_tokens, turn_prompts)
     if server:
         requests = within_context(requests, config, server.model.context_tokens)
     if requests.prefixes is None and (prefix_cache or host_tokens):

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from fusedpool.admission.counts import whole_pages
+from fusedpool.admission.flat import MOST_ASKED
 from fusedpool.pools.state import Policy
-from fusedpool.replay.trace import Ints, ReplayError, Trace
+from fusedpool.replay.trace import NO_LIMIT, Ints, ReplayError, Trace
 from fusedpool.runtime.backends import BackendChoice
 
 MAX_POOL_TOKENS = 1 << 27
@@ -94,10 +95,14 @@ class Config:
         return max(self.chunk_tokens // self.page_size, 1) * self.page_size
 
     def caps(self, trace: Trace) -> Ints:
-        """Each request's `max_new_tokens`. One with 0 asks for just its output, with `ignore_eos`."""
-        if self.max_new_tokens is None and trace.caps is not None:
-            return trace.caps
-        return np.broadcast_to(np.int64(self.max_new_tokens or 0), len(trace))
+        """Each request's limit on its output: the log's, or else `max_new_tokens`.
+
+        With neither, it is `NO_LIMIT` if the log shows that the request set none. Otherwise it is 0, and the request
+        asks for just its output, with `ignore_eos`.
+        """
+        if trace.caps is None:
+            return np.broadcast_to(np.int64(self.max_new_tokens or 0), len(trace))
+        return np.where(trace.caps > 0, trace.caps, self.max_new_tokens or trace.caps)
 
     def caches(self, trace: Trace) -> bool:
         return trace.prefixes is not None and (self.stateful if self.prefix_cache is None else self.prefix_cache)
@@ -113,6 +118,11 @@ class Sizes:
     capacities: dict[str, int]  # by pool name: slots for "state", and otherwise whole pages' worth of tokens
     max_running: int  # the table's rows
     max_len: int  # and its width
+
+    @property
+    def most_tokens(self) -> int:
+        """The size of the pool that holds all of a request's tokens: the full pool, or the unified one."""
+        return next(iter(self.capacities.values()))
 
 
 def context_needs(trace: Trace, config: Config) -> Ints:
@@ -157,7 +167,8 @@ def choose_sizes(trace: Trace, config: Config) -> Sizes:
     least = _least_static(trace, config)
     longest = trace.prompts + trace.outputs + config.draft_tokens
     # Admission charges a page beyond what a request asks for, and wants some left over.
-    charged = np.maximum(longest, trace.prompts + config.caps(trace)) + page + 1
+    caps = config.caps(trace)
+    charged = np.maximum(longest, trace.prompts + np.where(caps == NO_LIMIT, MOST_ASKED, caps)) + page + 1
     capacities = {"full": _pool_tokens("full", config.full_tokens, charged, least["full"], config)}
     if config.windowed:
         prefilling = np.minimum(trace.prompts, config.prefill_tokens) + config.kept_tokens

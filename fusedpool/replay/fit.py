@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from fusedpool.replay.config import MAX_POOL_TOKENS, MAX_STATE_SLOTS, Config, Sizes, choose_sizes, least_sizes
 from fusedpool.replay.report import NotCarried, Report, run_replay
 from fusedpool.replay.trace import ReplayError, Trace
@@ -120,11 +122,10 @@ class _Search:
 
     def _stretch(self, busy: range, sizes: Sizes) -> Trace | None:
         """Those requests as a trace of their own, if that is short and fails too. A cold cache would mislead."""
-        trace, part = self.trace, slice(busy.start, busy.stop)
+        trace = self.trace
         if self.config.caches(trace) or not 0 < len(busy) <= len(trace) * _MOST_OF_TRACE:
             return None
-        caps = None if trace.caps is None else trace.caps[part]
-        stretch = Trace(trace.name, trace.arrivals[part], trace.prompts[part], trace.outputs[part], caps=caps)
+        stretch = trace.take(np.arange(busy.start, busy.stop))
         return None if self._carries(stretch, sizes) else stretch
 
     def _carries(self, stretch: Trace, sizes: Sizes) -> bool:

@@ -33,7 +33,7 @@ class Stalled(Exception):
 class Scheduler:
     def __init__(self, trace: Trace, config: Config, sizes: Sizes, memory: Memory, record: Record) -> None:
         self._trace, self._config, self._memory, self._record = trace, config, memory, record
-        self._waiting = Waiting(trace, config)
+        self._waiting = Waiting(trace, config, sizes)
         self.cache = PrefixCache(trace, config, memory)
         self._slots = memory.slots_per_request
         self._admission = Admission(
@@ -65,7 +65,7 @@ class Scheduler:
     @property
     def busy_with(self) -> range:
         """The requests that have arrived since nothing was held or waiting."""
-        return range(self._first_busy, self._waiting.arrived)
+        return range(self._first_busy, self._waiting.num_due)
 
     @property
     def _idle(self) -> bool:
@@ -81,10 +81,10 @@ class Scheduler:
             idle_since, self.now = self.now, self._waiting.next_arrival()
             self._record.idle(idle_since, self.now, memory.free())
             self._admission.share.note_idle()
-            self._first_busy = self._first_busy if memory.idle() else self._waiting.arrived
-        self._waiting.take_arrivals(self.now)
+            self._first_busy = self._first_busy if memory.idle() else self._waiting.num_due
+        arrivals = self._waiting.take_arrivals(self.now)
         if self._on_demand:
-            self._on_demand.note_arrivals()
+            self._on_demand.note_arrivals(arrivals)
         running.over[:] = running.lens >= running.final_lens - 1
         anyone_over, num_before = running.over.any(), len(running)
         num_tokens = self._prefill()
@@ -193,6 +193,7 @@ class Scheduler:
             if reason := self._never_fits(request):
                 waiting.pop(request)
                 self._record.reject(request, reason)
+                waiting.note_answer(request, self.now)
             elif self._has_row(request) and self._claim(budget, request, alone=alone):
                 self._note_start(budget)
                 if budget.spent:
@@ -401,6 +402,8 @@ class Scheduler:
             self._on_demand.note_finish(turns)
         self._release(turns, soon=bool(self.running))
         self._record.complete(turns.ids)
+        for request in turns.ids.tolist():
+            self._waiting.note_answer(request, self.now)
 
     def _release(self, batch: Batch, *, soon: bool = False) -> None:
         if batch:

@@ -30,15 +30,14 @@ class StateSlots:
         self._chooses_victims = not (config.unified or config.host_tokens)
         self._policy = CheckpointPolicy(trace.block_tokens, self._num_slots, cache.has_state)
         self._prompts: dict[int, Prompt] = {}  # of the requests that have arrived and not ended
-        self._num_arrived = self._num_running = self._num_keeping = 0
+        self._num_running = self._num_keeping = 0
         self._kept: list[Prefix] = []
         self._priced = False
         self.step = 0  # decode passes so far
 
-    def note_arrivals(self) -> None:
-        for request in range(self._num_arrived, self._waiting.arrived):
+    def note_arrivals(self, requests: list[int]) -> None:
+        for request in requests:
             self._prompts[request] = self._policy.note_arrival(self._keys_of(request), self.step)
-        self._num_arrived = self._waiting.arrived
 
     def open_pass(self, running: Batch, num_idle: int) -> None:
         """`num_idle` sessions are between two turns."""

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ Ints = NDArray[np.int64]
 MAX_REQUESTS = 50_000_000
 MAX_TOKENS = 1 << 24  # of one prompt, or one output
 BLOCK_TOKENS = 512  # prompt tokens that one of Mooncake's hash ids stands for
+NO_LIMIT = -1  # the cap of a request that sets no limit on its output
 
 
 class ReplayError(ValueError):
@@ -20,18 +21,38 @@ class ReplayError(ValueError):
 
 @dataclass(frozen=True)
 class Trace:
-    """Requests in order of arrival. A request's id is its index."""
+    """Requests in order of arrival. A request's id is its index. A field that the log lacks is None."""
 
     name: str
-    arrivals: NDArray[np.float64]  # seconds after the first
+    arrivals: NDArray[np.float64]  # seconds after the first request
     prompts: Ints
     outputs: Ints
-    prefixes: Sequence[Ints] | None = None  # per request, an id for the prompt up to the end of each whole block
+    # Each request's keys: one for each whole block of its prompt, and of its output if a later prompt repeats that.
+    # A key stands for its block and all the tokens before, so requests with the same key share that whole prefix.
+    prefixes: Sequence[Ints] | None = None
     block_tokens: int = BLOCK_TOKENS
-    caps: Ints | None = None  # each request's max_new_tokens, or 0 where the log gives none
+    caps: Ints | None = None  # each request's max_new_tokens, or NO_LIMIT, or 0 where the log does not tell
+    # A conversation's next turn is sent `delays` seconds after the answer that it follows, and not before `arrivals`.
+    follows: Ints | None = None  # the id of the turn before, or -1
+    delays: NDArray[np.float64] | None = None
 
     def __len__(self) -> int:
         return len(self.arrivals)
+
+    def take(self, ids: Ints) -> "Trace":
+        """A trace of just these requests, in this order, with times counted from the first of them."""
+        new_ids = np.full(len(self) + 1, -1)  # The extra entry maps -1 to -1.
+        new_ids[ids] = np.arange(len(ids))
+        return replace(
+            self,
+            arrivals=self.arrivals[ids] - self.arrivals[ids[0]],
+            prompts=self.prompts[ids],
+            outputs=self.outputs[ids],
+            prefixes=None if self.prefixes is None else [self.prefixes[request] for request in ids.tolist()],
+            caps=None if self.caps is None else self.caps[ids],
+            follows=None if self.follows is None else new_ids[self.follows[ids]],
+            delays=None if self.delays is None else self.delays[ids],
+        )
 
 
 def burst(shape: str, *, limit: int | None = None) -> Trace:

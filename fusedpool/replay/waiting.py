@@ -6,20 +6,28 @@ from collections import deque
 from itertools import islice
 
 from fusedpool.replay.batch import Turn
-from fusedpool.replay.config import Config
-from fusedpool.replay.trace import Trace
+from fusedpool.replay.config import Config, Sizes
+from fusedpool.replay.trace import NO_LIMIT, Trace
 
 
 class Waiting:
-    """First in, first out. Each request is split into turns, which bring equal shares of its prompt and its output."""
+    """A first-in first-out queue of request ids, and the requests that are still to come.
 
-    def __init__(self, trace: Trace, config: Config) -> None:
-        self._trace, self._turns, self._caps = trace, config.turns, config.caps(trace)
-        self.arrived = 0
+    With `--turns`, each request comes several times. Each turn brings an equal share of its prompt and of its output.
+    """
+
+    def __init__(self, trace: Trace, config: Config, sizes: Sizes) -> None:
+        self._trace, self._num_turns, self._caps = trace, config.turns, config.caps(trace)
+        # SGLang cuts a request without a limit at the end of its pool, less a page and a token.
+        self._longest_len = sizes.most_tokens - config.page_size - 1
+        self.num_due = 0  # the requests whose time in the trace has come
         self._queue: deque[int] = deque()
-        self._thinking: list[tuple[float, int]] = []  # a heap of when each comes back
-        self._turn: dict[int, int] = {}  # of those past their first
-        self._since: dict[int, float] = {}  # of turns that have yet to start
+        self._returning: list[tuple[float, int]] = []  # a heap of when each next turn comes
+        self._followers: dict[int, int] = {}  # the request that waits for each answer
+        if trace.follows is not None:
+            self._followers = {last: request for request, last in enumerate(trace.follows.tolist()) if last >= 0}
+        self._turn_numbers: dict[int, int] = {}  # of the requests that are past their first turn
+        self._arrival_times: dict[int, float] = {}  # of the turns that have yet to start
         self._kept_lens: dict[int, int] = {}  # of retracted requests, which prefill their output again
 
     def __len__(self) -> int:
@@ -33,42 +41,63 @@ class Waiting:
         return list(islice(self._queue, count))
 
     def next_arrival(self) -> float:
-        """When the next request or turn comes; infinity if none will."""
-        arrivals = self._trace.arrivals
-        new = float(arrivals[self.arrived]) if self.arrived < len(arrivals) else math.inf
-        return min(new, self._thinking[0][0]) if self._thinking else new
+        """When the next request or turn comes; infinity if none will, or none before a request ends."""
+        arrivals, follows = self._trace.arrivals, self._trace.follows
+        while follows is not None and self.num_due < len(arrivals) and follows[self.num_due] >= 0:
+            self.num_due += 1  # `note_answer` sends a follower.
+        new = float(arrivals[self.num_due]) if self.num_due < len(arrivals) else math.inf
+        return min(new, self._returning[0][0]) if self._returning else new
 
-    def take_arrivals(self, now: float) -> None:
-        while (since := self.next_arrival()) <= now:
-            if self._thinking and self._thinking[0][0] == since:
-                request = heapq.heappop(self._thinking)[1]
+    def take_arrivals(self, now: float) -> list[int]:
+        """Queue all that have come by `now`, and return the requests among them that are new."""
+        new = []
+        while (arrival := self.next_arrival()) <= now:
+            if self._returning and self._returning[0][0] == arrival:
+                _, request = heapq.heappop(self._returning)
             else:
-                request, self.arrived = self.arrived, self.arrived + 1
-            self._since[request] = since
+                request, self.num_due = self.num_due, self.num_due + 1
+            self._arrival_times[request] = arrival
             self._queue.append(request)
+            if request not in self._turn_numbers:
+                new.append(request)
+        return new
 
     def turn(self, request: int) -> Turn:
-        turn, turns, cap = self._turn.get(request, 1), self._turns, int(self._caps[request])
-        prompt, output = int(self._trace.prompts[request]) * turn // turns, int(self._trace.outputs[request])
-        prompt_len, final_len = prompt + output * (turn - 1) // turns, prompt + output * turn // turns
-        prefill_len = max(prompt_len, self._kept_lens.get(request, 0))
-        # A request that wrote more than the cap must have asked for more.
-        return Turn(prompt_len, prefill_len, final_len, max(prompt_len + cap, final_len), not cap)
+        """What the request has to do next."""
+        number, num_turns, cap = self._turn_numbers.get(request, 1), self._num_turns, int(self._caps[request])
+        prompt, output = int(self._trace.prompts[request]) * number // num_turns, int(self._trace.outputs[request])
+        prompt_len, final_len = prompt + output * (number - 1) // num_turns, prompt + output * number // num_turns
+        cap_len = self._longest_len if cap == NO_LIMIT else prompt_len + cap
+        return Turn(
+            prompt_len=prompt_len,
+            prefill_len=max(prompt_len, self._kept_lens.get(request, 0)),
+            final_len=final_len,
+            cap_len=max(cap_len, final_len),  # A request that wrote more than the cap must have asked for more.
+            ignores_eos=not cap,
+        )
 
     def pop(self, request: int) -> float | None:
-        """Take a request away. Return when its turn came, or None if it had started before."""
+        """Take a request out of the queue. Return when its turn came, or None if the turn had started before."""
         self._queue.remove(request)
         self._kept_lens.pop(request, None)
-        return self._since.pop(request, None)
+        return self._arrival_times.pop(request, None)
 
     def put_back(self, request: int, length: int) -> None:
+        """Queue a retracted request, which had `length` tokens."""
         self._kept_lens[request] = length
         self._queue.append(request)
 
     def end_turn(self, request: int, back_at: float) -> bool:
-        """Whether another turn follows, which then comes at `back_at`."""
-        turn = self._turn.pop(request, 1)
-        if turn < self._turns:
-            self._turn[request] = turn + 1
-            heapq.heappush(self._thinking, (back_at, request))
-        return turn < self._turns
+        """Whether the request has another turn, which then comes at `back_at`."""
+        number = self._turn_numbers.pop(request, 1)
+        if number < self._num_turns:
+            self._turn_numbers[request] = number + 1
+            heapq.heappush(self._returning, (back_at, request))
+        return number < self._num_turns
+
+    def note_answer(self, request: int, now: float) -> None:
+        """A request was completed or rejected, so the client sends the request that follows it, if any."""
+        if (follower := self._followers.pop(request, None)) is not None:
+            assert self._trace.delays is not None
+            arrival = max(self._trace.arrivals[follower], now + self._trace.delays[follower])
+            heapq.heappush(self._returning, (float(arrival), follower))

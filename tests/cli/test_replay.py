@@ -173,6 +173,13 @@ def test_the_table_says_what_requests_were_taken_to_ask_for(run):
     assert "max_new_tokens: 2,000\n" in run(f"{SMALL} --max-new-tokens 2000").out
 
 
+def test_the_table_counts_the_requests_with_and_without_a_limit_in_the_log(run, tmp_path):
+    (tmp_path / "log").write_text("timestamp_s,input_len,output_len,max_tokens\n0,9,3,50\n1,9,3,-1\n2,9,3,\n")
+    logged = "max_new_tokens: from the log for 1 of the requests; "
+    assert f"{logged}no limit (the worst case; see --max-new-tokens) for 2 of" in run("replay", tmp_path / "log").out
+    assert f"{logged}700 for 2 of" in run("replay --max-new-tokens 700", tmp_path / "log").out
+
+
 @pytest.mark.filterwarnings("default")
 @pytest.mark.parametrize(
     ("options", "warning"),

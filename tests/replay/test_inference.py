@@ -5,6 +5,7 @@ from random import Random
 
 import pytest
 
+from fusedpool.replay.trace import NO_LIMIT, ReplayError
 from fusedpool.replay.traces.reader import read_trace
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -136,14 +137,101 @@ def test_hash_ids_read_the_same_from_csv(read):
 
 
 @pytest.mark.parametrize("name", ["max_new_tokens", "max_tokens", "Max Completion Tokens"])
-def test_caps_follow_their_requests_and_are_0_where_none_is_given(read, name):
-    rows = [*timed(4000, **{name: 380}), *timed(0, **{name: None}), *timed(2000, **{name: 7})]
-    assert read(rows).caps.tolist() == [0, 7, 380]
-    assert read(f"timestamp,input_length,output_length,{name}\n2000,9,3,380\n0,9,3\n").caps.tolist() == [0, 380]
+def test_where_a_log_records_limits_a_request_without_one_has_no_limit(read, name):
+    rows = [*timed(4000, **{name: 380}), *timed(0, **{name: None}), *timed(2000, **{name: 7}), *timed(6000)]
+    assert read(rows).caps.tolist() == [NO_LIMIT, 7, 380, NO_LIMIT]
+    table = f"timestamp,input_length,output_length,{name}\n2000,9,3,380\n0,9,3\n"
+    assert read(table).caps.tolist() == [NO_LIMIT, 380]
     assert read(timed(0)).caps is None
 
 
-@pytest.mark.parametrize("cap", [-1, 0, 2, 1 << 30, "many"])
-def test_a_cap_that_cannot_have_held_the_output_is_dropped_with_a_warning(read, cap):
-    with pytest.warns(UserWarning, match="output of 1 request; .* --max-new-tokens"):
-        assert read([*timed(0, max_tokens=cap), *timed(2000, max_tokens=5)]).caps.tolist() == [0, 5]
+@pytest.mark.parametrize("cap", [-1, -1.0, 0, 1 << 30, None, "", "None", "N/A", float("inf")])
+def test_each_way_to_ask_for_no_limit_is_read_as_none(read, cap):
+    assert read(timed(0, max_tokens=cap)).caps.tolist() == [NO_LIMIT]
+
+
+@pytest.mark.parametrize("cap", [2, 3.5, "many"])
+def test_a_cap_that_cannot_have_held_the_output_is_the_worst_case_with_a_warning(read, cap):
+    with pytest.warns(UserWarning, match="limit of 1 request cannot be right, .* --max-new-tokens"):
+        assert read([*timed(0, max_tokens=cap), *timed(2000, max_tokens=5)]).caps.tolist() == [NO_LIMIT, 5]
+
+
+def turn(session, prompt, output, ids=None, **when):
+    return {"session_id": session, "input_length": prompt, "output_length": output, "hash_ids": ids, **when}
+
+
+def shared_tokens(trace, one, other):
+    return len(set(trace.prefixes[one].tolist()) & set(trace.prefixes[other].tolist())) * trace.block_tokens
+
+
+TURNS = [
+    turn("x", 1500, 70, [1, 2, 3], timestamp=0),
+    turn("x", 600, 30, [4, 5], timestamp=8000),
+    turn("x", 200, 20, [6], timestamp=19000),
+    turn("y", 1100, 50, [1, 7, 8], timestamp=3000),
+    turn("y", 2000, 10, [9, 10, 11, 12], timestamp=12000),
+]
+
+
+@pytest.mark.parametrize("rows", [TURNS, TURNS[::-1]], ids=["in order", "reversed"])
+def test_an_aiperf_turn_is_sent_after_the_earlier_turns_and_their_answers(read, rows):
+    trace = read(rows)
+    assert (trace.prompts.tolist(), trace.follows.tolist()) == ([1500, 1100, 2170, 3150, 2400], [-1, -1, 0, 1, 2])
+    assert [shared_tokens(trace, *pair) for pair in [(0, 2), (2, 4), (1, 3), (3, 4)]] == [1570, 2200, 1150, 512]
+
+
+def test_a_turn_with_a_delay_follows_the_answer_before_it(read):
+    rows = [TURNS[0], turn("x", 600, 30, [4, 5], delay=2500.0), turn("x", 200, 20, [6]), TURNS[3]]
+    table = "session_id,timestamp,delay,input_length,output_length,hash_ids\n" + "".join(
+        f"{row['session_id']},{row.get('timestamp', '')},{row.get('delay', '')},{row['input_length']},"
+        f"{row['output_length']},{' '.join(map(str, row['hash_ids']))}\n"
+        for row in rows
+    )
+    for trace in (read(rows), read(table)):
+        assert (trace.prompts.tolist(), trace.follows.tolist()) == ([1500, 2170, 2400, 1100], [-1, 0, 1, -1])
+        assert trace.delays.tolist() == [0, 2.5, 0, 0]
+
+
+def test_turns_whose_hash_ids_repeat_the_history_are_whole_prompts(read):
+    rows = [turn("x", 1100, 70, [1, 2, 3], timestamp=0), turn("x", 1700, 30, [1, 2, 4, 5], timestamp=8000)]
+    assert read(rows).prompts.tolist() == [1100, 1700]
+    assert read(rows, turn_prompts="new").prompts.tolist() == [1100, 2870]
+
+
+@pytest.mark.parametrize(("second", "taken", "other"), [(200, 570, "whole"), (400, 400, "new")])
+def test_without_hash_ids_what_a_turn_holds_is_a_guess_that_names_its_option(read, second, taken, other):
+    rows = [turn("x", 300, 70, timestamp=0), turn("x", second, 30, timestamp=8000)]
+    with pytest.warns(UserWarning, match=f"pass --turn-prompts {other}"):
+        assert read(rows).prompts.tolist() == [300, taken]
+    assert read(rows, turn_prompts=other).prompts[1] != taken
+
+
+def test_sessions_in_columns_that_a_server_counted_are_whole_prompts(read):
+    table = "timestamp_s,Session ID,prompt_tokens,completion_tokens\n0,x,300,70\n8,x,200,30\n"
+    assert read(table).prompts.tolist() == [300, 200]
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ([turn("x", 300, 70, delay=5)], "line 1: the first turn of session 'x' has no timestamp, and a delay"),
+        ([TURNS[0], turn("x", 300, 70, delay=-5)], "line 2: delay '-5' is not a number of milliseconds"),
+        ([TURNS[0], turn("x", 1 << 24, 70, delay=5)], "a session's turns add up to a prompt over the limit"),
+    ],
+)
+def test_a_session_that_cannot_be_replayed_is_refused(read, rows, message):
+    with pytest.raises(ReplayError, match=message):
+        read(rows)
+
+
+def test_a_cache_hit_is_matched_to_its_conversation_or_to_the_same_hit(read):
+    # Two conversations on one system prompt of 320 tokens, a stranger, and a hit from before the log began.
+    rows = [(900, 100, 0), (500, 40, 320), (400, 9, 0), (1200, 9, 992), (700, 9, 528), (800, 9, 320), (5000, 9, 4000)]
+    table = "timestamp_s,prompt_tokens,completion_tokens,cached_tokens\n" + "".join(
+        f"{second},{prompt},{output},{cached}\n" for second, (prompt, output, cached) in enumerate(rows)
+    )
+    with pytest.warns(UserWarning, match="cached_tokens .* --no-prefix-cache"):
+        trace = read(table)
+    longest = [max((shared_tokens(trace, one, other) for other in range(one)), default=0) for one in range(7)]
+    assert longest == [0, 320, 0, 992, 528, 320, 0]
+    assert [shared_tokens(trace, *pair) for pair in [(0, 3), (1, 4), (3, 4), (1, 5)]] == [992, 528, 320, 320]

@@ -1,6 +1,7 @@
 import gzip
 import io
 import json
+import lzma
 import math
 import re
 import sys
@@ -62,11 +63,14 @@ SAVED_AS = {
     ),
     "extra and reordered": table("note,Response tokens,timestamp,Request tokens", '"a,\nb",{o},{t},{i}'),
     "vidur": table("arrived_at,num_prefill_tokens,num_decode_tokens", "{t},{i},{o}"),
+    "splitwise": table("request_id,arrival_timestamp,batch_size,prompt_size,token_size", "7,{t},1,{i},{o}"),
     "llmservingsim": table(
         "", '{{"input_toks": {i}, "output_toks": {o}, "arrival_time_ns": {t}}}', lambda t: int((t + 2) * 1e9)
     ),
     "indented json": table("", '{{\n  "arrival_time_s": {t},\n  "prompt_len": {i},\n  "output_len": {o}\n}}'),
     "gzip": gzip.compress(CLEAN.encode("utf-8-sig")),
+    "xz": lzma.compress(CLEAN.encode()),
+    "utf-16, big-endian, gzip": gzip.compress(f"\ufeff{CLEAN}".encode("utf-16-be")),
     "jsonl": JSONL,
     "jsonl upper case, gzip": gzip.compress(JSONL.upper().replace("\n", "\r\n\r\n").encode()),
 }
@@ -97,6 +101,18 @@ def test_a_dash_reads_standard_input(monkeypatch, form):
     content = SAVED_AS[form]
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content if form == "gzip" else content.encode())))
     assert requests(read_trace("-")) == REQUESTS
+
+
+def test_a_file_is_read_by_its_content_and_not_by_its_suffix(tmp_path):
+    (tmp_path / "unpacked.csv.gz").write_text(CLEAN)
+    assert requests(read_trace(str(tmp_path / "unpacked.csv.gz"))) == REQUESTS
+
+
+def test_lines_are_whole_and_counted_rightly_wherever_a_read_ends(read, monkeypatch):
+    monkeypatch.setattr(lines, "_CHUNK_BYTES", 1)
+    assert read(SAVED_AS["crlf"].encode("utf-16")) == REQUESTS
+    with pytest.raises(ReplayError, match="line 5: ContextTokens 'x'"):
+        read(SAVED_AS["crlf"] + "2024-03-01,x,1")
 
 
 def test_limit_keeps_the_first_to_arrive_and_of_ties_the_first_in_the_file(read):
@@ -147,7 +163,7 @@ def test_a_time_unit_that_the_format_does_not_give_is_warned_of_and_can_be_set(r
         (JSONL + SAVED_AS["llmservingsim"], "line 6: arrival_time_ns is not in the unit of timestamp above"),
         (JSONL + "[" * 100_000, "line 5: expected one JSON object"),
         (json.dumps([{"timestamp": 1}], indent=1), "line 1: this is a JSON array"),
-        (gzip.compress(CLEAN.encode())[:-12], "gzip data is damaged or cut short"),
+        (gzip.compress(CLEAN.encode())[:-12], "data is damaged or cut short"),
         (b"PK\x03\x04\x14\x00", "not a text file"),
         (HEADER, "holds no requests"),
         ("", "holds no requests"),
@@ -161,6 +177,7 @@ def test_a_bad_file_is_refused_with_its_line_and_cause(read, content, message):
 
 def test_an_endless_line_is_refused_after_reading_little_of_it(monkeypatch):
     endless = io.BytesIO(b"9" * (8 * lines.MAX_LINE_CHARS))
+    endless.close = lambda: None
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(endless))
     with pytest.raises(ReplayError, match="standard input, line 1: the line is over the limit"):
         read_trace("-")
@@ -202,7 +219,7 @@ def test_a_damaged_file_gives_a_valid_trace_or_a_one_line_error(tmp_path_factory
     try:
         found = requests(read_trace(str(path)))
     except ReplayError as error:
-        assert str(error).startswith(str(path)) and "\n" not in str(error)
+        assert str(path) in str(error) and "\n" not in str(error)
     else:
         assert found == sorted(found) and min(map(min, found)) == 0
 

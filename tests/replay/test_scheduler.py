@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fusedpool.replay.config import Config, choose_sizes
-from fusedpool.replay.trace import ReplayError, Trace, burst
+from fusedpool.replay.trace import NO_LIMIT, ReplayError, Trace, burst
 from tests.replay.replays import build, replay, trace_of
 from tests.rig.targets import CPU, DEVICE, REFERENCE, params
 
@@ -172,11 +172,31 @@ def test_a_chunk_that_could_never_fit_the_window_pool_is_cut_to_fit():
 
 
 @pytest.mark.parametrize(
-    ("caps", "option", "running"), [(None, None, 16), (None, 380, 5), ([380] * 40, None, 5), ([9] * 40, 380, 5)]
+    ("cap", "option", "running"),
+    [(None, None, 16), (None, 380, 5), (380, None, 5), (380, 14, 5), (0, 380, 5), (NO_LIMIT, 380, 5)],
 )
-def test_stock_admits_requests_by_what_they_ask_for(caps, option, running):
-    trace = replace(burst("40x100x14"), caps=caps and np.array(caps))
+def test_stock_admits_requests_by_the_logs_limit_or_else_by_the_options(cap, option, running):
+    trace = replace(burst("40x100x14"), caps=None if cap is None else np.full(40, cap))
     assert replay(trace, full_tokens=2176, max_new_tokens=option, decode_reserve=False).peak_running == running
+
+
+def test_a_request_without_a_limit_is_charged_as_if_it_asked_for_4096_tokens():
+    traces = (replace(burst("30x120x40"), caps=np.full(30, cap)) for cap in (NO_LIMIT, 4096, 400))
+    unlimited, most, fewer = (replay(trace, full_tokens=16384, decode_reserve=False).peak_running for trace in traces)
+    assert unlimited == most < 7 < fewer
+
+
+@pytest.mark.parametrize(("not_before", "delay", "ends_at"), [(0, 7, 3 + 7 + 2), (20, 0, 20 + 2), (1, 0, 3 + 2)])
+def test_a_next_turn_comes_after_the_answer_and_its_delay_and_not_before_its_time(not_before, delay, ends_at):
+    trace = replace(trace_of((0, 8, 3), (not_before, 20, 2)), follows=np.array([-1, 0]), delays=np.array([0.0, delay]))
+    report = replay(trace, step_ms=1000, token_us=0)
+    assert (report.modelled_seconds, report.peak_running, report.wait_seconds["max"]) == (ends_at, 1, 0)
+
+
+def test_the_turn_after_a_rejected_one_is_still_sent():
+    trace = replace(trace_of((0, 800, 3), (0, 20, 2)), follows=np.array([-1, 0]), delays=np.zeros(2))
+    report = replay(trace, full_tokens=64)
+    assert (report.rejected, report.completed) == (1, 1)
 
 
 def test_the_plugin_admits_requests_by_what_they_write():

@@ -13,7 +13,7 @@ from random import Random
 
 import pytest
 
-from fusedpool.replay.trace import ReplayError
+from fusedpool.replay.trace import NO_LIMIT, ReplayError
 from fusedpool.replay.traces.reader import read_trace
 
 METRICS, PLAIN_METRICS, EVENTS, BENCHMARK = (
@@ -28,7 +28,7 @@ SERVED = [
     *[(10, 4, 4), (11, 5, 5)],  # one batch
     *[(12, 0, 0), (12, 6, 6), (12, 6, 6)],  # n=2, for which SGLang first caches the prompt
     (3, 128, 128),  # no max_new_tokens
-    (7, 4, 0),  # a chat with no max_tokens
+    (7, 4, NO_LIMIT),  # a chat with no max_tokens
     (2, 7, 7),  # a streamed completion
     (20, 8, 400),  # aborted as it ran
 ]
@@ -89,7 +89,7 @@ def test_exported_metrics_give_what_the_server_served(read):
     requests, warned = read(METRICS)
     assert [request[1:] for request in requests] == SERVED
     assert requests[-1][0] == 8.784353
-    assert "left out 1 request aborted in the queue" in warned and "no usable limit on the output of 1 " in warned
+    assert "left out 1 request aborted in the queue" in warned
 
 
 def test_without_enable_metrics_an_arrival_is_the_response_less_the_latency(read):
@@ -132,7 +132,7 @@ def test_logged_requests_give_the_times_at_which_the_server_received_them(read):
     }
     found = {prompt: arrival for arrival, prompt, _, _ in requests if prompt in expected}
     assert len(found) == 7 and found == pytest.approx({prompt: expected[prompt] for prompt in found}, abs=0.02)
-    assert "no max_new_tokens for 2 requests; log at --log-requests-level 1" in warned
+    assert "no max_new_tokens for 2 requests, so taking no limit, the worst case; log at" in warned
 
 
 @pytest.mark.parametrize("prefix", ["", "sglang-1  | ", "2026-12-26T09:32:23.1Z stdout F "])
@@ -156,6 +156,43 @@ def test_a_change_of_the_local_clock_moves_no_arrival(read):
         finished(30, zone_hours=1, stream=True),
     ]
     assert read(*events) == ([(arrival, 9, 3, 50) for arrival in (0, 10, 20, 30)], "")
+
+
+@pytest.mark.parametrize("place", [0, 1])
+@pytest.mark.parametrize("kind", ["metrics", "events"])
+def test_a_beam_search_is_left_out_with_a_warning_and_the_rest_is_read(read, kind, place):
+    records = [finished(arrival, finish_reason={"type": "stop"}) for arrival in (0, 10, 30)]
+    beams = records[place]["out"]["meta_info"]
+    beams.update(sequence_score=-1.5, beam_results=[{"output_ids": [5, 6]}, {"output_ids": [7]}])
+    del beams["e2e_latency"]
+    if kind == "metrics":
+        records = [{"request_parameters": json.dumps(event["obj"]), **event["out"]["meta_info"]} for event in records]
+    requests, warned = read(*records)
+    assert requests == [(0, 9, 3, 50), ([20, 30][place], 9, 3, 50)]
+    assert "left out 1 request with beam search" in warned
+
+
+@pytest.mark.filterwarnings("ignore:.*cached_tokens")
+@pytest.mark.parametrize(
+    "records",
+    [
+        [finished(0), finished(10, cached_tokens=8)],
+        [
+            metric({}, request_received_ts=1.7e9 + hit, cached_tokens=hit, finish_reason={"type": "length"})
+            for hit in (0, 8)
+        ],
+        [
+            aiperf(hit, usage_prompt_tokens=9, output_sequence_length=3, usage_prompt_cache_read_tokens=hit)
+            for hit in (0, 8)
+        ],
+        [VLLM | {"cached_tokens": [8, 0, 0], "errors": ["", "", ""]}],
+    ],
+    ids=["events", "metrics", "aiperf", "benchmark"],
+)
+def test_each_tools_cached_tokens_become_a_shared_prefix(tmp_path, records):
+    (tmp_path / "log").write_text("\n".join(map(json.dumps, records)))
+    first, second = (set(keys.tolist()) for keys in read_trace(str(tmp_path / "log")).prefixes[:2])
+    assert len(first & second) == 8
 
 
 def test_requests_that_never_finished_are_counted(read):
@@ -216,7 +253,7 @@ def test_aiperf_records_give_the_profiled_requests_as_the_server_counted_them(re
         aiperf(1, input_sequence_length=890, usage_prompt_tokens=904, output_sequence_length=15),
         aiperf(2, error={"code": 499}, error_isl=550),
     )
-    assert requests == [(0, 904, 15, 0), (3.5, 96, 14, 380)]
+    assert requests == [(0, 904, 15, NO_LIMIT), (3.5, 96, 14, 380)]
     assert "1 request of the warm-up" in warned and "1 request that failed" in warned
 
 
@@ -251,7 +288,7 @@ def test_a_field_of_any_other_type_gives_a_trace_or_a_one_line_error(read):
     for record in [VLLM, finished(0), metric({}, request_received_ts=1.7e9), aiperf(0, **lengths)] * 150:
         try:
             requests, _ = read(*random.sample([record, spoil(record)], 2))
-            assert min(map(min, requests)) == 0
+            assert min(min(request[:3]) for request in requests) == 0
             outcomes.add("read")
         except ReplayError as error:
             assert "\n" not in str(error)

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from fusedpool.replay.trace import Trace
+from fusedpool.replay.trace import NO_LIMIT, Trace
 
 PROMPT_TOKENS, NEW_TOKENS = 256, 400  # on average
 CHAT_PROMPT_TOKENS, CHAT_NEW_TOKENS, CHAT_ASKED_TOKENS = 600, 250, 4096
@@ -182,5 +182,7 @@ def trace_traffic(trace: Trace, step_ms: float, seed: int) -> list[Request]:
             prompt += blocks[block]
         prompt = prompt[:length] + rng.choices(_TOKENS, k=max(int(length) - len(prompt), 0))
         asked = 0 if trace.caps is None else int(trace.caps[index])
+        if asked == NO_LIMIT:
+            asked = max(CHAT_ASKED_TOKENS, int(new) + 1)
         requests.append(Request(prompt, max(int(new), 1), int(seconds * 1e3 / step_ms), asked))
     return requests

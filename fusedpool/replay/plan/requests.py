@@ -37,13 +37,4 @@ def rushes(trace: Trace, timeline: Timeline) -> NDArray[np.bool_]:
 
 
 def only(trace: Trace, kept: NDArray[np.bool_]) -> Trace:
-    if kept.all():
-        return trace
-    return replace(
-        trace,
-        arrivals=trace.arrivals[kept] - trace.arrivals[kept][0],
-        prompts=trace.prompts[kept],
-        outputs=trace.outputs[kept],
-        prefixes=None if trace.prefixes is None else [trace.prefixes[index] for index in np.flatnonzero(kept).tolist()],
-        caps=None if trace.caps is None else trace.caps[kept],
-    )
+    return trace if kept.all() else trace.take(np.flatnonzero(kept))

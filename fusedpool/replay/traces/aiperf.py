@@ -10,7 +10,8 @@ OTHER_EXPORT = (
     "it is written at --export-level records"
 )
 
-_LAYOUT = Layout(("request_start_ns", "input_sequence_length", "output_sequence_length"), "ns")
+_LAYOUT = Layout("request_start_ns", "input_sequence_length", "output_sequence_length", unit="ns")
+_CACHED = "usage_prompt_cache_read_tokens"
 
 
 def is_aiperf(record: Record) -> bool:
@@ -30,17 +31,18 @@ def aiperf_rows(records: Iterator[Record], notes: Notes) -> Iterator[Row]:
             # The server's own counts include the chat template.
             prompt = _metric(record, "usage_prompt_tokens") or _metric(record, "input_sequence_length")
             output = _metric(record, "usage_completion_tokens") or _metric(record, "output_sequence_length")
-            yield Row(_LAYOUT, (cell_of(metadata.get("request_start_ns")), prompt, output), cap=_cap(record))
+            arrival, cached = cell_of(metadata.get("request_start_ns")), _metric(record, _CACHED)
+            yield Row(_LAYOUT, arrival, prompt, output, cap=_cap(record), cached=cached)
 
 
 def _metric(record: Record, name: str) -> str:
     return cell_of(part(record, "metrics", name).get("value"))
 
 
-def _cap(record: Record) -> str:
-    """AIPerf does not export max_tokens, but by how many percent the output missed it."""
+def _cap(record: Record) -> str | None:
+    """The request's max_tokens. AIPerf exports only the percentage by which the output missed it."""
     try:
         missed = float(_metric(record, "osl_mismatch_diff_pct"))
         return str(round(float(_metric(record, "output_sequence_length")) / (1 + missed / 100)))
     except (ValueError, ArithmeticError):
-        return ""
+        return None

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from fusedpool.replay.traces.columns import Layout, Notes, Row
 from fusedpool.replay.traces.records import Record, cell_of
 
-_LAYOUT = Layout(("start_times", "input_lens", "output_lens"), "s")
+_LAYOUT = Layout("start_times", "input_lens", "output_lens", unit="s")
+_LISTS = ("start_times", "input_lens", "output_lens", "cached_tokens", "errors")
 
 
 def is_benchmark(record: Record) -> bool:
@@ -29,15 +30,15 @@ def benchmark_rows(runs: Iterator[Record], notes: Notes) -> Iterator[Row]:
                 "log the run at the server, with --export-metrics-to-file --enable-metrics"
             )
         notes["no arrival times, but the run had no limit on rate or concurrency, so all arrive at once"] += 1
-    lists = {"start_times": ["0"] * len(prompts), "errors": [""] * len(prompts)} | run
-    for name in (*_LAYOUT.names, "errors"):
+    lists = dict.fromkeys(_LISTS, [0] * len(prompts)) | run
+    for name in _LISTS:
         if not isinstance(lists[name], list) or len(lists[name]) != len(prompts):
             raise ValueError(f"{name} is not a list of {len(prompts):,} values, as input_lens is")
-    for error, *cells in zip(lists["errors"], *(lists[name] for name in _LAYOUT.names), strict=True):
+    for arrival, prompt, output, cached, error in zip(*(lists[name] for name in _LISTS), strict=True):
         if error:
             notes["left out {} that failed"] += 1
         else:
-            yield Row(_LAYOUT, [cell_of(cell) for cell in cells])
+            yield Row(_LAYOUT, cell_of(arrival), cell_of(prompt), cell_of(output), cached=cell_of(cached))
 
 
 def _is_one_burst(run: Record, requests: int) -> bool:

@@ -1,4 +1,4 @@
-"""How many prompt tokens one of `hash_ids` stands for, which no format states."""
+"""The size of a block: how many prompt tokens one of `hash_ids` stands for. No format states it."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,10 +8,11 @@ from fusedpool.replay.traces.columns import Notes
 
 _POWERS = [1 << shift for shift in range(MAX_TOKENS.bit_length())]
 _MOST = 0.9  # of the requests
+_MOST_KEYS = 1 << 23  # that a reader makes up for one trace: 64 MB
 
 
 def infer_block_tokens(prompts: Ints, counts: Ints, given: int | None, notes: Notes) -> int:
-    """The size at which each prompt has as many blocks as it has ids, of which `counts` tells. A guess gets a note."""
+    """The block size that gives each prompt as many blocks as it has ids (`counts`). A guess gets a note."""
     prompts, counts = prompts[counts > 0], counts[counts > 0]
     if not len(counts):
         return given or BLOCK_TOKENS
@@ -23,11 +24,17 @@ def infer_block_tokens(prompts: Ints, counts: Ints, given: int | None, notes: No
     return given or size
 
 
+def made_up_block_tokens(lengths: Ints) -> int:
+    """The block size for keys that a reader makes up for requests of these lengths: as small as memory allows."""
+    return 1 << (int(lengths.sum()) // _MOST_KEYS).bit_length()
+
+
 def _infer(prompts: Ints, counts: Ints) -> tuple[int, bool]:
+    """The likeliest block size, and whether it is certain."""
     # Most traces give a last, partial block an id too. Some name only whole blocks.
     several = counts > 1
     longest = np.min((prompts[several] - 1) // (counts[several] - 1), initial=MAX_TOKENS)
-    with_partial = range(np.max(-(-prompts // counts)), longest + 1)
+    with_partial = range(np.max((prompts + counts - 1) // counts), longest + 1)
     only_whole = range(np.max(prompts // (counts + 1)) + 1, np.min(prompts // counts) + 1)
     if not several.any():  # One id each says little: it may name a shared system prompt.
         return BLOCK_TOKENS, bool(_fits(prompts, counts, BLOCK_TOKENS).all())

@@ -11,19 +11,21 @@ from contextlib import suppress
 from datetime import datetime, timezone
 from typing import TypeVar
 
+import dateutil.parser  # type: ignore[import-untyped, unused-ignore]
 import numpy as np
 
-from fusedpool.replay.trace import BLOCK_TOKENS, MAX_TOKENS, Ints
+from fusedpool.replay.trace import BLOCK_TOKENS, MAX_TOKENS, NO_LIMIT, Ints
 
 _SPACERS = " '_\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
 _GROUPED = re.compile(rf"[1-9]\d{{0,2}}([.,{_SPACERS}])\d{{3}}(?:\1\d{{3}})*(?:(?!\1)[.,](\d+))?")
 _NUMBER = re.compile(r"[+-]?(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:[eE][+-]?\d+)?")
-_YEAR_FIRST = re.compile(r"(\d{4})[-/.](\d\d?)[-/.](\d\d?)(?:[ T]+(\d\d?)(:.*?))?\s*(?:UTC|GMT)?")
 _MONTH = "(?:JAN|FEB|MAR|APR|MAY|JUN|JUL|AUG|SEP|OCT|NOV|DEC)[A-Z]{0,6}"
-_NAMED_MONTH = re.compile(
-    rf"(?:[A-Z]+DAY,? |(?:MON|TUE|WED|THU|FRI|SAT|SUN),? )?(?:\d\d?[ -]{_MONTH}|{_MONTH} \d\d?),?[ -]\d{{4}}"
-    r"(?:,? \d\d?:[\d:.]{2,16}(?: ?[AP]M)?(?: (?:UTC|GMT|[+-][01]\d:?[0-5]\d))?)?"
+# A date that starts with its year or names its month. 01/02/2024 means different days in different countries.
+_CLEAR_DATE = re.compile(
+    rf"(?:\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d{{8}}|(?:[A-Z]+,? )?(?:\d\d?[ -]{_MONTH}|{_MONTH} \d\d?),?[ -]\d{{4}})"
+    r"(?:,?[ T]+\d[\d:.,]{0,24}(?: ?[AP]M)?)? ?(?:Z|UTC|GMT|[+-][01]\d(?::?[0-5]\d)?)?"
 )
+_NO_LIMIT = re.compile(r"|-[\d.,]*|0+(?:[.,]0*)?|none|null|nan|n/?a|inf(?:inity)?|unlimited", re.IGNORECASE)
 _NO_PREFIXES = np.zeros(0, np.int64)
 _AMBIGUOUS = "could have a decimal mark or a thousands separator; write numbers like 4000 or 12.345"
 
@@ -35,8 +37,9 @@ def parse_cell(parser: Callable[[str, str | None], _Value], name: str, cell: str
     try:
         return parser(cell, decimal)
     except ValueError as error:
-        shown = f" {cell[:40]!r}{'...' * (len(cell) > 40)}" if cell else ""
-        raise ValueError(f"{name}{shown} {error}") from None
+        if cell:
+            name += f" {cell[:40]!r}..." if len(cell) > 40 else f" {cell!r}"
+        raise ValueError(f"{name} {error}") from None
 
 
 def parse_tokens(cell: str, decimal: str | None) -> int:
@@ -60,6 +63,21 @@ def parse_tokens(cell: str, decimal: str | None) -> int:
     return int(count)
 
 
+def parse_cap(cell: str, decimal: str | None) -> int:
+    """A limit on the output. Clients ask for none with an empty cell, a word, 0, -1 or a huge number."""
+    if _NO_LIMIT.fullmatch(cell) or (_parse_number(cell, decimal or ".") or 0) > MAX_TOKENS:
+        return NO_LIMIT
+    return parse_tokens(cell, decimal)
+
+
+def parse_delay(cell: str, decimal: str | None) -> float:
+    """A pause in seconds, from milliseconds."""
+    number = _parse_number(cell, decimal)
+    if number is None or not 0 <= number < 1e15:
+        raise ValueError("is not a number of milliseconds, 0 or more")
+    return number * 1e-3
+
+
 def parse_time(cell: str, decimal: str | None) -> tuple[float, bool]:
     """A timestamp, and whether it is a date (so in seconds) rather than a number in some unit."""
     if not cell:
@@ -74,7 +92,7 @@ def parse_time(cell: str, decimal: str | None) -> tuple[float, bool]:
 
 
 def parse_prefixes(hash_ids: object, prompt: int, block_tokens: int = BLOCK_TOKENS) -> Ints:
-    """An id for each prefix of whole blocks. It covers all earlier blocks too, which a file's own ids need not."""
+    """A key for each whole block. A key covers all the earlier blocks too, which a file's own ids need not do."""
     if hash_ids is None:
         return _NO_PREFIXES
     # Numbers arrive as their text.
@@ -89,18 +107,12 @@ def parse_prefixes(hash_ids: object, prompt: int, block_tokens: int = BLOCK_TOKE
 
 def _parse_date(cell: str) -> datetime:
     with suppress(ValueError):
-        return datetime.fromisoformat(cell)  # many times faster, but before Python 3.11 it knows few spellings
-    from dateutil.parser import isoparse, parse  # type: ignore[import-untyped, unused-ignore]
-
-    # Only dates that start with the year, or name the month: 01/02/2024 means different days in different countries.
-    if match := _YEAR_FIRST.fullmatch(cell.upper()) if len(cell) < 64 else None:
-        year, month, day, hour, rest = match.groups("")
-        cell = f"{year}-{month:0>2}-{day:0>2}T{hour:0>2}{rest.replace(' ', '')}"
-    try:
-        moment: datetime = parse(cell.upper()) if _NAMED_MONTH.fullmatch(cell.upper()) else isoparse(cell)
-    except (ValueError, OverflowError):
-        raise ValueError("is neither a number nor an ISO 8601 time such as 2023-11-16 18:17:03.98") from None
-    return moment
+        return datetime.fromisoformat(cell)  # many times faster than dateutil
+    with suppress(ValueError, OverflowError):
+        if _CLEAR_DATE.fullmatch(cell.upper()):
+            moment: datetime = dateutil.parser.parse(cell.upper())
+            return moment
+    raise ValueError("is neither a number nor an ISO 8601 time such as 2023-11-16 18:17:03.98")
 
 
 def _parse_number(cell: str, decimal: str | None) -> float | None:

@@ -8,15 +8,15 @@ from fusedpool.replay.traces.columns import Row, find_columns
 
 
 def csv_rows(lines: Iterator[str], header: list[str], delimiter: str) -> Iterator[Row]:
-    layout, required, caps, hash_ids = find_columns(tuple(header))
+    columns = find_columns(tuple(header))
+    last_required = max(columns.arrival or 0, columns.prompt, columns.output)
     decimal = "." if delimiter == "," else None
     for cells in csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True):
         cells = [cell.strip() for cell in cells]
         if not any(cells) or cells == header or (cells[0].startswith("#") and not any(cells[1:])):
             continue
-        if len(cells) <= max(required) or any(cells[len(header) :]):
+        if len(cells) <= last_required or any(cells[len(header) :]):
             raise ValueError(f"the row has {len(cells)} cells, but the header has {len(header)}")
         cells += [""] * (len(header) - len(cells))
-        cap = next((cells[index] for index in caps if cells[index]), "")
-        ids = None if hash_ids is None else re.findall(r"[^][\s,;|'\"]+", cells[hash_ids])
-        yield Row(layout, [cells[index] for index in required], decimal, cap, ids)
+        hash_ids = None if columns.hash_ids is None else re.findall(r"[^][\s,;|'\"]+", cells[columns.hash_ids])
+        yield columns.row(cells, decimal, hash_ids)

@@ -10,8 +10,6 @@ def json_rows(records: Iterator[Record]) -> Iterator[Row]:
     for record in records:
         if "sub_requests" in record:
             raise ValueError("sub_requests have no arrival times; give each request a line and a time of its own")
-        layout, required, caps, hash_ids = find_columns(tuple(record))
-        values = list(record.values())
-        cap = next((cell_of(values[index]) for index in caps if values[index] is not None), "")
-        cells = [cell_of(values[index]) for index in required]
-        yield Row(layout, cells, cap=cap, hash_ids=None if hash_ids is None else values[hash_ids])
+        columns, values = find_columns(tuple(record)), list(record.values())
+        hash_ids = None if columns.hash_ids is None else values[columns.hash_ids]
+        yield columns.row(["" if value is hash_ids else cell_of(value) for value in values], ".", hash_ids)

@@ -18,13 +18,17 @@ EVENT = re.compile(
 )
 SERVER_LINE = re.compile(r"\[\d{4}-\d\d-\d\d \d\d:\d\d:\d\d[^]]*\] ")
 
-_LAYOUT = Layout(("arrival", "prompt_tokens", "completion_tokens"))
+_LAYOUT = Layout("arrival", "prompt_tokens", "completion_tokens")
 _DEFAULT_CAP = "128"  # SamplingParams.max_new_tokens
+_HIDDEN_CAP = (
+    "no max_new_tokens for {}, so taking no limit, the worst case; log at --log-requests-level 1, or pass "
+    "--max-new-tokens"
+)
 _ZONE_STEP = 900  # seconds; every time zone is a whole number of these from UTC
 
 
 def is_metrics(record: Record) -> bool:
-    return "request_parameters" in record and "e2e_latency" in record
+    return "request_parameters" in record and ("e2e_latency" in record or "finish_reason" in record)
 
 
 def metrics_rows(records: Iterator[Record], notes: Notes) -> Iterator[Row]:
@@ -34,7 +38,7 @@ def metrics_rows(records: Iterator[Record], notes: Notes) -> Iterator[Row]:
             request = decode(cell_of(meta.get("request_parameters")))
         except ValueError:
             raise ValueError("request_parameters is missing, or is not the JSON text that SGLang writes") from None
-        if requests.ran(request, meta):
+        if requests.can_replay(request, meta):
             if (arrival := _unix_arrival(request, meta)) is None:
                 raise ValueError(
                     "this request has no arrival time, which SGLang records for a streamed one only if it was started "
@@ -57,7 +61,7 @@ def event_rows(lines: Iterator[str], notes: Notes) -> Iterator[Row]:
         elif event["event"] == "request.finished":
             finished += 1
             request, meta = part(event, "obj"), part(event, "out", "meta_info")
-            if requests.ran(request, meta):
+            if requests.can_replay(request, meta):
                 local = _seconds(event, "timestamp") - _seconds(meta, "e2e_latency")
                 yield requests.row(clock.arrival(local, _unix_arrival(request, meta)), request, meta)
     if not finished:
@@ -77,11 +81,14 @@ class _Requests:
         self._notes = notes
         self._ranks: set[str] = set()
 
-    def ran(self, request: Record, meta: Record) -> bool:
+    def can_replay(self, request: Record, meta: Record) -> bool:
         if cell_of(request.get("rid")).startswith("HEALTH_CHECK"):
             return False
         if "prompt_tokens" not in meta and part(meta, "finish_reason").get("type") == "abort":
             self._notes["left out {} aborted in the queue, for which SGLang logs no prompt length"] += 1
+            return False
+        if "e2e_latency" not in meta and ("beam_results" in meta or "sequence_score" in meta):
+            self._notes["left out {} with beam search, for which SGLang logs no arrival time"] += 1
             return False
         return True
 
@@ -90,12 +97,15 @@ class _Requests:
         output = cell_of(meta.get("completion_tokens", "0"))  # An embedding has none.
         if part(meta, "finish_reason").get("type") == "length":
             cap = output  # which is less than was asked for, if the context is too short for that
-        elif "sampling_params" not in request:
+        elif "sampling_params" in request:
+            # It is null for a chat request without max_tokens, which has no limit.
+            cap = cell_of(part(request, "sampling_params").get("max_new_tokens", _DEFAULT_CAP))
+        else:
             cap = ""
-            self._notes["no max_new_tokens for {}; log at --log-requests-level 1, or pass --max-new-tokens"] += 1
-        elif not (cap := cell_of(part(request, "sampling_params").get("max_new_tokens", _DEFAULT_CAP))):
-            cap = "-1"  # no limit, as for a chat request without max_tokens
-        return Row(_LAYOUT, (repr(arrival), cell_of(meta.get("prompt_tokens")), output), cap=cap)
+            self._notes[_HIDDEN_CAP] += 1
+        prompt, cached = cell_of(meta.get("prompt_tokens")), cell_of(meta.get("cached_tokens"))
+        latency = _seconds(meta, "e2e_latency") if "e2e_latency" in meta else 0.0
+        return Row(_LAYOUT, repr(arrival), prompt, output, cap=cap, cached=cached, latency=latency)
 
     def close(self) -> None:
         if (ranks := len(self._ranks - {""})) > 1:
@@ -103,7 +113,10 @@ class _Requests:
 
 
 class _LocalClock:
-    """Events have a local time with no zone. Those that have a Unix time too show when that clock changes."""
+    """Puts arrivals on one clock, across a change to or from summer time.
+
+    An event has a local time with no zone. The events that have a Unix time too show when the local clock changes.
+    """
 
     def __init__(self) -> None:
         self._first_offset: int | None = None
