@@ -45,7 +45,7 @@ test-stack: ## Run the quick tests on another stack, such as PYTHON=python3.10 S
 	$(VENV)-stack/bin/pytest -q -n $(JOBS) -m "not slow and not sglang and not install" $(ARGS)
 
 test-sglang: $(SGLANG_VENV)/built ## Run the tests that need SGLang, on a CPU build of it (2.6 GB)
-	SGLANG_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo $(SGLANG_VENV)/bin/pytest -q -n $(JOBS) -m sglang tests/bench tests/sglang $(ARGS)
+	SGLANG_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo $(SGLANG_VENV)/bin/pytest -q -n $(JOBS) -m sglang tests/bench tests/test_benchmarks.py tests/sglang $(ARGS)
 
 test-install: $(VENV)/dev ## Install the last commit from a wheel, the sdist and a git URL, and run each
 	$(BIN)/pytest -q -m install tests/test_install.py $(ARGS)

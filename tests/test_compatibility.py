@@ -30,20 +30,21 @@ from tests.rig.project import PROJECT
 
 RELEASED = Path(__file__).with_name("released.json")
 VARIABLE = re.compile(r'"(FUSEDPOOL_(?!BENCH_REPORT)\w+|XDG_CACHE_HOME|ROCM_PATH|CUDA_HOME)"')
-RETIRED = re.compile(r"^fusedpool bench --engine|\.(met|avx2|stretch)$")
+RETIRED = re.compile(
+    r"^fusedpool bench --(engine|overheads)|\.(avx2|stretch)$"
+    r"|^bench --op: (sglang|host_lists|close_sessions|fill_slots|count_mismatches)$"
+)
 
 # The quickest run that shows each shape of output. FOLDER is empty, and PROFILE has kernels, copies and syncs.
 QUICK_RUNS = [
     "replay --burst 2x40x4 --model mamba-swa --verify --fit",
     "replay --burst 2x40x4 --model mamba-swa --unified",
-    "bench --op translate --quick",
     "tune --show --device cpu",
     "tune --op held --quick --device cpu",
     "doctor --device cpu",
     "profile summarize PROFILE",
 ]
 SLOW_RUNS = [
-    "bench --overheads --quick",
     "tune --compile-only --target gfx942 --op held",
     "profile run --tool torch --output FOLDER",
 ]

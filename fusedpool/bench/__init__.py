@@ -1,4 +1,5 @@
-"""`fusedpool bench`: each operation beside a baseline that does the same work. Private: only the command imports it.
+"""`fusedpool bench`: fusedpool beside a baseline that does the same work. It is no part of the public API.
 
-`cases` lists the rows, `workloads` and `markers` say what each one does, and `ours`, `stock` and `plain` do it.
+There are two modes. `scheduler` runs SGLang's real scheduler, and `operations` times single pool operations. Both
+repeat, summarise and judge their runs through `harness`, and count GPU work through `counting`.
 """

@@ -92,10 +92,13 @@ def print_lines(*lines: str, style: str | None = None) -> None:
 
 
 def print_columns(rows: Sequence[Sequence[str]], aligns: str) -> None:
-    """For rows too wide for `print_table`, which would fold them. `aligns` has a < or > for each column."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    """Print rows that are too wide for `print_table`, which would fold them.
+
+    `aligns` has a < or > for each column. A row of one cell is a heading, and may run across the columns.
+    """
+    widths = [max(map(len, column)) for column in zip(*(row for row in rows if len(row) > 1), strict=True)]
     for row in rows:
-        cells = (f"{cell:{align}{width}}" for cell, align, width in zip(row, aligns, widths, strict=True))
+        cells = (f"{cell:{align}{width}}" for cell, align, width in zip(row, aligns, widths, strict=False))
         print_lines("  ".join(cells).rstrip())
 
 

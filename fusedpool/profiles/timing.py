@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from time import perf_counter_ns
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -19,6 +19,8 @@ _STALL_CYCLES_PER_US = 6000  # twice the host's time, on a GPU clocked at 3 GHz
 
 
 class Repeated:
+    """A trial: a call that can be made again and again from the same state."""
+
     def __init__(self, calls: Calls) -> None:
         self._calls = calls
         self.result: Any = None
@@ -31,13 +33,10 @@ class Repeated:
 
 @dataclass(frozen=True)
 class Effort:
-    """Turns go on until both are reached."""
+    """How long to measure. Turns go on until both the time and the count are reached."""
 
     seconds: float
     turns: int
-
-
-FULL, QUICK = Effort(seconds=1.0, turns=7), Effort(seconds=0.05, turns=1)
 
 
 @dataclass(frozen=True)
@@ -50,13 +49,17 @@ class Time:
     samples: int
 
 
+class Timing(NamedTuple):
+    host: Time
+    device: Time | None  # on a GPU
+
+
 def summarise(samples: Sequence[float]) -> Time:
     p25, median, p75 = statistics.quantiles(samples, n=4, method="inclusive")
     return Time(median, p25, p75, len(samples))
 
 
-def time_trials(trials: Sequence[Repeated], device: torch.device, effort: Effort) -> list[tuple[Time, Time | None]]:
-    """Each trial's host time, and on a GPU its device time."""
+def time_trials(trials: Sequence[Repeated], device: torch.device, effort: Effort) -> list[Timing]:
     on_gpu = device.type != "cpu"
     host: list[list[float]] = [[] for _ in trials]
     gpu: list[list[float]] = [[] for _ in trials]
@@ -71,7 +74,7 @@ def time_trials(trials: Sequence[Repeated], device: torch.device, effort: Effort
                     gpu[index] += (_device_us(trials[index], statistics.median(times)) for _ in range(CALLS_PER_TURN))
             order.reverse()
             turns += 1
-    return [(summarise(h), summarise(g) if on_gpu else None) for h, g in zip(host, gpu, strict=True)]
+    return [Timing(summarise(h), summarise(g) if on_gpu else None) for h, g in zip(host, gpu, strict=True)]
 
 
 def _host_us(trial: Repeated, on_gpu: bool) -> float:

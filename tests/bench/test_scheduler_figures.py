@@ -13,10 +13,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from fusedpool.bench.harness import Harness, RunFailed, Spread
 from fusedpool.bench.scheduler import clock
 from fusedpool.bench.scheduler.clock import ASIDE, MEMORY, REST, Clock, Turns
-from fusedpool.bench.scheduler.compare import Spread, compare
-from fusedpool.bench.scheduler.job import Job, Load, Run, RunFailed
+from fusedpool.bench.scheduler.compare import compare
+from fusedpool.bench.scheduler.job import Job, Load, Run
 from fusedpool.bench.scheduler.runs import read_runs
 from fusedpool.bench.scheduler.set_ups import trace_traffic
 from fusedpool.replay.trace import Trace
@@ -33,7 +34,7 @@ def run(rest_us, memory_us):
     )
 
 
-def compared(*ours, target=2):
+def compared(*ours):
     runs, jobs = iter(ours), []
 
     def runner(job):
@@ -41,23 +42,14 @@ def compared(*ours, target=2):
         return {"stock": run(100, 40), "ours": next(runs)}
 
     job = Job(server={}, configs={}, requests=[])
-    return compare("", job, runner, repeats=len(ours), counts=False, target=target, on_run=lambda: None), jobs
+    return compare("", job, runner, Harness(len(ours)), counts=False, target=2), jobs
 
 
 def test_the_gain_in_memory_work_does_not_depend_on_the_pace_of_a_run():
     row, jobs = compared(run(100, 10), run(300, 30), run(50, 5))
-    assert row.memory_gain == Spread(4, 4, 4)
+    assert (row.memory_gain, row.verdict) == (Spread(4, 4, 4), "met")
     assert row.step_gain == Spread(140 / 110, 140 / 330, 140 / 55)
     assert [job.first for job in jobs] == ["stock", "ours", "stock"]
-
-
-@pytest.mark.parametrize(
-    ("memory_us", "verdict"),
-    [((10, 20), "met"), ((10, 10, 21), "unclear"), ((19, 30, 30), "unclear"), ((21, 30), "MISSED"), ((1,), "unclear")],
-)
-def test_a_target_is_met_only_if_several_runs_all_meet_it(memory_us, verdict):
-    row, _ = compared(*(run(100, us) for us in memory_us))
-    assert row.verdict == verdict
 
 
 def test_fewer_steps_of_the_same_length_are_a_gain_in_scheduler_time():

@@ -6,23 +6,32 @@ import sys
 
 import pytest
 
-from fusedpool.bench.cases import WINDOW_64
-from fusedpool.bench.counting import count
-from fusedpool.bench.stock import StockUnavailable, load_sglang
-from fusedpool.bench.workloads import decode, evict, free, release, start
+from fusedpool.bench.harness import Harness
+from fusedpool.bench.operations.cases import CASES, WINDOW_64
+from fusedpool.bench.operations.compare import compare
+from fusedpool.bench.operations.rig import why_no_stock
+from fusedpool.bench.operations.workloads import evict, release, start
+from fusedpool.cli import main
 
 
 def test_another_version_of_sglang_is_refused_by_name(monkeypatch):
     monkeypatch.setattr(importlib.metadata, "version", lambda name: "2.0.1")
-    with pytest.raises(StockUnavailable, match=r"SGLang 2\.0\.1 is untested"):
-        load_sglang()
+    assert "SGLang 2.0.1 is untested" in why_no_stock()
 
 
 def test_an_sglang_that_does_not_import_is_refused_with_the_cause(monkeypatch):
     monkeypatch.setattr(importlib.metadata, "version", lambda name: "1.0.1+cpu")
+    monkeypatch.delitem(sys.modules, "fusedpool.bench.operations.stock", raising=False)
     monkeypatch.setitem(sys.modules, "sglang.srt.mem_cache", None)
-    with pytest.raises(StockUnavailable, match="does not import: ModuleNotFoundError"):
-        load_sglang()
+    assert "does not import: ModuleNotFoundError" in why_no_stock()
+
+
+@pytest.mark.sglang
+def test_with_sglang_the_baseline_is_stock_and_targets_are_judged(stock_rig, capsys):
+    assert main(["bench", "--op", "decode", "--quick"]) == 0
+    out, err = capsys.readouterr()
+    assert err == "" and out.startswith("fusedpool beside stock SGLang 1.0.1")
+    assert "Targets met: 0 of 3. Missed: none. Unclear: decode (page 1)" in out  # One run has no spread.
 
 
 @pytest.mark.sglang
@@ -31,7 +40,7 @@ def test_an_sglang_that_does_not_import_is_refused_with_the_cause(monkeypatch):
 )
 def test_stock_frees_one_segment_per_request_inside_a_free_group(workload, method, segments, stock_rig, monkeypatch):
     side = stock_rig.open_baseline(WINDOW_64, stock_rig.device)
-    stock, grouped = side._stock, []
+    stock, grouped = side.stock, []
     real = getattr(stock, method)
 
     def spy(*args, **kwargs):
@@ -45,35 +54,34 @@ def test_stock_frees_one_segment_per_request_inside_a_free_group(workload, metho
 
 @pytest.mark.sglang
 def test_stock_is_charged_for_its_unique_and_masks_but_not_for_reading_host_lengths(stock_rig):
-    def syncs(workload):
-        return count(start(workload, stock_rig.open_baseline(WINDOW_64, stock_rig.device)), stock_rig.device).host_syncs
+    def syncs(operation):
+        (case,) = (case for case in CASES if (case.operation, case.setting) == (operation, WINDOW_64.label))
+        return compare(case, stock_rig, Harness(repeats=1)).baseline.host_syncs
 
-    assert syncs(free) == 3  # a unique on each side, and the mask that drops unmapped slots
-    assert syncs(decode) == 0
+    assert syncs("free") == 3  # a unique on each side, and the mask that drops unmapped slots
+    assert syncs("decode") == 0
 
 
 # SGLang reads its platform and Triton its mode at import, so this needs a process of its own.
 GPU_PATHS = """
 import json, torch
-from fusedpool.bench.ours import OurAllocator
-from fusedpool.bench.allocator import Ranges, Shape
-from fusedpool.bench.stock import StockAllocator, load_sglang, serving_on
-from fusedpool.bench.trial import Counts
+from fusedpool.bench.counting import WorkCounter
+from fusedpool.bench.operations.allocator import Ranges, Shape
+from fusedpool.bench.operations.ours import OurAllocator
+from fusedpool.bench.operations.stock import StockAllocator, serving_on
 
-sglang, cpu, shape = load_sglang(), torch.device("cpu"), Shape(4, windowed=True, num_tokens=256)
-ours, stock = OurAllocator(shape, cpu, "auto"), StockAllocator(sglang, shape, cpu, gpu_paths=True)
-report = []
-with serving_on(sglang, torch.device("cuda")):
+cpu, shape = torch.device("cpu"), Shape(4, windowed=True, num_tokens=256)
+ours, stock = OurAllocator(shape, cpu, "auto"), StockAllocator(shape, cpu, triton=True)
+report, counter = [], WorkCounter(on_cpu=True)
+with serving_on(torch.device("cuda")), counter.watch_triton():
     for verb, ranges in [
         ("extend", Ranges([3, 1], [0, 0], [6, 3])),
         ("extend", Ranges([3, 1], [6, 3], [8, 9])),
         ("decode", Ranges([3, 1], [8, 9], [9, 10])),
     ]:
-        counts = Counts()
-        with stock.watch(counts):
-            slots = getattr(stock, verb)(ranges)()
+        slots = getattr(stock, verb)(ranges)()
         same = torch.equal(slots, getattr(ours, verb)(ranges)()) and torch.equal(stock.table, ours.table)
-        report.append([same, counts.launches])
+        report.append([same, counter.take().total()])
 print(json.dumps(report))
 """
 

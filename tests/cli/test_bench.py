@@ -4,9 +4,13 @@ from contextlib import nullcontext
 
 import pytest
 
-from fusedpool.bench.plain import PlainAllocator
+from fusedpool.bench.harness import Spread
+from fusedpool.bench.operations.compare import Cost, Row
+from fusedpool.bench.operations.plain import PlainAllocator
+from fusedpool.bench.placement import WORK
 from fusedpool.bench.scheduler import runs
-from fusedpool.bench.scheduler.job import WORK, Load, Run, StepCounts
+from fusedpool.bench.scheduler.job import Load, Run, StepCounts
+from fusedpool.cli._bench_operations import print_rows
 from fusedpool.cli._server_flags import server_arguments
 from fusedpool.sglang.startup import status as plugin_status
 
@@ -29,17 +33,49 @@ def test_without_sglang_the_baseline_is_labelled_and_has_no_targets(run, no_sgla
 
 
 def test_json_is_one_object_with_only_the_operations_asked_for(run, no_sglang):
-    status, out, _ = run("bench --op translate --op fill_slots --op translate --quick --json")
+    status, out, _ = run("bench --op translate --op free_window --op translate --quick --json")
     report = json.loads(out)
     assert (status, report["device"], report["backend"], report["sglang"]) == (0, "cpu", "cpu", None)
-    assert [(row["operation"], row["against"]) for row in report["rows"]] == [
-        ("translate", "plain"),
-        ("fill_slots", "loop"),
+    free_window, translate = report["rows"]
+    assert (free_window["operation"], translate["operation"], translate["against"]) == (
+        "free_window",
+        "translate",
+        "plain",
+    )
+    assert (free_window["ours"]["host_syncs"], free_window["baseline"]["host_syncs"]) == (0, 1)
+    assert translate["ours"]["host_us"].keys() == translate["gain"].keys() == {"median", "low", "high"}
+    assert translate["ours"]["device_us"] is None
+
+
+def printed(capsys, *rows, device_us=None):
+    """`rows` have a setting, a gain, a target and a verdict."""
+
+    def row(setting, gain, target, verdict):
+        ours, stock = Cost(Spread.of([10]), device_us, 1, 0), Cost(Spread.of([10 * gain]), device_us, 7, 2)
+        named = {"operation": "free", "work": "some slots", "setting": setting, "against": "sglang"}
+        return Row(**named, ours=ours, baseline=stock, gain=Spread.of([gain]), target=target, verdict=verdict)
+
+    print_rows([row(*each) for each in rows], "legend")
+    return [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
+
+
+def test_losses_and_misses_are_shown_as_plainly_as_wins(capsys):
+    assert printed(capsys, ("won", 20, 15, "met"), ("short", 4.999, 5, "MISSED"), ("lost", 0.5, None, None)) == [
+        "host us gain target launches syncs",
+        "free: some slots",
+        "won 200.0/10.0 20.00x (20.00-20.00) 15x met 7/1 2/0",
+        "short 50.0/10.0 4.99x (4.99-4.99) 5x MISSED 7/1 2/0",
+        "lost 5.0/10.0 0.50x (0.50-0.50) 7/1 2/0",
+        "",
+        "legend",
+        "Targets met: 1 of 2. Missed: free (short). Unclear: none.",
+        "Slower than the baseline: free (lost).",
     ]
-    fill = report["rows"][1]
-    assert (fill["ours"]["launches"], fill["baseline"]["launches"], fill["baseline"]["host_syncs"]) == (1, 64, 0)
-    assert fill["ours"]["host_us"].keys() == {"median", "p25", "p75", "samples"}
-    assert fill["ours"]["device_us"] is None
+
+
+def test_device_times_get_a_column_of_their_own(capsys):
+    header, _, cells, *_ = printed(capsys, ("won", 2, None, None), device_us=Spread.of([3.5]))
+    assert header.endswith("GPU us") and cells.endswith("3.5/3.5")
 
 
 @pytest.mark.parametrize(
@@ -50,9 +86,7 @@ def test_json_is_one_object_with_only_the_operations_asked_for(run, no_sglang):
         ("--device meta", "not on 'meta'"),
         ("--backend cuda", "back end 'cuda' cannot run on cpu"),
         ("--backend fastest", "'fastest' is not one of"),
-        ("--op sglang", "but SGLang is not installed"),
         ("--scheduler", "--scheduler needs SGLang and the plugin: SGLang is not installed"),
-        ("--scheduler --overheads", "give one of them"),
         ("--scheduler --op free", "takes no --op"),
         (
             "--scheduler --set-up swa",

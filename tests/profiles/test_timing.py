@@ -7,9 +7,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from fusedpool.bench.trial import Trial
 from fusedpool.profiles import timing
-from fusedpool.profiles.timing import CALLS_PER_TURN, Effort, Time, summarise, time_trials
+from fusedpool.profiles.timing import CALLS_PER_TURN, Effort, Repeated, Time, summarise, time_trials
 
 CPU = torch.device("cpu")
 
@@ -31,7 +30,7 @@ def trial(clock, name, call_us):
             yield call
             clock.ns += 1_000_000
 
-    return Trial(calls(), snapshot=dict)
+    return Repeated(calls())
 
 
 def test_restoring_the_state_is_not_timed(clock):

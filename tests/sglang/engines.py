@@ -7,6 +7,8 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+from fusedpool.bench.patching import around
+
 SERVER = {
     "device": "cpu",
     "dtype": "float32",
@@ -25,12 +27,6 @@ SERVER = {
 
 def model_path(name):
     return str(Path(sys.prefix, "models", name))
-
-
-def around(owner, name, wrapper):
-    """Have `wrapper(original, ...)` run in place of a method."""
-    original = getattr(owner, name)
-    setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
 
 
 @contextmanager

@@ -3,18 +3,14 @@
 from types import SimpleNamespace
 
 import torch
-from sglang.srt.mem_cache.allocator.paged import PagedTokenToKVPoolAllocator
-from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
-from sglang.srt.mem_cache.allocator.token import TokenToKVPoolAllocator
 from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
-from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 
-from fusedpool.bench.counting import OperatorCounter, watch_pools
-from fusedpool.bench.sglang_objects import NO_BEAMS, add_states, make_cache, make_decode_batch, make_request
-from fusedpool.bench.trial import Counts
+from fusedpool.bench.operations.stock import make_allocator
 from fusedpool.sglang.features.fused_step.decode import Decoder
 from fusedpool.sglang.features.pools.takeover import Takeover
 from fusedpool.sglang.startup.rank import queues_of
+from tests.rig.costs import Counts, OperatorCounter, watch_pools
+from tests.sglang.objects import NO_BEAMS, add_states, make_cache, make_decode_batch, make_request
 
 
 class Parts:
@@ -32,15 +28,8 @@ class Parts:
         need_sort=False,
         **options,
     ):
-        common = {"dtype": torch.float16, "device": "cpu", "need_sort": need_sort}
-        size = full_pages * page_size
-        if window_pages:
-            kvcache = object.__new__(SWAKVPool)  # with no K or V
-            allocator = SWATokenToKVPoolAllocator(size, window_pages * page_size, page_size, kvcache=kvcache, **common)
-        elif page_size == 1:
-            allocator = TokenToKVPoolAllocator(size, kvcache=None, **common)
-        else:
-            allocator = PagedTokenToKVPoolAllocator(size, page_size, kvcache=None, **common)
+        window_tokens = (window_pages or 0) * page_size
+        allocator = make_allocator(page_size, full_pages * page_size, window_tokens, "cpu", need_sort=need_sort)
         self.windowed, self.page_size, self.allocator = bool(window_pages), page_size, allocator
         self.sides = [allocator.full_attn_allocator, allocator.swa_attn_allocator] if window_pages else [allocator]
         for side in self.sides:

@@ -4,6 +4,10 @@ import ctypes
 
 import torch
 
+from fusedpool.bench.scheduler.stand_ins import assign_req_to_token_pool
+
+assign_req_to_token_pool_cpu = assign_req_to_token_pool  # the same arguments as the Triton kernel
+
 
 def copy_all_layer_kv_cache_cpu(addresses, row_bytes, targets, sources):
     for address, size in zip(addresses.tolist(), row_bytes.tolist(), strict=True):
@@ -12,22 +16,10 @@ def copy_all_layer_kv_cache_cpu(addresses, row_bytes, targets, sources):
             ctypes.memmove(address + target * size, row, size)
 
 
-def _spans(rows, table, starts, ends, slots):
-    """Each row's range of the table, beside its part of `slots`."""
-    offset = 0
-    for row, start, end in zip(rows.tolist(), starts.tolist(), ends.tolist(), strict=True):
-        yield table[row, start:end], slots[offset : offset + end - start]
-        offset += end - start
-
-
-def assign_req_to_token_pool_cpu(rows, table, starts, ends, slots, width):
-    for cells, part in _spans(rows, table, starts, ends, slots):
-        cells.copy_(part)
-
-
 def assign_extend_cache_locs_cpu(rows, table, starts, ends, slots, width):
-    for cells, part in _spans(rows, table, starts, ends, slots):
-        part.copy_(cells)
+    spans = zip(rows.tolist(), starts.tolist(), ends.tolist(), strict=True)
+    found = torch.cat([table[row, start:end] for row, start, end in spans])
+    slots[: len(found)] = found
 
 
 def fill_bonus_tokens_cpu(accepted, lengths, out, stride):
@@ -163,8 +155,6 @@ def install_for(server):
             pool.transfer_kv_all_layer_direct_lf_pf = transfer_kv_all_layer_direct_lf_pf
             pool.transfer_kv_per_layer_direct_pf_lf = transfer_kv_per_layer_direct_pf_lf
     if server.get("hicache_storage_backend"):
-        import torch
-
         mha.MHATokenToKVPoolHost.get_dummy_flat_data_page = lambda pool: torch.zeros(  # Its own is pinned.
             2 * pool.layer_num * pool.page_size * pool.head_num * pool.head_dim, dtype=pool.dtype
         )

@@ -17,10 +17,10 @@ from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.runtime_context import get_context
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
-from fusedpool.bench.sglang_objects import make_decode_batch, make_request
 from fusedpool.sglang.allocators.storage import WINDOW
 from fusedpool.sglang.features.fused_step.decode import Decoder, DraftDecoder
 from fusedpool.sglang.features.fused_step.eviction import Evictor
+from tests.sglang.objects import make_decode_batch, make_request
 from tests.sglang.parts import Parts
 
 pytestmark = [pytest.mark.sglang, pytest.mark.usefixtures("server")]

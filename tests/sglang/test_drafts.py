@@ -11,12 +11,11 @@ from sglang.srt.speculative.draft_worker_common import make_draft_input_v2
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from sglang.srt.speculative.uno_info import UnoDraftInput
 
-from fusedpool.bench.counting import OperatorCounter, watch_pools
-from fusedpool.bench.trial import Counts
 from fusedpool.sglang.allocators.storage import WINDOW
 from fusedpool.sglang.features.fused_step.decode import DraftDecoder
 from fusedpool.sglang.features.fused_step.eviction import Evictor, unlock_prompts
 from fusedpool.sglang.startup.coverage import uncovered_pools
+from tests.rig.costs import Counts, OperatorCounter, watch_pools
 from tests.sglang import test_finish
 from tests.sglang.parts import Parts
 from tests.sglang.test_decode import DRAFTS, Server, come_and_go, fields_of

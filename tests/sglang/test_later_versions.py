@@ -9,7 +9,6 @@ import sys
 
 import pytest
 
-from fusedpool.bench.stock import StockUnavailable, load_sglang
 from fusedpool.sglang import plugin
 from fusedpool.sglang.features.disaggregation import hooks as disaggregation
 from fusedpool.sglang.features.state_slots import cap
@@ -80,7 +79,6 @@ def test_a_nightly_build_with_other_changes_is_served(nightly):
     script = "import sys; from fusedpool.sglang import status; print(status.describe(), 'sglang' in sys.modules)"
     said = subprocess.run([sys.executable, "-c", script], env=nightly.env, capture_output=True, text=True).stdout
     assert said.startswith(f"SGLang {NIGHTLY}, the same as 1.0.1 where") and said.endswith("and on False\n")
-    assert load_sglang().version == NIGHTLY
     run = serve("swa", "turns", count=2, new=8, env={**nightly.env, "FUSEDPOOL_STRICT": "1"})
     assert "The cache is empty." in run.log
 
@@ -94,8 +92,5 @@ def test_a_nightly_build_that_changed_what_is_relied_on_gets_stock_and_is_told_w
         "srt/managers/schedule_batch.py:ScheduleBatch.maybe_evict_swa, "
         "srt/mem_cache/allocator/token.py:TokenToKVPoolAllocator, srt/mem_cache/common.py:free_kv_row_segments"
     )
-    with pytest.raises(StockUnavailable) as refusal:
-        load_sglang()
-    assert str(refusal.value) == reason
     run = serve("swa", "turns", count=2, new=8, env=nightly.env, active=False)
     assert run.lines == [f"fusedpool inactive: {reason}"]

@@ -10,8 +10,8 @@ from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 from sglang.srt.runtime_context import get_context
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
-from fusedpool.bench.sglang_objects import make_decode_batch, make_request
 from fusedpool.sglang.startup.rank import queues_of
+from tests.sglang.objects import make_decode_batch, make_request
 from tests.sglang.parts import Parts
 
 pytestmark = [pytest.mark.sglang, pytest.mark.usefixtures("server")]

@@ -18,10 +18,10 @@ from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from sglang.srt.runtime_context import get_context
 from sglang.srt.sampling.sampling_params import SamplingParams
 
-from fusedpool.bench.sglang_objects import make_decode_batch
 from fusedpool.sglang.allocators.storage import WINDOW
 from fusedpool.sglang.features.pools.takeover import Takeover
 from fusedpool.sglang.startup import coverage
+from tests.sglang.objects import make_decode_batch
 from tests.sglang.parts import Parts, sizes
 
 pytestmark = [pytest.mark.sglang, pytest.mark.usefixtures("server")]

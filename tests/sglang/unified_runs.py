@@ -171,9 +171,8 @@ def _count_launches():
     from torch.utils._python_dispatch import _disable_current_modes
     from triton.runtime.jit import KernelInterface
 
-    from fusedpool.bench.counting import OperatorCounter
-    from fusedpool.bench.trial import Counts
     from fusedpool.runtime.launcher import Launcher
+    from tests.rig.costs import Counts, OperatorCounter
 
     most, step, events = {}, defaultdict(Counts), []
 

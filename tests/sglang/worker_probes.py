@@ -56,10 +56,9 @@ def _count_costs(role):
     from sglang.srt.disaggregation.base.conn import KVPoll
     from sglang.srt.managers.scheduler import Scheduler
 
-    from fusedpool.bench.counting import OperatorCounter, watch_pools
-    from fusedpool.bench.trial import Counts
     from fusedpool.pools.order import Order
     from fusedpool.sglang.startup.rank import queues_of
+    from tests.rig.costs import Counts, OperatorCounter, watch_pools
 
     def watch(queues, event, target):
         def counted(method, owner, *args, **kwargs):

@@ -1,27 +1,13 @@
 """Runs a set-up several times on each side, and turns the runs into figures with their spread."""
 
 import statistics
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fusedpool.bench.scheduler.job import SIDES, Job, Run, StepCounts
+from fusedpool.bench.harness import SIDES, Harness, Spread
+from fusedpool.bench.scheduler.job import Job, Run, StepCounts
 from fusedpool.bench.scheduler.runs import Runner
-from fusedpool.bench.spread import UNCLEAR, judge
-
-
-@dataclass(frozen=True)
-class Spread:
-    """Over the timed runs."""
-
-    median: float
-    low: float
-    high: float
-
-    @classmethod
-    def of(cls, values: Iterable[float]) -> "Spread":
-        ordered = sorted(values)
-        return cls(statistics.median(ordered), ordered[0], ordered[-1])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,20 +45,14 @@ class Comparison:
     verdict: str | None
 
 
-def compare(
-    name: str, job: Job, runner: Runner, *, repeats: int, counts: bool, target: float | None, on_run: Callable[[], None]
-) -> Comparison:
-    jobs = [replace(job, first=SIDES[repeat % 2]) for repeat in range(repeats)]
-    pairs = []
-    for each in jobs + [replace(job, counting=True)] * counts:
-        pairs.append(runner(each))
-        on_run()
-    timed = pairs[:repeats]
-    stock, ours = (_side([pair[side] for pair in timed], pairs[-1][side].counts) for side in SIDES)
+def compare(name: str, job: Job, runner: Runner, harness: Harness, *, counts: bool, target: float | None) -> Comparison:
+    timed = harness.repeat(lambda first: runner(replace(job, first=first)))
+    counted = timed[-1]  # A timed run's counts are empty.
+    if counts:
+        counted = runner(replace(job, counting=True))
+        harness.on_run()
+    stock, ours = (_side([pair[side] for pair in timed], counted[side].counts) for side in SIDES)
     memory_gain = Spread.of(_memory_share(pair["stock"]) / _memory_share(pair["ours"]) for pair in timed)
-    verdict = None
-    if target is not None:  # One run has no spread to judge by.
-        verdict = judge(memory_gain.low, memory_gain.high, target) if repeats > 1 else UNCLEAR
     return Comparison(
         name=name,
         server=job.server,
@@ -84,7 +64,7 @@ def compare(
         run_gain=Spread.of(pair["stock"].step_ns / pair["ours"].step_ns for pair in timed),
         memory_gain=memory_gain,
         target=target,
-        verdict=verdict,
+        verdict=harness.judge(memory_gain, target),
     )
 
 

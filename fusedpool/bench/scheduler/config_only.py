@@ -18,8 +18,8 @@ from sglang.srt.speculative.eagle_worker_v2 import EagleDraftWorker
 from sglang.srt.utils import device as devices
 from transformers import AutoConfig, PretrainedConfig
 
-from fusedpool.bench.scheduler.placement import place_on_device
-from fusedpool.bench.scheduler.stubs import around
+from fusedpool.bench.patching import around
+from fusedpool.bench.placement import place_on_device
 
 _LARGE_BYTES = 1 << 22
 _MAP_NORESERVE = 0x4000  # Linux's, which Python names only from 3.13

@@ -19,9 +19,9 @@ from sglang.srt.runtime_context import override_platform
 from sglang.srt.server_args import ServerArgs
 from sglang.srt.speculative.draft_utils import DraftBackendFactory
 
+from fusedpool.bench.patching import around
 from fusedpool.bench.scheduler import config_only
 from fusedpool.bench.scheduler.set_ups import state_slots_for
-from fusedpool.bench.scheduler.stubs import around
 
 _H100 = {"is_cuda": True, "is_sm90": True, "is_hopper_with_cuda_12_3": True, "device_sm": 90}
 _H100_CAPABILITY, _H100_MIB = (9, 0), 81559

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from fusedpool.bench.scheduler.job import RunFailed
+from fusedpool.bench.harness import RunFailed
 
 _SCHEDULER_FAILED = "Scheduler hit an exception"  # Its client then fails too, with nothing to add.
 # A traceback's last frame, and the first line of its exception.

@@ -8,15 +8,15 @@ its caches, as that of SGLang's own torch operators does.
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 from triton.runtime.jit import KernelInterface
 
+from fusedpool.bench import fake_cuda
+from fusedpool.bench.placement import LAUNCH, UPLOAD
 from fusedpool.bench.scheduler.clock import ASIDE, Clock
-from fusedpool.bench.scheduler.job import LAUNCH, UPLOAD
 from fusedpool.bench.scheduler.stand_ins import stand_in_for
 from fusedpool.kernels.ops import OPERATIONS, STATELESS
 from fusedpool.pools import base
@@ -132,7 +132,6 @@ def _charge_orderings(driver: Driver) -> None:
         for name in names:
             setattr(owner, name, order)
     stream.record_event = record_event  # type: ignore[method-assign,assignment]
-    stream.cuda_stream = property(id)  # type: ignore[attr-defined]
 
 
 def _give_pools_a_gpu(driver: Driver) -> None:
@@ -159,14 +158,5 @@ def _give_pools_a_gpu(driver: Driver) -> None:
 
         return Launcher(variant, gpu, {name: default_buckets("triton", name) for name in operations}, load)
 
-    runtime = SimpleNamespace(
-        current_stream=torch.cpu.current_stream, current_device=lambda: None, is_current_stream_capturing=bool
-    )
-    for owner, name, stand_in in (
-        (torch._C, "_cuda_getCurrentRawStream", lambda index: id(torch.cpu._current_stream)),
-        (devices, "cuda", runtime),
-        (devices, "_pinned", lambda count, dtype=torch.uint8: torch.empty(count, dtype=dtype, device="cpu")),
-        (base, "open_device", open_device),
-        (base, "open_backend", open_backend),
-    ):
-        setattr(owner, name, stand_in)
+    vars(base).update(open_device=open_device, open_backend=open_backend)
+    fake_cuda.install(setattr)

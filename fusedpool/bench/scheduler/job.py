@@ -1,14 +1,16 @@
 """What the worker is asked to run, and what comes back."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from fusedpool.admission.outlook import TOKENS_PER_PASS
+from fusedpool.bench.counting import total
+from fusedpool.bench.harness import SIDES
+from fusedpool.bench.placement import WORK
 from fusedpool.bench.scheduler.set_ups import Request
 
-SIDES = ("stock", "ours")
-LAUNCH, UPLOAD, DOWNLOAD, SYNC = WORK = "launches", "uploads", "downloads", "syncs"
 # A step is of the first kind that fits it.
 KINDS = (
     "prefill",
@@ -20,10 +22,6 @@ KINDS = (
 )
 
 
-class RunFailed(Exception):
-    """Why there is nothing to compare."""
-
-
 @dataclass(frozen=True, kw_only=True)
 class Job:
     """One run of each side."""
@@ -31,8 +29,8 @@ class Job:
     server: Mapping[str, Any]
     configs: Mapping[str, Mapping[str, Any]]  # models to write, by the server argument that takes the path
     requests: Sequence[Request]
-    counting: bool = False  # or else it is timed
-    first: str = SIDES[0]
+    counting: bool = False  # whether the run counts GPU work; if not, it is timed
+    first: str = SIDES[0]  # the side that takes the first turn
 
 
 @dataclass
@@ -40,9 +38,21 @@ class StepCounts:
     """The GPU work of all steps of one kind."""
 
     steps: int = 0
-    totals: dict[str, int] = field(default_factory=dict)  # by `WORK`
-    most: dict[str, int] = field(default_factory=dict)  # in one step
-    sources: dict[str, int] = field(default_factory=dict)  # the totals again, by the line that caused them
+    totals: dict[str, int] = field(default_factory=lambda: dict.fromkeys(WORK, 0))
+    most: dict[str, int] = field(default_factory=lambda: dict.fromkeys(WORK, 0))  # in one step
+    sources: dict[str, int] = field(default_factory=dict)  # the totals again, by the kernel or line that caused them
+
+    def add_step(self, counts: Counter[tuple[str, str]]) -> None:
+        self.steps += 1
+        for work in WORK:
+            self.totals[work] += total(counts, work)
+            self.most[work] = max(self.most[work], total(counts, work))
+        for (work, source), count in counts.items():
+            key = f"{work}: {source}"
+            self.sources[key] = self.sources.get(key, 0) + count
+
+    def mean(self, work: str) -> float:
+        return self.totals[work] / self.steps if self.steps else 0
 
 
 @dataclass(kw_only=True)

@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from fusedpool.bench.harness import SIDES
 from fusedpool.bench.scheduler.failures import cause_in, failure
-from fusedpool.bench.scheduler.job import SIDES, Job, Run
+from fusedpool.bench.scheduler.job import Job, Run
 from fusedpool.sglang.startup.status import BACKEND
 
 Runner = Callable[[Job], dict[str, Run]]  # by side

@@ -14,12 +14,14 @@ from sglang.srt.managers.schedule_batch import ScheduleBatch
 from sglang.srt.managers.scheduler import Scheduler, run_scheduler_process
 from sglang.srt.managers.scheduler_components.request_retirer import RequestRetirer
 
+from fusedpool.bench.harness import SIDES, RunFailed
+from fusedpool.bench.patching import around
 from fusedpool.bench.scheduler import cpu_server, gpu_host
 from fusedpool.bench.scheduler.clock import ASIDE, MEMORY, REST, Clock, Turns
 from fusedpool.bench.scheduler.gpu_work import StepCounter
-from fusedpool.bench.scheduler.job import SIDES, Job, Run, RunFailed
+from fusedpool.bench.scheduler.job import Job, Run
 from fusedpool.bench.scheduler.set_ups import STOP, request_id
-from fusedpool.bench.scheduler.stubs import Stage, around
+from fusedpool.bench.scheduler.stubs import Stage
 from fusedpool.sglang.startup.rank import queues_of
 
 _STEPS_PER_TURN = 32
@@ -112,7 +114,7 @@ class _Probe:
         self._pools: dict[str, Any] = {}
         self._stage = Stage(num_requests, clock, self._start)
         self._counter = StepCounter(clock, on_cpu=on_cpu) if counting else None
-        self._driver = gpu_host.Driver(clock, self._counter.note_kernel if self._counter else lambda name: None)
+        self._driver = gpu_host.Driver(clock, self._counter.work.note_kernel if self._counter else lambda name: None)
         if on_cpu:
             gpu_host.pose_as_gpu(self._driver)
         if on_cpu and not counting:

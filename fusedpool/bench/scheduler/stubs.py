@@ -15,15 +15,10 @@ from sglang.srt.runtime_context import get_parallel
 from sglang.srt.speculative.eagle_info import EagleDraftInput
 from sglang.srt.speculative.eagle_worker_v2 import EAGLEWorkerV2
 
+from fusedpool.bench.patching import around
 from fusedpool.bench.scheduler.clock import ASIDE, Clock
 from fusedpool.bench.scheduler.job import Load
 from fusedpool.bench.scheduler.set_ups import STOP, TOKEN
-
-
-def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Have `wrapper(original, ...)` run in place of a method."""
-    original = getattr(owner, name)
-    setattr(owner, name, lambda *args, **kwargs: wrapper(original, *args, **kwargs))
 
 
 class Stage:

@@ -20,8 +20,9 @@ from functools import partial
 from pathlib import Path
 from typing import IO
 
+from fusedpool.bench.harness import SIDES
 from fusedpool.bench.scheduler import no_kernels
-from fusedpool.bench.scheduler.job import SIDES, Job
+from fusedpool.bench.scheduler.job import Job
 from fusedpool.sglang.startup.status import DISABLE, STRICT
 
 

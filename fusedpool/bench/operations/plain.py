@@ -1,15 +1,15 @@
 """The baseline where SGLang is absent: a free list in a tensor, in plain PyTorch. It is not SGLang's code."""
 
 from functools import partial
-from types import SimpleNamespace
 
 import torch
 
-from fusedpool.bench.allocator import Allocator, Column, Ranges, Shape
+from fusedpool.bench.operations.allocator import Allocator, Column, Ranges, Shape
+from fusedpool.kernels.layout import cdiv
 from fusedpool.profiles.timing import Call
 
 
-class _FreeList:
+class FreeList:
     def __init__(self, num_pages: int, device: torch.device) -> None:
         self.page_ids = torch.arange(1, num_pages + 1, device=device)
 
@@ -28,7 +28,7 @@ class PlainAllocator(Allocator):
         super().__init__(shape, device)
         self._size = shape.page_size
         self._offsets = torch.arange(self._size, device=device)
-        self._lists = [_FreeList(shape.num_pages, device) for _ in range(1 + shape.windowed)]
+        self._lists = [FreeList(shape.num_pages, device) for _ in range(2 if shape.windowed else 1)]
         self._full, self._window = self._lists[0], self._lists[-1]
         mapped_pages = shape.num_pages + 1 if shape.windowed else 0
         self._mapping = torch.zeros(mapped_pages, self._size, dtype=torch.int64, device=device)
@@ -36,15 +36,11 @@ class PlainAllocator(Allocator):
     def available(self) -> list[int]:
         return [len(free_list.page_ids) * self._size for free_list in self._lists]
 
-    def state_allocator(self, num_slots: int) -> SimpleNamespace:
-        slots = _FreeList(num_slots, self.device)
-        return SimpleNamespace(alloc=slots.take, free=slots.give, available_size=lambda: len(slots.page_ids))
-
     def restore_window(self, slots: torch.Tensor) -> None:
-        self._map(self._heads(slots))
+        self._map(slots[:: self._size] // self._size)
 
     def alloc(self, num_tokens: int) -> Call:
-        return lambda: self._slots(self._take(self._pages_for(num_tokens))).flatten()[:num_tokens]
+        return lambda: self._slots(self._take(cdiv(num_tokens, self._size))).flatten()[:num_tokens]
 
     def extend(self, ranges: Ranges) -> Call:
         rows, old, new = (self.column(values) for values in ranges)
@@ -91,18 +87,12 @@ class PlainAllocator(Allocator):
             page_starts = positions - offsets
             fresh = self._full.page_ids[(offsets == 0).cumsum(0) - 1] * size
             slots = torch.where(page_starts < old_lens, self.table[rows, page_starts], fresh) + offsets
-            self._take(int((-old.host // size - -new.host // size).sum()))
+            self._take(int((cdiv(new.host, size) - cdiv(old.host, size)).sum()))
         self.table[rows, positions] = slots.int()
         return slots
 
-    def _pages_for(self, num_tokens: int) -> int:
-        return -(-num_tokens // self._size)
-
     def _slots(self, page_ids: torch.Tensor) -> torch.Tensor:
         return page_ids[:, None] if self._size == 1 else page_ids[:, None] * self._size + self._offsets
-
-    def _heads(self, slots: torch.Tensor) -> torch.Tensor:
-        return slots[:: self._size] // self._size
 
     def _pages_of(self, ranges: Ranges) -> torch.Tensor:
         heads = [self.table[row, start : end : self._size] for row, start, end in zip(*ranges, strict=True)]

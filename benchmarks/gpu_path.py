@@ -1,19 +1,19 @@
 """The Python cost of the GPU path, on a CPU, with the launch, the copy and the CUDA runtime stubbed out."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+import statistics
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from time import perf_counter_ns
-from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
 import torch
 
-from fusedpool.bench.spread import judge_ratio, relative_spread
+from fusedpool.bench import fake_cuda
+from fusedpool.bench.harness import Harness, Spread
 from fusedpool.pools.state import StatePool
 from fusedpool.pools.window import WindowPool
-from fusedpool.profiles.timing import Time, summarise
 from fusedpool.runtime import device as devices
 from fusedpool.runtime.launcher import Launcher
 from fusedpool.tuning.settings import default_buckets
@@ -27,24 +27,8 @@ _FINISHED = 8
 @dataclass(frozen=True, kw_only=True)
 class PythonCost:
     operation: str
-    host_us: float
-    spread: float
-    verdict: str
-
-
-@contextmanager
-def _stubbed_runtime() -> Iterator[None]:
-    stream = SimpleNamespace(cuda_stream=0)
-    with ExitStack() as stack:
-        for owner, name, stub in [
-            (torch._C, "_cuda_getCurrentRawStream", lambda index: 0),
-            (torch.cuda, "current_stream", lambda index: stream),
-            (torch.cuda, "current_device", lambda: None),
-            (torch.cuda, "is_current_stream_capturing", lambda: False),
-            (devices, "_pinned", lambda count, dtype=torch.uint8: torch.empty(count, dtype=dtype)),
-        ]:
-            stack.enter_context(patch.object(owner, name, stub, create=True))
-        yield
+    host_us: Spread
+    verdict: str | None
 
 
 def _no_launches(device: devices.Device, operations: Iterable[str]) -> Launcher:
@@ -78,21 +62,26 @@ def _round(pool: WindowPool, states: StatePool) -> list[tuple[str, Callable[[], 
     ]
 
 
-def measure_python_costs(rounds: int) -> list[PythonCost]:
-    with _stubbed_runtime():
-        on = [devices.GpuDevice(torch.device("cpu")) for _ in range(2)]
-        pool = WindowPool(4 * BATCH, 4 * BATCH, _PAGE, device=on[0], backend=_no_launches)
-        calls = _round(pool, StatePool(3 * BATCH, BATCH, policy="lazy", device=on[1], backend=_no_launches))
-        samples: dict[str, list[int]] = {operation: [] for operation, _ in calls}
-        for _ in range(rounds):
-            for operation, call in calls:
-                began = perf_counter_ns()
-                call()
-                samples[operation].append(perf_counter_ns() - began)
-    return [_cost(name, summarise([time / 1e3 for time in times])) for name, times in samples.items() if name]
+def measure(rounds: int, harness: Harness) -> list[PythonCost]:
+    with ExitStack() as stack:
+        fake_cuda.install(lambda *replacement: stack.enter_context(patch.object(*replacement, create=True)))
+        pages_gpu, states_gpu = (devices.GpuDevice(torch.device("cpu")) for _ in range(2))
+        pool = WindowPool(4 * BATCH, 4 * BATCH, _PAGE, device=pages_gpu, backend=_no_launches)
+        calls = _round(pool, StatePool(3 * BATCH, BATCH, policy="lazy", device=states_gpu, backend=_no_launches))
+        runs = harness.repeat(lambda first: _median_us(calls, rounds))
+    costs = []
+    for operation in filter(None, runs[0]):
+        times = [run[operation] for run in runs]
+        verdict = harness.judge(Spread.of(TARGET_US / time for time in times), 1)
+        costs.append(PythonCost(operation=operation, host_us=Spread.of(times), verdict=verdict))
+    return costs
 
 
-def _cost(operation: str, time: Time) -> PythonCost:
-    verdict = judge_ratio(Time(TARGET_US, TARGET_US, TARGET_US, 1), time, 1)
-    spread = relative_spread(time)
-    return PythonCost(operation=operation, host_us=time.median, spread=spread, verdict=verdict)
+def _median_us(calls: list[tuple[str, Callable[[], object]]], rounds: int) -> dict[str, float]:
+    samples: dict[str, list[int]] = {operation: [] for operation, _ in calls}
+    for _ in range(rounds):
+        for operation, call in calls:
+            began = perf_counter_ns()
+            call()
+            samples[operation].append(perf_counter_ns() - began)
+    return {operation: statistics.median(times) / 1e3 for operation, times in samples.items()}

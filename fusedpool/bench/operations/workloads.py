@@ -7,8 +7,8 @@ from collections.abc import Callable
 
 import torch
 
-from fusedpool.bench.allocator import LIVE_REQUESTS, LIVE_TOKENS, Allocator, Ranges
-from fusedpool.bench.trial import Trial
+from fusedpool.bench.operations.allocator import LIVE_REQUESTS, LIVE_TOKENS, Allocator, Ranges
+from fusedpool.bench.operations.compare import Trial
 from fusedpool.profiles.timing import Calls
 
 Workload = Callable[[Allocator], Calls]
@@ -22,13 +22,7 @@ EVICT_TOKENS = 128
 def start(workload: Workload, allocator: Allocator) -> Trial:
     """Prefill the live requests, and give the trial that runs `workload` among them."""
     allocator.extend(_ranges(LIVE_REQUESTS, 0, LIVE_TOKENS))()
-    return Trial(
-        workload(allocator),
-        snapshot=allocator.snapshot,
-        watch=allocator.watch,
-        host_tensors=lambda: allocator.host_tensors,
-        bytes_per_page=allocator.bytes_per_page(),
-    )
+    return Trial(workload(allocator), allocator.snapshot, allocator.pools)
 
 
 def alloc(allocator: Allocator) -> Calls:
@@ -54,8 +48,8 @@ def decode(allocator: Allocator) -> Calls:
         allocator.settle()
 
 
-def release(allocator: Allocator, num_rows: int = BATCH_REQUESTS) -> Calls:
-    ranges = _ranges(num_rows, 0, LIVE_TOKENS)
+def release(allocator: Allocator) -> Calls:
+    ranges = _ranges(BATCH_REQUESTS, 0, LIVE_TOKENS)
     call, undo = allocator.release(ranges), allocator.extend(ranges)
     while True:
         yield call

@@ -1,12 +1,14 @@
 """The marker functions, beside the loops over buffers that one would write in PyTorch."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
+from types import SimpleNamespace
+from typing import Any
 
 import torch
 
-from fusedpool.bench.trial import Counts, Snapshot, Trial
+from fusedpool.bench.operations.allocator import Snapshot
+from fusedpool.bench.operations.compare import Case, Rig, Trial
 from fusedpool.profiles.timing import Call, Calls
 from fusedpool.runtime import markers
 from fusedpool.runtime.backends import open_backend
@@ -38,36 +40,37 @@ class _Buffers:
         return {"buffers": self._block.clone()}
 
 
-def fill_slots(device: torch.device, backend: str) -> tuple[Trial, Trial]:
+def fill_slots(rig: Rig) -> tuple[Trial, Trial]:
     def loop(held: _Buffers) -> None:
         for buffer in held.buffers:
             buffer.index_put_((held.slots,), held.marker)
 
-    return _ours(markers.fill_slots, device, backend), _looped(loop, device)
+    return _ours(markers.fill_slots, rig), _looped(loop, rig.device)
 
 
-def count_mismatches(device: torch.device, backend: str) -> tuple[Trial, Trial]:
+def count_mismatches(rig: Rig) -> tuple[Trial, Trial]:
     def loop(held: _Buffers) -> torch.Tensor:
         return torch.stack([(buffer[held.slots] != held.marker).sum() for buffer in held.buffers]).sum()
 
-    return _ours(markers.count_mismatches, device, backend), _looped(loop, device)
+    return _ours(markers.count_mismatches, rig), _looped(loop, rig.device)
 
 
 def _looped(loop: Callable[[_Buffers], object], device: torch.device) -> Trial:
     held = _Buffers(device)
-    return Trial(held.calls(partial(loop, held)), snapshot=held.snapshot)
+    return Trial(held.calls(partial(loop, held)), held.snapshot)
 
 
-def _ours(function: Callable[..., object], device: torch.device, backend: str) -> Trial:
-    held = _Buffers(device)
-    # No pool keeps stats for these functions, so they run on a back end whose launches can be read.
-    opened = open_backend(backend, open_device(device), (function.__name__,))
+def _ours(function: Callable[..., object], rig: Rig) -> Trial:
+    held = _Buffers(rig.device)
+    # These functions have no pool, so their launches are read from the launcher.
+    launcher = open_backend(rig.backend, open_device(rig.device), (function.__name__,))
+    as_pool: Any = SimpleNamespace(stats=lambda: SimpleNamespace(launches=launcher.launches, host_syncs=0))
+    call = partial(function, held.buffers, held.slots, MARKER, backend=lambda *_: launcher)
+    return Trial(held.calls(call), held.snapshot, [as_pool])
 
-    @contextmanager
-    def watch(counts: Counts) -> Iterator[None]:
-        before = opened.launches
-        yield
-        counts.launches += opened.launches - before
 
-    call = partial(function, held.buffers, held.slots, MARKER, backend=lambda *_: opened)
-    return Trial(held.calls(call), snapshot=held.snapshot, watch=watch)
+_SETTING = f"{NUM_BUFFERS} buffers"
+CASES = [
+    Case("fill_slots", f"{NUM_SLOTS} slots, beside a loop of index_put_", _SETTING, fill_slots, target=5),
+    Case("count_mismatches", f"{NUM_SLOTS} slots, beside a loop of indexed compares", _SETTING, count_mismatches),
+]

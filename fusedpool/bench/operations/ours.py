@@ -1,13 +1,10 @@
 """fusedpool, through its public calls."""
 
-from contextlib import AbstractContextManager
 from functools import partial
 
 import torch
 
-from fusedpool.bench.allocator import Allocator, Ranges, Shape
-from fusedpool.bench.counting import watch_pools
-from fusedpool.bench.trial import Counts
+from fusedpool.bench.operations.allocator import Allocator, Ranges, Shape
 from fusedpool.pools.pages import PagePool
 from fusedpool.pools.window import WindowPool
 from fusedpool.profiles.timing import Call
@@ -21,24 +18,12 @@ class OurAllocator(Allocator):
             if shape.windowed
             else PagePool(shape.num_pages, shape.page_size, device=device, backend=backend)
         )
+        self.pools = [self.pool]
 
     @property
     def _window_pool(self) -> WindowPool:
         assert isinstance(self.pool, WindowPool)
         return self.pool
-
-    def watch(self, counts: Counts) -> AbstractContextManager[None]:
-        return watch_pools(counts, [self.pool])
-
-    def audit(self) -> None:
-        self.pool.audit()
-
-    def bytes_per_page(self) -> float:
-        stats = self.pool.stats()
-        return stats.bookkeeping_bytes / sum(ring.capacity for ring in stats.rings)
-
-    def settle(self) -> None:
-        self.pool.settle()
 
     def available(self) -> list[int]:
         return [ring.available * self.shape.page_size for ring in self.pool.stats().rings]
@@ -57,13 +42,13 @@ class OurAllocator(Allocator):
     def decode(self, ranges: Ranges) -> Call:
         rows, lens = self.column(ranges.rows), self.column(ranges.ends)
         call = partial(self.pool.decode, self.table, rows.host, lens.host)
+        if self.device.type == "cpu":
+            return call
         # A scheduler has these on its GPU already, and the baseline is given them too.
-        return (
-            call if self.device.type == "cpu" else partial(call, rows_device=rows.device, new_lens_device=lens.device)
-        )
+        return partial(call, rows_device=rows.device, new_lens_device=lens.device)
 
     def release(self, ranges: Ranges) -> Call:
-        if isinstance(self.pool, WindowPool):  # The baseline counts peers at once, so we must too.
+        if isinstance(self.pool, WindowPool):  # The baseline counts window pages at once, so we must too.
             return partial(self.pool.release, self.table, *ranges, evicted=[0] * len(ranges.rows))
         return partial(self.pool.release, self.table, *ranges)
 

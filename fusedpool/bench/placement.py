@@ -1,24 +1,26 @@
-"""Follows which tensors a GPU server would keep on its device, in a server that runs on a CPU, and reports GPU work.
+"""Reports torch's launches, copies and host syncs as a GPU server would have them, even where the code runs on a CPU.
 
-A tensor is on the device if it was made on, or sent to, the server's device, or was computed from one that was. The
-server's device is `cpu` too, so it is told from the host by identity: code that means the host spells out "cpu", which
-Python interns, and the server's own name for its device has come through a pipe.
+A tensor is on the device if it was made on, or sent to, the server's device, or was computed from one that was. On a
+CPU, that device is `cpu` too, so it is told from the host by identity. Code that means the host spells out "cpu", which
+Python interns. The server's name for its own device is made at run time, and is another object.
 """
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from fusedpool.bench.counting import INDEXING, NO_KERNEL, tensors_in, waits
-from fusedpool.bench.scheduler.job import DOWNLOAD, LAUNCH, SYNC, UPLOAD
 from fusedpool.runtime.device import resolve_device
 
-Note = Callable[[str, str], None]  # (which work, the operator)
+LAUNCH, UPLOAD, DOWNLOAD, SYNC = WORK = "launches", "uploads", "downloads", "syncs"
+Note = Callable[[str, str], None]  # (the kind of work, the operator)
 
+NO_KERNEL = {"empty", "empty_like", "empty_strided", "new_empty", "_unsafe_view", "record_stream", "is_pinned"}
+INDEXING = {"index", "index_put", "index_put_", "_index_put_impl_"}
+_WAITING = {"nonzero", "masked_select", "_unique", "_unique2", "unique_dim", "unique_consecutive", "equal", "bincount"}
 _HOST = torch.device("cpu")  # what a host tensor gives as its device
 _FROM_PYTHON = {"tensor", "as_tensor", "asarray", "new_tensor"}
 
@@ -34,20 +36,35 @@ def place_on_device(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-def _means_device(device: Any) -> bool:
-    if isinstance(device, torch.Tensor):
-        return on_device(device)
-    if torch.cuda.is_available():  # Then a device is what it says it is.
-        return not str(device).startswith("cpu")
-    return device is not _HOST and device is not sys.intern("cpu")
+def tensors_in(values: Iterable[Any]) -> Iterator[torch.Tensor]:
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from tensors_in(value)
+
+
+def waits(name: str, args: Any, kwargs: Any) -> bool:
+    """Whether the host needs a value from this operator, or the size of its result, before it can go on."""
+    if name in INDEXING:
+        return any(index.dtype is torch.bool for index in tensors_in(args[1]))
+    if name == "repeat_interleave":
+        return kwargs.get("output_size") is None
+    return name in _WAITING
+
+
+def _note_copy(note: Note, name: str, args: Any, kwargs: Any, *, to_device: bool) -> None:
+    note(UPLOAD if to_device else DOWNLOAD, name)
+    if not kwargs.get("non_blocking", any(arg is True for arg in args)):
+        note(SYNC, name)
 
 
 class Transfers(TorchFunctionMode):
     """Sees the calls that name a device, and those that read a tensor without PyTorch's dispatcher."""
 
-    def __init__(self, note: Note) -> None:
+    def __init__(self, note: Note, *, on_cpu: bool) -> None:
         super().__init__()
-        self._note, self._on_cpu = note, not torch.cuda.is_available()
+        self._note, self._on_cpu = note, on_cpu
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
@@ -56,19 +73,27 @@ class Transfers(TorchFunctionMode):
         if name == "__get__":
             return self._attribute(func, args[0])
         if func is torch.device:
-            pools = sys._getframe(1).f_globals["__name__"] == resolve_device.__module__  # It spells out "cpu" too.
-            return func(*args, **kwargs) if pools or not args or _means_device(args[0]) else _HOST
+            # `resolve_device` spells out "cpu" too, but what it returns is the device of a pool.
+            for_pool = sys._getframe(1).f_globals["__name__"] == resolve_device.__module__
+            return func(*args, **kwargs) if for_pool or not args or self._means_device(args[0]) else _HOST
         if name in ("to", "cpu") and isinstance(args[0], torch.Tensor):
             named = (arg for arg in args[1:] if isinstance(arg, str | torch.device | torch.Tensor))
             target = _HOST if name == "cpu" else kwargs.get("device", next(named, None))
-            if target is not None and _means_device(target) != on_device(args[0]):
-                return self._copy(func, args, kwargs, to_device=_means_device(target))
+            if target is not None and self._means_device(target) != on_device(args[0]):
+                return self._copy(func, args, kwargs, to_device=self._means_device(target))
         elif name in ("tolist", "numpy") and on_device(args[0]):
             self._note(DOWNLOAD, name)
             self._note(SYNC, name)
         elif (device := kwargs.get("device", args[0] if name == "new_tensor" else None)) is not None:
-            return self._make(func, args, kwargs, on_the_device=_means_device(device))
+            return self._make(func, args, kwargs, on_the_device=self._means_device(device))
         return func(*args, **kwargs)
+
+    def _means_device(self, device: Any) -> bool:
+        if isinstance(device, torch.Tensor):
+            return on_device(device)
+        if self._on_cpu:
+            return device is not _HOST and device is not sys.intern("cpu")
+        return not str(device).startswith("cpu")
 
     def _attribute(self, getter: Any, tensor: torch.Tensor) -> Any:
         name = getattr(getter.__self__, "__name__", "")
@@ -80,9 +105,7 @@ class Transfers(TorchFunctionMode):
         with _disable_current_modes():
             copy: torch.Tensor = func(*args, **kwargs).clone()
         if copy.numel():
-            self._note(UPLOAD if to_device else DOWNLOAD, func.__name__)
-            if not kwargs.get("non_blocking", any(arg is True for arg in args)):
-                self._note(SYNC, func.__name__)
+            _note_copy(self._note, func.__name__, args, kwargs, to_device=to_device)
         return place_on_device(copy) if to_device else copy
 
     def _make(self, func: Any, args: Any, kwargs: Any, *, on_the_device: bool) -> Any:
@@ -114,9 +137,7 @@ class Operators(TorchDispatchMode):
         if func.is_view or not any(map(on_device, inputs + outputs)):
             return result
         if name == "copy_" and on_device(args[0]) != on_device(args[1]) and (args[1].ndim or on_device(args[1])):
-            self._note(UPLOAD if on_device(args[0]) else DOWNLOAD, name)
-            if not kwargs.get("non_blocking", any(arg is True for arg in args)):
-                self._note(SYNC, name)
+            _note_copy(self._note, name, args, kwargs, to_device=on_device(args[0]))
             return result
         for output in outputs:
             if not any(output is tensor for tensor in inputs):

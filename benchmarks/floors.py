@@ -1,21 +1,21 @@
 """How far each CPU kernel is from a plain copy of the bytes that it must touch, on large calls with contiguous ids."""
 
+import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from time import perf_counter_ns
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from fusedpool.bench.spread import judge_ratio, relative_spread
+from fusedpool.bench.harness import Harness, Spread
 from fusedpool.pools.pages import PagePool
 from fusedpool.pools.scratch_bands import ScratchBands
 from fusedpool.pools.state import StatePool
 from fusedpool.pools.window import WindowPool
-from fusedpool.profiles.timing import Time, summarise
 from fusedpool.runtime.backends import load_kernel
 from fusedpool.runtime.device import Device, Kernel
 from fusedpool.runtime.launcher import Launcher
@@ -32,20 +32,25 @@ CACHE_LINE = 64
 Script = Iterator[tuple[str, int]]
 
 
+class _Call(NamedTuple):
+    operation: str
+    setting: str
+    num_bytes: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Floor:
     operation: str
     setting: str
     num_bytes: int
-    kernel_us: float
-    copy_us: float
-    times_copy: float
-    spread: float  # of the kernel's time
-    verdict: str
+    kernel_us: Spread
+    copy_us: Spread
+    times_copy: Spread
+    verdict: str | None
 
 
 def _touched() -> Device:
-    """Its results have been written once, like the copy's target, so that no kernel is charged for page faults."""
+    """A device whose fresh tensors have been written once, like the copy's target, so no kernel pays a page fault."""
     device = Device(torch.device("cpu"))
     device.empty = lambda count, dtype=torch.int64: torch.zeros(count, dtype=dtype)
     return device
@@ -75,7 +80,7 @@ def _pages(pool: PagePool | WindowPool, table: torch.Tensor) -> Script:
     size, windowed = pool.page_size, isinstance(pool, WindowPool)
     num_pages = NUM_TOKENS // size
     ring = 8 * num_pages  # a ring entry and a status for each page
-    own = ring + windowed * (ring + 8 * NUM_TOKENS)  # and the same for its peer, with the mapping
+    own = 2 * ring + 8 * NUM_TOKENS if windowed else ring  # with the window's ring and the mapping
     table_heads, slot_heads = (num_pages * min(width * size, CACHE_LINE) for width in (4, 8))
     rows, zeros, ends = np.arange(NUM_ROWS), np.zeros(NUM_ROWS, int), np.full(NUM_ROWS, ROW_TOKENS)
 
@@ -180,40 +185,47 @@ def _scripts(watch: _Stopwatch) -> Iterator[tuple[str, Callable[[], Script]]]:
     yield f"{PER_ROW_ROWS:,} pages of 2 kB", partial(_bands, ScratchBands(PER_ROW_ROWS, 16, 256, _touched(), watch))
 
 
-def measure_floors(rounds: int) -> list[Floor]:
+def measure(rounds: int, harness: Harness) -> list[Floor]:
     watch, floors = _Stopwatch(), []
-    for setting, script in _scripts(watch):
-        times: dict[tuple[str, int], list[int]] = defaultdict(list)
-        for _ in range(rounds + 1):
-            for call in script():
-                times[call].append(watch.last_ns)
-        for (operation, num_bytes), (_, *samples) in times.items():
-            kernel, copy = summarise([sample / 1e3 for sample in samples]), _copy_time(num_bytes, rounds)
-            verdict = judge_ratio(copy, kernel, 1 / TARGET)
-            floors.append(
-                Floor(
-                    operation=operation,
-                    setting=setting,
-                    num_bytes=num_bytes,
-                    kernel_us=kernel.median,
-                    copy_us=copy.median,
-                    times_copy=kernel.median / copy.median,
-                    spread=relative_spread(kernel),
-                    verdict=verdict,
-                )
+    scripts = list(_scripts(watch))
+    runs = harness.repeat(lambda first: _time_scripts(scripts, watch, rounds))
+    for call in runs[0]:
+        times = [run[call] for run in runs]
+        floors.append(
+            Floor(
+                **call._asdict(),
+                kernel_us=Spread.of(kernel for kernel, _ in times),
+                copy_us=Spread.of(copy for _, copy in times),
+                times_copy=Spread.of(kernel / copy for kernel, copy in times),
+                verdict=harness.judge(Spread.of(copy / kernel for kernel, copy in times), 1 / TARGET),
             )
+        )
     return floors
 
 
-def _copy_time(num_bytes: int, rounds: int) -> Time:
-    """The best of several placements, since some CPUs copy slowly between addresses that nearly match."""
+def _time_scripts(
+    scripts: Iterable[tuple[str, Callable[[], Script]]], watch: _Stopwatch, rounds: int
+) -> dict[_Call, tuple[float, float]]:
+    """The median microseconds of each kernel, and of its copy. A first round warms the caches, and is left out."""
+    samples: dict[_Call, list[int]] = defaultdict(list)
+    for setting, script in scripts:
+        for _ in range(1 + rounds):
+            for operation, num_bytes in script():
+                samples[_Call(operation, setting, num_bytes)].append(watch.last_ns)
+    return {
+        call: (statistics.median(times[1:]) / 1e3, _copy_us(call.num_bytes, rounds)) for call, times in samples.items()
+    }
+
+
+def _copy_us(num_bytes: int, rounds: int) -> float:
+    """The best of several offsets, since some CPUs copy slowly between addresses that nearly match."""
     source, room = np.ones(num_bytes, np.uint8), np.ones(num_bytes + 4096, np.uint8)
-    times = []
+    medians = []
     for offset in (0, 1024, 2048):
         target, samples = room[offset : offset + num_bytes], []
         for _ in range(rounds):
             began = perf_counter_ns()
             np.copyto(target, source)
-            samples.append((perf_counter_ns() - began) / 1e3)
-        times.append(summarise(samples))
-    return min(times, key=lambda time: time.median)
+            samples.append(perf_counter_ns() - began)
+        medians.append(statistics.median(samples) / 1e3)
+    return min(medians)

@@ -1,4 +1,4 @@
-"""The parts of SGLang's scheduler that call an allocator, with no model behind them. Needs SGLang."""
+"""The parts of SGLang's scheduler that call an allocator, with no model behind them."""
 
 from array import array
 from collections.abc import Sequence

@@ -1,19 +1,21 @@
-"""What a workload asks of an allocator, be it fusedpool, stock SGLang or the plain baseline."""
+"""What a workload asks of an allocator: fusedpool, stock SGLang or the plain baseline."""
 
 from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 
-from fusedpool.bench.trial import Counts, Snapshot
+from fusedpool.pools.base import Pool
 from fusedpool.profiles.timing import Call
 
 POOL_TOKENS = 1 << 20
 LIVE_REQUESTS = 256
 LIVE_TOKENS = 1024
 MAX_LEN = 2048
+
+Snapshot: TypeAlias = Mapping[str, torch.Tensor]  # the state that both sides of a row must agree on, by name
 
 
 @dataclass(frozen=True)
@@ -28,8 +30,9 @@ class Shape:
 
     @property
     def label(self) -> str:
+        window = " window" if self.windowed else ""
         size = "" if self.num_tokens == POOL_TOKENS else f" {self.num_tokens >> 20}M"
-        return f"page {self.page_size}{' window' * self.windowed}{size}"
+        return f"page {self.page_size}{window}{size}"
 
 
 class Ranges(NamedTuple):
@@ -41,61 +44,46 @@ class Ranges(NamedTuple):
 
 
 class Column(NamedTuple):
-    """Integers as a scheduler holds them for its batch."""
+    """One integer for each request of a batch. A scheduler keeps a copy on the host and one on the device."""
 
     host: torch.Tensor
     device: torch.Tensor
 
 
 class Allocator(ABC):
-    """An allocator and its table. Each verb only binds its arguments: the call that it returns does the work."""
+    """An allocator and its request table. An operation's method only binds its arguments, and returns the call."""
+
+    pools: Sequence[Pool] = ()  # fusedpool's, whose launches torch does not see
 
     def __init__(self, shape: Shape, device: torch.device) -> None:
         self.shape = shape
         self.device = device
         self.table = torch.zeros(LIVE_REQUESTS, MAX_LEN, dtype=torch.int32, device=device)
-        self.host_tensors: list[torch.Tensor] = []
 
     def column(self, values: list[int]) -> Column:
         host = torch.tensor(values, dtype=torch.int64)
-        self.host_tensors.append(host)
         return Column(host, host.to(self.device, copy=True))
 
     def snapshot(self) -> Snapshot:
-        self.audit()
+        for pool in self.pools:
+            pool.audit()
         state = {"free tokens": torch.tensor(self.available()), "table": self.table.clone()}
         if self.shape.windowed:
             state["window slots"] = self.translate(self.table.flatten())()
         return state
 
-    def watch(self, counts: Counts) -> AbstractContextManager[None]:
-        """Add the launches and syncs that go around PyTorch's dispatcher."""
-        return nullcontext()
-
-    def audit(self) -> None:  # noqa: B027 - only fusedpool has one
-        """Raise if an invariant fails."""
-
-    def settle(self) -> None:  # noqa: B027 - only fusedpool has a ledger
+    def settle(self) -> None:
         """Let the host learn what a free returned, as a server's ticks would."""
-
-    def release_alone(self, row: int, end: int) -> Call:
-        """Free one whole row, outside any batch."""
-        return self.release(Ranges([row], [0], [end]))
-
-    def state_allocator(self, num_slots: int) -> Any:
-        """A baseline's free list of state slots, with `alloc`, `free` and `available_size`."""
-        raise NotImplementedError(f"{type(self).__name__} is no baseline")
-
-    def bytes_per_page(self) -> float | None:
-        return None
+        for pool in self.pools:
+            pool.settle()
 
     @abstractmethod
     def available(self) -> list[int]:
-        """Free tokens after an audit: on the full side, then on the window side if there is one."""
+        """Free tokens on the full side, then on the window side if there is one."""
 
     @abstractmethod
     def restore_window(self, slots: torch.Tensor) -> None:
-        """Give whole pages of evicted `slots` new window peers. Never timed."""
+        """Give whole pages of evicted `slots` new window pages. This undoes an eviction, and is never timed."""
 
     @abstractmethod
     def alloc(self, num_tokens: int) -> Call: ...

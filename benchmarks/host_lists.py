@@ -12,14 +12,14 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from fusedpool.bench.allocator import LIVE_REQUESTS, LIVE_TOKENS, MAX_LEN, Shape
-from fusedpool.bench.ours import OurAllocator
-from fusedpool.bench.trial import Snapshot, Trial
+from fusedpool.bench.operations.allocator import LIVE_REQUESTS, LIVE_TOKENS, MAX_LEN, Shape, Snapshot
+from fusedpool.bench.operations.compare import Case, Rig, Trial
+from fusedpool.bench.operations.ours import OurAllocator
+from fusedpool.kernels.layout import cdiv
 from fusedpool.pools.window import WindowPool
 from fusedpool.profiles.timing import Calls
 from fusedpool.replay.trace import Ints
 
-OPERATION = "host_lists"
 FEW, FINISHED, EVICTING, EVICT_TOKENS = 8, 8, 16, 128
 PREFILLS, PREFILL_TOKENS = 32, 256
 
@@ -45,7 +45,7 @@ PREFILL = Step(_ROWS[:PREFILLS], _LENS[:PREFILLS] + PREFILL_TOKENS)
 
 class _Lists:
     def __init__(self, shape: Shape, device: torch.device) -> None:
-        self.size, sides = shape.page_size, 1 + shape.windowed
+        self.size, sides = shape.page_size, 2 if shape.windowed else 1
         self.free = [deque(range(1, shape.num_pages + 1)) for _ in range(sides)]
         self.held: list[list[list[int]]] = [[[] for _ in _ROWS] for _ in range(sides)]
         self.host = torch.zeros(LIVE_REQUESTS, sides, MAX_LEN // self.size, dtype=torch.int32)
@@ -54,9 +54,9 @@ class _Lists:
         self.table, self.on_device = self.host.numpy().swapaxes(0, 1), self.host.to(device, copy=True)
 
     def grow(self, rows: Ints, starts: Ints, ends: Ints) -> None:
-        before, after = -(-starts // self.size), -(-ends // self.size)
-        places = np.flatnonzero(after > before)
-        growth = list(zip(rows[places].tolist(), before[places].tolist(), after[places].tolist(), strict=True))
+        before, after = cdiv(starts, self.size), cdiv(ends, self.size)
+        growing = np.flatnonzero(after > before)
+        growth = list(zip(rows[growing].tolist(), before[growing].tolist(), after[growing].tolist(), strict=True))
         for free, held, table in zip(self.free, self.held, self.table, strict=True):
             take = free.popleft
             for row, first, last in growth:
@@ -87,14 +87,15 @@ class _Lists:
 
 def rival(step: Step, shape: Shape, device: torch.device) -> Trial:
     lists, starts, slots = _Lists(shape, device), _LENS[step.rows], [torch.zeros(0)]
-    growth, grown = step.ends - starts, step.rows[-step.ends // lists.size < -starts // lists.size].tolist()
+    growth, grown = step.ends - starts, step.rows[cdiv(step.ends, lists.size) > cdiv(starts, lists.size)].tolist()
     lists.grow(_ROWS, _ZEROS, _LENS)
 
     def call() -> None:
         for row in range(step.finished):
             lists.release(row)
-        for row in range(step.finished, step.finished + step.evicting * shape.windowed):
-            lists.evict(row, EVICT_TOKENS)
+        if shape.windowed:
+            for row in range(step.finished, step.finished + step.evicting):
+                lists.evict(row, EVICT_TOKENS)
         lists.grow(step.rows, starts, step.ends)
         if step is PREFILL:
             positions = np.arange(growth.sum()) + np.repeat(step.ends - growth.cumsum(), growth)
@@ -107,14 +108,13 @@ def rival(step: Step, shape: Shape, device: torch.device) -> Trial:
         for row in range(again):
             lists.release(row)
         for row in grown:
-            lists.release(row, -(-int(_LENS[row]) // lists.size))
+            lists.release(row, cdiv(int(_LENS[row]), lists.size))
         lists.grow(_ROWS[:again], _ZEROS[:again], _LENS[:again])
 
     def snapshot() -> Snapshot:
         return {"free tokens": torch.tensor([len(free) * lists.size for free in lists.free]), "new slots": slots[0]}
 
-    # On a CPU the upload is a plain copy, which must not count as a launch.
-    return Trial(_calls(call, undo), snapshot=snapshot, host_tensors=lambda: [lists.host, lists.on_device])
+    return Trial(_calls(call, undo), snapshot)
 
 
 def ours(step: Step, allocator: OurAllocator) -> Trial:
@@ -146,13 +146,29 @@ def ours(step: Step, allocator: OurAllocator) -> Trial:
         pool.settle()
 
     def snapshot() -> Snapshot:
-        allocator.audit()
+        pool.audit()
         return {"free tokens": torch.tensor(allocator.available()), "new slots": torch.stack(slots)}
 
-    return Trial(_calls(call, undo), snapshot=snapshot, watch=allocator.watch)
+    return Trial(_calls(call, undo), snapshot, [pool])
 
 
 def _calls(call: Callable[[], None], undo: Callable[[], None]) -> Calls:
     while True:
         yield call
         undo()
+
+
+def _build(step: Step, shape: Shape, rig: Rig) -> tuple[Trial, Trial]:
+    return ours(step, OurAllocator(shape, rig.device, rig.backend)), rival(step, shape, rig.device)
+
+
+CASES = [
+    Case("host_lists", work, shape.label, partial(_build, step, shape))
+    for step, work in (
+        (SMALL_DECODE, f"a decode of {FEW}"),
+        (DECODE, f"a decode of {LIVE_REQUESTS}"),
+        (BUSY_DECODE, f"a decode after {FINISHED} finishes"),
+        (PREFILL, f"a prefill of {PREFILLS} by {PREFILL_TOKENS}"),
+    )
+    for shape in (Shape(1), Shape(16), Shape(16, windowed=True))
+]

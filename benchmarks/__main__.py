@@ -1,0 +1,84 @@
+"""`python -m benchmarks NAME`. Rows are repeated, judged and printed as those of `fusedpool bench` are."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Annotated
+
+import torch
+import typer
+
+from benchmarks import floors, gpu_path, host_lists, markers, sessions
+from fusedpool.bench.harness import REPEATS
+from fusedpool.bench.operations.compare import FULL, QUICK, Case, compare
+from fusedpool.bench.operations.rig import open_rig, why_no_stock
+from fusedpool.cli._bench_operations import print_rows
+from fusedpool.cli._bench_output import Settings, gain_cell, pair_cell
+from fusedpool.cli._terminal import Backend, InputError, JsonFlag, open_device_option, print_columns, print_lines
+
+app = typer.Typer(add_completion=False, rich_markup_mode=None, no_args_is_help=True)
+
+QuickFlag = Annotated[bool, typer.Option("--quick", help="One short timed run, which has no spread.")]
+DeviceOption = Annotated[str, typer.Option(metavar="NAME", help="cpu, cuda or cuda:N.")]
+
+
+def _settings(device: str, backend: Backend, quick: bool, as_json: bool) -> Settings:
+    try:
+        return Settings(open_device_option(device).torch_device, backend.value, 1 if quick else REPEATS, as_json)
+    except InputError as error:
+        raise typer.BadParameter(str(error)) from None
+
+
+@app.command("floors", help="Each CPU kernel beside a copy of the bytes that it touches.")
+def _floors(quick: QuickFlag = False, as_json: JsonFlag = False) -> None:
+    settings = _settings("cpu", Backend.auto, quick, as_json)
+    (rows,) = settings.measure([("floors", partial(floors.measure, 3 if quick else 20))])
+    if as_json:
+        settings.print_json(rows)
+        return
+    table = [["", "kB", "us", "times a copy", f"within {floors.TARGET}x"]]
+    for row in rows:
+        times = pair_cell(row.copy_us, row.kernel_us), gain_cell(row.times_copy)
+        table.append([f"{row.operation}, {row.setting}", f"{row.num_bytes / 1e3:,.0f}", *times, str(row.verdict)])
+    print_columns(table, "<>>>>")
+    print_lines("", settings.legend("copy"))
+
+
+@app.command("gpu_path", help="The Python that a GPU call runs, with its launch and copy stubbed out.")
+def _gpu_path(quick: QuickFlag = False, as_json: JsonFlag = False) -> None:
+    settings = _settings("cpu", Backend.auto, quick, as_json)
+    (rows,) = settings.measure([("gpu_path", partial(gpu_path.measure, 20 if quick else 2000))])
+    if as_json:
+        settings.print_json(rows)
+        return
+    print_lines(f"Python cost of the GPU path for {gpu_path.BATCH} requests as arrays, launch and copy stubbed out")
+    cells = [[row.operation, f"{row.host_us.median:.1f}", str(row.verdict)] for row in rows]
+    print_columns([["", "us", f"under {gpu_path.TARGET_US} us"], *cells], "<>>")
+
+
+def _add_comparison(name: str, cases: Sequence[Case], summary: str, baseline: str | None = None) -> None:
+    """`baseline` names the cases' own. Without one, they run against stock SGLang or else plain PyTorch."""
+
+    @app.command(name, help=summary)
+    def command(
+        device: DeviceOption = "cpu",
+        backend: Backend = Backend.auto,
+        quick: QuickFlag = False,
+        as_json: JsonFlag = False,
+    ) -> None:
+        settings = _settings(device, backend, quick, as_json)
+        stock = baseline is None and why_no_stock() is None
+        with open_rig(settings.device, settings.backend, QUICK if quick else FULL, stock=stock) as rig:
+            rig = rig._replace(baseline=baseline or rig.baseline)
+            rows = settings.measure([(f"{case.work}, {case.setting}", partial(compare, case, rig)) for case in cases])
+        if as_json:
+            settings.print_json(rows, torch=torch.__version__)
+        else:
+            print_rows(rows, settings.legend(rig.baseline))
+
+
+_add_comparison("host_lists", host_lists.CASES, "Whole steps beside page ids in host lists, as in vLLM.", "lists")
+_add_comparison("markers", markers.CASES, "fill_slots and count_mismatches beside loops over the buffers.", "loop")
+_add_comparison("sessions", sessions.CASES, "Closing many sessions at once, beside closing them one at a time.")
+
+if __name__ == "__main__":
+    app()
