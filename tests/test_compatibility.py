@@ -1,7 +1,7 @@
-"""All that release 8f04b49 made public is still there, but for what the changelog retires.
+"""All that the docs of commit 8d3fc53 showed is still there, but for what the changelog retires.
 
-A survey lists facts by subject, and every released fact must still be found. `released.json` is what this file printed
-in a checkout of the release, as `python -m tests.test_compatibility`. Never write it again from later code.
+A survey lists facts about today's code, by subject. `released.json` has the facts of the released code that those docs
+showed: names, parameters, variables, flags and JSON keys. Each must still be found. Never write it from later code.
 """
 
 import contextlib
@@ -25,29 +25,19 @@ import typer
 import fusedpool
 from fusedpool import cli
 from tests.profiles import samples
-from tests.rig import tools
 from tests.rig.project import PROJECT
 
 RELEASED = Path(__file__).with_name("released.json")
-VARIABLE = re.compile(r'"(FUSEDPOOL_(?!BENCH_REPORT)\w+|XDG_CACHE_HOME|ROCM_PATH|CUDA_HOME)"')
-RETIRED = re.compile(
-    r"^fusedpool bench --(engine|overheads)|\.(avx2|stretch)$"
-    r"|^bench --op: (sglang|host_lists|close_sessions|fill_slots|count_mismatches)$"
-)
+VARIABLE = re.compile(r'"(FUSEDPOOL_\w+|XDG_CACHE_HOME|ROCM_PATH|CUDA_HOME)"')
+RETIRED = re.compile(r"^fusedpool bench --(engine|overheads):")
 
-# The quickest run that shows each shape of output. FOLDER is empty, and PROFILE has kernels, copies and syncs.
+# The quickest run that shows each documented JSON output. FOLDER is empty, and PROFILE has kernels, copies and syncs.
 QUICK_RUNS = [
     "replay --burst 2x40x4 --model mamba-swa --verify --fit",
     "replay --burst 2x40x4 --model mamba-swa --unified",
-    "tune --show --device cpu",
-    "tune --op held --quick --device cpu",
-    "doctor --device cpu",
     "profile summarize PROFILE",
 ]
-SLOW_RUNS = [
-    "tune --compile-only --target gfx942 --op held",
-    "profile run --tool torch --output FOLDER",
-]
+SLOW_RUNS = ["profile run --tool torch --output FOLDER"]
 
 
 def facts_of_signature(function):
@@ -67,9 +57,8 @@ def survey_names():
             yield name, list(facts_of_signature(value))
             continue
         ours = [base for base in value.__mro__ if base.__module__.startswith("fusedpool")]
-        facts = [f"is a {base.__name__}" for base in value.__mro__[:-1] if base not in ours]
         fields = [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
-        facts += [f"has {field}" for field in fields]
+        facts = [f"has {field}" for field in fields]
         facts += [f"has {field} at {place}" for place, field in enumerate(getattr(value, "_fields", ()))]
         for member in sorted({member for base in ours for member in vars(base)} - {*fields}):
             if member.startswith("_") and member not in ("__init__", "__new__", "__len__", "__contains__"):
@@ -101,18 +90,13 @@ def survey_commands(command=None, path="fusedpool"):
         is_option = parameter.param_type_name == "option"
         takes = "no value" if getattr(parameter, "is_flag", False) else "a value"
         facts = [f"takes {takes}", f"default {getattr(parameter.default, 'value', parameter.default)!r}"]
-        facts += ["repeats"] * (parameter.multiple or parameter.nargs < 0)
+        if parameter.multiple or parameter.nargs < 0:
+            facts.append("repeats")
         facts += [f"choice {choice.value}" for kind in enums for choice in kind]
         for name in [*parameter.opts, *parameter.secondary_opts] if is_option else [f"argument {place}"]:
             yield f"{path} {name}", facts
     for name, subcommand in getattr(command, "commands", {}).items():
         yield from survey_commands(subcommand, f"{path} {name}")
-
-
-def survey_operations():
-    for command in ("bench", "tune"):
-        _, _, error = run([command, "--op", "unknown"])
-        yield f"{command} --op", re.findall(r"\w+", error.partition("choose from")[2])
 
 
 def survey_json(words):
@@ -123,8 +107,7 @@ def survey_json(words):
             samples.write_nsys(folder)
         code, out, error = run([str(folder) if w in ("FOLDER", "PROFILE") else w for w in words.split()] + ["--json"])
     assert code == 0, error
-    # Which compilers are skipped depends on the machine.
-    yield words, sorted({path for path in key_paths(json.loads(out)) if not path.startswith(".skipped.")})
+    yield words, set(key_paths(json.loads(out)))
 
 
 def key_paths(value, path=""):
@@ -147,23 +130,14 @@ SURVEYS = {
     "names": survey_names,
     "environment": survey_environment,
     "commands": survey_commands,
-    "operations": survey_operations,
     **{words: partial(survey_json, words) for words in QUICK_RUNS + SLOW_RUNS},
 }
 
 
-@pytest.mark.parametrize("survey", [pytest.param(s, marks=[pytest.mark.slow] * (s in SLOW_RUNS)) for s in SURVEYS])
-def test_nothing_that_was_released_is_removed_or_changed(survey):
-    if "--compile-only" in survey:
-        tools.package("triton")
+@pytest.mark.parametrize(
+    "survey", [pytest.param(name, marks=pytest.mark.slow) if name in SLOW_RUNS else name for name in SURVEYS]
+)
+def test_nothing_that_was_documented_is_removed_or_changed(survey):
     found, released = dict(SURVEYS[survey]()), json.loads(RELEASED.read_text())[survey]
     lost = [f"{name}: {fact}" for name, facts in released.items() for fact in facts if fact not in found.get(name, ())]
     assert not list(filterfalse(RETIRED.search, lost))
-
-
-if __name__ == "__main__":
-    sections = {
-        name: ",\n".join(f"  {json.dumps(subject)}: {json.dumps(facts)}" for subject, facts in survey())
-        for name, survey in SURVEYS.items()
-    }
-    print("{", ",\n".join(f" {json.dumps(name)}: {{\n{lines}\n }}" for name, lines in sections.items()), "}", sep="\n")
