@@ -13,7 +13,7 @@ TRITONS := 3.7.0 3.8.0
 TRITON_SAMPLE := tests/runtime/test_volatile.py -k "free_segments or track"
 CHAT := --burst 1200x600x250 --max-new-tokens 4096 --full-tokens 131072
 
-.PHONY: help run test test-all test-slow test-triton-3.6 test-tritons test-stack test-sglang test-install grid state-grid agreement fingerprints soak tools lint format gpu-check gpu-pack bench bench-sglang
+.PHONY: help run test test-all test-slow test-triton-3.6 test-tritons test-stack test-sglang test-install grid state-grid agreement fingerprints soak tools lint format gpu-check gpu-pack bench bench-sglang bench-kernels
 
 help: ## List these targets
 	@awk -F':.*## ' '/^[a-z0-9.-]+:.*## /{printf "  %-16s %s\n", $$1, $$2}' Makefile
@@ -88,6 +88,9 @@ bench: $(VENV)/built ## Time each operation beside a plain-PyTorch baseline
 
 bench-sglang: $(SGLANG_VENV)/built ## Time each operation beside stock SGLang
 	SGLANG_HOST_IP=127.0.0.1 GLOO_SOCKET_IFNAME=lo $(SGLANG_VENV)/bin/fusedpool bench $(ARGS)
+
+bench-kernels: $(VENV)/built ## Run one of the measurements in benchmarks/, such as ARGS=floors
+	$(BIN)/python -m benchmarks $(ARGS)
 
 $(VENV)/built: pyproject.toml $(CPP)
 	test -d $(VENV) || $(PYTHON) -m venv $(VENV)
