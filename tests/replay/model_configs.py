@@ -1,6 +1,9 @@
 """Configs with the shapes of published models, cut down to the fields that bear on memory."""
 
 import json
+from pathlib import Path
+
+import pytest
 
 GPT_OSS_120B = {
     "architectures": ["GptOssForCausalLM"],
@@ -138,6 +141,29 @@ PUBLISHED = {
     "nemotron-3-nano": NEMOTRON_3_NANO,
     "llama-3-8b": LLAMA_3_8B,
 }
+# Whole configs as their publishers have them, which are not part of the project, with their rough size in billions.
+REAL = {
+    "MiniMaxAI--MiniMax-M3": 428,
+    "Qwen--Qwen3.5-27B": 27,
+    "XiaomiMiMo--MiMo-V2-Flash": 309,
+    "deepseek-ai--DeepSeek-R1": 671,
+    "deepseek-ai--DeepSeek-V3.2": 671,
+    "deepseek-ai--DeepSeek-V4-Flash": 284,
+    "google--gemma-4-26B-A4B": 26,
+    "meta-llama--Llama-4-Scout-17B-16E-Instruct": 109,
+    "moonshotai--Kimi-K3": 2800,
+    "openai--gpt-oss-120b": 117,
+    "openai--gpt-oss-20b": 21,
+    "zai-org--GLM-5": 744,
+}
+
+
+def real_config(name):
+    """Skips the test if the file is not beside the project."""
+    path = Path(__file__).resolve().parents[3] / "shared" / "model-configs" / name / "config.json"
+    if not path.exists():
+        pytest.skip(f"there is no {path}")
+    return path
 
 
 def save(folder, config, **changes):

@@ -29,7 +29,7 @@ LATENT |= EXPERTS | {
 }
 DELTA = {name: QWEN3_NEXT_80B[name] for name in QWEN3_NEXT_80B if name.startswith(("linear", "full"))}
 QWEN_EXPERTS = EXPERTS | {"num_experts": 8, "shared_expert_intermediate_size": 896}
-INDEXED = LATENT | {"index_topk": 1024, "index_n_heads": 24, "index_head_dim": 256}
+INDEXED = LATENT | {"index_topk": 1024, "index_n_heads": 24, "index_head_dim": 128}
 GEMMA4 = {
     "layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 4,
     "sliding_window": 200,
@@ -120,7 +120,7 @@ SHAPES = {
     "deepseek_v4": EXPERTS
     | {"n_routed_experts": 8, "n_shared_experts": 1, "expert_dtype": "fp4", "num_key_value_heads": 1}
     | {"head_dim": 512, "qk_rope_head_dim": 64, "q_lora_rank": 768, "o_groups": 8, "o_lora_rank": 384}
-    | {"index_topk": 1024, "index_n_heads": 24, "index_head_dim": 256, "sliding_window": 200}
+    | {"index_topk": 1024, "index_n_heads": 24, "index_head_dim": 128, "sliding_window": 200}
     | {"intermediate_size": None, "compress_ratios": [0, 0, 4, 128, 4, 128, 4, 128, 4, 128, 4, 4, 0]},
     "gemma4_text": GEMMA4
     | {"enable_moe_block": True, "num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 640},

@@ -6,6 +6,7 @@ from fusedpool.replay.models.families import BY_HAND, Family
 from fusedpool.replay.models.fields import Fields
 from fusedpool.replay.models.layers import Convolutions, GroupedAttention, KimiDelta, LatentAttention, Mixer, StateSpace
 from fusedpool.replay.models.sparse import (
+    INDEX_HEAD_DIM,
     V4_HEAD_DIM,
     V4_ROPE_DIM,
     BlockIndexer,
@@ -241,6 +242,8 @@ def _sparse_parts(config: Fields, family: Family, count: int) -> list[list[Mixer
     indexer = TokenIndexer(
         heads=config.count("index_n_heads"), head_dim=config.count("index_head_dim"), q_rank=config.count("q_lora_rank")
     )
+    if indexer.head_dim != INDEX_HEAD_DIM:
+        raise config.error(f"index_head_dim must be {INDEX_HEAD_DIM}, as SGLang needs")
     if family.layout == "dsa":
         return [[] if shares else [indexer] for shares in _shares_index(config, count)]
     index_keys = Compressor(ratio=4, head_dim=indexer.head_dim, for_indexer=True)

@@ -96,8 +96,7 @@ def read_model(path: Path) -> Model:
         raise config.error(f"{missing[0]} is missing")
     _refuse_other_layouts(config, family)
     kinds = layer_kinds(config, family)
-    if family.layout != "deepseek-v4" and FULL not in "".join(kinds):
-        # SGLang gives window layers a pool of their own only beside full ones.
+    if family.layout == "grouped" and FULL not in kinds:  # SGLang then gives the window layers no pool of their own.
         kinds = [kind.replace(WINDOW, FULL) for kind in kinds]
     full, window, states = (sum(part in kind for kind in kinds) for part in (FULL, WINDOW, STATE))
     if family.layout == "deepseek-v4":  # Every layer has a window, and most also have summaries of all tokens.

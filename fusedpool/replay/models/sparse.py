@@ -9,7 +9,7 @@ from fusedpool.kernels.layout import cdiv
 from fusedpool.replay.models.layers import LatentAttention, Storage, Weight, projection
 
 V4_PAGE_TOKENS = 256
-V4_HEAD_DIM, V4_ROPE_DIM = 512, 64  # SGLang's kernels take no others.
+V4_HEAD_DIM, V4_ROPE_DIM, INDEX_HEAD_DIM = 512, 64, 128  # SGLang's kernels take no others.
 
 _V4_ROW_BYTES = 584  # 448 values in FP8, 8 bytes for their scales, and 64 RoPE values in bfloat16
 _V4_PAGE_ALIGNMENT = 576  # bytes
