@@ -107,7 +107,7 @@ $(SGLANG_VENV)/installed: $(wildcard tests/sglang/rig/*.*)
 
 $(SGLANG_VENV)/built: $(SGLANG_VENV)/installed pyproject.toml $(CPP)
 	$(SGLANG_VENV)/bin/pip install -q --no-deps --no-build-isolation -e .
-	$(SGLANG_VENV)/bin/pip install -q hypothesis xopen webencodings
+	$(SGLANG_VENV)/bin/pip install -q hypothesis python-dateutil xopen webencodings
 	touch $@
 
 .cache/triton-%: | $(VENV)/built
