@@ -101,7 +101,7 @@ $(VENV)/dev: $(VENV)/built
 	$(BIN)/pip install -q $(TORCH) $(KERNEL_TOOLS) -e ".[dev]"
 	touch $@
 
-$(SGLANG_VENV)/installed: $(wildcard tests/sglang/rig/*.*)
+$(SGLANG_VENV)/installed: $(wildcard tests/sglang/rig/*.*) fusedpool/bench/empty_packages.py
 	bash tests/sglang/rig/install.sh $(SGLANG_VENV)
 	touch $@
 

@@ -7,7 +7,7 @@ from fusedpool.tuning.settings import ANY_WORK, Bucket, Setting, setting_for
 
 NEIGHBOURS = 16  # Two sizes within this ratio share the range between them.
 _REACH = 2  # Otherwise a measurement speaks for sizes within this ratio, and the defaults hold beyond.
-_SMALL, _LARGE = 64, 16_384  # Below the first, launch cost is all. Above the second, time grows with size.
+_SMALL, _LARGE = 64, 16_384  # Below _SMALL only the launch counts. Above _LARGE, time grows with size.
 
 Winner = tuple[Setting, float | None]  # and its speed-up over the default, if it is not the default
 
@@ -33,7 +33,7 @@ def make_buckets(winners: Mapping[int, Winner], defaults: Sequence[Bucket]) -> t
         gap_below = size > (before * NEIGHBOURS if before else _SMALL)
         if gap_below:
             add_defaults(size // _REACH)
-        # One block must not be left with any amount of work, where many could share it.
+        # A winner that does not spread must not get unbounded work, unless the default does not spread either.
         scales = setting.spread or not setting_for(defaults, ANY_WORK).spread
         if after <= size * NEIGHBOURS:
             add(math.isqrt(size * after), setting, speedup)

@@ -28,18 +28,18 @@ class Score:
 
 
 def _uncertainty(time: Time) -> float:
-    """Of a median: the notch of a box plot."""
+    """How far a median may be off, at about 95% confidence: the notch of a box plot."""
     return 1.57 * (time.p75 - time.p25) / math.sqrt(time.samples)
 
 
 class Contest:
-    """One operation on one device. A setting that is found wanting goes into `dropped`, and is not tried again."""
+    """The candidates of one operation on one device. A setting that fails goes into `dropped` for good."""
 
     def __init__(self, operation: str, new_device: Callable[[], Device], variant: str) -> None:
         self.operation = operation
         self.dropped: dict[Setting, str] = {}
         self._new_device, self._variant = new_device, variant  # `variant` runs the calls that set each trial up
-        self._place = new_device().torch_device
+        self._torch_device = new_device().torch_device
         self._launchers: list[Launcher] = []
         self._workloads: list[Workload] = []
         self._expected: list[list[bytes]] = []
@@ -76,7 +76,7 @@ class Contest:
         return setting not in self.dropped
 
     def vet(self, setting: Setting) -> bool:
-        """Whether it also passes the self-check, which has the faults, repeats and partial pages that trials lack."""
+        """Whether `setting` passes the self-check, which has the faults, repeats and partial pages that trials lack."""
         if setting not in self._vetted:
             self._vetted.add(setting)
             if difference := why_unsound(self._new_device(), self._variant, {self.operation: setting}):
@@ -85,9 +85,9 @@ class Contest:
         return setting not in self.dropped
 
     def time(self, settings: Sequence[Setting], effort: Effort) -> dict[Setting, Score]:
-        """Time them in turns, so that a change in the machine's speed falls on all alike."""
+        """Time the settings in turns, so that a change in the machine's speed falls on all alike."""
         trials = [Repeated(self._calls(w, setting)) for setting in settings for w in self._workloads]
-        times, count = time_trials(trials, self._place, effort), len(self._workloads)
+        times, count = time_trials(trials, self._torch_device, effort), len(self._workloads)
         scores = {}
         for index, setting in enumerate(settings):
             own = times[index * count : (index + 1) * count]
@@ -100,9 +100,9 @@ class Contest:
         return scores
 
     def _check_device(self, suspect: Setting) -> None:
-        """After a bad address a GPU fails every call, and each later candidate would take the blame."""
+        """Raise if the device is unusable. After a bad address, a GPU would fail every later candidate too."""
         try:
-            torch.zeros(1, device=self._place).cpu()
+            torch.zeros(1, device=self._torch_device).cpu()
         except RuntimeError as error:
             raise RuntimeError(f"{suspect} {self.dropped[suspect]}, and left the device unusable") from error
 

@@ -21,7 +21,7 @@ LEAST_GAIN = 0.03  # However quiet the samples, two builds can differ by this mu
 
 @dataclass(frozen=True)
 class Outcome:
-    """Of one size, for one back end."""
+    """The winning setting at one size, for one back end."""
 
     backend: str
     size: int
@@ -107,20 +107,23 @@ def _measure(
 
 
 def _pick_winner(contest: Contest, default: Setting, scores: dict[Setting, Score], effort: Effort) -> Setting:
-    """Updates `scores` with any rematch."""
+    """The fastest sound setting if it clearly beats the default, or else the default. This updates `scores`."""
     for setting in sorted(scores, key=lambda setting: scores[setting].total):
         if default not in scores:
             if contest.vet(setting):
                 return setting
         elif beats(scores[setting], scores[default]) and contest.vet(setting):
-            # The best of many is partly the luckiest, so it must win again. The figures kept are the rematch's.
+            # The best of many is partly the luckiest, so it must win again, and the second times are kept.
             scores.update(contest.time([default, setting], effort))
             return setting if beats(scores[setting], scores[default]) else default
     return default
 
 
 def _next_crossing(found: Mapping[int, Sequence[Outcome]]) -> tuple[int, list[Setting]] | None:
-    """A size between two where one block gives way to many, and who won at those two. Stops at a factor of two."""
+    """The next size to measure, between two sizes whose winners differ in spreading, and those winners.
+
+    None once every such pair of sizes is within a factor of two.
+    """
     for low, high in pairwise(sorted(found)):
         pairs = [(below.winner, above.winner) for below, above in zip(found[low], found[high], strict=True)]
         if 2 * (low + 1) < high <= NEIGHBOURS * low and any(above.spread > below.spread for below, above in pairs):

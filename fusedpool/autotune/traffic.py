@@ -5,6 +5,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from fusedpool.autotune.workloads import MAX_SIZE
 from fusedpool.kernels import ops
 from fusedpool.runtime.backends import load_kernel
@@ -29,7 +31,7 @@ class Traffic:
         class Recording(Launcher):
             def launch(self, op: ops.Operation, weights: ops.Weights, args: tuple[Any, ...]) -> None:
                 calls[op.name][op.size(weights, *args)] += 1
-                if op is ops.step:  # A server may make its three calls apart.
+                if op is ops.step:  # A server may make the step's three calls separately.
                     call, _, _, _, table, released, evicted, decoded, out, _ = args
                     parts = {ops.release: (released,), ops.evict: (evicted,), ops.decode: (decoded, out)}
                     for part, own in parts.items():
@@ -46,9 +48,5 @@ class Traffic:
 
 
 def _typical(counts: Counter[int]) -> tuple[int, ...]:
-    wanted, sizes, seen = [share * counts.total() for share in _QUANTILES], set(), 0
-    for work, count in sorted(counts.items()):
-        if any(seen < rank <= seen + count for rank in wanted):
-            sizes.add(min(1 << round(math.log2(max(work, 1))), MAX_SIZE))
-        seen += count
-    return tuple(sorted(sizes))
+    works = np.quantile(list(counts.elements()), _QUANTILES, method="inverted_cdf")
+    return tuple(sorted({min(1 << round(math.log2(max(work, 1))), MAX_SIZE) for work in works}))

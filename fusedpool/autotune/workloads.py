@@ -11,6 +11,7 @@ from functools import partial
 import numpy as np
 import torch
 
+from fusedpool.kernels.layout import cdiv
 from fusedpool.kernels.ops import WORDS_PER_ITEM
 from fusedpool.pools.base import Pool
 from fusedpool.pools.blocks import KVLayout, StateLayout
@@ -123,7 +124,7 @@ def _long_rows(
     num_tokens = size
     if operation in ("release", "evict") or operation.endswith("_segments"):  # Their work is pages, and unmapping.
         num_tokens = max(size * WORDS_PER_ITEM // (WORDS_PER_ITEM + page_size), 1) * page_size
-    num_rows = min(-(-num_tokens // 2048), 64)
+    num_rows = min(cdiv(num_tokens, 2048), 64)
     width = num_tokens // num_rows
     rows, zeros, ends = np.arange(num_rows), np.zeros(num_rows, np.int64), np.full(num_rows, width)
     order = _shuffled(num_rows * width, device)

@@ -40,7 +40,7 @@ def report_resources(target: Target, operations: Sequence[str], as_json: bool) -
     if len(skipped) == len(target.variants):
         raise InputError(f"nothing here compiles for {target.arch}: {'; '.join(skipped.values())}")
     found: dict[Job, Resources | str] = {}
-    for variant in target.variants:  # Apart, so that one compiler's crash does not cost the other's results.
+    for variant in target.variants:  # One at a time, so that one compiler's crash does not cost the other's results.
         if variant in skipped:
             warn(f"the {variant} candidates are left out: {skipped[variant]}")
         else:

@@ -58,7 +58,7 @@ def describe_summary(summary: Summary) -> dict[str, Any]:
 
 
 def print_summary(summary: Summary, num_operations: int, path: Path, seconds: float) -> None:
-    tuned = f"{num_operations} operation{'s' * (num_operations != 1)}"
+    tuned = "1 operation" if num_operations == 1 else f"{num_operations} operations"
     if changes := summary.changes:
         print_lines("", f"Changed {len({change.operation for change in changes})} of {tuned}:")
         rows = [(f"  {c.operation}", _sizes(c), f"{c.was} -> {c.now}", _gain(c.speedup)) for c in changes]

@@ -99,7 +99,7 @@ def _wrapper(tool: Tool, folder: Path) -> list[str]:
 
 
 def _find(tool: Tool) -> str | None:
-    """The toolkits install their programs off PATH."""
+    """The tool's program: on PATH, or in its toolkit's folder, which is often not on PATH."""
     root = rocm_root() if tool is Tool.rocprofv3 else Path(os.environ.get("CUDA_HOME") or "/usr/local/cuda")
     return shutil.which(tool.value) or shutil.which(root / "bin" / tool.value)
 

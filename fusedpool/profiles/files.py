@@ -1,25 +1,26 @@
 """Finds the profiles among files and folders, and hands each to its reader by what it holds, not by its name."""
 
-import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from fusedpool.profiles.readers.database import SQLITE_MAGIC, open_database
-from fusedpool.profiles.readers.document import GZIP_MAGIC, load_document
+from fusedpool.profiles.readers.document import load_document
 from fusedpool.profiles.readers.kineto import is_kineto, read_kineto
 from fusedpool.profiles.readers.nsys import is_nsys, read_nsys
 from fusedpool.profiles.readers.rocprof_csv import read_rocprof_csv, run_of
 from fusedpool.profiles.readers.rocprof_db import is_rocpd, read_rocpd
 from fusedpool.profiles.readers.rocprof_json import is_rocprof_json, read_rocprof_json
+from fusedpool.profiles.readers.text import read_lines
 from fusedpool.profiles.repeats import Repeats
 from fusedpool.profiles.summary import Summary, Tally
 from fusedpool.profiles.timeline import NotAProfile, ProfileError, Timeline
 
 _SUFFIXES = (".sqlite", ".db", ".csv", ".json", ".json.gz")
-_JSON = re.compile(r"\s*(\{|\[\s*[][{])")  # not a title in brackets
+_JSON = re.compile(r"\s*(\{|\[\s*[][{])")  # how JSON begins, unlike a CSV whose title is in brackets
 _ROCPROF_FORMATS = "run rocprofv3 with --output-format rocpd, csv or json"
 _REPORTS = {
     ".nsys-rep": "is an Nsight Systems report; summarize the export that `nsys export --type sqlite` makes of it",
@@ -84,10 +85,10 @@ def _groups(files: Sequence[Path]) -> Iterator[tuple[_Reader, list[Path]]]:
     runs: dict[Hashable, list[Path]] = defaultdict(list)
     for path in files:
         with path.open("rb") as file:
-            head = file.read(4096)
-        if head.startswith(SQLITE_MAGIC):
+            is_database = file.read(len(SQLITE_MAGIC)) == SQLITE_MAGIC
+        if is_database:
             yield _read_database, [path]
-        elif head.startswith(GZIP_MAGIC) or _JSON.match(head.decode(json.detect_encoding(head), "replace")):
+        elif _JSON.match("".join(islice(filter(str.strip, read_lines(path)), 2))):
             yield _read_document, [path]
         else:
             runs[run_of(path)].append(path)

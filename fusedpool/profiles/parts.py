@@ -1,7 +1,8 @@
-"""How the processes of one `profile run --tool torch` get each other to write the parts that they hold in memory.
+"""Lets one process of `profile run --tool torch` ask the others to write their traces.
 
-A process keeps a marker file for the part that it is recording, and locks it if it can write on request. Another asks
-by putting a byte in the marker, and waits until it is gone. The lock ends with its process, however that ends.
+Each process records its trace in parts, and holds the current part in memory. It keeps a marker file for that part, and
+locks the marker if it can write on request. Another process asks by putting a byte in the marker, and waits until the
+marker is gone or unlocked. A lock ends with its process, however the process ends.
 """
 
 import fcntl
@@ -22,7 +23,7 @@ class Marker:
         self._path = trace.with_suffix(_SUFFIX)
         self._file = self._path.open("wb")
         if answers:
-            with suppress(OSError):  # Some network file systems have no locks. Others then take it to be locked.
+            with suppress(OSError):  # Some network file systems have no locks. The marker then counts as locked.
                 fcntl.flock(self._file, fcntl.LOCK_EX)
 
     def is_asked(self) -> bool:
@@ -64,7 +65,7 @@ def collect_before_each_kill(folder: Path) -> None:
 
 
 def clear_markers(folder: Path) -> int:
-    """Once the command is over: how many parts were never written."""
+    """Remove the markers that the command left. Returns their number: the parts that were never written."""
     markers = list(folder.glob(f"*{_SUFFIX}"))
     for marker in markers:
         marker.unlink(missing_ok=True)
@@ -72,7 +73,7 @@ def clear_markers(folder: Path) -> int:
 
 
 def _ask(marker: Path) -> float:
-    """Gives the time of the first request, so that all the kills of one shutdown share one deadline."""
+    """Ask for the part. Returns the time of the first request, so that one shutdown's kills share one deadline."""
     with suppress(OSError), marker.open("r+b", buffering=0) as file:
         if not file.read(1):
             file.write(b"?")

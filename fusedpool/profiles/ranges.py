@@ -54,17 +54,17 @@ def within(operation: str, sized: object, function: Callable[..., Result], /, *a
 def ranged(operation: str, function: Callable[..., Result]) -> Callable[..., Result]:
     """`function`, inside a range that is sized by its rows, slots or tokens."""
     parameters = inspect.signature(function).parameters
-    place, keyword = next(((n, name) for n, name in enumerate(parameters) if name in _SIZE_PARAMETERS), (-1, ""))
+    index, keyword = next(((n, name) for n, name in enumerate(parameters) if name in _SIZE_PARAMETERS), (-1, ""))
 
     def call(*args: Any, **kwargs: Any) -> Result:
-        sized = args[place] if 0 <= place < len(args) else kwargs.get(keyword)
+        sized = args[index] if 0 <= index < len(args) else kwargs.get(keyword)
         return within(operation, sized, function, *args, **kwargs)
 
     return call
 
 
 def _size_of(value: Any) -> int | None:
-    """Arguments are not checked yet, so this neither raises, nor uses up an iterator, nor reads from a device."""
+    """The length or value of an unchecked argument. This never raises, uses up an iterator or reads from a device."""
     if isinstance(value, torch.Tensor):
         return value.numel()
     try:

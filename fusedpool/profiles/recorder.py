@@ -167,7 +167,7 @@ class Recorder:
                 signal.pthread_kill(main, _WAKE)
 
     def _wake(self, number: int, frame: FrameType | None) -> None:
-        """The watcher tries again if this is a bad moment. The next pool call starts a new part."""
+        """Write the part, and pause until the next pool call. Inside a range or a capture, the watcher tries again."""
         if not self._num_open and self._should_pause() and not _capturing_graph():
             self._hand_over()
 
@@ -188,7 +188,7 @@ class Recorder:
 
 @contextmanager
 def _signals_deferred() -> Iterator[None]:
-    """A busy server spends much of its time writing parts, and Ctrl-C in the middle of one would lose it."""
+    """Hold signals until the block ends. Ctrl-C would otherwise lose the part that is being written."""
     on_main = threading.current_thread() is threading.main_thread()
     numbers = (signal.SIGINT, signal.SIGTERM, _WAKE) if on_main else ()
     handlers = {int(number): handler for number in numbers if callable(handler := signal.getsignal(number))}
@@ -205,5 +205,5 @@ def _signals_deferred() -> Iterator[None]:
 
 
 def _capturing_graph() -> bool:
-    """Stopping a profiler waits for the device, which a CUDA graph capture forbids."""
+    """Whether a graph is being captured. Stopping a profiler waits for the device, which a capture forbids."""
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

@@ -11,8 +11,9 @@ _Keys = NDArray[np.int64]
 
 
 class Repeats:
-    """Goes by content, since a copy may have any name. A timeline repeats another if either has all the other's events.
+    """Finds repeated timelines by their content, since a copy may have any name.
 
+    A timeline repeats another if either has all the other's events.
     A few events in common prove nothing: ranks run in step, and older traces count whole microseconds.
     """
 
@@ -31,12 +32,12 @@ class Repeats:
         counted = set(np.concatenate([seen for _, seen in earlier]).tolist())
         timeline.keep(lambda event: _key(event) not in counted)
         if not timeline.events():
-            timeline.warnings.clear()  # What this copy lacks, the other has made up for or reported.
+            timeline.warnings.clear()  # The other file has filled or reported this copy's gaps.
         return earlier[0][0]
 
 
 def _key(event: Event) -> int:
-    """Leaves out what formats disagree on: names, sizes, and digits of a start that a float cannot hold."""
+    """An event's identity, less what formats disagree on: names, sizes, and a start's last digits."""
     return hash((event.start / 1000, event.end - event.start, getattr(event, "thread", 0), getattr(event, "link", 0)))
 
 

@@ -27,7 +27,7 @@ if _folder := os.environ.get(FOLDER_VARIABLE):
 
 
 def open_sinks() -> tuple[Sink, ...]:
-    """Outermost first. They are looked for at the first range, so a process that opens none loads nothing."""
+    """The sinks, outermost first. They are found at the first range, so a process that opens none loads nothing."""
     if not _found:
         folder = os.environ.get(FOLDER_VARIABLE)
         sinks = [Recorder(Path(folder)).hold if folder else None, _torch_profiler, _roctx(), _nvtx()]
@@ -75,9 +75,9 @@ def _torch_nvtx(name: str, size: int | None) -> Close:
 
 
 def _roctx() -> Sink | None:
-    for place in (ROCTX_LIBRARY, f"{ROCTX_LIBRARY}.1", str(rocm_root() / "lib" / ROCTX_LIBRARY)):
+    for path in (ROCTX_LIBRARY, f"{ROCTX_LIBRARY}.1", str(rocm_root() / "lib" / ROCTX_LIBRARY)):
         try:
-            library = ctypes.PyDLL(place)  # Keeps the GIL: giving it up at each range would change what is measured.
+            library = ctypes.PyDLL(path)  # Keeps the GIL: giving it up at each range would change what is measured.
             push_range, pop_range = library.roctxRangePushA, library.roctxRangePop
             break
         except (OSError, AttributeError):

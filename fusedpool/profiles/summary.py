@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from fusedpool.profiles.timeline import Call, Range, Timeline
 
-# These always wait. `fits` and allocations may too, before a no, but a run in which they often do is worth a look.
+# These operations always wait for the device. `fits` and allocations may wait before they refuse, which gets a warning.
 WAITING_OPERATIONS = ("tick", "settle", "audit", "free_pages", "resize", "check_leaks")
 
 _MIXED = (
@@ -109,7 +109,7 @@ class Tally:
         return total
 
     def _launches(self, timeline: Timeline) -> dict[Hashable, Call]:
-        """Calls by their links. One that two threads claim is from two processes, whose work cannot be told apart."""
+        """Calls by their links. A link that two threads share is from two processes, and is left out as ambiguous."""
         launches = {call.link: call for call in timeline.calls if call.link is not None}
         shared = {call.link for call in timeline.calls if launches.get(call.link, call).thread != call.thread}
         if shared and any(work.link in shared for kind in (timeline.kernels, timeline.copies) for work in kind):
@@ -171,7 +171,7 @@ class Tally:
 
 
 def _waits(timeline: Timeline) -> Iterator[Call]:
-    """The calls that hold the host until the device has caught up. One inside another is the same wait."""
+    """The calls that hold the host until the device has caught up. A call inside another is the same wait."""
     pageable = {copy.link for copy in timeline.copies if copy.to_pageable and copy.link is not None}
     waits = [call for call in timeline.calls if _blocks(call.name) or call.link in pageable] + timeline.reads
     waiting_until: dict[Hashable, int] = {}
@@ -201,8 +201,8 @@ class _RangeIndex:
             self._leave(stack, max(entry.end for entry in stack))
 
     def operation_of(self, call: Call) -> str | None:
-        place = bisect_right(self._moments[call.thread], call.start)
-        return self._operations[call.thread][place - 1] if place else None
+        index = bisect_right(self._moments[call.thread], call.start)
+        return self._operations[call.thread][index - 1] if index else None
 
     def _leave(self, stack: list[Range], now: int) -> None:
         while stack and stack[-1].end <= now:

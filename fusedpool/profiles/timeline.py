@@ -78,7 +78,7 @@ class Timeline:
         for kind in self._kinds():
             kind[:] = filter(wanted, kind)
 
-    def drop_twins(self) -> None:
+    def drop_duplicates(self) -> None:
         for kind in self._kinds():
             kind[:] = dict.fromkeys(kind)
 

@@ -70,7 +70,7 @@ class TunedTable:
     operations: Mapping[str, Choices]
 
     def settings_of(self, operation: str, variants: Sequence[str]) -> list[Setting]:
-        """Those among `variants` that are no default, once each."""
+        """The operation's distinct settings of these `variants`, less those that use a default kernel."""
         settings = dict.fromkeys(b.setting for buckets in self.operations[operation].values() for b in buckets)
         return [each for each in settings if each.variant in variants and each.build != Setting(each.variant)]
 

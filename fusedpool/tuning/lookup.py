@@ -18,7 +18,7 @@ _warned: set[Path] = set()
 
 @dataclass(frozen=True)
 class Source:
-    """One place that was looked in."""
+    """A path where a tuned table may be, and what was found there."""
 
     origin: str  # "user" or "shipped"
     path: Path
@@ -57,7 +57,7 @@ def user_folder() -> Path:
 
 
 def find_tables(key: Key) -> list[Source]:
-    """What each place holds for this device, in the order of lookup."""
+    """The user's table and the shipped one for this device, in the order of lookup."""
     return [_open("user", user_folder() / key.file_name, key), _open("shipped", SHIPPED / key.file_name, key)]
 
 

@@ -19,15 +19,18 @@ class Setting:
 
     @property
     def build(self) -> "Setting":
-        """What the compiler sees: one kernel serves one block and many."""
+        """The part of the setting that the compiler sees. Spreading needs no kernel of its own."""
         return replace(self, spread=False)
 
     def __str__(self) -> str:
         if self.variant == "cpu":
             return "cpu"
-        threads = f" on {self.threads} threads" * (self.variant == "triton" and self.threads != self.block)
-        waves = f", waves/EU {self.waves_per_eu}" * bool(self.waves_per_eu)
-        return f"{self.variant} {self.block}{threads}{waves}{', spread' * self.spread}"
+        text = f"{self.variant} {self.block}"
+        if self.variant == "triton" and self.threads != self.block:
+            text += f" on {self.threads} threads"
+        if self.waves_per_eu:
+            text += f", waves/EU {self.waves_per_eu}"
+        return f"{text}, spread" if self.spread else text
 
 
 @dataclass(frozen=True)

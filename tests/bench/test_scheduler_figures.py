@@ -15,7 +15,7 @@ import pytest
 
 from fusedpool.bench.harness import Harness, RunFailed, Spread
 from fusedpool.bench.scheduler import clock
-from fusedpool.bench.scheduler.clock import ASIDE, MEMORY, REST, Clock, Turns
+from fusedpool.bench.scheduler.clock import MEMORY, REST, UNBILLED, Clock, Turns
 from fusedpool.bench.scheduler.compare import compare
 from fusedpool.bench.scheduler.job import Job, Load, Run
 from fusedpool.bench.scheduler.runs import read_runs
@@ -114,7 +114,7 @@ def test_a_call_is_billed_to_the_innermost_account_alone(monkeypatch):
         now[0] += nanoseconds
 
     watch = Clock()
-    kernel = watch.billed(ASIDE, lambda: spend(100))
+    kernel = watch.billed(UNBILLED, lambda: spend(100))
     spend(1, watch.billed(MEMORY, lambda: spend(10, kernel)))
     watch.switch(REST)
     assert watch.nanoseconds == [2, 20, 200]

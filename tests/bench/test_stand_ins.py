@@ -5,7 +5,7 @@ import pkgutil
 import pytest
 import torch
 
-from fusedpool.bench.scheduler.clock import ASIDE, MEMORY, Clock
+from fusedpool.bench.scheduler.clock import MEMORY, UNBILLED, Clock
 from fusedpool.bench.scheduler.stand_ins import stand_in_for
 
 pytestmark = pytest.mark.sglang
@@ -122,8 +122,8 @@ def test_a_kernels_launch_is_charged_and_its_body_is_billed_to_nobody(monkeypatc
     clock, launched, accounts = Clock(), [], []
     monkeypatch.setattr(KernelInterface, "__getitem__", lambda kernel, grid: lambda: accounts.append(clock.account))
     launch_triton_kernels(driver := Driver(clock, launched.append))
-    for account in ASIDE, MEMORY:  # The first is the model's.
+    for account in UNBILLED, MEMORY:  # The first is the model's.
         clock.switch(account)
         expand_page_mapping_kernel[(1,)]()
     assert (launched, driver.charged) == (["expand_page_mapping_kernel"], {"launches": 1})
-    assert (accounts, clock.account) == ([ASIDE, ASIDE], MEMORY)
+    assert (accounts, clock.account) == ([UNBILLED, UNBILLED], MEMORY)

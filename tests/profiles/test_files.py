@@ -35,6 +35,7 @@ def change(path, statement):
     "content",
     [
         KERNELS.lower().encode(),
+        gzip.compress(KERNELS.encode(), mtime=0),
         KERNELS.replace("\n", "\r\n").encode("utf-8-sig"),
         KERNELS.replace(",", "\t").encode("utf-16"),
         KERNELS.replace(",", ";").replace("_T", " T").encode(),
@@ -190,7 +191,7 @@ def test_a_gzipped_trace_is_read_and_a_cut_one_refused(tmp_path):
     path.write_bytes(packed)
     assert summarize_paths([tmp_path]).kernel_time_ns == 2000
     path.write_bytes(packed[:-12])
-    with pytest.raises(ProfileError, match="damaged gzip"):
+    with pytest.raises(ProfileError, match="damaged or cut short"):
         summarize_paths([tmp_path])
 
 

@@ -6,11 +6,14 @@ from pathlib import Path
 from time import thread_time_ns
 from typing import Any
 
-REST, MEMORY, ASIDE = range(3)  # What is aside stands for the model or the GPU, or is the benchmark's own work.
+# The accounts. A step's time is REST plus MEMORY. UNBILLED has the model's, the GPU's and the benchmark's own work.
+REST, MEMORY, UNBILLED = range(3)
 _TURN, _DONE = b"t", b"d"
 
 
 class Clock:
+    """At any moment, one account is billed for this thread's CPU time."""
+
     def __init__(self) -> None:
         self.account = REST
         self.reset()

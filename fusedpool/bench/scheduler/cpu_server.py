@@ -25,7 +25,7 @@ from fusedpool.bench.scheduler.set_ups import state_slots_for
 
 _H100 = {"is_cuda": True, "is_sm90": True, "is_hopper_with_cuda_12_3": True, "device_sm": 90}
 _H100_CAPABILITY, _H100_MIB = (9, 0), 81559
-# These may name kernels of another GPU.
+# The user's attention back ends and quantization are ignored, since they may name kernels of another GPU.
 _BACKENDS = ("", "prefill_", "decode_", "speculative_draft_")
 _IGNORED = dict.fromkeys(["quantization", *(f"{phase}attention_backend" for phase in _BACKENDS)])
 # What runs in place of an H100's choices, once they have shaped the other settings.
@@ -42,7 +42,7 @@ def prepare(server: Mapping[str, Any], *, counting: bool) -> dict[str, Any]:
     around(KVCacheConfigurator, "configure", _build_pools)
     attention_backend_setup._build_resolved_backend = lambda **_: _NoAttention()
     DraftBackendFactory.create_decode_backend = DraftBackendFactory.create_draft_extend_backend = lambda _: None
-    cache_move.copy_all_layer_kv_cache_cpu = lambda *_: None  # No model reads what it would move.
+    cache_move.copy_all_layer_kv_cache_cpu = lambda *_: None  # No model reads the KV that this would move.
     torch.Tensor.pin_memory = lambda tensor, *_, **__: tensor  # type: ignore[method-assign]
     CpuSRTPlatform.capabilities = PlatformCapabilities(graph_capture=True, supports_triton=True)
     allocation._is_cpu = False

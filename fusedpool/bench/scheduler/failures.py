@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fusedpool.bench.harness import RunFailed
 
-_SCHEDULER_FAILED = "Scheduler hit an exception"  # Its client then fails too, with nothing to add.
+_SCHEDULER_FAILED = "Scheduler hit an exception"  # The client then fails too, with nothing to add.
 # A traceback's last frame, and the first line of its exception.
 _RAISED = re.compile(
     r'^  File "(?P<file>.*)", line (?P<line>\d+), in .*\n(?: {4}(?P<code>.*)\n)?(?: {4}.*\n)*(?P<error>\S.*)', re.M
@@ -30,7 +30,7 @@ def cause_in(logs: Sequence[Path]) -> str:
     for text in texts:
         if crash := _CRASHED.search(text):
             return crash[0]
-        # Earlier ones may have been logged and got over. An EOFError is the client's view of a killed scheduler.
+        # The run may have survived earlier exceptions. An EOFError is the client's view of a killed scheduler.
         if (raised := list(_RAISED.finditer(text))) and not raised[-1]["error"].startswith("EOFError"):
             return _describe(raised[-1])
     return "it was killed, perhaps for want of memory"
@@ -38,7 +38,7 @@ def cause_in(logs: Sequence[Path]) -> str:
 
 def _describe(raised: re.Match[str]) -> str:
     error = raised["error"].strip()
-    if ": " not in error and raised["code"]:  # It has no message.
+    if ": " not in error and raised["code"]:  # The exception has no message.
         error += f" from `{raised['code']}`"
     return f"{error} ({Path(raised['file']).name}:{raised['line']})"
 

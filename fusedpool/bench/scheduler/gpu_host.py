@@ -16,9 +16,9 @@ from triton.runtime.jit import KernelInterface
 
 from fusedpool.bench import fake_cuda
 from fusedpool.bench.placement import LAUNCH, UPLOAD
-from fusedpool.bench.scheduler.clock import ASIDE, Clock
+from fusedpool.bench.scheduler.clock import UNBILLED, Clock
 from fusedpool.bench.scheduler.stand_ins import stand_in_for
-from fusedpool.kernels.ops import OPERATIONS, STATELESS
+from fusedpool.kernels.ops import OPERATIONS, STATELESS, WHOLE
 from fusedpool.pools import base
 from fusedpool.runtime import backends
 from fusedpool.runtime import device as devices
@@ -42,7 +42,7 @@ class Driver:
         self._operator = torch.zeros(8, dtype=torch.int64).neg
 
     def charge(self, work: str) -> None:
-        if self._clock.account != ASIDE:
+        if self._clock.account != UNBILLED:
             self.charged[work] += 1
             for _ in range(PRICES[work]):
                 self._operator()
@@ -53,9 +53,9 @@ class Driver:
 
         def launch(*args: Any, **kwargs: Any) -> Any:
             self.charge(work)
-            account = switch(ASIDE)
+            account = switch(UNBILLED)
             try:
-                if name and account != ASIDE:
+                if name and account != UNBILLED:
                     self._on_launch(name)
                 with torch._C.DisableTorchFunction(), _disable_current_modes():
                     return body(*args, **kwargs)
@@ -91,20 +91,20 @@ def pose_as_gpu(driver: Driver) -> None:
     torch.Tensor.is_cuda = asks  # type: ignore[assignment]
 
 
-def set_large_operators_aside(driver: Driver) -> None:
+def unbill_large_operators(driver: Driver) -> None:
     """Stock copies its whole free list at each free, and sorts ids. A GPU does both while its host goes on."""
-    join, join_aside = torch.cat, driver.kernel(torch.cat, work=OPERATOR)
+    join, join_unbilled = torch.cat, driver.kernel(torch.cat, work=OPERATOR)
 
     def cat(tensors: Any, *args: Any, **kwargs: Any) -> Any:
         large = tensors[0].numel() + tensors[-1].numel() > _LARGE
-        return (join_aside if large else join)(tensors, *args, **kwargs)
+        return (join_unbilled if large else join)(tensors, *args, **kwargs)
 
     torch.cat = cat
     torch.sort, torch.unique = driver.kernel(torch.sort), driver.kernel(torch.unique)
 
 
 def _charge_uploads(driver: Driver) -> None:
-    """Both sides upload by `to`, and say whether it blocks. On a CPU it would return its tensor at once."""
+    """Both sides upload by `to`, and say whether it blocks. On a CPU, `to` alone would cost nothing."""
     move = torch.Tensor.to
 
     def to(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -151,8 +151,10 @@ def _give_pools_a_gpu(driver: Driver) -> None:
             def body(blocks: int, args: tuple[Any, ...], stream: int) -> None:
                 if blocks == 1 or not has_phases:
                     whole(1, args)
-                elif args[0][0] == 1:  # The first phase does the work of all.
-                    whole(1, ((0, *args[0][1:]), *args[1:]))
+                    return
+                (phase, *call), *rest = args
+                if phase == 1:  # The first launch does the work of all phases, and the others do nothing.
+                    whole(1, ((WHOLE, *call), *rest))
 
             return gpu.on_current_stream(driver.kernel(body))
 

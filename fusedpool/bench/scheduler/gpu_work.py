@@ -10,7 +10,7 @@ from sglang.srt.managers.scheduler_components.request_retirer import RequestReti
 
 from fusedpool.bench.counting import WorkCounter
 from fusedpool.bench.patching import around
-from fusedpool.bench.scheduler.clock import ASIDE, Clock
+from fusedpool.bench.scheduler.clock import UNBILLED, Clock
 from fusedpool.bench.scheduler.job import KINDS, StepCounts
 from fusedpool.pools.base import Pool
 
@@ -24,7 +24,7 @@ class StepCounter:
 
     def __init__(self, clock: Clock, *, on_cpu: bool) -> None:
         self.by_kind: dict[str, StepCounts] = {}
-        self.work = WorkCounter(on_cpu=on_cpu, paused=lambda: clock.account == ASIDE)
+        self.work = WorkCounter(on_cpu=on_cpu, paused=lambda: clock.account == UNBILLED)
         self._finishes = 0
         self._evicted: dict[str, int] = {}  # tokens, by request id
         self._recent: deque[str] = deque(maxlen=3)  # Under overlap, a step's result is processed two steps later.

@@ -54,7 +54,7 @@ def open_runner(device_type: str, backend: str) -> Iterator[Runner]:
                 raise failure(f"SGLang does not import: {cause_in(logs)}", logs)
             return read_runs(folder)
 
-        with worker:  # Closing its input ends it.
+        with worker:  # The worker ends when its input is closed.
             yield run
 
 

@@ -4,6 +4,7 @@ import json
 import pickle
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ from sglang.srt.managers.scheduler_components.request_retirer import RequestReti
 from fusedpool.bench.harness import SIDES, RunFailed
 from fusedpool.bench.patching import around
 from fusedpool.bench.scheduler import cpu_server, gpu_host
-from fusedpool.bench.scheduler.clock import ASIDE, MEMORY, REST, Clock, Turns
+from fusedpool.bench.scheduler.clock import MEMORY, REST, UNBILLED, Clock, Turns
 from fusedpool.bench.scheduler.gpu_work import StepCounter
 from fusedpool.bench.scheduler.job import Job, Run
 from fusedpool.bench.scheduler.set_ups import STOP, request_id
@@ -42,13 +43,10 @@ def serve(job: Job, side: str, folder: Path) -> Run:
         (model := folder / f"{side}-{argument}").mkdir()
         (model / "config.json").write_text(json.dumps(config))
         server[argument] = str(model)
-    if on_cpu := server["device"] == "cpu":
+    if server["device"] == "cpu":
         server = cpu_server.prepare(server, counting=job.counting)
-    measured = folder / f"{side}.measured"
-    turns = None
-    if on_cpu and not job.counting:
-        turns = partial(Turns, folder / side, folder / SIDES[side == SIDES[0]], first=side == job.first)
-    probe = partial(_Probe, len(job.requests), side, on_cpu, job.counting, turns, measured)
+    # The prompts are left out, so that they are not sent to the scheduler's process.
+    probe = partial(_Probe, replace(job, requests=()), len(job.requests), side, folder)
 
     class Stubbed(Engine):  # type: ignore[misc]
         run_scheduler_process_func = staticmethod(partial(_run_scheduler, probe))
@@ -58,8 +56,8 @@ def serve(job: Job, side: str, folder: Path) -> Run:
     answers = engine.generate(
         input_ids=[request.prompt for request in job.requests],
         rid=[
-            request_id(place, request.arrival, request.tokens_before_stop, request.follows)
-            for place, request in enumerate(job.requests)
+            request_id(index, request.arrival, request.tokens_before_stop, request.follows)
+            for index, request in enumerate(job.requests)
         ],
         sampling_params=[
             {"temperature": 0, "max_new_tokens": request.asked_tokens, "stop_token_ids": [STOP]}
@@ -70,7 +68,7 @@ def serve(job: Job, side: str, folder: Path) -> Run:
     while not engine.flush_cache().success:
         time.sleep(0.05)
     engine.shutdown()
-    run: Run = pickle.loads(measured.read_bytes())
+    run: Run = pickle.loads((folder / f"{side}.measured").read_bytes())
     run.retractions = sum(answer["meta_info"].get("num_retractions", 0) for answer in answers)
     run.outputs, run.wall_s = [len(answer["output_ids"]) for answer in answers], wall_s
     return run
@@ -97,16 +95,10 @@ def _describe_pools(scheduler: Any) -> dict[str, Any]:
 class _Probe:
     """Times a scheduler, or counts its GPU work. A cache flush makes it report."""
 
-    def __init__(
-        self,
-        num_requests: int,
-        side: str,
-        on_cpu: bool,
-        counting: bool,
-        turns: Callable[[], Turns] | None,
-        measured: Path,
-    ) -> None:
-        self._side, self._open_turns, self._measured = side, turns, measured
+    def __init__(self, job: Job, num_requests: int, side: str, folder: Path) -> None:
+        on_cpu, counting = job.server["device"] == "cpu", job.counting
+        self._side, self._folder, self._goes_first = side, folder, side == job.first
+        self._takes_turns = on_cpu and not counting
         self._turns: Turns | None = None
         self._clock = clock = Clock()
         self._nanoseconds = [0, 0, 0]
@@ -118,7 +110,7 @@ class _Probe:
         if on_cpu:
             gpu_host.pose_as_gpu(self._driver)
         if on_cpu and not counting:
-            gpu_host.set_large_operators_aside(self._driver)
+            gpu_host.unbill_large_operators(self._driver)
         clock.bill(REST, Scheduler, "run_batch")  # inside any hook that a plugin will put around it
         around(Scheduler, "flush_cache", self._report)
 
@@ -138,14 +130,15 @@ class _Probe:
         ):
             clock.bill(MEMORY, owner, name)
         around(Scheduler, "process_batch_result", self._lap)
-        if self._open_turns and torch.distributed.get_rank() == 0:
-            self._turns = self._open_turns()
+        if self._takes_turns and torch.distributed.get_rank() == 0:
+            (other,) = set(SIDES) - {self._side}
+            self._turns = Turns(self._folder / self._side, self._folder / other, first=self._goes_first)
         self._driver.charged.clear()
         clock.reset()
 
     def _lap(self, process: Any, *args: Any, **kwargs: Any) -> None:
         process(*args, **kwargs)
-        earlier = self._clock.switch(ASIDE)
+        earlier = self._clock.switch(UNBILLED)
         # Idling after the last result is no part of a step.
         self._nanoseconds, self._charged = list(self._clock.nanoseconds), dict(self._driver.charged)
         if self._turns and self._stage.load.passes % _STEPS_PER_TURN == 0:
@@ -165,5 +158,5 @@ class _Probe:
                 charged=self._charged,
                 pools=self._pools,
             )
-            self._measured.write_bytes(pickle.dumps(run))
+            (self._folder / f"{self._side}.measured").write_bytes(pickle.dumps(run))
         return flush_cache(*args, **kwargs)

@@ -71,7 +71,7 @@ class Request(NamedTuple):
     new_tokens: int
     arrival: int = 0  # in forward passes
     max_new_tokens: int = 0  # if it asks for more than it writes
-    follows: int | None = None  # the place of a request whose answer it waits for, instead of `arrival`
+    follows: int | None = None  # the index of a request whose answer it waits for, instead of `arrival`
 
     @property
     def asked_tokens(self) -> int:
@@ -79,15 +79,16 @@ class Request(NamedTuple):
 
     @property
     def tokens_before_stop(self) -> int:
-        return self.new_tokens - (self.max_new_tokens > self.new_tokens)
+        """A request that asks for more than it writes ends on a stop token, which is one of its new tokens."""
+        return self.new_tokens - 1 if self.max_new_tokens > self.new_tokens else self.new_tokens
 
 
-def request_id(place: int, arrival: int, new_tokens: int, follows: int | None = None) -> str:
+def request_id(index: int, arrival: int, new_tokens: int, follows: int | None = None) -> str:
     """The id tells the scheduler's process when a request arrives, and where the model stops it.
 
-    One that `follows` the request at another place arrives when that one is answered.
+    A request that `follows` another arrives when that other is answered.
     """
-    return f"{place}-{arrival if follows is None else f'after{follows}'}-{new_tokens}"
+    return f"{index}-{arrival if follows is None else f'after{follows}'}-{new_tokens}"
 
 
 @dataclass(frozen=True)
@@ -164,9 +165,9 @@ def chat_traffic(running: int, seed: int) -> list[Request]:
             rng.choices(_TOKENS, k=near(CHAT_PROMPT_TOKENS)),
             near(CHAT_NEW_TOKENS),
             max_new_tokens=CHAT_ASKED_TOKENS,
-            follows=place - clients if place >= clients else None,
+            follows=index - clients if index >= clients else None,
         )
-        for place in range(3 * clients)
+        for index in range(3 * clients)
     ]
 
 

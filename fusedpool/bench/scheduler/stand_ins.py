@@ -83,8 +83,9 @@ def _bind_zero_pages_kernel(
     first: int,
     *rest: int,
 ) -> None:
-    """It leaves the pages' bytes as they are, since only the model reads them."""
-    if not rest[1]:  # No pages are given.
+    """The pages are not zeroed here, since only the model reads their bytes."""
+    _page_words, pages_given, *_sizes = rest
+    if not pages_given:
         pages = torch.arange(first, first + len(virtual), out=out)
     to_physical[virtual], to_virtual[pages] = pages.long(), virtual.long()
 
@@ -92,7 +93,7 @@ def _bind_zero_pages_kernel(
 def get_and_clear_swa_pages_kernel(
     slots: Tensor, mapping: Tensor, pages: Tensor, mapped: Tensor, valid: Tensor, *sizes: int
 ) -> None:
-    """It skips the check that only SGLang's debug mode asks for."""
+    """The check that SGLang's debug mode asks for is left out."""
     page_size, peers = sizes[2], mapping[slots]
     pages[:], mapped[:] = peers // page_size, peers > 0
     mapping[(slots - slots % page_size)[:, None] + torch.arange(page_size)] = 0
@@ -130,7 +131,7 @@ def _gather_rows_kernel(rows: Tensor, *rest: Any) -> None:
 
 
 def compute_position_kernel(*_: object) -> None:
-    """Only the model reads what it writes."""
+    """Nothing is written, since only the model reads positions."""
 
 
 _STAND_INS: dict[str, Callable[..., None]] = {
@@ -154,7 +155,7 @@ _signature = cache(inspect.signature)
 
 
 def stand_in_for(kernel: Any) -> Callable[..., None] | None:
-    """It is called as the kernel is, once that has its grid."""
+    """A function that takes the same arguments as `kernel[grid]`, or None if this kernel has no stand-in."""
     if (stand_in := _STAND_INS.get(kernel.fn.__name__)) is None:
         return None
 

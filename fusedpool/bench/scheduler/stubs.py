@@ -16,7 +16,7 @@ from sglang.srt.speculative.eagle_info import EagleDraftInput
 from sglang.srt.speculative.eagle_worker_v2 import EAGLEWorkerV2
 
 from fusedpool.bench.patching import around
-from fusedpool.bench.scheduler.clock import ASIDE, Clock
+from fusedpool.bench.scheduler.clock import UNBILLED, Clock
 from fusedpool.bench.scheduler.job import Load
 from fusedpool.bench.scheduler.set_ups import STOP, TOKEN
 
@@ -29,12 +29,12 @@ class Stage:
         self._waits: dict[str, int] = {}  # passes from each request's arrival to its first token
         self._now = 0  # in passes, but it skips ahead when nothing runs
         self._missing, self._on_start = num_requests, on_start
-        self._due: list[tuple[int, int, Any]] = []  # a heap of arrivals, places and requests
-        self._followers: dict[str, Any] = {}  # by the place that they follow
+        self._due: list[tuple[int, int, Any]] = []  # a heap of (arrival, index, request)
+        self._followers: dict[str, Any] = {}  # by the index of the request that each follows
         self._arrivals: dict[str, int] = {}
         self._started = False
         self._reqs: list[Any] = []
-        note_batch, note_end = clock.billed(ASIDE, self._note_batch), clock.billed(ASIDE, self._note_end)
+        note_batch, note_end = clock.billed(UNBILLED, self._note_batch), clock.billed(UNBILLED, self._note_end)
 
         def run_batch(original: Any, scheduler: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
             note_batch(scheduler, batch)
@@ -44,12 +44,12 @@ class Stage:
             note_end(req)
             return original(retirer, req, **kwargs)
 
-        ModelRunner.forward = clock.billed(ASIDE, _forward)
+        ModelRunner.forward = clock.billed(UNBILLED, _forward)
         ModelRunner.sample = clock.billed(
-            ASIDE, lambda runner, logits, batch, **_: _next_tokens(self._reqs, batch.seq_lens[:, None])[:, 0]
+            UNBILLED, lambda runner, logits, batch, **_: _next_tokens(self._reqs, batch.seq_lens[:, None])[:, 0]
         )
         ModelRunner.support_pp = property(lambda runner: True, lambda runner, value: None)
-        EAGLEWorkerV2.forward_batch_generation = clock.billed(ASIDE, _draft_and_verify)
+        EAGLEWorkerV2.forward_batch_generation = clock.billed(UNBILLED, _draft_and_verify)
         around(Scheduler, "run_batch", run_batch)
         around(RequestRetirer, "release", release)
         around(Scheduler, "_add_request_to_queue", self._hold)
@@ -63,7 +63,7 @@ class Stage:
             load.prefills += 1
             load.prefilled_tokens += batch.extend_num_tokens
             for req in batch.reqs:
-                if not req.output_ids and not req.decode_batch_idx:  # A later chunk takes the place of an earlier one.
+                if not req.output_ids and not req.decode_batch_idx:  # The wait ends at a prompt's last chunk.
                     wait = self._now - self._arrivals[req.rid]
                     load.waited += wait - self._waits.get(req.rid, 0)
                     load.worst_wait, self._waits[req.rid] = max(load.worst_wait, wait), wait
@@ -81,16 +81,16 @@ class Stage:
                 heapq.heappush(self._due, (self._now, int(follower.rid.partition("-")[0]), follower))
 
     def _hold(self, add_to_queue: Any, scheduler: Any, req: Any, *args: Any, **kwargs: Any) -> None:
-        """Until all have come, so that no step depends on how fast they were sent."""
+        """Hold requests back until all have come, so that no step depends on how fast they were sent."""
         if not self._missing:
             add_to_queue(scheduler, req, *args, **kwargs)
             return
         self._missing -= 1
-        place, arrival, _ = req.rid.split("-")
+        index, arrival, _ = req.rid.split("-")
         if arrival.startswith("after"):
             self._followers[arrival.removeprefix("after")] = req
         else:
-            heapq.heappush(self._due, (int(arrival), int(place), req))
+            heapq.heappush(self._due, (int(arrival), int(index), req))
 
     def _let_in(self, ingest: Any, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
         received, due = ingest(scheduler, *args, **kwargs), self._due
@@ -108,7 +108,10 @@ class Stage:
 
 
 def _next_tokens(reqs: list[Any], lens: torch.Tensor) -> torch.Tensor:
-    """What follows each request's row of lengths. By position, since under overlap `output_ids` are a token behind."""
+    """The token that follows each length in `lens`, which has a row for each request.
+
+    The stop goes by position, since under overlap a request's `output_ids` are a token behind.
+    """
     ends = [[len(req.origin_input_ids) + int(req.rid.rpartition("-")[2])] for req in reqs]
     return torch.where(lens >= lens.new_tensor(ends), STOP, TOKEN)
 

@@ -18,12 +18,23 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
+import torch
+
+from fusedpool.bench.empty_packages import EmptyPackages
 from fusedpool.bench.harness import SIDES
-from fusedpool.bench.scheduler import no_kernels
 from fusedpool.bench.scheduler.job import Job
 from fusedpool.sglang.startup.status import DISABLE, STRICT
+
+_NO_KERNELS = EmptyPackages(["sgl_kernel"])
+
+
+class _NoCpuOperators(torch._ops._OpNamespace):
+    """Stands in for `torch.ops.sgl_kernel`, where models look up their CPU operators as they are imported."""
+
+    def __getattr__(self, name: str) -> Any:
+        return _NO_KERNELS.function("sgl_kernel", name) if name.endswith("_cpu") else super().__getattr__(name)
 
 
 def main() -> None:
@@ -62,7 +73,7 @@ def _fork(answers: IO[str], function: Callable[[], None]) -> int:
 
 
 def _end_with_caller() -> None:
-    """However the caller ends, its end of standard input is closed."""
+    """Kill this worker and its engines once the caller has ended, which always closes our standard input."""
     watch = select.poll()
     watch.register(sys.stdin, select.POLLHUP)
     watch.poll()
@@ -70,8 +81,10 @@ def _end_with_caller() -> None:
 
 
 def _preload() -> None:
-    no_kernels.install()
-    logging.disable(logging.WARNING)  # of each model that cannot run on a CPU
+    """Import SGLang for a CPU, whichever build of its kernel library is installed."""
+    sys.meta_path.insert(0, _NO_KERNELS)
+    vars(torch.ops)["sgl_kernel"] = _NoCpuOperators("sgl_kernel")
+    logging.disable(logging.WARNING)  # SGLang warns of each model that cannot run on a CPU.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         importlib.import_module("fusedpool.bench.scheduler.serving")
@@ -79,7 +92,7 @@ def _preload() -> None:
     logging.disable(logging.NOTSET)
     multiprocessing.set_start_method("fork", force=True)
     multiprocessing.set_start_method = lambda *_, **__: None  # SGLang asks for "spawn".
-    gc.freeze()  # It also collects several times as it starts.
+    gc.freeze()  # SGLang runs the garbage collector several times as it starts.
 
 
 def _run(job: Job, side: str, folder: Path) -> None:

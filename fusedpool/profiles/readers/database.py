@@ -20,7 +20,7 @@ class Database:
         self.tables = {name for (name,) in connection.execute(query)}
 
     def rows(self, table: str, needed: Sequence[str], optional: Sequence[str] = ()) -> Iterator[Any]:
-        """An nsys export leaves out each table that would be empty."""
+        """The rows of `table`, or none if it is absent: an nsys export leaves out its empty tables."""
         if table not in self.tables:
             return iter(())
         present = {name for (name,) in self._connection.execute("SELECT name FROM pragma_table_info(?)", (table,))}

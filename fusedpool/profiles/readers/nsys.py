@@ -45,5 +45,5 @@ def read_nsys(database: Database) -> Timeline:
 
 
 def _link(global_id: object, correlation: object) -> tuple[int, object] | None:
-    """Each process numbers its own calls, so the number alone would join work to another rank's launch."""
+    """What joins work to its launch: the process and the call's number, since each process numbers its own calls."""
     return (global_id >> _THREAD_BITS, correlation) if isinstance(global_id, int) and correlation else None

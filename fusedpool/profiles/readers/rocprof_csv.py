@@ -1,15 +1,14 @@
 """Reads the CSV traces of rocprofv3 and `rocpd convert`. Columns differ between versions, so are found by name."""
 
-import codecs
 import csv
 import re
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from typing import TextIO
 
 from fusedpool.profiles.readers.rocprof import add_kernel, add_region
+from fusedpool.profiles.readers.text import read_lines
 from fusedpool.profiles.timeline import Copy, NotAProfile, ProfileError, Timeline
 
 _START, _END = "Start_Timestamp", "End_Timestamp"
@@ -27,18 +26,15 @@ def run_of(path: Path) -> tuple[Path, str]:
 
 def read_rocprof_csv(path: Path, processes: defaultdict[str, Timeline]) -> None:
     """Add one file to its run. rocprofv3 writes a run for each process, and `rocpd convert` one for all, by Guid."""
-    with path.open("rb") as raw:
-        if not (mark := raw.read(2)):
-            raise NotAProfile(f"{path} is empty")
-    wide = mark in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
-    with path.open(encoding="utf-16" if wide else "utf-8-sig", errors="replace", newline="") as file:
-        for line, row in _rows(path, file):
-            try:
-                _add(row, processes[row.get("Guid", "").lower()])
-            except ValueError as error:
-                raise ProfileError(f"{path}, line {line}: {error}") from None
+    if not path.stat().st_size:
+        raise NotAProfile(f"{path} is empty")
+    for line, row in _rows(path, read_lines(path)):
+        try:
+            _add(row, processes[row.get("Guid", "").lower()])
+        except ValueError as error:
+            raise ProfileError(f"{path}, line {line}: {error}") from None
     for timeline in processes.values():
-        timeline.drop_twins()  # A copy such as "out_kernel_trace (1).csv" is of the same run as its original.
+        timeline.drop_duplicates()  # A copy such as "out_kernel_trace (1).csv" joins its original's run.
 
 
 def _add(row: dict[str, str], timeline: Timeline) -> None:
@@ -60,41 +56,41 @@ def _number(row: dict[str, str], column: str) -> int:
     raise ValueError(f"{column} is {row[column]!r:.40}, not a whole number; use the file as rocprofv3 wrote it")
 
 
-def _rows(path: Path, file: TextIO) -> Iterator[tuple[int, dict[str, str]]]:
-    header_line, delimiter, header = _find_header(path, file)
+def _rows(path: Path, lines: Iterator[str]) -> Iterator[tuple[int, dict[str, str]]]:
+    header_line, delimiter, header = _find_header(path, lines)
     keys = [_key(cell) for cell in header]
-    places = {name: keys.index(_key(name)) for name in _COLUMNS if _key(name) in keys}
-    _check_columns(path, keys, places)
-    width = max(place for place, key in enumerate(keys) if key) + 1
-    reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
+    columns = {name: keys.index(_key(name)) for name in _COLUMNS if _key(name) in keys}
+    _check_columns(path, keys, columns)
+    width = max(index for index, key in enumerate(keys) if key) + 1
+    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     try:
         for cells in reader:
             line = header_line + reader.line_num
-            if not "".join(cells).strip(" \t\x1a") or _key(cells[min(places[_START], len(cells) - 1)]) == _key(_START):
+            if not "".join(cells).strip(" \t\x1a") or _key(cells[min(columns[_START], len(cells) - 1)]) == _key(_START):
                 continue  # an empty row, or the header again
             if len(cells) < width or "".join(cells[len(keys) :]).strip():
                 raise ProfileError(f"{path}, line {line}: the row has {len(cells)} cells, but the header has {width}")
-            yield line, {name: cells[place].strip() for name, place in places.items()}
+            yield line, {name: cells[index].strip() for name, index in columns.items()}
     except csv.Error as error:
         raise ProfileError(f"{path}, line {header_line + reader.line_num}: {error}") from None
 
 
-def _check_columns(path: Path, keys: list[str], places: dict[str, int]) -> None:
+def _check_columns(path: Path, keys: list[str], columns: dict[str, int]) -> None:
     if "countername" in keys:
         raise NotAProfile(f"{path} holds counters, not a trace; run rocprofv3 with --kernel-trace")
-    if twice := [name for name in places if keys.count(_key(name)) > 1]:
+    if twice := [name for name in columns if keys.count(_key(name)) > 1]:
         raise ProfileError(f"{path} has two columns named {twice[0]}")
-    if not places.keys() & {"Kernel_Name", "Direction", "Function"}:
+    if not columns.keys() & {"Kernel_Name", "Direction", "Function"}:
         raise NotAProfile(
             f"{path} is no kernel, copy, HIP or marker trace: it has no Kernel_Name, Direction or Function"
         )
-    for name in (_END, "Domain", "Thread_Id") if "Function" in places else (_END,):
-        if name not in places:
+    for name in (_END, "Domain", "Thread_Id") if "Function" in columns else (_END,):
+        if name not in columns:
             raise ProfileError(f"{path} has no column {name}")
 
 
-def _find_header(path: Path, file: TextIO) -> tuple[int, str, list[str]]:
-    for number, line in enumerate(islice(iter(lambda: file.readline(1 << 16), ""), _HEADER_LINES), 1):
+def _find_header(path: Path, lines: Iterator[str]) -> tuple[int, str, list[str]]:
+    for number, line in enumerate(islice(lines, _HEADER_LINES), 1):
         for delimiter in ",;\t|":
             cells = line.split(delimiter)
             if _key(_START) in map(_key, cells):

@@ -7,11 +7,14 @@ attention, JIT kernels, streams and CUDA graphs are SGLang's own.
 
 import importlib.abc
 import importlib.machinery
-import importlib.util
 import os
+import runpy
 import sys
+from pathlib import Path
 
 ABSENT = {"sgl_kernel", "flashinfer"}
+# Loaded by its path, since importing fusedpool would import torch into every process.
+EmptyPackages = runpy.run_path(str(Path(__file__).parents[3] / "fusedpool/bench/empty_packages.py"))["EmptyPackages"]
 
 os.environ.setdefault("SGLANG_IS_FLASHINFER_AVAILABLE", "false")
 os.environ.setdefault("SGLANG_SKIP_SGL_KERNEL_VERSION_CHECK", "1")
@@ -19,24 +22,10 @@ os.environ.setdefault("SGLANG_ENABLE_JIT_DEEPGEMM", "0")
 os.environ.setdefault("SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND", "python")  # The Rust one fails on torch 2.11.
 
 
-class EmptyPackages(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    def find_spec(self, name, path, target=None):
-        if name.partition(".")[0] in ABSENT and name != "sgl_kernel.scalar_type":  # SGLang can do without that one.
-            return importlib.util.spec_from_loader(name, self, is_package=True)
-        return None
+def stand_in(name):
+    from stand_in_kernels import STAND_INS
 
-    def exec_module(self, module):
-        def find(name):
-            if name.startswith("__") or name == "scalar_type":
-                raise AttributeError(name)
-            from stand_in_kernels import STAND_INS
-
-            def missing(*args, **kwargs):
-                raise NotImplementedError(f"{module.__name__}.{name} is not installed, and has no stand-in")
-
-            return STAND_INS.get(name, missing)
-
-        module.__getattr__ = find
+    return STAND_INS.get(name)
 
 
 class NoDualGemm(importlib.abc.MetaPathFinder):
@@ -55,5 +44,5 @@ class NoDualGemm(importlib.abc.MetaPathFinder):
         return spec
 
 
-sys.meta_path.append(EmptyPackages())  # last, so that a package that is installed comes first
+sys.meta_path.append(EmptyPackages(ABSENT, stand_in))  # last, so that a package that is installed comes first
 sys.meta_path.insert(0, NoDualGemm())

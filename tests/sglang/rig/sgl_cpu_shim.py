@@ -8,6 +8,8 @@ import importlib.abc
 import importlib.util
 import sys
 
+from empty_packages import EmptyPackages  # fusedpool's file, which install.sh copies beside this one
+
 PRE, POST, _keep = {}, {}, []
 
 
@@ -54,28 +56,8 @@ def _():
             lib.define(f"{op}(Tensor dets, Tensor scores, float iou_threshold) -> Tensor")
 
 
-class _StubKernels(importlib.abc.MetaPathFinder, importlib.abc.Loader):
-    """`sgl_kernel[.*]` imports; any op not in KERNELS raises when CALLED."""
-
-    def find_spec(self, name, path, target=None):
-        if name.partition(".")[0] == "sgl_kernel" and name != "sgl_kernel.scalar_type":
-            return importlib.util.spec_from_loader(name, self, is_package=True)
-
-    def exec_module(self, mod):
-        def __getattr__(op):
-            if op.startswith("__") or op == "scalar_type":
-                raise AttributeError(op)
-
-            def missing(*a, **k):
-                raise NotImplementedError(f"sgl_cpu_shim: {mod.__name__}.{op}")
-
-            return KERNELS.get(op, missing)
-
-        mod.__getattr__ = __getattr__
-
-
-KERNELS = {}
-sys.meta_path.append(_StubKernels())
+KERNELS = {}  # stand-ins for `sgl_kernel`, by name
+sys.meta_path.append(EmptyPackages(["sgl_kernel"], KERNELS.get))
 
 
 # ---- Gated DeltaNet (Qwen3-Next): plain torch versions of 5 sgl_kernel CPU ops ----
