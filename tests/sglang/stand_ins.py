@@ -17,9 +17,10 @@ def copy_all_layer_kv_cache_cpu(addresses, row_bytes, targets, sources):
 
 
 def assign_extend_cache_locs_cpu(rows, table, starts, ends, slots, width):
-    spans = zip(rows.tolist(), starts.tolist(), ends.tolist(), strict=True)
-    found = torch.cat([table[row, start:end] for row, start, end in spans])
-    slots[: len(found)] = found
+    offset = 0
+    for row, start, end in zip(rows.tolist(), starts.tolist(), ends.tolist(), strict=True):
+        slots[offset : offset + end - start] = table[row, start:end]
+        offset += end - start
 
 
 def fill_bonus_tokens_cpu(accepted, lengths, out, stride):
