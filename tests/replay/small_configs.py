@@ -34,7 +34,7 @@ GEMMA4 = {
     "layer_types": ["sliding_attention", "sliding_attention", "full_attention"] * 4,
     "sliding_window": 200,
     "head_dim": 128,
-    "global_head_dim": 256,
+    "global_head_dim": 320,
     "num_global_key_value_heads": 2,
     "hidden_size_per_layer_input": 0,
     "rope_scaling": None,

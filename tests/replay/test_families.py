@@ -31,9 +31,9 @@ def server_of(folder, config, gpu="H200", **settings):
         ("glm_moe_dsa", {}, "dense", {"full": 12 * 576 * 2 + 5 * 132}),  # Layers 0, 1, 2, 6 and 10 have indexers.
         # A token has 6 layers of 146.25 + 33 bytes, and 4 of 6.75.
         ("deepseek_v4", {"tp": 8}, "swa", {"full": 1103, "window": 12 * 585 + 6 * 8 * 4 * (512 + 128) * 4 // 256}),
-        ("gemma4", {}, "swa", {"full": 4 * 2 * 512 * 2, "window": 8 * 4 * 256 * 2}),
-        ("gemma4", {"tp": 4}, "swa", {"full": 4 * 1 * 512 * 2, "window": 8 * 1 * 256 * 2}),
-        ("gemma4_text", {}, "swa", {"full": 4 * 4 * 512 * 2, "window": 8 * 4 * 256 * 2}),  # no attention_k_eq_v
+        ("gemma4", {}, "swa", {"full": 4 * 2 * 640 * 2, "window": 8 * 4 * 256 * 2}),
+        ("gemma4", {"tp": 4}, "swa", {"full": 4 * 1 * 640 * 2, "window": 8 * 1 * 256 * 2}),
+        ("gemma4_text", {}, "swa", {"full": 4 * 4 * 640 * 2, "window": 8 * 4 * 256 * 2}),  # no attention_k_eq_v
         ("llama4", {"tp": 2}, "swa", {"full": 3 * 2 * 128 * 2, "window": 9 * 2 * 128 * 2}),
         ("llama4_text", {"tp": 2}, "dense", {"full": 12 * 2 * 128 * 2}),
         ("mimo_v2_flash", {"tp": 2}, "swa", {"full": 4 * 2 * (192 + 128) * 2, "window": 8 * 4 * (160 + 64) * 2}),
@@ -72,7 +72,7 @@ def test_only_the_routed_experts_of_an_fp8_checkpoint_are_in_fp4_where_it_says_s
 
 
 def test_a_gemma_4_that_transformers_has_saved_reads_like_googles(tmp_path):
-    layers = {f"{index:02}": {"head_dim": 256, "num_key_value_heads": 2} for index in (2, 5, 8, 11)}
+    layers = {f"{index:02}": {"head_dim": 320, "num_key_value_heads": 2} for index in (2, 5, 8, 11)}
     saved = small("gemma4", per_layer_config=layers, global_head_dim=None, num_global_key_value_heads=None)
     assert server_of(tmp_path, saved).unit_bytes == server_of(tmp_path, small("gemma4")).unit_bytes
 
