@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from types import ModuleType
 from typing import Annotated
 
 import torch
@@ -12,7 +13,7 @@ from fusedpool.bench.harness import REPEATS
 from fusedpool.bench.operations.compare import FULL, QUICK, Case, compare
 from fusedpool.bench.operations.rig import open_rig, why_no_stock
 from fusedpool.cli._bench_operations import print_rows
-from fusedpool.cli._bench_output import Settings, gain_cell, pair_cell
+from fusedpool.cli._bench_output import Settings
 from fusedpool.cli._terminal import Backend, InputError, JsonFlag, open_device_option, print_columns, print_lines
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, no_args_is_help=True)
@@ -28,31 +29,19 @@ def _settings(device: str, backend: Backend, quick: bool, as_json: bool) -> Sett
         raise typer.BadParameter(str(error)) from None
 
 
-@app.command("floors", help="Each CPU kernel beside a copy of the bytes that it touches.")
-def _floors(quick: QuickFlag = False, as_json: JsonFlag = False) -> None:
-    settings = _settings("cpu", Backend.auto, quick, as_json)
-    (rows,) = settings.measure([("floors", partial(floors.measure, 3 if quick else 20))])
-    if as_json:
-        settings.print_json(rows)
-        return
-    table = [["", "kB", "us", "times a copy", f"within {floors.TARGET}x"]]
-    for row in rows:
-        times = pair_cell(row.copy_us, row.kernel_us), gain_cell(row.times_copy)
-        table.append([f"{row.operation}, {row.setting}", f"{row.num_bytes / 1e3:,.0f}", *times, str(row.verdict)])
-    print_columns(table, "<>>>>")
-    print_lines("", settings.legend("copy"))
+def _add_overhead(name: str, module: ModuleType, summary: str) -> None:
+    """`module` has `measure`, which takes a number of rounds for each run, and `table`."""
 
-
-@app.command("gpu_path", help="The Python that a GPU call runs, with its launch and copy stubbed out.")
-def _gpu_path(quick: QuickFlag = False, as_json: JsonFlag = False) -> None:
-    settings = _settings("cpu", Backend.auto, quick, as_json)
-    (rows,) = settings.measure([("gpu_path", partial(gpu_path.measure, 20 if quick else 2000))])
-    if as_json:
-        settings.print_json(rows)
-        return
-    print_lines(f"Python cost of the GPU path for {gpu_path.BATCH} requests as arrays, launch and copy stubbed out")
-    cells = [[row.operation, f"{row.host_us.median:.1f}", str(row.verdict)] for row in rows]
-    print_columns([["", "us", f"under {gpu_path.TARGET_US} us"], *cells], "<>>")
+    @app.command(name, help=summary)
+    def command(quick: QuickFlag = False, as_json: JsonFlag = False) -> None:
+        settings = _settings("cpu", Backend.auto, quick, as_json)
+        (rows,) = settings.measure([(name, partial(module.measure, 3 if quick else module.ROUNDS))])
+        if as_json:
+            settings.print_json(rows)
+        else:
+            print_lines(summary)
+            header, *cells = module.table(rows)
+            print_columns([header, *cells], "<" + ">" * (len(header) - 1))
 
 
 def _add_comparison(name: str, cases: Sequence[Case], summary: str, baseline: str | None = None) -> None:
@@ -76,6 +65,8 @@ def _add_comparison(name: str, cases: Sequence[Case], summary: str, baseline: st
             print_rows(rows, settings.legend(rig.baseline))
 
 
+_add_overhead("floors", floors, "Each CPU kernel beside a copy of the bytes that it touches.")
+_add_overhead("gpu_path", gpu_path, "The Python that a GPU call runs, with its launch and copy stubbed out.")
 _add_comparison("host_lists", host_lists.CASES, "Whole steps beside page ids in host lists, as in vLLM.", "lists")
 _add_comparison("markers", markers.CASES, "fill_slots and count_mismatches beside loops over the buffers.", "loop")
 _add_comparison("sessions", sessions.CASES, "Closing many sessions at once, beside closing them one at a time.")

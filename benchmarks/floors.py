@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from fusedpool.bench.harness import Harness, Spread
+from fusedpool.cli._bench_output import gain_cell, pair_cell
 from fusedpool.pools.pages import PagePool
 from fusedpool.pools.scratch_bands import ScratchBands
 from fusedpool.pools.state import StatePool
@@ -23,6 +24,7 @@ from fusedpool.runtime.markers import count_mismatches, fill_slots
 from fusedpool.tuning.settings import Setting, default_buckets
 
 TARGET = 4  # times a copy
+ROUNDS = 20
 NUM_ROWS, ROW_TOKENS = 256, 1024
 NUM_TOKENS = NUM_ROWS * ROW_TOKENS
 PER_ROW_ROWS = 4096  # for the kernels that do one item a row
@@ -201,6 +203,13 @@ def measure(rounds: int, harness: Harness) -> list[Floor]:
             )
         )
     return floors
+
+
+def table(floors: list[Floor]) -> Iterator[list[str]]:
+    yield ["", "kB", "copy/kernel us", "times a copy", f"within {TARGET}x"]
+    for row in floors:
+        times = pair_cell(row.copy_us, row.kernel_us), gain_cell(row.times_copy)
+        yield [f"{row.operation}, {row.setting}", f"{row.num_bytes / 1e3:,.0f}", *times, str(row.verdict)]
 
 
 def _time_scripts(

@@ -1,7 +1,7 @@
 """The Python cost of the GPU path, on a CPU, with the launch, the copy and the CUDA runtime stubbed out."""
 
 import statistics
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
 from time import perf_counter_ns
@@ -19,6 +19,7 @@ from fusedpool.runtime.launcher import Launcher
 from fusedpool.tuning.settings import default_buckets
 
 TARGET_US = 15
+ROUNDS = 2000
 BATCH = 256
 _PAGE = 16
 _FINISHED = 8
@@ -75,6 +76,12 @@ def measure(rounds: int, harness: Harness) -> list[PythonCost]:
         verdict = harness.judge(Spread.of(TARGET_US / time for time in times), 1)
         costs.append(PythonCost(operation=operation, host_us=Spread.of(times), verdict=verdict))
     return costs
+
+
+def table(costs: list[PythonCost]) -> Iterator[list[str]]:
+    yield [f"{BATCH} requests, as arrays", "us", f"under {TARGET_US} us"]
+    for cost in costs:
+        yield [cost.operation, f"{cost.host_us.median:.1f}", str(cost.verdict)]
 
 
 def _median_us(calls: list[tuple[str, Callable[[], object]]], rounds: int) -> dict[str, float]:
