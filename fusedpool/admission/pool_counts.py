@@ -25,8 +25,8 @@ class PoolCounts:
         full = pool.full if isinstance(pool, WindowPool) else pool
         window = pool.window if isinstance(pool, WindowPool) and not rings else None
         # Asked of the parts, so that a unified pool that is passed piecemeal is still judged jointly.
-        states_share = states is not None and states._core is pool._core
-        window_shares = window is not None and pool._account.shares_ring
+        states_share = states is not None and states.shares_memory_with(pool)
+        window_shares = window is not None and window.shares_memory_with(full)
 
         name = "unified" if window_shares or states_share else "full"
         slot_tokens = self.page_size if states_share else 0

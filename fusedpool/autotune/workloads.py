@@ -15,7 +15,8 @@ from fusedpool.kernels.layout import cdiv
 from fusedpool.kernels.ops import WORDS_PER_ITEM
 from fusedpool.pools.base import Pool
 from fusedpool.pools.blocks import KVLayout, StateLayout
-from fusedpool.pools.pages import MOST_FREED_IN_A_STEP, PagePool
+from fusedpool.pools.kv import MOST_FREED_IN_A_STEP
+from fusedpool.pools.pages import PagePool
 from fusedpool.pools.scratch_bands import ScratchBands
 from fusedpool.pools.selfcheck import device_state
 from fusedpool.pools.state import StatePool

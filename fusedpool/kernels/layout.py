@@ -100,4 +100,5 @@ def held_status(kind: int) -> int:
 
 def cdiv(dividend: _Count, divisor: int) -> _Count:
     """Division that rounds up, of an integer or of each integer in an array or a tensor."""
-    return -(-dividend // divisor)
+    quotient: _Count = -(-dividend // divisor)
+    return quotient

@@ -69,6 +69,9 @@ class Batch(NamedTuple):
     num_peers: int
 
 
+NO_BATCH = Batch(ABSENT, ABSENT, ABSENT, ABSENT, 0, 0, 0, 0)
+
+
 class Prefixes(NamedTuple):
     """The cached slots that each row of a batch begins with, up to its start. That must end a page."""
 
@@ -99,18 +102,19 @@ class Segments(NamedTuple):
     num_pages: int
 
 
-class States(NamedTuple):
-    """Which state slots each row holds.
+class Entries(NamedTuple):
+    """The entries of a state pool that a call names. Each row has three: its working slot, ping and pong.
 
-    An emptied entry becomes -1. Under a server, which gives `working`, it becomes 0: the server's forward passes may
-    read the entries at any time, and write to the slot that they find there. Slot 0 pads.
+    An empty entry holds -1. Under a server, which gives `working`, it holds 0: the server's forward passes may read the
+    entries at any time, and write to the slot that they find there. Slot 0 pads.
     """
 
-    entries: Pointer  # [max_rows, 3]: working slot, ping, pong; -1 or 0 where nothing is held
-    working: int  # the address of a server's [max_rows] int32, which gets each named working slot; or 0
-    newest: int  # the address of [max_rows] int32: 0 if ping is the newest checkpoint, 1 if pong is
+    slots: Pointer  # [max_rows, 3]: the slot in each entry
+    working: int  # the address of a server's [max_rows] int32, which gets a copy of each working slot; or 0
     max_rows: int
-    eager: int
+    rows: Index  # [num_items]. An item whose row or column is out of range names no entry.
+    columns: Index  # [num_items]
+    num_items: int
 
 
 class Buffer(NamedTuple):
@@ -188,10 +192,7 @@ class Operation:
     def __init__(self, size: Callable[..., int], phases: int) -> None:
         self.name, self.size, self.phases, self.code = size.__name__, size, phases, len(OPERATIONS)
         self.parameters: dict[str, Any] = dict(list(size.__annotations__.items())[1:-1])
-        first, *kinds = self.parameters.values()
-        self.claims_rows = first is RowsCall
-        # Where a `Table` or `States` lies among the arguments after the call. Word 3 of either is its number of rows.
-        self.rows_place = next((place for place, kind in enumerate(kinds) if kind in (Table, States)), 0)
+        self.claims_rows = self.parameters.get("call") is RowsCall
         OPERATIONS[self.name] = self
 
     def typed(self, args: Iterable[Any], word: Callable[[Any, int], Any] = lambda kind, value: value) -> list[Any]:
@@ -240,7 +241,7 @@ def extend(weights: Weights, call: RowsCall, prefixes: Prefixes, table: Table, b
 
 @_operation(TAKE)
 def append(weights: Weights, call: Call, batch: Batch, out: Pointer) -> int:
-    """Extend with no table. In place of each row, the batch has its last slot, which names its partial page."""
+    """Extend with no table. Instead of each row, the batch has its last slot, which names its partial page."""
     return weights.taking(batch)
 
 
@@ -319,70 +320,44 @@ def sort_free(weights: Weights, call: Call, num_pages: int) -> int:
     return num_pages
 
 
-# One block does the rows of a state operation, however many. Only zeroing a unified pool's blocks is worth spreading.
-# A server that keeps its own ping-pong order passes `named`, [num_rows]. Then each item means just that entry of its
-# row, a row may come once for each entry, and which checkpoint is newest plays no part.
+# One block does all the entries of a state operation. Only zeroing a unified pool's blocks is worth spreading.
+# `acquire` and `track` do the same, and so do `commit` and `release_states`. Their names tell a request's start and end
+# from its checkpoints, in a fault, on a timeline and in a tuned table.
 
 
 @_operation(TAKE)
-def acquire(
-    weights: Weights,
-    call: RowsCall,
-    states: States,
-    rows: Index,
-    named: Index,
-    num_rows: int,
-    num_slots: int,
-    out: Pointer,
-) -> int:
-    """Give each row a working slot and both checkpoints if eager, or one if lazy, less what it holds.
-
-    `out` is as for `track`, or 0.
-    """
+def acquire(weights: Weights, call: RowsCall, entries: Entries, num_slots: int, out: Pointer) -> int:
+    """Give a slot to each entry that is empty, or to none. `out` gets what each entry then holds."""
     return 1 + num_slots * weights.zeroing
 
 
 @_operation(TAKE)
-def track(
-    weights: Weights,
-    call: RowsCall,
-    states: States,
-    rows: Index,
-    named: Index,
-    num_rows: int,
-    num_slots: int,
-    out: Pointer,
-) -> int:
-    """Write to `out` each row's other checkpoint entry, which takes a slot where it is -1.
-
-    With `named`, a refusal gives 0, the padding, so that a forward pass stays in bounds.
-    """
+def track(weights: Weights, call: RowsCall, entries: Entries, num_slots: int, out: Pointer) -> int:
+    """`acquire`, for the checkpoints that are about to be written."""
     return 1 + num_slots * weights.zeroing
 
 
 @_operation(NEVER_SPREAD)
-def commit(weights: Weights, call: RowsCall, states: States, rows: Index, named: Index, num_rows: int) -> int:
-    """Make each row's other entry its newest checkpoint. If lazy, free the old one. Or free the named entry."""
+def commit(weights: Weights, call: Call, entries: Entries) -> int:
+    """Free the slot in each entry that has one, and leave the entry empty."""
     return 1
 
 
 @_operation(NEVER_SPREAD)
-def donate(
-    weights: Weights, call: RowsCall, states: States, rows: Index, named: Index, num_rows: int, out: Pointer
-) -> int:
-    """Move each row's newest checkpoint, or its -1, to `out`. The slot stays held, as a cache's."""
+def donate(weights: Weights, call: Call, entries: Entries, out: Pointer) -> int:
+    """Move the slot in each entry, or -1, to `out`. The slot stays held, as a cache's."""
     return 1
 
 
 @_operation(NEVER_SPREAD)
-def release_states(weights: Weights, call: RowsCall, states: States, rows: Index, num_rows: int) -> int:
-    """Free all that the rows hold, masking the entries that are -1."""
+def release_states(weights: Weights, call: Call, entries: Entries) -> int:
+    """`commit`, for the entries of requests that have ended."""
     return 1
 
 
 @_operation(NEVER_SPREAD)
-def held(weights: Weights, call: Call, states: States, rows: Index, num_rows: int, out: Pointer) -> int:
-    """Write to `out` how many slots the rows hold."""
+def held(weights: Weights, call: Call, entries: Entries, out: Pointer) -> int:
+    """Write to `out` how many of the entries hold a slot."""
     return 1
 
 

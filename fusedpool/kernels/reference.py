@@ -2,24 +2,23 @@
 
 from collections.abc import Iterator
 from ctypes import c_char, c_int32
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from fusedpool.kernels import layout
 from fusedpool.kernels.layout import Fault, Kind
 from fusedpool.kernels.ops import (
-    ABSENT,
     Batch,
     Buffer,
     Call,
+    Entries,
     Index,
     Lengths,
     Pointer,
     Prefixes,
     RowsCall,
     Segments,
-    States,
     Table,
 )
 from fusedpool.kernels.reference_bands import bind, rebind, unbind  # noqa: F401
@@ -139,55 +138,58 @@ def sort_free(call: Call, num_pages: int) -> None:
             pool.pages.ids[place] = page
 
 
-def acquire(
-    call: RowsCall, states: States, rows: Index, named: Index, num_rows: int, num_slots: int, out: Pointer
-) -> None:
-    items, wanted = _distinct_rows(call, states, rows, named, num_rows), []
-    for item in items:
-        checkpoints = [1, 2] if states.eager else [item.newest] if max(item.entries[1:3]) <= 0 else []
-        wanted += [(item.entries, entry) for entry in ([item.other] if item.is_named else [0, *checkpoints])]
-    _take_entries(call, wanted, num_slots)
-    _hand_out(states, items, num_rows, out, least=0 if named.address else -1)
-
-
-def track(
-    call: RowsCall, states: States, rows: Index, named: Index, num_rows: int, num_slots: int, out: Pointer
-) -> None:
-    items = _distinct_rows(call, states, rows, named, num_rows)
-    _take_entries(call, [(item.entries, item.other) for item in items], num_slots)
-    _hand_out(states, items, num_rows, out, least=0 if named.address else -1)
-
-
-def commit(call: RowsCall, states: States, rows: Index, named: Index, num_rows: int) -> None:
-    items = _distinct_rows(call, states, rows, named, num_rows)
-    if named.address or not states.eager:
-        _free_entries(call, states, [(item.entries, item.newest) for item in items], num_rows)
-    for item in items:
-        if not item.is_named:
-            words(states.newest, c_int32)[item.row] = item.other - 1
-
-
-def donate(call: RowsCall, states: States, rows: Index, named: Index, num_rows: int, out: Pointer) -> None:
-    for r in range(num_rows):
-        words(out)[r] = -1
+def acquire(call: RowsCall, entries: Entries, num_slots: int, out: Pointer) -> None:
+    slots, cells = words(entries.slots), _cells(entries)
     with open_pool(call) as pool:
-        for item in _distinct_rows(call, states, rows, named, num_rows):
-            slot, item.entries[item.newest] = item.entries[item.newest], _no_slot(states)
+        if has_repeats(call, list(cells.values())):
+            pool.faults.append((0, Fault.BAD_COPY, 0))
+            cells = {}
+        empty = [cell for cell in cells.values() if slots[cell] <= 0]
+        if len(empty) != num_slots:
+            pool.faults.append((0, Fault.BAD_COPY, 0))
+        if len(empty) > pool.pages.num_free():
+            pool.faults.append((0, Fault.EXHAUSTED, 0))
+        else:
+            for cell in empty:
+                slots[cell] = pool.pages.pop()
+    for item in range(entries.num_items):
+        words(out)[item] = max(slots[cells[item]] if item in cells else -1, _no_slot(entries))
+    for cell in cells.values():
+        if entries.working and cell % 3 == 0:
+            words(entries.working, c_int32)[cell // 3] = max(slots[cell], 0)
+
+
+def track(call: RowsCall, entries: Entries, num_slots: int, out: Pointer) -> None:
+    acquire(call, entries, num_slots, out)
+
+
+def commit(call: Call, entries: Entries) -> None:
+    slots, cells = words(entries.slots), _cells(entries).values()
+    with open_pool(call) as pool:
+        pool.reclaim([slots[cell] for cell in cells], entries.num_items, frees_page=True, strict=True)
+    for cell in cells:
+        slots[cell] = _no_slot(entries)
+
+
+def donate(call: Call, entries: Entries, out: Pointer) -> None:
+    slots = words(entries.slots)
+    for item in range(entries.num_items):
+        words(out)[item] = -1
+    with open_pool(call) as pool:
+        for item, cell in _cells(entries).items():
+            slot, slots[cell] = slots[cell], _no_slot(entries)
             if pool.pages.holds(slot):
-                pool.pages.status[slot], words(out)[item.place] = layout.held_status(Kind.DONATED), slot
+                pool.pages.status[slot], words(out)[item] = layout.held_status(Kind.DONATED), slot
             elif slot > 0:
-                pool.faults.append((item.place, Fault.NOT_HELD, slot))
+                pool.faults.append((item, Fault.NOT_HELD, slot))
 
 
-def release_states(call: RowsCall, states: States, rows: Index, num_rows: int) -> None:
-    items = _distinct_rows(call, states, rows, ABSENT, num_rows)
-    _free_entries(call, states, [(item.entries, entry) for item in items for entry in range(3)], 3 * num_rows)
-    for item in items:
-        words(states.newest, c_int32)[item.row] = 0
+def release_states(call: Call, entries: Entries) -> None:
+    commit(call, entries)
 
 
-def held(call: Call, states: States, rows: Index, num_rows: int, out: Pointer) -> None:
-    words(out)[0] = sum(slot > 0 for item in _state_rows(states, rows, ABSENT, num_rows) for slot in item.entries[:3])
+def held(call: Call, entries: Entries, out: Pointer) -> None:
+    words(out)[0] = sum(words(entries.slots)[cell] > 0 for cell in _cells(entries).values())
 
 
 def translate(mapping: Pointer, num_slots: int, slots: Index, count: int, out: Pointer) -> None:
@@ -245,66 +247,14 @@ def _joined(segments: Segments) -> list[int]:
     return slots
 
 
-class _StateRow(NamedTuple):
-    place: int  # in the call
-    row: int
-    entries: Any  # its three
-    newest: int  # which entry that is; where one is named, both are that one
-    other: int
-    is_named: bool
+def _cells(entries: Entries) -> dict[int, int]:
+    """For each item that names an entry, where that entry lies in `entries.slots`."""
+    named = enumerate(zip(read(entries.rows, entries.num_items), read(entries.columns, entries.num_items), strict=True))
+    return {item: 3 * row + column for item, (row, column) in named if 0 <= row < entries.max_rows and 0 <= column < 3}
 
 
-def _state_rows(states: States, rows: Index, named: Index, num_rows: int) -> list[_StateRow]:
-    """Those that exist."""
-    items, entries = [], read(named, num_rows) if named.address else [-1] * num_rows
-    for place, (row, entry) in enumerate(zip(read(rows, num_rows), entries, strict=True)):
-        if 0 <= row < states.max_rows and entry < 3:
-            pong = words(states.newest, c_int32)[row]
-            order = (entry, entry, True) if entry >= 0 else (1 + pong, 2 - pong, False)
-            items.append(_StateRow(place, row, words(states.entries + 24 * row), *order))
-    return items
-
-
-def _distinct_rows(call: RowsCall, states: States, rows: Index, named: Index, num_rows: int) -> list[_StateRow]:
-    """Those that exist; or none, and a fault, if one comes twice for the same entry."""
-    items = _state_rows(states, rows, named, num_rows)
-    if not has_repeats(call, [(item.row, item.other * item.is_named) for item in items]):
-        return items
-    with open_pool(call) as pool:
-        pool.faults.append((0, Fault.BAD_COPY, 0))
-    return []
-
-
-def _hand_out(states: States, items: list[_StateRow], num_rows: int, out: Pointer, least: int) -> None:
-    slots = {item.place: max(item.entries[item.other], least) for item in items}
-    for place in range(num_rows if out else 0):
-        words(out)[place] = slots.get(place, least)
-    for item in items:
-        if states.working and item.other == 0:
-            words(states.working, c_int32)[item.row] = slots[item.place]
-
-
-def _take_entries(call: RowsCall, wanted: list[tuple[Any, int]], counted: int) -> None:
-    missing = [(entries, entry) for entries, entry in wanted if entries[entry] <= 0]
-    with open_pool(call) as pool:
-        if len(missing) != counted:
-            pool.faults.append((0, Fault.BAD_COPY, 0))
-        if len(missing) > pool.pages.num_free():
-            pool.faults.append((0, Fault.EXHAUSTED, 0))
-        else:
-            for entries, entry in missing:
-                entries[entry] = pool.pages.pop()
-
-
-def _no_slot(states: States) -> int:
-    return 0 if states.working else -1
-
-
-def _free_entries(call: RowsCall, states: States, named: list[tuple[Any, int]], counted: int) -> None:
-    with open_pool(call) as pool:
-        pool.reclaim([entries[entry] for entries, entry in named], counted, frees_page=True, strict=True)
-    for entries, entry in named:
-        entries[entry] = _no_slot(states)
+def _no_slot(entries: Entries) -> int:
+    return 0 if entries.working else -1
 
 
 def _marked_slots(buffers: Pointer, num_buffers: int, slots: Index, count: int) -> Iterator[tuple[Any, int, int]]:

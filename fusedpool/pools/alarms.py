@@ -6,8 +6,9 @@ calls up to some stamp, and looks only at those, sees the same on every rank.
 
 from typing import NamedTuple
 
+import torch
+
 from fusedpool.kernels.layout import Fault
-from fusedpool.pools.base import Pool
 
 
 class Alarm(NamedTuple):
@@ -19,8 +20,8 @@ class Alarm(NamedTuple):
 
 
 class Alarms:
-    def __init__(self, pool: Pool) -> None:
-        self._words = pool._core.state.alarms.numpy().reshape(-1, len(Alarm._fields))
+    def __init__(self, words: torch.Tensor) -> None:
+        self._words = words.numpy().reshape(-1, len(Alarm._fields))
         self._silence = bytes(self._words.nbytes)
 
     def raised_before(self, stamp: int) -> bool:

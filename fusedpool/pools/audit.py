@@ -8,7 +8,6 @@ import numpy.typing as npt
 from fusedpool.kernels import layout
 from fusedpool.kernels.layout import Kind
 from fusedpool.pools.faults import PoolFault
-from fusedpool.pools.mirror import StateRows
 from fusedpool.pools.rings import Ring, Rings, View
 
 Array = npt.NDArray[Any]
@@ -76,9 +75,9 @@ def audit_mapping(state: Rings, view: View, *, allow_unmapped: bool) -> None:
         expect_none(np.setdiff1d(held_peers, peers), "window page {} is held, but no page maps to it")
 
 
-def audit_entries(rows: StateRows, ring: Ring) -> None:
-    """The rows hold exactly the slots that are held as theirs, once each, as the host's mirror has it."""
-    slots, differing_rows = rows.entries.cpu().numpy(), np.flatnonzero(rows.compare()[1])
+def audit_entries(slots: Array, filled: Array, ring: Ring) -> None:
+    """The rows hold exactly the slots that are held as theirs, once each, in the entries that the host has `filled`."""
+    differing_rows = np.flatnonzero(((slots > 0) != filled).any(axis=1))
     named, held = slots[(slots != -1) & (slots != 0)], held_ids(ring, Kind.STATE)
     expect_none(np.setdiff1d(named, held), "a row names state slot {}, which is not held by a row")
     expect_none(repeats(named), "state slot {} is held twice")

@@ -57,7 +57,7 @@ class Runs:
     def add(self, slots: torch.Tensor, step: int = 1) -> None:
         """Every `step`th element of a vector of int32 or int64."""
         size = slots.element_size()
-        self.add_at(slots.data_ptr(), slots.stride(0) * step * size | size // 8, -(-slots.numel() // step))
+        self.add_at(slots.data_ptr(), slots.stride(0) * step * size | size // 8, (slots.numel() + step - 1) // step)
         self.tensors.append(slots)
 
     def add_at(self, address: int, stride: int, count: int) -> None:
@@ -137,13 +137,16 @@ class BandPool(Pool):
         With `decode`, each row grows by a token, on the next id if its page is full, and the new slots are returned.
         `entries` has two places for each id, which are given it: an int64 tensor and an offset in it.
         """
-        device, out, growth = self._device, None, _NO_ROWS
+        if not places and decode is None:
+            return None
+        device, out, growth, claims = self.link, None, _NO_ROWS, 0
         placements = [*map(_placement, places), _NO_BAND, _NO_BAND]
         if decode is not None:
             owner, table, rows, lens = decode
             (row_index, count, rows), (len_index, _, lens) = vector(device, "rows", rows), vector(device, "lens", lens)
-            out = self._empty(count)
-            growth = describe_table(table, self.device), row_index, len_index, count, owner.page_size, out.data_ptr()
+            out, words = self._empty(count), describe_table(table, self.device)
+            claims = self._core.row_claims(words.num_rows)
+            growth = words, row_index, len_index, count, owner.page_size, out.data_ptr()
             if not places:
                 placements[0] = _NO_BAND._replace(band=owner.words)
         index, num_pages, ids = vector(device, "ids", ids)
@@ -153,6 +156,7 @@ class BandPool(Pool):
             self._view,
             *(index, num_pages, placements[0], placements[1], memory.data_ptr()),
             *(*growth, uploaded, len(entries) // 2),
+            claims=claims,
         )
         return out
 
@@ -172,10 +176,10 @@ class BandPool(Pool):
             records += pack_words((band.words, band.claims.data_ptr(), *counts, *lists))
             runs.extend(own.words)
             work += own.num_pages + (lists[0][1] + lists[1][1]) // ops.WORDS_PER_ITEM
-        self._device.order()
-        if self._device.changed_stream:
-            self._device.keep_alive(alive)
-        address = self._device.upload(records + runs.tobytes() + _addresses(entries) + array("q", released).tobytes())
+        self.link.order()
+        if self.link.changed_stream:
+            self.link.keep_alive(alive)
+        address = self.link.upload(records + runs.tobytes() + _addresses(entries) + array("q", released).tobytes())
         first_run = address + len(records)
         first_entry = first_run + 8 * len(runs)
         emptied = first_entry, len(entries), first_entry + 8 * len(entries), len(released) // 2
@@ -218,7 +222,7 @@ class BandPool(Pool):
         weights = ops.Weights(slot_elements=width)
 
         def zero(rows: torch.Tensor) -> None:
-            index, count, rows = vector(self._device, "rows", rows)
+            index, count, rows = vector(self.link, "rows", rows)
             if count:
                 self._launcher.launch(ops.fill_slots, weights, (records.data_ptr(), len(parts), index, count))
 

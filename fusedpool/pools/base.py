@@ -1,4 +1,22 @@
-"""What every pool has: rings on a device, a launcher and a ledger, and the calls that keep them in step."""
+"""What every pool has: rings on a device, a launcher and a ledger, and the calls that keep them in step.
+
+Staged work
+-----------
+A scheduler frees and takes memory request by request, but a launch costs about as much for one request as for a batch.
+So a pool can *stage* such calls: the host counts each at once, and one launch later does them all. `staged_pages.py`
+and `staged_slots.py` have the calls. Until the work is *applied*, `available()` is right and the device is behind:
+
+    who looks at the device              what applies the staged work first
+    an operation of the pool             `pool_call`, by itself
+    the next decode step                 `advance` takes the staged ranges into its own launch
+    a forward pass                       `end_step()`, which the server calls before each
+    the server, writing a row of the     `TableWatch.before_write`, if a staged free has yet to read that row
+      request table
+    the server, reading the mapping,     `apply_staged()`
+      the entries or a slot's tensor
+
+The pool cannot see the last three coming. They are the only calls that a server must remember.
+"""
 
 import functools
 import threading
@@ -7,14 +25,13 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from fusedpool.kernels.layout import UNCLAIMED
+from fusedpool.kernels.layout import OPERATION_BITS, UNCLAIMED
 from fusedpool.kernels.ops import WHOLE, Operation
-from fusedpool.pools.audit import audit_entries, audit_mapping, audit_rings
-from fusedpool.pools.faults import PoolFault
+from fusedpool.pools.alarms import Alarms
+from fusedpool.pools.audit import audit_rings
 from fusedpool.pools.ledger import Ledger
-from fusedpool.pools.mirror import TRACKED, StateRows
 from fusedpool.pools.order import Order
-from fusedpool.pools.rings import Ring, Rings, View
+from fusedpool.pools.rings import Rings, View
 from fusedpool.pools.row_ends import RowEnds
 from fusedpool.pools.stats import PoolStats, RingStats
 from fusedpool.profiles import ranges
@@ -24,6 +41,8 @@ from fusedpool.runtime.device import Device, Read, open_device
 
 DeviceChoice = str | int | torch.device | Device
 Method = TypeVar("Method", bound=Callable[..., Any])
+
+_BLIND_TO_STAGED = ("tick", "clear", "resize")  # A tick looks at no page, and the others drop all staged work.
 
 
 class Core:
@@ -44,8 +63,8 @@ class Core:
         self.launcher = open_backend(backend, opened, (*operations, "sort_free") if ordered else operations)
         opened.warm()
         self.state = state = Rings(opened, capacities, mapped_slots, block_bytes)
-        self.window_view: View | None = None
-        self.state_rows: StateRows | None = None
+        self.members: list[Pool] = []  # the objects that share this
+        self.staged: Pool | None = None  # the one that has staged work, if any has
         self.row_ends = RowEnds(self.fetch)
         self.lock = threading.RLock()
         self.sides_apart = False  # whether callers may hold window pages that no full page maps to
@@ -83,19 +102,8 @@ class Core:
         self.ledger.reset([ring.capacity for ring in self.state.rings])
         self.sides_apart = False
         self.row_ends.forget()
-        if self.state_rows:
-            self.state_rows.reset()
-
-    def raise_fault(self) -> None:
-        """A state call with a faulty copy of its rows did not do what the mirror shows, so that is read afresh."""
-        try:
-            self.ledger.raise_fault()
-        except PoolFault:
-            if self.state_rows and self.state_rows.had_copies:
-                self.device.order()
-                self.ledger.host_syncs += 1
-                self.state_rows.relearn(kept=TRACKED)  # The caller may be about to commit.
-            raise
+        for member in self.members:
+            member._forget_all()
 
     def recover(self) -> None:
         """A Ctrl-C may have come between two launches, or between a launch and the host's note of it."""
@@ -103,37 +111,43 @@ class Core:
             self.row_ends.forget()
             self.launcher.finish()
             self.ledger.settle()
-            if self.state_rows:
-                self.state_rows.relearn()
+            for member in self.members:
+                member._recover()
         except KeyboardInterrupt:  # Pressed again. Work left unfinished would outlive the tensors that it names.
             self.recover()
 
 
 def pool_call(method: Method) -> Method:
-    """A public call on a pool: one thread at a time, safe to interrupt, and a named range when profiling."""
+    """A pool's operation: one thread at a time, after any staged work, safe to interrupt, and a profiler's range."""
     operation = "release_states" if method.__qualname__ == "StatePool.release" else method.__name__  # as its kernel
-    ranged = ranges.ranged(operation, method)
+    ranged, sees_staged = ranges.ranged(operation, method), operation not in _BLIND_TO_STAGED
 
     @functools.wraps(method)
     def call(self: "Pool", *args: Any, **kwargs: Any) -> Any:
-        with self._core.lock:
+        core = self._core
+        with core.lock:
             try:
+                if core.staged and sees_staged:
+                    core.staged._apply()
                 return (ranged if ranges.active else method)(self, *args, **kwargs)
             except KeyboardInterrupt:
-                self._core.recover()
+                core.recover()
                 raise
 
     return cast(Method, call)
 
 
 class Pool:
+    """`link` carries the traffic between the host and the pool's device, and `alarms` shows faults with no read."""
+
     def __init__(self, core: Core) -> None:
-        self._core, self._ledger, self._launcher, self._device = core, core.ledger, core.launcher, core.device
-        self._empty, self._rings = core.device.empty, core.state
+        self._core, self._ledger, self._launcher, self._rings = core, core.ledger, core.launcher, core.state
+        self.link, self._empty, self.alarms = core.device, core.device.empty, Alarms(core.state.alarms)
+        core.members.append(self)
 
     @property
     def device(self) -> torch.device:
-        return self._device.torch_device
+        return self.link.torch_device
 
     @pool_call
     def tick(self) -> None:
@@ -142,13 +156,13 @@ class Pool:
         Raises `PoolFault` if a read has shown one; the tick is complete all the same.
         """
         self._ledger.tick()
-        self._core.raise_fault()
+        self._ledger.raise_fault()
 
     @pool_call
     def settle(self) -> None:
         """Wait for the device, so that `available()` is exact. Raises `PoolFault` for a fault not yet raised."""
         self._ledger.settle()
-        self._core.raise_fault()
+        self._ledger.raise_fault()
 
     @pool_call
     def clear(self) -> None:
@@ -159,16 +173,13 @@ class Pool:
     def audit(self) -> None:
         """Settle, then check every invariant. Raises `PoolFault` if one fails."""
         self.settle()
-        core = self._core
-        audit_rings(core.state)
-        if core.window_view:
-            audit_mapping(core.state, core.window_view, allow_unmapped=core.sides_apart)
-        if core.state_rows:
-            audit_entries(core.state_rows, core.state.rings[0])
+        audit_rings(self._rings)
+        for member in self._core.members:
+            member._audit()
 
     def stats(self) -> PoolStats:
         """What the host knows now. Reads nothing from the device, and credits nothing."""
-        state, ledger = self._core.state, self._ledger
+        state, ledger = self._rings, self._ledger
         return PoolStats(
             backend=self._launcher.name,
             tuning=self._launcher.tuning,
@@ -179,39 +190,75 @@ class Pool:
             ),
             steps=ledger.ticks,
             launches=self._launcher.launches,
-            uploads=self._device.uploads,
+            uploads=self.link.uploads,
             host_syncs=ledger.host_syncs,
             faults=ledger.num_faults,
             bookkeeping_bytes=state.num_bytes(),
         )
 
-    def _launch(
-        self, op: Operation, view: View, *args: Any, named: Operation | None = None, host_rows: bool = False
-    ) -> None:
+    @property
+    def has_staged(self) -> bool:
+        return self._core.staged is not None
+
+    def apply_staged(self) -> None:
+        """Call before anything but the pool reads what staged work changes on the device."""
+        if self._core.staged:
+            self._core.staged._apply()
+
+    def end_step(self) -> int:
+        """A server's `tick`, just before a forward pass. It reads nothing back, since a server watches the `alarms`.
+
+        Returns a stamp above those of all calls so far.
+        """
+        if self._core.staged:
+            self._core.staged._apply_for_forward()
+        link, ledger = self.link, self._ledger
+        link.order()
+        link.changed_stream = False
+        ledger.ticks += 1
+        ledger.stamp += 1 << OPERATION_BITS
+        return ledger.stamp
+
+    def shares_memory_with(self, other: "Pool") -> bool:
+        """Whether both are parts of one `UnifiedPool`."""
+        return self._core is other._core and bool(self._rings.block_bytes)
+
+    def _apply(self) -> None:
+        """Launch all that this object has staged."""
+
+    def _apply_for_forward(self) -> None:
+        self._apply()
+
+    def _forget_all(self) -> None:
+        """The rings have just been reset."""
+
+    def _recover(self) -> None:
+        """A call was interrupted, and the device has finished whatever part of it was launched."""
+
+    def _audit(self) -> None:
+        """Check what this object keeps beside the rings."""
+
+    def _launch(self, op: Operation, view: View, *args: Any, named: Operation | None = None, claims: int = 0) -> None:
         """Launch `op` behind the last call that changed the pool. A fault is put down to `named`, or else to `op`.
 
-        `host_rows` says that the kernel reads rows which the host has checked, and so need not look for repeats.
+        With `claims`, from `Core.row_claims`, the kernel looks for a row that comes twice.
         """
-        self._device.order()
+        self.link.order()
         if self._rings.movable:
             self._rings.follow_moves()
         stamp = self._ledger.stamp | (named or op).code
-        call: tuple[int, ...]
-        if op.claims_rows:
-            call = WHOLE, view.address, stamp, 0 if host_rows else self._core.row_claims(args[op.rows_place][3])
-        else:
-            call = WHOLE, view.address, stamp
+        call = (WHOLE, view.address, stamp, claims) if op.claims_rows else (WHOLE, view.address, stamp)
         self._launcher.launch(op, view.weights, (call, *args))
 
-    def _free_ids(self, ring: Ring) -> torch.Tensor:
-        self._device.order()
-        head, tail = self._core.fetch(ring.counters).tolist()
-        return ring.ids.roll(-(head % ring.capacity))[: tail - head].long()
+    def _free_ids(self, view: View) -> torch.Tensor:
+        self.link.order()
+        head, tail = self._core.fetch(view.pages.counters).tolist()
+        return view.pages.ids.roll(-(head % view.pages.capacity))[: tail - head].long()
 
     def _reset(self, **capacities: tuple[int, int]) -> None:
         """Each keyword is a caller's argument: a ring's number, and its capacity from now on."""
-        rings = self._core.state.rings
-        if capacities and self._core.state.block_bytes:
+        rings = self._rings.rings
+        if capacities and self._rings.block_bytes:
             raise ValueError("the pages of a UnifiedPool cannot be resized: all kinds share its blocks")
         checked = {
             number: check_count(name, capacity, 1, len(rings[number].all_ids))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from fusedpool.kernels.layout import KIND_SHIFT, Kind
+from fusedpool.kernels.layout import KIND_SHIFT, Kind, cdiv
 from fusedpool.pools.audit import Array
 from fusedpool.pools.base import Core
 from fusedpool.pools.faults import PoolFault
@@ -49,6 +49,7 @@ def check_balances(
 ) -> dict[str, Balance]:
     """`owners` are the cache, the running requests and the idle sessions."""
     core, view, size = pages._core, pages._view, pages.page_size
+    pages.apply_staged()
     core.device.order()
     slots = [_page_starts(table, pages, owner) for owner in owners]
     accounts = {"full": _Tally(view.pages, (view.kind,), [each // size for each in slots])}
@@ -56,7 +57,7 @@ def check_balances(
         peers = [pages.translate(each) // size for each in slots]
         accounts["window"] = _Tally(view.peers, (Kind.WINDOW,), peers)
     if states is not None:
-        states._core.device.order()
+        states.link.order()
         ids = [_state_slots(states, owner) for owner in owners]
         accounts["state"] = _Tally(states._view.pages, (Kind.STATE, Kind.DONATED), ids)
 
@@ -92,7 +93,7 @@ def _indices(core: Core, values: Array) -> torch.Tensor:
 
 def _page_starts(table: torch.Tensor, pages: PagePool | WindowPool, owner: Owner) -> torch.Tensor:
     size = pages.page_size
-    columns = [np.arange(-(-start // size) * size, length, size) for _, start, length in owner.ranges]
+    columns = [np.arange(cdiv(start, size) * size, length, size) for _, start, length in owner.ranges]
     rows = np.repeat([row for row, _, _ in owner.ranges], [len(each) for each in columns] or 0)
     in_table = table[_indices(pages._core, rows), _indices(pages._core, np.concatenate([[], *columns]))].long()
     cached = [describe_vector("each of cached_slots", run, pages.device)[2][::size].long() for run in owner.segments]
@@ -128,6 +129,6 @@ def _mismatch(name: str, balance: Balance, held: Array, claimed: Array) -> tuple
     message = f"the {name} pool is off by {excess:+}: {' + '.join(f'{count} {term}' for term, count in terms.items())}"
     message += f" against a capacity of {balance.capacity}"
     for what, ids in found:
-        more = f" and {len(ids) - _IDS_SHOWN} more" * (len(ids) > _IDS_SHOWN)
+        more = f" and {len(ids) - _IDS_SHOWN} more" if len(ids) > _IDS_SHOWN else ""
         message += f", {len(ids)} {what} (ids {' '.join(map(str, ids[:_IDS_SHOWN]))}{more})"
     return message, int(found[0][1][0]) if found else 0

@@ -1,6 +1,6 @@
 """The host's count of free ids: a lower bound that never depends on timing.
 
-available = last credited read + counted frees since that read - allocations since that read
+available = last credited read + counted frees since that read - allocations since that read + staged work
 """
 
 from collections import deque
@@ -39,6 +39,7 @@ class Ledger:
         self.capacities = tuple(capacities)
         self.base = list(self.capacities)  # the last credited read, less `net` as it stood when that began
         self.net = [0] * len(self.capacities)  # counted frees less allocations, ever
+        self.staged = [0, 0]  # by ring: the same, of work that has not been launched
         self.num_sorted = list(self.capacities)  # of an ordered pool: ids at the head that are known to ascend
         self._uncounted = [0] * len(self.capacities)  # the stamp of the latest free that only the device can count
         self._credited = 0  # the stamp of the last credited read
@@ -49,7 +50,9 @@ class Ledger:
     def available(self, ring: int) -> int:
         # A faulty free that was counted can take the sum outside the ring, until a read corrects it.
         count = self.base[ring] + self.net[ring]
-        return count if 0 <= count <= self.capacities[ring] else max(0, min(count, self.capacities[ring]))
+        if not 0 <= count <= self.capacities[ring]:
+            count = max(0, min(count, self.capacities[ring]))
+        return count + self.staged[ring]
 
     def fits(self, ring: int, count: int) -> bool:
         """Whether `count` ids are free. Waits for the device only where that could turn a no into a yes."""
@@ -68,12 +71,6 @@ class Ledger:
         if self._reads and self._reads[0].tick <= self.ticks - READ_DELAY:
             self._apply(self._reads.popleft())
         self.ticks += 1
-
-    def tick_without_reading(self) -> int:
-        """For a caller that watches the alarms. Returns a stamp above all so far."""
-        self.ticks += 1
-        self.stamp += 1 << OPERATION_BITS
-        return self.stamp
 
     def settle(self) -> None:
         """Make every account exact. Reads in flight are only searched for faults."""
@@ -121,20 +118,13 @@ class Account:
 
     def __init__(self, ledger: Ledger, ring: int, peer_ring: int | None = None) -> None:
         self._ledger, self._ring, self._peer_ring = ledger, ring, peer_ring
-        self.shares_ring = peer_ring == ring
-
-    def available(self) -> int:
-        """Pages that are sure to fit, each with a peer."""
-        pages = self._ledger.available(self._ring)
-        if self._peer_ring is None:
-            return pages
-        return pages // 2 if self.shares_ring else min(pages, self._ledger.available(self._peer_ring))
+        self._shares_ring = peer_ring == ring
 
     def covers(self, pages: int, peers: int, freed_pages: int, freed_peers: int) -> bool:
         """Whether these are sure to fit after a counted free."""
         ledger, ring, peer_ring = self._ledger, self._ring, self._peer_ring
         base, net, capacities = ledger.base, ledger.net, ledger.capacities
-        if self.shares_ring:
+        if self._shares_ring:
             pages, freed_pages = pages + peers, freed_pages + freed_peers
         elif peer_ring is not None and peers:
             peers_free = base[peer_ring] + net[peer_ring] + freed_peers
@@ -146,7 +136,7 @@ class Account:
         """Waits for the device only where that could turn a no into a yes."""
         if self.covers(pages, peers, 0, 0):
             return True
-        if self.shares_ring:
+        if self._shares_ring:
             return self._ledger.fits(self._ring, pages + peers)
         return self._ledger.fits(self._ring, pages) and (
             self._peer_ring is None or self._ledger.fits(self._peer_ring, peers)
@@ -165,9 +155,13 @@ class Account:
     def credit(self, pages: int | None, peers: int | None = 0) -> None:
         """A count is None where only the device knows it."""
         ledger = self._ledger
-        for ring, count in ((self._ring, pages), (self._peer_ring, peers)):
-            if ring is not None and count is None:
-                ledger.note_uncounted(ring)
-            elif ring is not None and count:
-                ledger.net[ring] += count
+        if pages is None:
+            ledger.note_uncounted(self._ring)
+        else:
+            ledger.net[self._ring] += pages
+        if self._peer_ring is not None:
+            if peers is None:
+                ledger.note_uncounted(self._peer_ring)
+            else:
+                ledger.net[self._peer_ring] += peers
         ledger.read_due = ledger.ticks

@@ -20,12 +20,16 @@ class Order:
     def __init__(self, state: Rings, ledger: Ledger, launcher: Launcher) -> None:
         self._ledger, self._launcher = ledger, launcher
         self._views = [state.view(1, ring, Kind.FULL) for ring in state.rings]
-        # Called with a ring's number. No id that was freed since the last sort has been handed out by then.
-        self.before_sort: Callable[[int], None] = lambda ring: None
+        # No id that was freed since the last sort has been handed out when this is called. True if it waited.
+        self.before_sort: Callable[[], bool] = lambda: False
+
+    def num_unsorted(self) -> int:
+        """The free ids of the first ring that lie behind the sorted ones."""
+        return self._ledger.available(0) - self._ledger.num_sorted[0]
 
     def sort(self, ring: int) -> None:
         view, ledger = self._views[ring], self._ledger
-        self.before_sort(ring)
+        ledger.host_syncs += self.before_sort()
         self._launcher.device.order()
         call = ops.WHOLE, view.address, ledger.stamp | ops.sort_free.code
         self._launcher.launch(ops.sort_free, view.weights, (call, view.pages.capacity))
@@ -41,7 +45,7 @@ class OrderedAccount(Account):
         self._rings = (ring,) if peer_ring is None else (ring, peer_ring)
 
     def covers(self, pages: int, peers: int, freed_pages: int, freed_peers: int) -> bool:
-        """With no sort, which a fused step has no place for."""
+        """With no sort, since a fused step cannot do one."""
         return not self._short(pages, peers) and super().covers(pages, peers, freed_pages, freed_peers)
 
     def prepare(self, pages: int, peers: int = 0) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fusedpool.kernels import layout
-from fusedpool.kernels.layout import Control, Kind, word_of
+from fusedpool.kernels.layout import Control, Kind, cdiv, word_of
 from fusedpool.kernels.ops import WORDS_PER_ITEM, Weights
 from fusedpool.runtime.device import Device
 
@@ -18,7 +18,7 @@ class Ring:
     """A first-in first-out ring of free ids, with a status for each id."""
 
     name: str
-    number: int  # its place among the control block's counters, and in the ledger
+    number: int  # its index among the control block's counters, and in the ledger
     capacity: int  # what is in use of...
     all_ids: torch.Tensor  # ...[the most] int32
     all_status: torch.Tensor  # [the most + 1] int32
@@ -64,6 +64,7 @@ class Rings:
             self.rings.append(Ring(name, number, capacity, ids, status, self.control[2 * number : 2 * number + 2]))
         self.mapping = self.allocate(mapped_slots + 1, torch.int64) if mapped_slots else None
         self.memory = self.allocate((self.rings[0].capacity + 1) * block_bytes, torch.uint8) if block_bytes else None
+        self.entries: torch.Tensor | None = None  # of a state pool's rows
         with torch.inference_mode(False):
             self.alarms = device.host_words((max(layout.Fault) + 1) * ctypes.sizeof(layout.Alarm) // 8)
         self.movable = [(t, t.data_ptr()) for t in (self.mapping, self.memory) if t is not None and t.is_cpu]
@@ -107,7 +108,7 @@ class Rings:
 
     def view(self, page_size: int, pages: Ring, kind: Kind, peers: Ring | None = None, *, mapped: bool = False) -> View:
         descriptor = self.allocate(ctypes.sizeof(layout.Pool) // 8, torch.int64)
-        weights = Weights(page_size * mapped, zeroing=-(-self.block_bytes // (8 * WORDS_PER_ITEM)))
+        weights = Weights(page_size * mapped, zeroing=cdiv(self.block_bytes, 8 * WORDS_PER_ITEM))
         self._views.append(View(page_size, pages, kind, peers, mapped, weights, descriptor, descriptor.data_ptr()))
         self._describe(self._views[-1])
         return self._views[-1]

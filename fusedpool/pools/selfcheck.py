@@ -12,12 +12,13 @@ from fusedpool.kernels.ops import OPERATIONS, Index, Prefixes
 from fusedpool.pools.bands import BAND_OPERATIONS
 from fusedpool.pools.base import DeviceChoice, Pool
 from fusedpool.pools.blocks import KVLayout, StateLayout
+from fusedpool.pools.entries import STATE_OPERATIONS
 from fusedpool.pools.faults import PoolFault
-from fusedpool.pools.free_queue import FreeQueue
-from fusedpool.pools.pages import PAGE_OPERATIONS, PagePool
+from fusedpool.pools.kv import PAGE_OPERATIONS
+from fusedpool.pools.pages import PagePool
 from fusedpool.pools.scratch_bands import ScratchBands
-from fusedpool.pools.state import STATE_OPERATIONS, StatePool
-from fusedpool.pools.state_queue import StateQueue
+from fusedpool.pools.staged_slots import StagingStatePool
+from fusedpool.pools.state import StatePool
 from fusedpool.pools.unified import UnifiedPool
 from fusedpool.pools.window import WINDOW_OPERATIONS, WindowPool
 from fusedpool.runtime import backends
@@ -64,9 +65,7 @@ def device_state(pool: Pool) -> list[bytes]:
         state.control[: layout.word_of(layout.Control.start)],
         *(tensor for ring in state.rings for tensor in (ring.ids, ring.status)),
     ]
-    tensors += [tensor for tensor in (state.mapping, state.memory) if tensor is not None]
-    if rows := pool._core.state_rows:
-        tensors += [rows.entries, rows.newest]
+    tensors += [tensor for tensor in (state.mapping, state.memory, state.entries) if tensor is not None]
     # The alarms come last: only a wait for the device makes them final.
     return [tensor.cpu().numpy().tobytes() for tensor in (*tensors, state.alarms)]
 
@@ -109,11 +108,13 @@ def _unified(windowed: bool, device: DeviceChoice, backend: BackendChoice, num_r
     if (spare := pool.states.alloc(pool.num_blocks - 2 * num_rows)) is not None:
         pool.states.free(spare)
     yield from _pages(pool, pool.pages, num_rows)
+    yield from _served_states(device, backend, num_rows)
 
 
 def _states_alone(device: DeviceChoice, backend: BackendChoice, num_rows: int) -> Iterator[Observation]:
     pool = StatePool(8 * num_rows, num_rows, policy="lazy", device=device, backend=backend)
     yield from _states(pool, pool, num_rows)
+    yield from _served_states(device, backend, num_rows)
 
 
 def _marking(device: DeviceChoice, backend: BackendChoice, num_rows: int) -> Iterator[Observation]:
@@ -151,40 +152,40 @@ def _pages(whole: Pool, pool: PagePool | WindowPool, num_rows: int) -> Iterator[
     table = torch.zeros(num_rows, 5 * _PAGE, dtype=torch.int32, device=pool.device)
     rows, zeros = rng.sample(range(num_rows), num_rows), [0] * num_rows
     lens = [rng.randrange(_PAGE, 4 * _PAGE) for _ in rows]
-    loose = pool.alloc(num_rows * _PAGE)
-    assert loose is not None
-    yield _seen("alloc", whole, loose)
+    spare = pool.alloc(num_rows * _PAGE)
+    assert spare is not None
+    yield _seen("alloc", whole, spare)
     yield _seen("extend", whole, pool.extend(table, rows, zeros, lens), table)
     yield _seen("decode", whole, pool.decode(table, rows, [n + 1 for n in lens]), table)
-    queue = FreeQueue(pool, table)
+    pool.serve(table)
     if isinstance(pool, WindowPool):
         pool.evict(table, rows[::2], zeros[::2], [_PAGE] * len(rows[::2]))
         yield _seen("evict", whole)
         yield _seen("translate", whole, pool.translate(table))
-        queue.evict([(rows[3], 0, _PAGE)])
+        pool.stage_evictions([(rows[3], 0, _PAGE)])
     for row, length in zip(rows[:2], lens, strict=False):
-        queue.release(row, 0, length + 1)
+        pool.stage_release(row, 0, length + 1)
     running, old = torch.tensor([rows[2:], [n + 1 for n in lens[2:]]], device=pool.device)
-    yield _seen("step", whole, *queue.advance(running, [n + 2 for n in lens[2:]], old, old.int()) or ())
-    addresses = torch.tensor([loose.data_ptr(), 0], device=pool.device)
+    yield _seen("step", whole, *pool.advance(running, [n + 2 for n in lens[2:]], old, old.int()) or ())
+    addresses = torch.tensor([spare.data_ptr(), 0], device=pool.device)
     prefixes = Prefixes(Index(addresses.data_ptr(), 8 | 1), 2 * _PAGE)
-    queue.extend((rows[:2], None), ([2 * _PAGE, 0], None), ([2 * _PAGE + 1, 0], None), prefixes=prefixes)
+    pool.extend_rows((rows[:2], [2 * _PAGE, 0], [2 * _PAGE + 1, 0]), prefixes=prefixes)
     yield _seen("extend, behind a cached prefix", whole, table)
     pool.release(table, rows[:1], [2 * _PAGE], [2 * _PAGE + 1])
     pool.release(table, rows[2:], zeros[2:], [n + 2 for n in lens[2:]])
     yield _seen("release", whole)
-    yield _seen("append", whole, pool.append(loose[2::_PAGE], [3] * num_rows, [_PAGE + 1] * num_rows))
+    yield _seen("append", whole, pool.append(spare[2::_PAGE], [3] * num_rows, [_PAGE + 1] * num_rows))
     if isinstance(pool, WindowPool):
-        pool.free_window(loose[: 2 * _PAGE].flip(0))
+        pool.free_window(spare[: 2 * _PAGE].flip(0))
         yield _seen("free_window", whole)
-        pool.evict_segments([loose[3 * _PAGE : 4 * _PAGE + 1].int(), loose[6 * _PAGE :]])
+        pool.evict_segments([spare[3 * _PAGE : 4 * _PAGE + 1].int(), spare[6 * _PAGE :]])
         yield _seen("evict_segments", whole)
         peers = pool.window.alloc(_PAGE)
-        pool.remap(loose[:_PAGE], loose[:_PAGE] * 0 if peers is None else peers)
+        pool.remap(spare[:_PAGE], spare[:_PAGE] * 0 if peers is None else peers)
         yield _seen("remap", whole)
-    pool.free_segments([loose[: _PAGE + 1], loose[2 * _PAGE : 3 * _PAGE].int()])
+    pool.free_segments([spare[: _PAGE + 1], spare[2 * _PAGE : 3 * _PAGE].int()])
     yield _seen("free_segments", whole)
-    pool.free(loose.flip(0))  # Its last pages are free already.
+    pool.free(spare.flip(0))  # Its last pages are free already.
     yield _seen("free", whole)
     try:
         pool.settle()
@@ -208,19 +209,21 @@ def _states(pool: Pool, states: StatePool, num_rows: int) -> Iterator[Observatio
     yield _seen("release_states", pool)
     states.free(donated)
     yield _seen("free", pool)
-    loose = states.alloc(num_rows)
-    assert loose is not None
-    yield _seen("alloc", pool, loose)
-    states.free(loose, counted=True)
+    spare = states.alloc(num_rows)
+    assert spare is not None
+    yield _seen("alloc", pool, spare)
+    states.free(spare, counted=True)
     yield _seen("free_segments", pool)
-    queue = StateQueue(states)
-    taken = [queue.take() for _ in range(2 * num_rows)]
-    for k, place in enumerate(taken):
-        queue.bind(place, k // 2, k % 2 * (1 + k // 2 % 2))
-    queue.flush()
-    yield _seen("track, of named entries", pool, taken[0].ids[: len(taken)])
-    for k, place in enumerate(taken):
-        queue.free(place) if k % 3 else queue.donate(place)
-    queue.free_loose(taken[0].ids[: len(taken) : 3])
-    queue.flush()
-    yield _seen("commit or donate, of named entries", pool)
+
+
+def _served_states(device: DeviceChoice, backend: BackendChoice, num_rows: int) -> Iterator[Observation]:
+    """Under a server, the kernels also write its copy of the working slots, and leave 0 in an empty entry."""
+    working = open_device(device).empty(num_rows, dtype=torch.int32).zero_()
+    pool = StagingStatePool(4 * num_rows, working, device=device, backend=backend)
+    refs = pool.stage_fill([(row, column) for row in range(num_rows) for column in (0, 1 + row % 2)])
+    pool.acquire_staged()
+    yield _seen("acquire, for a server", pool, refs[0].ids[: len(refs)], working)
+    for k, ref in enumerate(refs):
+        pool.stage_free(ref) if k % 3 else pool.stage_donation(ref)
+    pool.apply_staged()
+    yield _seen("commit or donate, for a server", pool)

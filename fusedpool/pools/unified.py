@@ -4,12 +4,14 @@ from collections.abc import Mapping
 
 import torch
 
-from fusedpool.kernels.layout import Kind
+from fusedpool.kernels.layout import Kind, cdiv
 from fusedpool.pools import blocks
 from fusedpool.pools.base import Core, DeviceChoice, Pool, pool_call
 from fusedpool.pools.blocks import KVLayout, Record, StateLayout
-from fusedpool.pools.pages import PAGE_OPERATIONS, PagePool, check_pages
-from fusedpool.pools.state import STATE_OPERATIONS, Policy, StatePool, check_requests
+from fusedpool.pools.entries import STATE_OPERATIONS
+from fusedpool.pools.kv import PAGE_OPERATIONS, check_pages
+from fusedpool.pools.pages import PagePool
+from fusedpool.pools.state import Policy, StatePool, check_requests
 from fusedpool.pools.window import WINDOW_OPERATIONS, WindowPool
 from fusedpool.runtime.backends import BackendChoice
 from fusedpool.runtime.checks import check_count
@@ -116,10 +118,12 @@ class UnifiedPool(Pool):
         """Whether `n` tokens and the rest fit together. With a window side, `window_tokens` is `n` unless given."""
         windowed = len(self._kv) > 1
         num_tokens = check_count("n", n)
-        window_tokens = check_count("window_tokens", num_tokens * windowed if window_tokens is None else window_tokens)
+        if window_tokens is None:
+            window_tokens = num_tokens if windowed else 0
+        window_tokens = check_count("window_tokens", window_tokens)
         if window_tokens and not windowed:
             raise ValueError("this pool has no window side")
-        num_pages = -(-num_tokens // self.page_size) - (-window_tokens // self.page_size)
+        num_pages = cdiv(num_tokens, self.page_size) + cdiv(window_tokens, self.page_size)
         return self._ledger.fits(0, num_pages + check_count("state_slots", state_slots))
 
     def keys(self, layer: int, *, window: bool = False) -> torch.Tensor:

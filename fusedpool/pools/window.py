@@ -8,10 +8,13 @@ from typing_extensions import Self
 
 from fusedpool.kernels import ops
 from fusedpool.kernels.layout import Kind
+from fusedpool.pools.audit import audit_mapping
 from fusedpool.pools.base import Core, DeviceChoice, pool_call
-from fusedpool.pools.pages import PAGE_OPERATIONS, KVPool, PagePool, check_pages, part_of
+from fusedpool.pools.kv import PAGE_OPERATIONS, check_pages, part_of
+from fusedpool.pools.pages import PagePool
+from fusedpool.pools.staged_pages import StagingPool
 from fusedpool.profiles import ranges
-from fusedpool.runtime._native import DECODE, EVICT, RELEASE, plan, vector
+from fusedpool.runtime._native import DECODE, EVICT, RELEASE, vector
 from fusedpool.runtime.backends import BackendChoice
 from fusedpool.runtime.checks import HostInts, check_count
 
@@ -24,7 +27,7 @@ class _OneSide(PagePool):
         super()._launch(*args, **kwargs)
 
 
-class WindowPool(KVPool):
+class WindowPool(StagingPool):
     """The calls of `PagePool` on both sides at once. Slots are full slots; `translate` gives their window slots.
 
     `full` and `window` are each side alone, as a `PagePool` in that side's own slots.
@@ -59,12 +62,12 @@ class WindowPool(KVPool):
     def _attach(self, core: Core, page_size: int) -> None:
         state = core.state
         full, window = state.rings[0], state.rings[-1]
-        core.window_view = state.view(page_size, full, Kind.FULL, window, mapped=True)
-        super().__init__(core, core.window_view)
+        super().__init__(core, state.view(page_size, full, Kind.FULL, window, mapped=True))
         assert state.mapping is not None
         self._mapping = state.mapping
         self._full = _OneSide._over(core, state.view(page_size, full, Kind.FULL, mapped=True))
         self._window = _OneSide._over(core, state.view(page_size, window, Kind.WINDOW))
+        self.sides = self._full, self._window
 
     @property
     def full(self) -> PagePool:
@@ -84,7 +87,7 @@ class WindowPool(KVPool):
     @pool_call
     def resize(self, full_pages: int, window_pages: int) -> None:
         """`clear()`, and use only the first so many pages from now on: at most as many as the pool was built with."""
-        self._reset(window_pages=(self._window._view.pages.number, window_pages), full_pages=(0, full_pages))
+        self._reset(window_pages=(self._window._ring, window_pages), full_pages=(0, full_pages))
 
     @pool_call
     def extend(
@@ -104,8 +107,8 @@ class WindowPool(KVPool):
 
         With `window_starts`, only a row's tail gets window pages: its fresh pages from `floor(window_start / P)` on.
         """
-        lens = (old_lens, old_lens_device), (new_lens, new_lens_device)
-        return self._extend(table, (rows, rows_device), *lens, (window_starts, window_starts_device))
+        columns = rows, old_lens, new_lens, window_starts
+        return self._extend(table, columns, rows_device, old_lens_device, new_lens_device, window_starts_device)
 
     @pool_call
     def append(
@@ -120,8 +123,8 @@ class WindowPool(KVPool):
         window_starts_device: torch.Tensor | None = None,
     ) -> torch.Tensor | None:
         """`extend` with no table. A row's last slot is read only where its old length ends inside a page."""
-        lens = (old_lens, old_lens_device), (new_lens, new_lens_device)
-        return self._append(last_slots, *lens, (window_starts, window_starts_device))
+        columns = old_lens, new_lens, window_starts
+        return self._append(columns, last_slots, old_lens_device, new_lens_device, window_starts_device)
 
     @pool_call
     def step(
@@ -138,8 +141,9 @@ class WindowPool(KVPool):
         `release` is (rows, starts, ends), and perhaps `evicted`; `evict` is (rows, starts, ends). If the decode does
         not fit, the result is None and the frees are done all the same.
         """
-        frees = part_of(RELEASE, release, 4), part_of(EVICT, evict, 3)
-        return self._step(table, (DECODE, (rows, None), (new_lens, None)), *frees)
+        frees = part_of(RELEASE, release, takes_evicted=True), part_of(EVICT, evict)
+        evicted = release[-1] if release and len(release) == 4 else None
+        return self._step(table, *frees, (DECODE, rows, new_lens), counts_peers=evicted is not None)
 
     @pool_call
     def release(
@@ -158,16 +162,16 @@ class WindowPool(KVPool):
 
         `evicted` gives each row's eviction point, so that its peers count at once and not two ticks later.
         """
-        self._release(table, (rows, rows_device), (starts, starts_device), (ends, ends_device), evicted=evicted)
+        copies = rows_device, starts_device, ends_device
+        self._release(table, rows, starts, ends, evicted, *copies, counts_peers=evicted is not None)
 
     @pool_call
     def free_segments(self, tensors: Iterable[torch.Tensor], *, peers_live: bool = False) -> None:
         """Free runs of slots that each begin a page, and the window peers that they still have.
 
-        `peers_live` promises that none was evicted, so that the peers count at once.
+        Pass `peers_live` if no peer was evicted. The peers then count at once.
         """
-        if num_pages := self._launch_on_segments(ops.free_segments, tensors):
-            self._account.credit(num_pages, num_pages if peers_live else None)
+        self._free_runs(ops.free_segments, tensors, peers_live)
 
     @pool_call
     def evict(
@@ -182,25 +186,17 @@ class WindowPool(KVPool):
         ends_device: torch.Tensor | None = None,
     ) -> None:
         """Free the window peers of pages `floor(start / P)` up to `floor(end / P)` of each row."""
-        part = EVICT, (rows, rows_device), (starts, starts_device), (ends, ends_device)
-        table_words, batch = plan(self._device, self._page_size, self._windowed, table, part)
-        if batch.num_pages:
-            self._launch(ops.evict, self._view, table_words, batch)
-            self._account.credit(0, batch.num_pages)
+        self._evict(table, rows, starts, ends, rows_device, starts_device, ends_device)
 
     @pool_call
     def evict_segments(self, tensors: Iterable[torch.Tensor]) -> None:
         """Free the window peers of runs of slots that each begin a page. They count at once."""
-        if num_pages := self._launch_on_segments(ops.evict_segments, tensors):
-            self._account.credit(0, num_pages)
+        self._free_runs(ops.evict_segments, tensors)
 
     @pool_call
     def free_window(self, slots: torch.Tensor) -> None:
         """Free the window peer of each page that `slots` touch, where it still has one."""
-        index, count, _kept = vector(self._device, "slots", slots)
-        if count:
-            self._account.credit(0, None)
-            self._launch(ops.free_window, self._view, index, count)
+        self._free_slots(ops.free_window, slots)
 
     @pool_call
     def remap(self, slots: torch.Tensor, window_slots: torch.Tensor) -> None:
@@ -209,8 +205,8 @@ class WindowPool(KVPool):
         No other page may map to that window page; only `audit()` can tell if one does.
         A former peer stays held: free it first with `free_window`, or afterwards through `window`.
         """
-        index, count, _kept = vector(self._device, "slots", slots)
-        window_index, window_count, _also_kept = vector(self._device, "window_slots", window_slots)
+        index, count, _kept = vector(self.link, "slots", slots)
+        window_index, window_count, _also_kept = vector(self.link, "window_slots", window_slots)
         if count != window_count:
             raise ValueError(f"window_slots has {window_count} entries, but slots has {count}")
         if count:
@@ -219,10 +215,14 @@ class WindowPool(KVPool):
 
     def translate(self, slots: torch.Tensor) -> torch.Tensor:
         """The window slots of `slots`, in the same shape: 0 where evicted, -1 for -1. Orders no streams."""
+        self.apply_staged()
         return ranges.within("translate", slots, self._peers_of, slots)
 
+    def _audit(self) -> None:
+        audit_mapping(self._rings, self._view, allow_unmapped=self._core.sides_apart)
+
     def _peers_of(self, slots: torch.Tensor) -> torch.Tensor:
-        index, count, flat = vector(self._device, "slots", slots)
+        index, count, flat = vector(self.link, "slots", slots)
         out = self._empty(count)
         if count:
             args = self._mapping.data_ptr(), self._mapping.numel() - 1, index, count, out.data_ptr()

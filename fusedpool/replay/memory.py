@@ -8,9 +8,6 @@ import torch
 
 from fusedpool import Holding, PoolFault, PoolStats, Sessions, WindowPool
 from fusedpool.admission.counts import whole_pages
-from fusedpool.kernels import ops
-from fusedpool.pools.free_queue import FreeQueue
-from fusedpool.pools.state_queue import WORKING, StateQueue
 from fusedpool.replay.batch import Batch, Turn
 from fusedpool.replay.config import Config, Sizes, running_limit
 from fusedpool.replay.markers import Markers
@@ -46,9 +43,9 @@ class Memory:
         self.sessions = Sessions(self.table, self.pool, self.states)
         self.markers = Markers(pools, self.table, config.backend) if config.verify else None
         self.faults: list[str] = []
-        self._frees = FreeQueue(self.pool, self.table)
+        self.pool.serve(self.table)
         # On demand, a row has only its working entry.
-        self._working = StateQueue(self.states) if self.states and config.slots_on_demand else None
+        self._working = self.states is not None and config.slots_on_demand
         self.slots_per_request = 1 if self._working else self.states.slots_per_request if self.states else 0
         self._rows_with_slots: set[int] = set()
 
@@ -73,7 +70,7 @@ class Memory:
         if num_tokens > 1:
             self.flush()
             return self.extend(batch, ends)
-        slots = self._frees.step(batch.rows, ends)
+        slots = self.pool.step_rows(batch.rows, ends)
         return slots is not None and self._took(batch, ends, *slots)
 
     def evict(self, batch: Batch, ends: Ints) -> None:
@@ -95,7 +92,7 @@ class Memory:
             self.sessions.abort(batch[in_session].holdings())
         if plain := batch[~in_session]:
             for released in np.stack([plain.rows, plain.starts, plain.lens, plain.evicted], 1).tolist():
-                self._frees.release(*released)
+                self.pool.stage_release(*released)
             if not soon:
                 self.flush()
             if self.states:
@@ -104,7 +101,7 @@ class Memory:
 
     def flush(self) -> None:
         """Release the pages that were waiting for a fused step."""
-        self._frees.flush()
+        self.pool.apply_staged()
 
     def tick(self) -> None:
         for pool in self._wholes:
@@ -121,8 +118,7 @@ class Memory:
         if self.short_of(Room(slots=needed)):
             return False
         if self._working:
-            self._working.take_into([(row, WORKING) for row in fresh])
-            self._working.flush(ops.acquire)
+            self.states.acquire_working(fresh)
         elif not self.states.acquire(batch.rows):
             return False
         self._rows_with_slots.update(fresh)
@@ -303,7 +299,7 @@ class Memory:
         if self.markers:
             self.markers.check_window(leaving, leaving.evicted, ends)
         batch.evicted[due] = ends
-        self._frees.evict(np.stack([leaving.rows, leaving.evicted, ends], 1).tolist())
+        self.pool.stage_evictions(np.stack([leaving.rows, leaving.evicted, ends], 1).tolist())
 
     def _took(self, batch: Batch, ends: Ints, slots: torch.Tensor | None, peers: torch.Tensor | None = None) -> bool:
         if slots is None:

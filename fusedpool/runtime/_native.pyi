@@ -1,5 +1,4 @@
 # Private: these trust their callers for all that a user does not pass. The C++ is in native/.
-from array import array
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -15,24 +14,21 @@ RELEASE: int
 EVICT: int
 APPEND: int
 
-def plan(device: Device, page_size: int, windowed: bool, table: torch.Tensor | None, /, *parts: Any) -> tuple[Any, ...]:
+def plan(
+    device: Device, page_size: int, windowed: bool, table: torch.Tensor | None, row_ends: object, /, *parts: Any
+) -> tuple[Any, ...]:
     """Check and count each part, and upload in one copy the columns that the device lacks: the Table, and a Batch each.
 
-    A part is one of the constants above, then a (host sequence, device copy or None) for each of its columns.
+    A part is one of the constants above, a host sequence for each of that verb's columns, and then their device copies.
+    Any part but the last may be None. `row_ends` is a `RowEnds` that is to watch the call, or None.
     """
 
 def plan_segments(device: Device, page_size: int, tensors: Iterable[torch.Tensor], /) -> tuple[Segments, object]:
     """The same for runs of slots. Keep the second value until the launch."""
 
-def plan_rows(
-    device: Device, mirror: bytearray, rows: HostInts, copy: torch.Tensor | None, distinct: bool, /
-) -> tuple[bytes, bytes, Index | None]:
-    """A state pool's rows as int32, their bytes of `mirror`, and `copy`. Unless `distinct`, repeats are dropped."""
+def read_rows(rows: HostInts, max_rows: int, distinct: bool, /) -> bytes:
+    """Check a state pool's rows, and give them as int64. Unless they must be `distinct`, repeats are dropped."""
 
-def note_ends(ends: array[int], page_size: int, /, *parts: Any) -> tuple[int, int] | None:
-    """For `RowEnds`. Stops at a (row, its known end) whose partly filled page a growth would lose."""
-
-def store_rows(mirror: bytearray, packed_rows: bytes, bits: bytes, /) -> None: ...
 def vector(device: Device, name: str, tensor: torch.Tensor, /) -> tuple[Index, int, torch.Tensor]:
     """As `checks.describe_vector`."""
 
@@ -46,10 +42,10 @@ def add_one(lens: HostInts, address: int, /) -> None:
     """Write each of `lens`, plus 1, as int64 from `address` on."""
 
 def find_multiples(lens: HostInts, ahead: int, step: int, /) -> list[int]:
-    """The places of the lengths that are a multiple of `step` once they have grown by `ahead`."""
+    """The indices of the lengths that are a multiple of `step` once they have grown by `ahead`."""
 
 def find_reached(lens: HostInts, rows: HostInts, limits: HostInts, /) -> list[int]:
-    """The places at which `lens[place] >= limits[rows[place]]`."""
+    """Each index `k` at which `lens[k] >= limits[rows[k]]`."""
 
 def pack_words(args: tuple[Any, ...], /) -> bytes: ...
 def address_of(packed: bytes, /) -> int: ...

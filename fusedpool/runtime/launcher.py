@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
-from fusedpool.kernels.layout import MAX_BLOCKS
+from fusedpool.kernels.layout import MAX_BLOCKS, cdiv
 from fusedpool.kernels.ops import STATELESS, Operation, Weights
 from fusedpool.runtime.device import Device, Kernel
 from fusedpool.tuning.settings import Bucket, Setting
@@ -53,9 +53,13 @@ class Launcher:
             self.unfinished[0]()
             del self.unfinished[0]
 
+    def spreads(self, op: Operation, size: int) -> bool:
+        """Whether this much work takes several blocks."""
+        return self._at_any_size[op.name] is None and self.choose(op, size)[1] > 1
+
     def choose(self, op: Operation, size: int) -> tuple[Kernel, int]:
         """The kernel for this much work, and its blocks."""
         for max_work, work_per_block, kernel in self._kernels[op.name]:
             if size <= max_work:
-                return kernel, min(-(-size // work_per_block), MAX_BLOCKS) if work_per_block else 1
+                return kernel, min(cdiv(size, work_per_block), MAX_BLOCKS) if work_per_block else 1
         raise AssertionError(f"the last bucket of {op.name} must take any size")

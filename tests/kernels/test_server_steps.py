@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from fusedpool.kernels.ops import Index, Prefixes
-from fusedpool.pools.free_queue import FreeQueue
 from tests.kernels.test_wide_batches import rows_for
 from tests.rig.targets import COMPILED, params
 
@@ -21,11 +20,12 @@ def test_prefixes_are_written_ahead_of_the_new_slots(rig):
     rows, starts = rng.sample(range(count), count), [2 * count, *(2 * rng.randrange(4) for _ in range(count - 1))]
     shifts = [place % 2 if place % 5 < 4 else None for place in range(count)]  # None: the row has its prefix.
     addresses = [0 if shift is None else cached.data_ptr() + 8 * shift for shift in shifts]
-    queue, ends = FreeQueue(pool, table), [start + 3 for start in starts]
-    queue.device.share([cached])
-    uploaded = queue.device.to_tensor(array("q", addresses).tobytes(), torch.int64)
-    columns = [(column, rig.tensor(column)) for column in (rows, starts, ends)]
-    slots = queue.extend(*columns, prefixes=Prefixes(Index(uploaded.data_ptr(), 8 | 1), sum(starts)))
+    pool.serve(table)
+    ends = [start + 3 for start in starts]
+    pool.link.share([cached])
+    uploaded = pool.link.to_tensor(array("q", addresses).tobytes(), torch.int64)
+    columns, prefixes = (rows, starts, ends), Prefixes(Index(uploaded.data_ptr(), 8 | 1), sum(starts))
+    slots = pool.extend_rows(columns, *map(rig.tensor, columns), prefixes=prefixes)
     for row, start, shift, new in zip(rows, starts, shifts, slots.view(-1, 3).tolist(), strict=True):
         prefix = [0] * start if shift is None else cached[shift : shift + start].tolist()
         assert table[row, : start + 4].tolist() == [*prefix, *new, 0]
@@ -38,11 +38,11 @@ def test_a_step_grows_both_lengths_and_releases_even_if_its_decode_is_refused(ri
     count = rows_for(rig)
     pool, table = rig.windows(2 * count + spare_pages, 3 * count, 2), rig.table(count + 1, 4)
     pool.extend(table, range(count + 1), [0] * (count + 1), [2] * (count + 1))
-    queue = FreeQueue(pool, table)
-    queue.release(count, 0, 2)
+    pool.serve(table)
+    pool.stage_release(count, 0, 2)
     rows, lens, original = rig.tensor(range(count)), rig.tensor([2] * count), rig.tensor(range(count), torch.int32)
     before = pool.stats()
-    results = queue.advance(rows, [3] * count, lens, original)
+    results = pool.advance(rows, [3] * count, lens, original)
     assert pool.stats().launches == before.launches + 1
     if spare_pages < 0:
         assert results is None and pool.full.available() == 2 * (count - 1)

@@ -2,12 +2,11 @@ from contextlib import suppress
 
 from fusedpool import PoolFault
 from fusedpool.kernels.layout import Fault
-from fusedpool.pools.alarms import Alarms
 
 
 def test_each_kind_keeps_its_first_and_last_step_and_a_later_step_is_not_seen_early(rig):
     pool = rig.pages(4, 2)
-    alarms, end_step = Alarms(pool), pool._core.ledger.tick_without_reading
+    alarms, end_step = pool.alarms, pool.end_step
     slots = pool.alloc(8)
     pool.free_segments([slots[:2]])
     healthy = end_step()

@@ -9,7 +9,7 @@ import torch
 
 import fusedpool
 from fusedpool import PagePool, WindowPool
-from fusedpool.pools import pages as pages_module
+from fusedpool.pools import kv
 from fusedpool.pools.selfcheck import device_state
 from tests.rig.targets import CPU, Target, params, small_unified
 
@@ -125,7 +125,7 @@ def test_ctrl_c_at_any_point_leaves_a_call_done_or_not_begun(rig, name):
 
 @pytest.mark.parametrize("rig", params(SPREAD), indirect=True)
 def test_ctrl_c_stops_a_step_of_several_launches_only_between_its_parts(rig, monkeypatch):
-    monkeypatch.setattr(pages_module, "MOST_FREED_IN_A_STEP", 0)
+    monkeypatch.setattr(kv, "MOST_FREED_IN_A_STEP", 0)
 
     def release(busy):
         busy.pages.release(busy.table, [1], [0], [3])

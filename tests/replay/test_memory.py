@@ -3,7 +3,6 @@
 import pytest
 
 from fusedpool import Sessions, StatePool, UnifiedPool
-from fusedpool.pools.state_queue import StateQueue
 from fusedpool.replay.config import Config
 from fusedpool.replay.trace import burst
 from tests.replay.replays import build, replay, trace_of, verified
@@ -61,13 +60,13 @@ def test_a_unified_pool_is_charged_for_a_running_prompts_checkpoint_only_beside_
 
 
 def test_a_state_slot_with_two_owners_fails_verify(monkeypatch):
-    flush = StateQueue.flush
+    acquire = StatePool.acquire_working
 
-    def double_book(queue, taker):
-        flush(queue, taker)
-        queue.pool.slots[1, 0] = queue.pool.slots[0, 0]
+    def double_book(pool, rows):
+        acquire(pool, rows)
+        pool.slots[1, 0] = pool.slots[0, 0]
 
-    monkeypatch.setattr(StateQueue, "flush", double_book)
+    monkeypatch.setattr(StatePool, "acquire_working", double_book)
     assert verified(burst("2x8x8"), model="mamba").marker_mismatches == 1
 
 

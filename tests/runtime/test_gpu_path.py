@@ -60,7 +60,7 @@ def state_calls(pool, count, device, copies=False):
     rows = list(range(count))
     extra = {"rows_device": torch.tensor(rows, device=device)} if copies else {}
     verbs = {name: name for name in ("acquire", "track", "commit", "held", "donate")} | {"release_states": "release"}
-    return [(name, partial(getattr(pool, verb), rows, **extra), int(not copies)) for name, verb in verbs.items()]
+    return [(name, partial(getattr(pool, verb), rows, **extra), 1) for name, verb in verbs.items()]
 
 
 def band_calls(bands):

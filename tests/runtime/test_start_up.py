@@ -9,9 +9,9 @@ from filelock import FileLock
 from fusedpool import PagePool, StatePool
 from fusedpool.kernels.ops import OPERATIONS
 from fusedpool.pools.bands import BAND_OPERATIONS
-from fusedpool.pools.pages import PAGE_OPERATIONS
+from fusedpool.pools.entries import STATE_OPERATIONS
+from fusedpool.pools.kv import PAGE_OPERATIONS
 from fusedpool.pools.selfcheck import check_backend
-from fusedpool.pools.state import STATE_OPERATIONS
 from fusedpool.pools.window import WINDOW_OPERATIONS
 from fusedpool.runtime import backends, turns
 from fusedpool.runtime.device import Device

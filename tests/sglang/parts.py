@@ -84,14 +84,14 @@ class Parts:
         ):
             call()
             for queue in queues:
-                queue.flush()
+                queue.pool.apply_staged()
         return counts
 
     def audit(self):
         """The host's counts are the device's, and nothing has faulted."""
         counted = self.available()
         for queue in queues_of(self.allocator):
-            queue.flush()
+            queue.pool.apply_staged()
             queue.pool.audit()
             assert not queue.alarms.take()
         assert counted == [len(side.get_all_free_pages()) * self.page_size for side in self.sides]

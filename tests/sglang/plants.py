@@ -2,7 +2,9 @@
 
 from itertools import count
 
-from fusedpool import StatePool
+from fusedpool import WindowPool
+from fusedpool.pools.entries import EntryPool
+from fusedpool.pools.staged_pages import StagingPool
 from tests.sglang.engines import around
 
 
@@ -27,25 +29,22 @@ def evict_twice(nth, every=False):
 
 def release_twice(nth):
     """A request's own pages are freed twice as it ends."""
-    from fusedpool.sglang.allocators.frees import SchedulerQueue
-
     due = _at(nth)
 
-    def faulty(release, queue, row, start, end, *evicted):
+    def faulty(release, pool, row, start, end, *evicted):
         for _ in range(1 + (start < end and due())):
-            release(queue, row, start, end, *evicted)
+            release(pool, row, start, end, *evicted)
 
-    around(SchedulerQueue, "release", faulty)
+    around(StagingPool, "stage_release", faulty)
 
 
 def slide_twice(nth, every=False):
     """The pages that have left their windows are freed twice."""
-    from fusedpool.sglang.allocators.frees import SchedulerQueue
-    from fusedpool.sglang.allocators.unpaired import AllWindowQueue
+    from fusedpool.sglang.allocators.unpaired import AllWindowPool
 
     due = _at(nth, every)
-    for owner in (SchedulerQueue, AllWindowQueue):
-        around(owner, "evict", lambda evict, queue, ranges: evict(queue, ranges * (1 + (bool(ranges) and due()))))
+    for owner in (StagingPool, AllWindowPool):
+        around(owner, "stage_evictions", lambda evict, pool, spans: evict(pool, spans * (1 + (bool(spans) and due()))))
 
 
 def free_state_twice(nth):
@@ -63,7 +62,7 @@ def free_state_twice(nth):
 
 def release_state_twice(nth):
     """A request's working slot is freed twice as it ends."""
-    from fusedpool.sglang.allocators.mamba import StateAdapter
+    from fusedpool.sglang.allocators.mamba.storage import StateAdapter
 
     due = _at(nth)
 
@@ -100,37 +99,35 @@ def free_states_past_the_pool(nth):
 
 def lose_the_last_release(num_requests):
     """The last request's row is overwritten with slots past the pool just before it is freed."""
-    from fusedpool.sglang.allocators.frees import SchedulerQueue
-
     due = _at(num_requests)
 
-    def faulty(release, queue, row, *bounds):
-        queue.requests.req_to_token[row] += (bounds[0] < bounds[1] and due()) << 20
-        release(queue, row, *bounds)
+    def faulty(release, pool, row, *bounds):
+        pool.table[row] += (bounds[0] < bounds[1] and due()) << 20
+        release(pool, row, *bounds)
 
-    around(SchedulerQueue, "release", faulty)
+    around(StagingPool, "stage_release", faulty)
 
 
-def _run_dry(queue):
+def _run_dry(watch):
     """Leave the device nothing for the next allocation, as a double free in a pool that is full of cache does."""
-    queue.flush()
-    pool = queue.pool
+    pool = watch.pool
+    pool.apply_staged()
     slots = pool.alloc(pool.available())
-    if isinstance(pool, StatePool):
+    if isinstance(pool, EntryPool):
         pool.free(slots * 0, counted=True)
     else:
-        pool.free_segments([slots * 0], **({"peers_live": True} if len(queue.sides) > 1 else {}))
+        pool.free_segments([slots * 0], **({"peers_live": True} if isinstance(pool, WindowPool) else {}))
 
     def give_back(tick):
-        del queue.tick
+        del watch.tick
         pool.free(slots)
         return tick()
 
-    around(queue, "tick", give_back)
+    around(watch, "tick", give_back)
 
 
 def pad_a_decode(nth):
-    at_decode(nth, lambda allocator, batch: _run_dry(allocator.frees))
+    at_decode(nth, lambda allocator, batch: _run_dry(allocator.watch))
 
 
 def pad_a_decode_that_takes_a_page():
@@ -138,7 +135,7 @@ def pad_a_decode_that_takes_a_page():
 
     def bug(allocator, batch):
         if batch.new_tokens_required_next_decode() and due():
-            _run_dry(allocator.frees)
+            _run_dry(allocator.watch)
 
     at_decode(1, bug, every=True)
 
@@ -159,7 +156,7 @@ def _once_when(condition, bug):
 def pad_a_decode_with_a_full_queue():
     def bug(scheduler, batch):
         scheduler.max_queued_requests = 1
-        _run_dry(batch.token_to_kv_pool_allocator.frees)
+        _run_dry(batch.token_to_kv_pool_allocator.watch)
 
     _once_when(lambda scheduler: len(scheduler.running_reqs) == 4, bug)
 
@@ -167,7 +164,7 @@ def pad_a_decode_with_a_full_queue():
 def pad_beside_a_prefetch():
     _once_when(
         lambda scheduler: scheduler.tree_cache.buffer_pipeline.staged_prefetches,
-        lambda scheduler, batch: _run_dry(batch.token_to_kv_pool_allocator.frees),
+        lambda scheduler, batch: _run_dry(batch.token_to_kv_pool_allocator.watch),
     )
 
 
@@ -187,7 +184,7 @@ def pad_beside_a_finish():
 
     def bug(allocator, batch):
         batch.reqs[0].request_finish(FINISH_MATCHED_TOKEN(0))
-        _run_dry(allocator.frees)
+        _run_dry(allocator.watch)
 
     at_decode(5, bug)
 
@@ -199,7 +196,7 @@ def pad_state_slots():
 
     def faulty(acquire, storage, reqs):
         if due():
-            _run_dry(storage._allocator.state_slots.frees)
+            _run_dry(storage._allocator.state_slots.watch)
         return acquire(storage, reqs)
 
     around(BatchingStorage, "acquire", faulty)

@@ -112,7 +112,7 @@ class KVMachine(RuleBasedStateMachine):
 
     @rule()
     def tick(self):
-        self.ours.allocator.frees.tick()
+        self.ours.allocator.watch.tick()
 
     @precondition(lambda self: not any(self.lengths.values()) or all(self.lengths.values()))
     @rule(fewer=st.tuples(st.integers(0, 3), st.integers(0, 3)), resize=st.booleans())

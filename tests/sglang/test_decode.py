@@ -128,7 +128,7 @@ def test_a_step_that_releases_evicts_decodes_and_translates_is_one_launch(page_s
         ours.step(batch)
         translated.append(IterationIds._window_in(SimpleNamespace(write_virtual=batch.out_cache_loc), space))
 
-    before = ours.parts.allocator.frees.pool.stats().launches
+    before = ours.parts.allocator.pool.stats().launches
     cost = ours.parts.cost(step)
     assert (before, cost.launches, cost.host_syncs) == (count, 1, 0)
     assert all(req.kv.get_evicted_seqlen(WINDOW) > 0 for req in ours.reqs)

@@ -85,13 +85,13 @@ def test_drafts_get_stocks_room_ahead_of_their_lengths(name, page_size, window_p
 
 def launches_of_a_step(server, name):
     """The pool's and torch's, up to the forward pass. Uploads are left out."""
-    batch, frees, cost, buffers = batch_of(server, name), server.parts.allocator.frees, Counts(), []
+    batch, pool, cost, buffers = batch_of(server, name), server.parts.allocator.pool, Counts(), []
     if batch.spec_algorithm.uses_block_verify():  # On a CPU, its host buffers would be taken for device memory.
         batch.spec_info._ensure_prepare_length_buffers(len(batch.reqs), "cpu")
         buffers = [buffer for field, buffer in vars(batch.spec_info).items() if field.endswith("_buf")]
-    with watch_pools(cost, [frees.pool]), OperatorCounter(cost, buffers):
+    with watch_pools(cost, [pool]), OperatorCounter(cost, buffers):
         batch.prepare_for_decode()
-        frees.flush()
+        pool.apply_staged()
     assert not cost.host_syncs
     return cost.launches
 

@@ -33,7 +33,7 @@ def test_a_deferred_window_free_takes_the_old_peer_and_spares_the_new(page_size,
     old, new = allocator.translate_loc_from_full_to_swa(slots), allocator.swa_attn_allocator.alloc(page_size)
     allocator.free_group_begin()
     if verb == "row":
-        allocator.frees.evict([(1, 0, page_size)])
+        allocator.pool.stage_evictions([(1, 0, page_size)])
     else:
         getattr(allocator, verb)(slots, **({"start_pos": 0} if verb.endswith("segment") else {}))
     allocator.set_full_to_swa_mapping(slots, new)
@@ -77,15 +77,15 @@ def test_a_deferred_free_takes_the_slots_that_the_row_held_then(page_size, backe
 def test_a_queued_eviction_survives_the_rewrite_of_its_row(twist):
     parts = Parts(4, 12, 12)
     parts.grow([(1, 0, 16), (2, 0, 16), (3, 0, 16)])
-    frees, before = parts.allocator.frees, parts.table[:, :16].long()
+    watch, before = parts.allocator.watch, parts.table[:, :16].long()
     ranges = {"not last": [(1, 4, 8), (2, 8, 12)], "queued twice": [(1, 0, 4), (1, 4, 12)]}.get(twist, [(1, 4, 12)])
-    frees.evict(ranges)
+    watch.pool.stage_evictions(ranges)
     inserted = 2 if twist == "another row's insert" else 1
     value = {"short insert": before[1, :8], "no insert": None}.get(twist, before[inserted])
-    frees.expect_insert(inserted, SimpleNamespace(value=value))
-    launches = frees.pool.stats().launches
+    watch.expect_insert(inserted, SimpleNamespace(value=value))
+    launches = watch.pool.stats().launches
     parts.requests.write((torch.tensor([1]) if twist == "indexed write" else 1, slice(0, 16)), before[3].int())
-    assert frees.pool.stats().launches - launches == (twist is not None)  # Only the tree's own copy lets it wait.
+    assert watch.pool.stats().launches - launches == (twist is not None)  # Only the tree's own copy lets it wait.
     evicted = torch.zeros_like(before, dtype=torch.bool)
     for row, start, end in ranges:
         evicted[row, start:end] = True
@@ -110,10 +110,10 @@ def test_freed_pages_wait_for_the_tick_and_freed_state_slots_for_a_take():
     slots.free(slots.alloc(2))
     in_a_group(parts, lambda page: allocator.free_segment(page, start_pos=0), pages[:1])
     allocator.free_segment(pages[1], start_pos=0)
-    assert [pool.available() for pool in pools] == [0, 0]
+    assert [(pool.available(), pool.has_staged) for pool in pools] == [(8, True), (2, True)]
     for queue in queues_of(allocator):
         queue.tick()
-    assert [(pool.available(), pool.stats().steps) for pool in pools] == [(8, 1), (0, 1)]
+    assert [(pool.has_staged, pool.stats().steps) for pool in pools] == [(False, 1), (True, 1)]
     assert sorted(slots.alloc(2).tolist()) == [1, 2]
 
 
@@ -149,12 +149,12 @@ def test_releasing_requests_is_one_launch_however_many(page_size, window_pages, 
 def test_a_finished_row_that_is_released_again_spares_its_pages_next_owner(page_size):
     parts = Parts(page_size, 16 // page_size).with_cache()
     (req,) = admit(parts, [16])
-    stale, frees = copy.copy(req.kv), parts.allocator.frees
+    stale, watch = copy.copy(req.kv), parts.allocator.watch
     release_kv_cache(req, parts.cache, checkpoint=False)
     assert parts.grow([(stale.req_pool_idx - 1, 0, 16)])
     parts.cache.free_kv_row(stale, [(0, 16)])
-    frees.settle()
-    assert (list(frees.alarms.take()), parts.available()) == ([Fault.DOUBLE_FREE], [0])
+    watch.settle()
+    assert (list(watch.alarms.take()), parts.available()) == ([Fault.DOUBLE_FREE], [0])
 
 
 @pytest.mark.parametrize("cached", [True, False])
@@ -190,7 +190,7 @@ def test_caching_requests_adds_no_launch_per_request_and_leaves_what_stock_leave
 
     few, many, stock = cache_all(2, True), cache_all(40, True), cache_all(40, False)
     assert many.available() == stock.available()
-    assert many.allocator.frees.pool.stats().launches == few.allocator.frees.pool.stats().launches
+    assert many.allocator.pool.stats().launches == few.allocator.pool.stats().launches
 
 
 @pytest.mark.parametrize(("window_pages", "launches"), [(None, 1), (512, 2)])
@@ -209,13 +209,13 @@ def test_evicting_tree_nodes_is_a_fixed_number_of_launches(window_pages, launche
     parts.audit()
 
 
-def test_the_prefix_caches_look_at_live_peers_leaves_the_queue_alone():
+def test_the_prefix_caches_look_at_live_peers_leaves_the_staged_work_alone():
     parts = Parts(4, 2, 2)
     allocator = parts.allocator
     live, done = allocator.alloc(8).split(4)
     allocator.free_segment(done, start_pos=0)
     assert kv_storage_of(parts.requests, allocator).window_ids(WINDOW, live).tolist() == [4, 5, 6, 7]
-    assert allocator.frees.pool.available() == 0
+    assert allocator.pool.has_staged
 
 
 def test_a_freed_minus_one_is_skipped_and_counted_until_the_device_is_asked():
@@ -224,7 +224,7 @@ def test_a_freed_minus_one_is_skipped_and_counted_until_the_device_is_asked():
     slots.free(torch.tensor([checkpoint, -1]))
     slots.free(torch.tensor([working]))
     assert slots.available_size() == 9  # as stock counts it
-    slots.frees.settle()
+    slots.watch.settle()
     assert slots.available_size() == 8 and sorted(slots.free_slots.tolist()) == list(range(1, 9))
 
 
@@ -232,7 +232,7 @@ def test_a_fault_found_while_counting_is_left_to_the_alarms():
     allocator = Parts(4, 8).allocator
     allocator.free(torch.tensor([4]))
     assert allocator.available_size() == 32
-    assert [(kind.name, alarm.page) for kind, alarm in allocator.frees.alarms.take().items()] == [("DOUBLE_FREE", 1)]
+    assert [(kind.name, alarm.page) for kind, alarm in allocator.watch.alarms.take().items()] == [("DOUBLE_FREE", 1)]
 
 
 @pytest.mark.parametrize("window_pages", [None, 4])
@@ -299,7 +299,7 @@ def test_a_resize_keeps_the_mapping_that_cuda_graphs_have_captured():
     parts.allocator.resize(sizes(20, 12))
     parts.allocator.clear()
     assert [side.free_pages.tolist() for side in parts.sides] == [[1, 2, 3, 4, 5], [1, 2, 3]]
-    assert parts.allocator.frees.pool.mapping.data_ptr() == address
+    assert parts.allocator.pool.mapping.data_ptr() == address
     with pytest.raises(ValueError, match="must be at most 8"):
         parts.allocator.resize(sizes(36, 12))
 
@@ -311,19 +311,19 @@ def test_the_watchdogs_thread_neither_waits_nor_launches():
     allocator = parts.allocator
     allocator.free(parts.table[1, :4])
     allocator.rank, checker = object(), SimpleNamespace(token_to_kv_pool_allocator=allocator)
-    before = allocator.frees.pool.stats()
+    before = allocator.pool.stats()
     with ThreadPoolExecutor(1) as watchdog:
         assert watchdog.submit(allocator.get_all_free_pages).result() is None
         assert watchdog.submit(allocator.available_size).result() == 24
         assert watchdog.submit(hooks._check_all_pools, lambda *_: (True, []), checker, None).result() == (True, [])
-    assert allocator.frees.pool.stats() == before
+    assert allocator.pool.stats() == before
     assert (len(allocator.get_all_free_pages()), allocator.available_size()) == (7, 28)
 
 
 def test_the_scheduler_is_whichever_thread_ticks():
     with ThreadPoolExecutor(1) as builder:
         allocator = builder.submit(Parts, 4, 8).result().allocator
-    allocator.frees.tick()
+    allocator.watch.tick()
     assert len(allocator.get_all_free_pages()) == 8
 
 

@@ -25,14 +25,14 @@ def test_a_planted_double_free_is_reported_and_no_token_is_wrong():
 
 def check_with_a_wrong_slot():
     """One request's new token is stored in the padding slot, at every step."""
-    from fusedpool.pools.free_queue import FreeQueue
+    from fusedpool.pools.kv import KVPool
 
     def misplacing(step, *args, **kwargs):
         slots, window_slots = step(*args, **kwargs)
         slots[0] = 0
         return slots, window_slots
 
-    around(FreeQueue, "_step", misplacing)
+    around(KVPool, "_step", misplacing)
     tokens.WAVES["cpu"], tokens.MARGINS["cpu"] = [4], tokens.MARGINS["cuda"]
     return tokens.main("cpu", "window")
 

@@ -132,7 +132,7 @@ class Server:
                 assert row.tolist() == [max(slot, 0) for slot in pair]
                 ids += [slot for slot in pair if slot > 0]
         assert sorted(ids) == list(range(1, self.slots.size + 1))
-        self.slots.frees.pool.audit()
+        self.slots.pool.audit()
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -279,7 +279,7 @@ def test_a_verify_that_lags_with_no_barrier_writes_only_to_its_own_slots_or_to_p
         return torch.stack([*tracked, tables[1][rows].long()], 1).tolist()
 
     getattr(ours, verb)(list(ours.running))
-    ours.slots.frees.flush()
+    ours.slots.pool.apply_staged()
     now_owned = [{slot.clone().item() for slot in req.kv.mamba_ping_pong_track_buffer} - {-1} for req in ours.running]
     for written, before, after in zip_longest(verify(), owned, now_owned, fillvalue=set()):
         assert set(written) <= before | after | {0}

@@ -41,7 +41,7 @@ class StartUp:
         before = self.classes()
         (line,) = self()
         assert line.startswith("fusedpool inactive: ") and words in line
-        assert self.classes() == before and not hasattr(self.parts.requests, "fusedpool_frees")
+        assert self.classes() == before and not hasattr(self.parts.requests, "fusedpool_watch")
         assert self.parts.grow([(1, 0, 5)])
 
 

@@ -141,7 +141,7 @@ def count_launches():
 
     def counting(flush_cache, scheduler, *args, **kwargs):
         if flushed := flush_cache(scheduler, *args, **kwargs):
-            counted.append(scheduler.token_to_kv_pool_allocator.frees.pool.stats().launches)
+            counted.append(scheduler.token_to_kv_pool_allocator.pool.stats().launches)
         return flushed
 
     around(Scheduler, "flush_cache", counting)

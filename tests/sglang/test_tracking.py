@@ -102,7 +102,7 @@ def test_a_step_at_a_boundary_is_one_launch_for_pages_and_one_for_states(setting
     cost = ours.parts.cost(batch.prepare_for_decode)
     assert (cost.launches, cost.host_syncs, batch.mamba_track_mask_cpu) == (2, 0, [True] * count)
     ours.commit(ours.reqs)
-    states = ours.slots.frees.pool
+    states = ours.slots.pool
     before = states.stats().launches
     batch.prepare_for_decode()
     for queue in queues_of(ours.parts.allocator):

@@ -62,7 +62,7 @@ def test_streaming_sessions_leak_nothing():
 
 
 def test_two_ranks_recover_from_a_double_free_in_step():
-    run = serve("window", "turns", tp_size=2, env=TWO_RANKS, plant=partial(free_twice, "evict", 2))
+    run = serve("window", "turns", tp_size=2, env=TWO_RANKS, plant=partial(free_twice, "stage_evictions", 2))
     assert [(rank["resets"], rank["steps"]) for rank in run.ranks] == [(1, run.rank["steps"])] * 2
 
 
@@ -136,9 +136,9 @@ def test_a_full_prefix_cache_evicts_and_takes_checkpoints_with_no_launch_for_eac
     ("kinds", "method", "nth"),
     [
         ("window", "free_units", 2),
-        ("state", "release_entry", 2),
+        ("state", "stage_entry", 2),
         ("state", "free_state_slots", 1),
-        ("window+state", "evict", 3),
+        ("window+state", "stage_evictions", 3),
     ],
 )
 def test_a_double_free_gives_no_wrong_token(kinds, method, nth):

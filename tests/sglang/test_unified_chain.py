@@ -45,7 +45,7 @@ def test_the_same_calls_fit_as_in_stock_and_no_move_loses_a_page(shape, page_siz
         most = bisect_left(range(1, 1000), True, key=lambda n: not stock.chain.units_fit(dict.fromkeys(names, n)))
         assert [ours.chain.units_fit(dict.fromkeys(names, n)) for n in (most, most + 1)] == [True, False], verb
     assert moved == set(ours.chain.members)
-    assert not ours.chain.frees.alarms.take()
+    assert not ours.chain.watch.alarms.take()
 
 
 @pytest.mark.parametrize(("limit", "spans"), [(4096, [5]), (2, [8, 6, 5])])
@@ -79,8 +79,8 @@ def test_a_queued_row_is_read_before_it_changes(event):
     memory = Memory("window")
     memory.start(16)
     chain, row, window = memory.chain, memory.reqs[0].kv.req_pool_idx, memory.chain.swa_attn_allocator
-    slots, launches = memory.table[row, :16].long(), chain.frees.pool.stats().launches
-    chain.frees.expect_insert(row, SimpleNamespace(value=slots.flip(0)))
+    slots, launches = memory.table[row, :16].long(), chain.pool.stats().launches
+    chain.watch.expect_insert(row, SimpleNamespace(value=slots.flip(0)))
     chain.free_group_begin()
     chain.free_window_segment(window.sub_pool_name, memory.table[row, 4:12], start_pos=4)
     if event == "reissue":
@@ -88,13 +88,13 @@ def test_a_queued_row_is_read_before_it_changes(event):
         memory.table[row] = 0
     else:
         if event != "old copy":
-            chain.frees.expect_insert(row, SimpleNamespace(value=slots if event == "copy" else slots[:8]))
+            chain.watch.expect_insert(row, SimpleNamespace(value=slots if event == "copy" else slots[:8]))
         memory.requests.write((row, slice(0, 16)), 0)
-    assert chain.frees.pool.stats().launches == launches + (event != "copy")
+    assert chain.pool.stats().launches == launches + (event != "copy")
     chain.free_group_end()
-    chain.frees.flush()
+    chain.pool.apply_staged()
     assert (window.ids.virtual_to_physical[slots[::4] // 4] < 0).tolist() == [False, True, True, False]
-    assert not chain.frees.alarms.take()
+    assert not chain.watch.alarms.take()
 
 
 @pytest.mark.parametrize("shape", ["window", "state"])
@@ -105,12 +105,12 @@ def test_a_row_that_is_released_again_spares_its_pages_next_owner(shape):
     cache = SimpleNamespace(token_to_kv_pool_allocator=chain, req_to_token_pool=memory.requests, logical_page_size=4)
     hook = hooks.HOOKS["sglang.srt.mem_cache.base_prefix_cache.BasePrefixCache.free_kv_row"]
     hook(BasePrefixCache.free_kv_row, cache, kv, [(4, 14)])
-    chain.frees.flush()
+    chain.pool.apply_staged()
     assert memory.table[kv.req_pool_idx, :16].bool().tolist() == [True] * 4 + [False] * 12
-    assert not chain.frees.alarms.take()
+    assert not chain.watch.alarms.take()
     hook(BasePrefixCache.free_kv_row, cache, kv, [(4, 14)])
-    chain.frees.flush()
-    assert chain.frees.alarms.take()[Fault.DOUBLE_FREE].page == 0
+    chain.pool.apply_staged()
+    assert chain.watch.alarms.take()[Fault.DOUBLE_FREE].page == 0
 
 
 @pytest.mark.parametrize("grouped", [True, False])
@@ -123,7 +123,7 @@ def test_a_slot_tensor_may_be_overwritten_once_it_is_freed(grouped):
     slots.zero_()
     assert memory.chain.usage()["mamba"] == Memory("state").chain.usage()["mamba"]  # A question sees queued frees.
     memory.check()
-    assert not memory.chain.frees.alarms.take()
+    assert not memory.chain.watch.alarms.take()
 
 
 def test_a_checkpoint_that_the_prefix_cache_has_already_is_bound_before_it_is_freed():
@@ -134,7 +134,7 @@ def test_a_checkpoint_that_the_prefix_cache_has_already_is_bound_before_it_is_fr
         slot = storage.take_state_slots("mamba", 1)
         storage.copy_state("mamba", memory.reqs[0].kv.mamba_pool_idx.view(1), slot)
         storage.free_state_slots("mamba", slot)
-    assert memory.check() == before and not memory.chain.frees.alarms.take()
+    assert memory.check() == before and not memory.chain.watch.alarms.take()
 
 
 @pytest.mark.parametrize("method", ["free", "free_swa"])
@@ -145,7 +145,7 @@ def test_a_free_of_arbitrary_slots_skips_the_window_pages_that_are_queued(method
     chain.free_swa_segment(row[:8], start_pos=0)
     getattr(chain, method)(row[:16].long())
     memory.check()
-    assert chain.swa_attn_allocator.allocated_count() == 0 and not chain.frees.alarms.take()
+    assert chain.swa_attn_allocator.allocated_count() == 0 and not chain.watch.alarms.take()
 
 
 @pytest.mark.parametrize("kind", ["full", "window_8", "mamba"])
@@ -159,17 +159,17 @@ def test_a_double_free_in_any_band_raises_the_alarm_and_unbinds_nothing_else(kin
     memory.check()
     before = band.ids.virtual_to_physical.clone(), band.ids.physical_to_virtual.clone()
     band.free(slots)
-    memory.chain.frees.flush()
-    assert list(memory.chain.frees.alarms.take()) == [Fault.DOUBLE_FREE]
+    memory.chain.pool.apply_staged()
+    assert list(memory.chain.watch.alarms.take()) == [Fault.DOUBLE_FREE]
     assert torch.equal(before[0], band.ids.virtual_to_physical) and torch.equal(before[1], band.ids.physical_to_virtual)
 
 
 def test_states_are_cleared_by_the_marker_kernel():
     memory = Memory("state")
-    entries, launches = memory.chain.arena.entries("mamba").fill_(1), memory.chain.frees.pool.stats().launches
+    entries, launches = memory.chain.arena.entries("mamba").fill_(1), memory.chain.pool.stats().launches
     memory.chain.state.pool.clear_slots(torch.tensor([5, 2], dtype=torch.int32))
     assert (~entries.bool().any(1)).nonzero().flatten().tolist() == [2, 5]
-    assert memory.chain.frees.pool.stats().launches == launches + 1
+    assert memory.chain.pool.stats().launches == launches + 1
 
 
 @pytest.mark.parametrize(
@@ -202,7 +202,7 @@ def test_the_chain_serves_on_until_a_double_free_is_found_and_is_sound_once_clea
             getattr(memory, verb)(*args)
         memory.forward(False)
         chain.flush_opportunistic()
-        assert Fault.DOUBLE_FREE in chain.frees.alarms.take()
+        assert Fault.DOUBLE_FREE in chain.watch.alarms.take()
         memory.requests.clear()
         chain.clear()
         memory.reqs, memory.cached, memory.marks = [], [], True

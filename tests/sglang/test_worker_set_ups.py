@@ -121,7 +121,7 @@ def pad_a_resume():
 
     def faulty(pre_alloc, queue, req, *args, **kwargs):
         if req.kv.retraction_backup is not None and due():
-            plants._run_dry(queue.token_to_kv_pool_allocator.frees)
+            plants._run_dry(queue.token_to_kv_pool_allocator.watch)
         return pre_alloc(queue, req, *args, **kwargs)
 
     around(DecodePreallocQueue, "_pre_alloc", faulty)

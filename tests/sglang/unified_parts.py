@@ -163,7 +163,7 @@ class Memory:
 
     def check(self):
         """Every mark is where its request left it. Returns what each band holds."""
-        self.chain.frees.flush()
+        self.chain.pool.apply_staged()
         for req in self.reqs:
             for band, first in zip(self.token_bands, [0, *[req.evicted] * 3], strict=False):
                 found = first_words(band)[physical_slots(band, self._row(req)[first : req.length].numpy())]

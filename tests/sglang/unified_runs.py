@@ -141,11 +141,11 @@ def _prepare(kinds, real, counted, plant, server):
 
 
 def free_twice(method, nth):
-    """Plant a bug: the `nth` call of this method of the queue or the storage that frees anything is made twice.
+    """Plant a bug: the `nth` call of this method of the pool or the storage that frees anything is made twice.
 
     Bands that count too few pages may come to overlap with no further alarm, so the buffer is spoilt as well.
     """
-    from fusedpool.sglang.allocators.unified.frees import ChainQueue
+    from fusedpool.sglang.allocators.unified.pool import ChainPool
     from fusedpool.sglang.allocators.unified.storage import ChainStorage
 
     calls = counter(1)
@@ -154,9 +154,9 @@ def free_twice(method, nth):
         free(owner, *args, **kwargs)
         if args[0] != [] and next(calls) == nth:
             free(owner, *args, **kwargs)
-            (owner._chain if isinstance(owner, ChainQueue) else owner.allocator).arena.raw.fill_(1)
+            (owner._chain if isinstance(owner, ChainPool) else owner.allocator).arena.raw.fill_(1)
 
-    around(ChainQueue if hasattr(ChainQueue, method) else ChainStorage, method, faulty)
+    around(ChainPool if hasattr(ChainPool, method) else ChainStorage, method, faulty)
 
 
 def _count_launches():
@@ -198,9 +198,9 @@ def _count_launches():
                 ("decode", type(chain), "decode"),
                 ("boundary", storage, "take_tracking_slots"),
                 ("checkpoints", MambaComponent, "prepare_for_caching_req"),
-                ("checkpoints", storage, "keep_promises"),
+                ("checkpoints", storage, "bind_checkpoints"),
                 ("move", type(chain), "_make_room"),
-                ("frees", type(chain.frees), "flush"),
+                ("frees", type(chain.pool), "_apply"),
                 ("each free", storage, "release_state"),
                 ("each free", storage, "advance"),
                 ("each free", type(cache), "free_kv_row"),

@@ -82,7 +82,7 @@ def _count_costs(role):
             ):
                 result = method(owner, *args, **kwargs)
                 for queue in queues:
-                    queue.flush()
+                    queue.pool.apply_staged()
             counts.launches -= len(seen["sorts"]) - sorts  # One comes each time round the pool, whatever the batch.
             if event != "step" or len(seen["sorts"]) == sorts:  # A sort also splits the fused step.
                 seen[event] = max(seen[event], [counts.launches, counts.host_syncs])
@@ -177,13 +177,16 @@ def read_at_once():
 def pad_a_prefill(nth):
     from sglang.srt.managers.schedule_batch import ScheduleBatch
 
-    _run_dry_before(nth, ScheduleBatch, "prepare_for_extend", lambda batch: batch.token_to_kv_pool_allocator.frees)
+    _run_dry_before(nth, ScheduleBatch, "prepare_for_extend", lambda batch: batch.token_to_kv_pool_allocator.watch)
 
 
 def pad_arrivals(nth):
-    from fusedpool.pools.growth_queue import GrowthQueue
+    from fusedpool.pools.staged_pages import StagingPool
+    from fusedpool.sglang.features.disaggregation.arrivals import Arrivals
 
-    _run_dry_before(nth, GrowthQueue, "flush", lambda growths: growths._frees)
+    due, watches = plants._at(nth), []
+    around(Arrivals, "_launch", lambda launch, self: (watches.append(self._allocator.watch), launch(self))[1])
+    around(StagingPool, "_grow", lambda grow, *args: (due() and plants._run_dry(watches[-1]), grow(*args))[1])
 
 
 def _run_dry_before(nth, owner, name, queue_of):

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fusedpool import BackendError, PagePool, StatePool
-from fusedpool.pools.pages import PAGE_OPERATIONS
+from fusedpool.pools.kv import PAGE_OPERATIONS
 from fusedpool.runtime import backends, identity
 from fusedpool.tuning import lookup
 from fusedpool.tuning.settings import ANY_WORK, Bucket, Setting

@@ -66,11 +66,20 @@ struct Segments {
   i64 num_segments, num_pages;
 };
 
-struct States {
-  i64* entries;
+struct Entries {
+  i64* slots;
   i32* working;
-  i32* newest;
-  i64 max_rows, eager;
+  i64 max_rows;
+  Index rows, columns;
+  i64 num_items;
+
+  // Where the entry that item `r` names lies in `slots`, or -1 if it names none.
+  FP_FN i64 cell(i64 r) const {
+    if (r >= num_items) return -1;
+    const i64 row = rows[r], column = columns[r];
+    return u64(row) < u64(max_rows) && u64(column) < 3 ? 3 * row + column : -1;
+  }
+  FP_FN i64 no_slot() const { return working ? 0 : -1; }  // what an empty entry holds
 };
 
 struct Buffer {

@@ -1,10 +1,10 @@
 import triton
 import triton.language as tl
 
-from fusedpool.kernels.ops import Index, RowsCall, States
-from fusedpool.kernels.triton.states import Rows, free_entries
+from fusedpool.kernels.ops import Call, Entries
+from fusedpool.kernels.triton.commit import fusedpool_commit
 
 
 @triton.jit
-def fusedpool_release_states(call: RowsCall, states: States, rows: Index, num_rows: int, BLOCK: tl.constexpr) -> None:
-    free_entries(call, Rows(states, rows, Index(num_rows * 0, num_rows * 0), num_rows), num_rows * 0 + 3, BLOCK)
+def fusedpool_release_states(call: Call, entries: Entries, BLOCK: tl.constexpr) -> None:
+    fusedpool_commit(call, entries, BLOCK)

@@ -1,24 +1,10 @@
 import triton
 import triton.language as tl
 
-from fusedpool.kernels.ops import Index, RowsCall, States
-from fusedpool.kernels.triton.states import Rows, Tile, take_entries
+from fusedpool.kernels.ops import Entries, RowsCall
+from fusedpool.kernels.triton.acquire import fusedpool_acquire
 
 
 @triton.jit
-def _wanted(tile: Tile, eager: tl.tensor) -> tl.tensor:
-    return tl.where(tile.newest == 0, 4, 2)
-
-
-@triton.jit
-def fusedpool_track(
-    call: RowsCall,
-    states: States,
-    rows: Index,
-    named: Index,
-    num_rows: int,
-    num_slots: int,
-    out: tl.tensor,
-    BLOCK: tl.constexpr,
-) -> None:
-    take_entries(call, Rows(states, rows, named, num_rows), _wanted, num_slots, out, BLOCK)
+def fusedpool_track(call: RowsCall, entries: Entries, num_slots: int, out: tl.tensor, BLOCK: tl.constexpr) -> None:
+    fusedpool_acquire(call, entries, num_slots, out, BLOCK)

@@ -15,19 +15,23 @@ namespace {
 using Args = PyObject* const*;
 
 Owned plan(Args args, Py_ssize_t count) {
+  constexpr int kFirstPart = 5;
   const Device device(args[0]);
-  const bool appends = read_word(PyTuple_GET_ITEM(args[4], 0)) == kAppend;
-  const Table table = appends ? Table{0, 0, 0, INT_MAX, INT_MAX} : read_table(args[3], device);
+  const i64 page_size = read_word(args[1]);
+  PyObject *const table_object = args[3], *const row_ends = args[4];
+  const bool appends = read_word(PyTuple_GET_ITEM(args[count - 1], 0)) == kAppend;
+  const Table table = appends ? Table{0, 0, 0, INT_MAX, INT_MAX} : read_table(table_object, device);
   if (table.num_rows > INT_MAX || table.width > INT_MAX) {
     raise(PyExc_ValueError, "the table is %lld by %lld; the limit is %d each way", table.num_rows, table.width, INT_MAX);
   }
-  std::vector<Plan> plans(count - 4);
-  const auto words_of = [](Index index) { return make_tuple(&PyTuple_Type, index.address, index.stride); };  // the quick kind
+  std::vector<Plan> plans(count - kFirstPart);
   size_t num_packed = 0;
   for (size_t k = 0; k < plans.size(); ++k) {
-    plans[k].read(args[4 + k], device, table, read_word(args[1]), args[2] == Py_True);
+    if (args[kFirstPart + k] != Py_None) plans[k].read(args[kFirstPart + k], device, table, page_size, args[2] == Py_True);
     plans[k].each_to_upload([&](Index&, const Column& values) { num_packed += values.size(); });
   }
+  Owned table_words = make_tuple(table_type, table.address, table.row_stride, table.column_stride, table.num_rows, table.width);
+  if (row_ends != Py_None) note_ends(row_ends, table_object, table_words.get(), page_size, plans);
   if (num_packed) {
     const Owned packed = to_bytes(nullptr, num_packed * sizeof(i32));
     i32* next = reinterpret_cast<i32*>(PyBytes_AS_STRING(packed.get()));
@@ -43,14 +47,8 @@ Owned plan(Args args, Py_ssize_t count) {
     }
   }
   Owned result(PyTuple_New(1 + plans.size()));
-  PyTuple_SET_ITEM(result.get(), 0,
-                   make_tuple(&PyTuple_Type, table.address, table.row_stride, table.column_stride, table.num_rows, table.width).release());
-  for (size_t k = 0; k < plans.size(); ++k) {
-    const Batch& batch = plans[k].batch;
-    Owned words = make_tuple(batch_type, words_of(batch.rows), words_of(batch.starts), words_of(batch.ends),
-                             words_of(batch.window_starts), batch.num_rows, batch.num_tokens, batch.num_pages, batch.num_peers);
-    PyTuple_SET_ITEM(result.get(), 1 + k, words.release());
-  }
+  PyTuple_SET_ITEM(result.get(), 0, table_words.release());
+  for (size_t k = 0; k < plans.size(); ++k) PyTuple_SET_ITEM(result.get(), 1 + k, to_python(plans[k].batch).release());
   return result;
 }
 
@@ -73,23 +71,10 @@ Owned plan_segments(Args args, Py_ssize_t) {
                     std::move(tensors));
 }
 
-Owned plan_rows(Args args, Py_ssize_t) {
-  Column rows = read_sequence("rows", args[2]);
-  const size_t num_named = rows.size();
-  check_rows(rows, PyByteArray_GET_SIZE(args[1]), args[4] == Py_True);
-  const Index copy = args[3] == Py_None ? Index{} : read_copy("rows_device", args[3], Device(args[0]), num_named);
-  Owned packed = to_bytes(nullptr, rows.size() * sizeof(i32)), bits = to_bytes(nullptr, rows.size());
-  std::copy(rows.begin(), rows.end(), reinterpret_cast<i32*>(PyBytes_AS_STRING(packed.get())));
-  const char* mirror = PyByteArray_AS_STRING(args[1]);
-  std::transform(rows.begin(), rows.end(), PyBytes_AS_STRING(bits.get()), [=](i64 row) { return mirror[row]; });
-  return make_tuple(&PyTuple_Type, std::move(packed), std::move(bits),
-                    args[3] != Py_None && rows.size() == num_named ? to_python(copy) : to_python(Py_None));
-}
-
-Owned store_rows(Args args, Py_ssize_t) {
-  const i32* rows = reinterpret_cast<const i32*>(PyBytes_AS_STRING(args[1]));
-  for (Py_ssize_t k = 0; k < PyBytes_GET_SIZE(args[2]); ++k) PyByteArray_AS_STRING(args[0])[rows[k]] = PyBytes_AS_STRING(args[2])[k];
-  return to_python(Py_None);
+Owned read_rows(Args args, Py_ssize_t) {
+  Column rows = read_sequence("rows", args[0]);
+  check_rows(rows, read_word(args[1]), args[2] == Py_True);
+  return to_bytes(rows.data(), rows.size() * sizeof(i64));
 }
 
 Owned vector(Args args, Py_ssize_t) {
@@ -157,10 +142,10 @@ PyObject* from_python(PyObject*, Args args, Py_ssize_t count) {
 #define FP_METHOD(name, ...) {name, PyCFunction(reinterpret_cast<void (*)()>(from_python<__VA_ARGS__>)), METH_FASTCALL, nullptr},
 #define FP_FUNCTION(name) FP_METHOD(#name, name)
 #define FP_KERNEL(name) FP_METHOD("launch_" #name, launch<name##_args, run_##name>)
-PyMethodDef methods[] = {FP_FUNCTION(plan) FP_FUNCTION(plan_segments) FP_FUNCTION(plan_rows) FP_FUNCTION(store_rows)
+PyMethodDef methods[] = {FP_FUNCTION(plan) FP_FUNCTION(plan_segments) FP_FUNCTION(read_rows)
                          FP_FUNCTION(vector) FP_FUNCTION(buffer_key) FP_FUNCTION(pack_words) FP_FUNCTION(address_of)
                          FP_FUNCTION(copy_to) FP_FUNCTION(count_up) FP_FUNCTION(add_one) FP_FUNCTION(find_multiples)
-                         FP_FUNCTION(find_reached) FP_FUNCTION(note_ends) FP_FUNCTION(host) FP_EACH_KERNEL(FP_KERNEL) {}};
+                         FP_FUNCTION(find_reached) FP_FUNCTION(host) FP_EACH_KERNEL(FP_KERNEL) {}};
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};
 
 }  // namespace

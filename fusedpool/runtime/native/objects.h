@@ -69,8 +69,8 @@ inline Owned to_python(PyObject* borrowed) { return Py_NewRef(borrowed); }
 template <class... Items>
 Owned make_tuple(PyTypeObject* type, Items... items) {
   Owned tuple(type == &PyTuple_Type ? PyTuple_New(sizeof...(items)) : type->tp_alloc(type, sizeof...(items)));
-  Py_ssize_t place = 0;
-  for (PyObject* item : {to_python(std::move(items)).release()...}) PyTuple_SET_ITEM(tuple.get(), place++, item);
+  Py_ssize_t next = 0;
+  for (PyObject* item : {to_python(std::move(items)).release()...}) PyTuple_SET_ITEM(tuple.get(), next++, item);
   return tuple;
 }
 

@@ -56,7 +56,7 @@ inline Column read_sequence(const char* name, PyObject* object) {
   return column;
 }
 
-// The place of the first value outside [least, most], or -1.
+// The index of the first value outside [least, most], or -1.
 inline i64 find_outside(const Column& values, i64 least, i64 most) {
   u64 signs = 0;  // A first pass with no branch, which vectorises.
   for (const u64 value : values) signs |= value | (value - least) | (most - value);
@@ -76,10 +76,10 @@ inline void check_rows(Column& rows, i64 max_rows, bool distinct) {
   std::vector<i32> seen(size, -1);  // A hash set, so that the cost follows the batch and not the table.
   for (const i64 row : rows) {
     // Nearby rows never collide, and the odd stride scatters those that do.
-    size_t place = row & (size - 1);
-    while (seen[place] >= 0 && seen[place] != row) place = (place + (row * 0x9e3779b1 >> 16 | 1)) & (size - 1);
-    if (seen[place] < 0) {
-      rows[kept++] = seen[place] = i32(row);
+    size_t bucket = row & (size - 1);
+    while (seen[bucket] >= 0 && seen[bucket] != row) bucket = (bucket + (row * 0x9e3779b1 >> 16 | 1)) & (size - 1);
+    if (seen[bucket] < 0) {
+      rows[kept++] = seen[bucket] = i32(row);
     } else if (distinct) {
       raise(PyExc_ValueError, "row %lld is named twice", row);
     }

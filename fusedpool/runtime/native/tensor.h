@@ -11,8 +11,8 @@ constexpr i64 kMaxItems = kUnclaimed;  // An item's index must fit in a claim an
 constexpr i64 kHost = -1;              // as a device's number
 
 // Set once, as the module loads.
-inline PyTypeObject *tensor_type, *index_type, *batch_type, *segments_type;
-inline PyObject* checks;
+inline PyTypeObject *tensor_type, *index_type, *table_type, *batch_type, *segments_type;
+inline PyObject *checks, *absent, *no_batch;
 inline const DLPackExchangeAPI* exchange;  // null where torch has none
 
 inline void import_types() {
@@ -20,7 +20,8 @@ inline void import_types() {
     return reinterpret_cast<PyTypeObject*>(attribute_of(module, name).release());
   };
   const char* ops = "fusedpool.kernels.ops";
-  index_type = type(ops, "Index");
+  index_type = type(ops, "Index"), table_type = type(ops, "Table");
+  absent = attribute_of(ops, "ABSENT").release(), no_batch = attribute_of(ops, "NO_BATCH").release();
   batch_type = type(ops, "Batch"), segments_type = type(ops, "Segments");
   tensor_type = type("torch", "Tensor");
   checks = Owned(PyImport_ImportModule("fusedpool.runtime.checks")).release();
@@ -30,7 +31,13 @@ inline void import_types() {
   if (found && found->header.version.major == DLPACK_MAJOR_VERSION && found->dltensor_from_py_object_no_sync) exchange = found;
 }
 
-inline Owned to_python(Index index) { return make_tuple(index_type, index.address, index.stride); }
+inline Owned to_python(Index index) { return index.address ? make_tuple(index_type, index.address, index.stride) : to_python(absent); }
+
+inline Owned to_python(const Batch& batch) {
+  if (!batch.num_rows) return to_python(no_batch);
+  return make_tuple(batch_type, to_python(batch.rows), to_python(batch.starts), to_python(batch.ends),
+                    to_python(batch.window_starts), batch.num_rows, batch.num_tokens, batch.num_pages, batch.num_peers);
+}
 
 // A `runtime.device.Device`.
 struct Device {

@@ -10,31 +10,31 @@ from sglang.srt.mem_cache.allocator.base import BaseTokenToKVPoolAllocator
 from sglang.srt.mem_cache.allocator.paged import PagedTokenToKVPoolAllocator
 from sglang.srt.mem_cache.allocator.token import TokenToKVPoolAllocator
 
-from fusedpool.pools.free_queue import Target
-from fusedpool.sglang.allocators.frees import SchedulerQueue
+from fusedpool.pools.staged_pages import StagingPool, Target
 from fusedpool.sglang.allocators.reuse_guard import ReuseGuard
 from fusedpool.sglang.allocators.storage import BatchingStorage
+from fusedpool.sglang.allocators.watch import TableWatch
 
 
 class Adapter(BaseTokenToKVPoolAllocator):  # type: ignore[misc]
     """What all KV adapters share. `_target` says which side of the pool, or both, this one stands for."""
 
-    frees: SchedulerQueue
+    pool: StagingPool
+    watch: TableWatch
     rank: Any = None  # a `Rank`, once the scheduler's event loop has started
     decoder: Any = None  # and a `Decoder`
     free_group: list[torch.Tensor] | None
     page_size: int
     _target: Target
-    _side: int  # in the queue: 1 for a window side, else 0
-    _pool: Any
+    _side: Any  # `pool`, or one side of it
 
     @classmethod
-    def adopt(cls, stock: Any, frees: SchedulerQueue, target: Target = Target.FULL) -> None:
+    def adopt(cls, stock: Any, watch: TableWatch, target: Target = Target.FULL) -> None:
         """Turn `stock`, which must have nothing allocated, into an adapter."""
         vars(stock).pop("free_pages")
         stock.__class__ = cls
-        stock.frees, stock._target, stock._side = frees, target, int(target is Target.WINDOW)
-        stock._pool = frees.pool if target is Target.BOTH else frees.sides[stock._side]
+        stock.pool, stock.watch, stock._target = watch.pool, watch, target
+        stock._side = watch.pool if target is Target.BOTH else watch.pool.sides[target is Target.WINDOW]
         stock.supports_fused_decode_write = stock.page_size > 1
 
     @property
@@ -48,8 +48,7 @@ class Adapter(BaseTokenToKVPoolAllocator):  # type: ignore[misc]
         self.__dict__["_static_kv_storage"] = storage
 
     def alloc(self, need_size: int) -> Any:
-        self.frees.flush()
-        return self._pool.alloc(need_size - need_size % self.page_size)
+        return self._side.alloc(need_size - need_size % self.page_size)
 
     def alloc_extend(
         self,
@@ -61,8 +60,7 @@ class Adapter(BaseTokenToKVPoolAllocator):  # type: ignore[misc]
         extend_num_tokens: int,
         num_new_pages: int | None = None,
     ) -> Any:
-        self.frees.flush()
-        return self._pool.append(
+        return self._side.append(
             last_loc, prefix_lens_cpu, seq_lens_cpu, old_lens_device=prefix_lens, new_lens_device=seq_lens
         )
 
@@ -73,15 +71,14 @@ class Adapter(BaseTokenToKVPoolAllocator):  # type: ignore[misc]
         last_loc: torch.Tensor | None,
         req_to_token_write: tuple[torch.Tensor, torch.Tensor] | None = None,
     ) -> Any:
-        self.frees.flush()
         new_lens = seq_lens_cpu.numpy()
         if req_to_token_write is None:
-            return self._pool.append(last_loc, new_lens - 1, new_lens, new_lens_device=seq_lens)
+            return self._side.append(last_loc, new_lens - 1, new_lens, new_lens_device=seq_lens)
         table, rows = req_to_token_write
-        return self._pool.decode(table, None, new_lens, rows_device=rows, new_lens_device=seq_lens)
+        return self._side.decode(table, None, new_lens, rows_device=rows, new_lens_device=seq_lens)
 
     def free(self, free_index: torch.Tensor) -> None:
-        self.frees.add_slots(self._target, free_index)
+        self.pool.stage_slots(self._target, free_index)
 
     def free_segment(self, free_index: torch.Tensor, *, start_pos: int) -> None:
         self._free_run(self._target, free_index, start_pos)
@@ -95,32 +92,41 @@ class Adapter(BaseTokenToKVPoolAllocator):  # type: ignore[misc]
 
     def _free_run(self, target: Target, slots: torch.Tensor, start_pos: int) -> None:
         assert start_pos % self.page_size == 0 or not slots.numel(), f"position {start_pos} does not begin a page"
-        self.frees.add_run(target, slots)
+        self.pool.stage_run(target, slots)
 
 
-class _OneSide(Adapter):
+class CountingAdapter(Adapter):
+    """One whose count is just that of the side, or both sides, that it stands for."""
+
+    def available_size(self) -> int:
+        """Free tokens, exactly. Waits for the device only after a free for which stock would have waited too."""
+        if self.pool.uncounted and self.watch.on_scheduler_thread():
+            self.watch.settle()
+        free: int = self._side.available()
+        return free
+
+
+class _OneSide(CountingAdapter):
     size: int
 
     @property
     def free_pages(self) -> torch.Tensor:
-        return self.frees.free_pages(self._side)
+        free: torch.Tensor = self._side.free_pages()
+        return free
 
     def get_all_free_pages(self) -> torch.Tensor | None:
         """None makes SGLang skip its census of pages and slots."""
-        return self.free_pages if self.frees.on_scheduler_thread() else None
-
-    def available_size(self) -> int:
-        return self.frees.available(self._side)
+        return self.free_pages if self.watch.on_scheduler_thread() else None
 
     def free_full_segment(self, free_index: torch.Tensor, *, start_pos: int) -> None:
         self._free_run(self._target, free_index, start_pos)
 
     def free_page_ids(self, page_ids: torch.Tensor) -> None:
         slots = (page_ids * self.page_size).unsqueeze(1).expand(-1, self.page_size).reshape(-1)
-        self.frees.add_run(self._target, slots, owned=True)
+        self.pool.stage_run(self._target, slots, owned=True)
 
     def clear(self) -> None:
-        self.frees.clear(self.size)
+        self._side.resize(self.size // self.page_size)
         self.free_group = None
 
 
@@ -133,8 +139,8 @@ class PagedAdapter(_OneSide, PagedTokenToKVPoolAllocator):  # type: ignore[misc]
 
     @property
     def supports_reuse_guard(self) -> bool:
-        return bool(self.need_sort) and len(self.frees.sides) == 1  # SGLang guards no window allocator either.
+        return bool(self.need_sort) and len(self.pool.sides) == 1  # SGLang guards no window allocator either.
 
     def set_reuse_guard_event(self, event: Any) -> None:
-        self._guard = self._guard or ReuseGuard(self.frees)
+        self._guard = self._guard or ReuseGuard(self.pool)
         self._guard.set_event(event)

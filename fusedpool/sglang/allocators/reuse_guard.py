@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fusedpool.pools.free_queue import FreeQueue
+from fusedpool.pools.staged_pages import StagingPool
 
 
 class ReuseGuard:
@@ -11,10 +11,10 @@ class ReuseGuard:
     Events come from one stream, so that one covers all earlier frees. A later one would be a longer wait than stock's.
     """
 
-    def __init__(self, frees: FreeQueue) -> None:
-        self._frees, self._ledger, order = frees, frees.pool._core.ledger, frees.pool._core.order
-        assert order is not None
-        order.before_sort = self._wait
+    def __init__(self, pool: StagingPool) -> None:
+        assert pool.order is not None
+        self._pool, self._order = pool, pool.order
+        pool.order.before_sort = self._wait
         self._event: Any = None
         self._due: Any = None
         self._num_unsorted = 0
@@ -25,14 +25,13 @@ class ReuseGuard:
 
     def _note_frees(self) -> None:
         """Only a free adds to the unsorted pages, so frees themselves need do nothing for the guard."""
-        frees, before = self._frees, self._num_unsorted
-        self._num_unsorted = FreeQueue.available(frees) // frees.page_size - self._ledger.num_sorted[0]
-        if self._event is not None and (self._num_unsorted != before or frees.uncounted):
+        before, self._num_unsorted = self._num_unsorted, self._order.num_unsorted()
+        if self._event is not None and (self._num_unsorted != before or self._pool.uncounted):
             self._due = self._event
 
-    def _wait(self, ring: int) -> None:
+    def _wait(self) -> bool:
         self._note_frees()
-        if self._due is not None:
-            self._ledger.host_syncs += 1
-            self._due.synchronize()
-        self._due, self._num_unsorted = None, 0
+        due, self._due, self._num_unsorted = self._due, None, 0
+        if due is not None:
+            due.synchronize()
+        return due is not None

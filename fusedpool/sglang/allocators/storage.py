@@ -14,11 +14,12 @@ from sglang.srt.mem_cache.kv.alloc.demand import KVDemand
 from sglang.srt.mem_cache.static_kv_storage import StaticKVStorage
 from sglang.srt.runtime_context import get_memory
 
-from fusedpool.pools.free_queue import Target
-from fusedpool.pools.state_queue import PING, Place
+from fusedpool.pools.entries import PING
+from fusedpool.pools.staged_pages import Target
+from fusedpool.pools.staged_slots import SlotRef
 from fusedpool.sglang.allocators import NO_SLOT
-from fusedpool.sglang.allocators.frees import SchedulerQueue
-from fusedpool.sglang.allocators.mamba import Slot
+from fusedpool.sglang.allocators.mamba.handles import SlotTensor
+from fusedpool.sglang.allocators.watch import TableWatch
 
 WINDOW: str = BaseSWAKVPool.WINDOW_SUB_POOL
 
@@ -26,13 +27,12 @@ WINDOW: str = BaseSWAKVPool.WINDOW_SUB_POOL
 class BatchingStorage(StaticKVStorage):  # type: ignore[misc]
     def acquire(self, reqs: list[Any]) -> Any:
         # A row's next owner may write it behind the table's back, as beam search does.
-        self._allocator.frees.before_write(slice(None))
-        for row in (rows := super().acquire(reqs)) or ():
-            self._allocator.frees.due_lens[row] = 0
+        self._allocator.watch.before_write(slice(None))
+        self._allocator.watch.note_new_owners((rows := super().acquire(reqs)) or ())
         return rows
 
     def take_rows(self, num_rows: int) -> Any:
-        self._allocator.frees.flush()
+        self._allocator.pool.apply_staged()  # as in `acquire`
         return super().take_rows(num_rows)
 
     def free_units(self, sub_pool: str, ids: torch.Tensor, *, rotation_base: int | None = None) -> None:
@@ -49,7 +49,7 @@ class BatchingStorage(StaticKVStorage):  # type: ignore[misc]
 
     def release_row(self, req: Any) -> None:
         if (slots := self._allocator.state_slots) is not None:
-            slots.frees.vacate(req.kv.req_pool_idx)
+            slots.pool.vacate(req.kv.req_pool_idx)
         super().release_row(req)
 
     def take_tracking_slot(self, req: Any, position: int) -> bool:
@@ -62,7 +62,7 @@ class BatchingStorage(StaticKVStorage):  # type: ignore[misc]
         """Fill this position of each request's ping-pong buffer, for as many of the first as there is room for."""
         cache.evict_for_alloc(KVDemand(state_slots=len(candidates)))
         num_served = sum(self.take_tracking_slot(req, position) for req, position in candidates)
-        self._allocator.state_slots.frees.flush()
+        self._allocator.state_slots.pool.apply_staged()  # The caller reads the ping-pong table next.
         return num_served
 
     def release_tracking_slot(self, req: Any, position: int) -> None:
@@ -70,13 +70,13 @@ class BatchingStorage(StaticKVStorage):  # type: ignore[misc]
         self._allocator.state.set_entry(req.kv, position, None)
 
     def donate_tracking_slot(self, sub_pool: str, req: Any, new_slot: Any) -> Any:
-        """`new_slot` is a promise. It is traded for one that its launch puts in the place of the donated slot."""
+        """Cancel `new_slot`, which is only staged, and stage a new one for the donated entry."""
         state, position = self._allocator.state, self.requests.get_mamba_ping_pong_keep_idx(req)
         donated = req.kv.mamba_ping_pong_track_buffer[position]
         if new_slot is not NO_SLOT:
             state.slots.free(new_slot)
         if not req.kv.mamba_ping_pong_empty[position]:
-            state.slots.frees.donate(donated)
+            state.slots.pool.stage_donation(donated)
         replacement = None if new_slot is NO_SLOT else state.slots.take_into(req.kv.req_pool_idx, PING + position)
         state.set_entry(req.kv, position, replacement)
         return donated.view()
@@ -94,18 +94,18 @@ class BatchingStorage(StaticKVStorage):  # type: ignore[misc]
             slots.defers_copies = False
             while slots.leased:
                 slots.free(slots.leased.pop(), owned=True)
-            slots.frees.flush()
+            slots.pool.apply_staged()  # The prefix cache may now read the checkpoints' tensors.
 
-    def copy_state(self, sub_pool: str, src: torch.Tensor, dst: torch.Tensor | Place) -> None:
+    def copy_state(self, sub_pool: str, src: torch.Tensor, dst: torch.Tensor | SlotRef) -> None:
         slots = self._allocator.state_slots
-        if slots.defers_copies and isinstance(dst, Slot) and dst.place.waits:
-            slots.frees.copy_later(src, dst)
+        if slots.defers_copies and isinstance(dst, SlotTensor) and dst.ref.staged:
+            slots.pool.stage_copy(src, dst)
         else:
-            slots.frees.flush()
-            super().copy_state(sub_pool, src, dst.view() if isinstance(dst, Place) else dst)
+            slots.pool.apply_staged()  # SGLang's copy reads both tensors.
+            super().copy_state(sub_pool, src, dst.view() if isinstance(dst, SlotRef) else dst)
 
     def window_ids(self, sub_pool: str, owner_ids: torch.Tensor) -> Any:
-        # The tree asks at every insert, and only about live peers, which no queued free can change.
+        # The tree asks at every insert, and only about live peers, which no staged free can change.
         return self._allocator.get_kvcache().full_to_swa_index_mapping.index_select(0, owner_ids)
 
     def advance(
@@ -123,28 +123,29 @@ class BatchingStorage(StaticKVStorage):  # type: ignore[misc]
             advance_tracking(self, req, tracking)
         if window is None:
             return
-        frees, row = self._allocator.frees, req.kv.req_pool_idx
+        pool, row = self._allocator.pool, req.kv.req_pool_idx
         retire_window_rows(
             req,
             frontier,
             window_sub_pool=window_sub_pool or WINDOW,
             sliding_window_size=window,
-            page_size=frees.page_size,
+            page_size=pool.page_size,
             req_to_token_pool=self.requests,
             token_to_kv_pool_allocator=self._allocator,
             supports_prefix_sharing=shares_prefixes,
-            free_segment=lambda slots, start_pos: frees.evict([(row, start_pos, start_pos + slots.numel())]),
+            free_segment=lambda slots, start_pos: pool.stage_evictions([(row, start_pos, start_pos + slots.numel())]),
             **limits,
         )
 
     def _free_node(self, target: Target, slots: torch.Tensor) -> None:
         # Tree values are int64. Anything else may be a view of the int32 table.
-        self._allocator.frees.add_run(target, slots, owned=slots.dtype is torch.int64)
+        self._allocator.pool.stage_run(target, slots, owned=slots.dtype is torch.int64)
 
 
-def release_row(frees: SchedulerQueue, kv: Any, ranges: list[tuple[int, int]]) -> bool:
-    """Queue these ranges of a request's row. False, with nothing queued, if a bound is not one that stock accepts."""
-    page_size, width = frees.page_size, frees.width
+def release_row(watch: TableWatch, kv: Any, ranges: list[tuple[int, int]]) -> bool:
+    """Stage these ranges of a request's row. False, with nothing staged, if a bound is not one that stock accepts."""
+    pool, width = watch.pool, watch.width
+    page_size = pool.page_size
     if len(ranges) > 1:
         ranges = coalesce_ranges(ranges)
     if not (ranges := [(start, end) for start, end in ranges if start < end]):
@@ -157,7 +158,7 @@ def release_row(frees: SchedulerQueue, kv: Any, ranges: list[tuple[int, int]]) -
         return False
     for start, end in ranges:
         if start < gone_from:
-            frees.release(kv.req_pool_idx, start, min(end, gone_from))
+            pool.stage_release(kv.req_pool_idx, start, min(end, gone_from))
         if end > gone_from:
-            frees.release(kv.req_pool_idx, max(start, gone_from), end, gone_to)
+            pool.stage_release(kv.req_pool_idx, max(start, gone_from), end, gone_to)
     return True

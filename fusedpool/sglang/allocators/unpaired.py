@@ -10,60 +10,61 @@ from typing import Any
 import torch
 from sglang.srt.mem_cache.allocator.swa import PureSWATokenToKVPoolAllocator, SWATokenToKVPoolAllocator
 
-from fusedpool.pools.free_queue import Target
-from fusedpool.sglang.allocators.frees import SchedulerQueue
+from fusedpool.pools.pages import PagePool
+from fusedpool.pools.staged_pages import Span, Target
 from fusedpool.sglang.allocators.pages import Adapter, PagedAdapter, TokenAdapter
 from fusedpool.sglang.allocators.storage import WINDOW
+from fusedpool.sglang.allocators.watch import TableWatch
 
 
-class AllWindowQueue(SchedulerQueue):
+class AllWindowPool(PagePool):
     """A slot that leaves its window is free at once, and its request's release must then pass over it."""
 
-    def evict(self, spans: Iterable[tuple[int, int, int]]) -> None:
+    def stage_evictions(self, spans: Iterable[Span]) -> None:
         for row, start, end in spans:
-            self.release(row, start, end)
+            self.stage_release(row, start, end)
 
-    def release(self, row: int, start: int, end: int, evicted: int = 0) -> None:
+    def stage_release(self, row: int, start: int, end: int, evicted: int = 0) -> None:
         if evicted < end:
-            super().release(row, max(start, evicted), end)
+            super().stage_release(row, max(start, evicted), end)
 
 
-class RingQueue(SchedulerQueue):
-    """A ring overwrites itself, so the window's share of a free is nothing."""
+class RingWindowPool(PagePool):
+    """A request's window ring overwrites itself, so the window's share of a free is nothing."""
 
-    def evict(self, spans: Iterable[tuple[int, int, int]]) -> None:
+    def stage_evictions(self, spans: Iterable[Span]) -> None:
         pass
 
-    def add_run(self, target: Target, slots: torch.Tensor, *, owned: bool = False) -> None:
+    def stage_run(self, target: Target, slots: torch.Tensor, *, owned: bool = False) -> None:
         if target is not Target.PEERS:
-            super().add_run(Target.FULL, slots, owned=owned)
+            super().stage_run(Target.FULL, slots, owned=owned)
 
 
 class UnpairedAdapter(Adapter):
     """SGLang's own methods do the counting, by asking `full_attn_allocator`. Its mapping stays, since none changes."""
 
     free_pages = None  # which sends SGLang's invariant checker to the sides
-    queue: type[SchedulerQueue]
+    pool_type: type[PagePool]
 
     @classmethod
-    def adopt(cls, stock: Any, frees: SchedulerQueue, target: Target = Target.FULL) -> None:
-        (TokenAdapter if stock.page_size == 1 else PagedAdapter).adopt(stock.full_attn_allocator, frees)
-        super().adopt(stock, frees, target)
+    def adopt(cls, stock: Any, watch: TableWatch, target: Target = Target.FULL) -> None:
+        (TokenAdapter if stock.page_size == 1 else PagedAdapter).adopt(stock.full_attn_allocator, watch)
+        super().adopt(stock, watch, target)
 
 
 class AllWindowAdapter(UnpairedAdapter, PureSWATokenToKVPoolAllocator):  # type: ignore[misc]
-    queue = AllWindowQueue
+    pool_type = AllWindowPool
 
     def free_segment(self, free_index: torch.Tensor, *, start_pos: int) -> None:
         # This model's prefix cache frees here, not through the storage. Only a node's own slots are int64.
-        self.frees.add_run(Target.FULL, free_index, owned=free_index.dtype is torch.int64)
+        self.pool.stage_run(Target.FULL, free_index, owned=free_index.dtype is torch.int64)
 
     def free_swa(self, free_index: torch.Tensor) -> None:
         self.free(free_index)
 
 
 class RingAdapter(UnpairedAdapter, SWATokenToKVPoolAllocator):  # type: ignore[misc]
-    queue = RingQueue
+    pool_type = RingWindowPool
 
     def free_full(self, free_index: torch.Tensor) -> None:
         self.free(free_index)

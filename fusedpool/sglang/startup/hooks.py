@@ -7,11 +7,11 @@ from typing import Any
 from sglang.srt.plugins.hook_registry import HookRegistry, HookSource, HookType
 
 from fusedpool.sglang import Method
-from fusedpool.sglang.allocators.frees import WRITTEN
 from fusedpool.sglang.allocators.pages import Adapter
 from fusedpool.sglang.allocators.storage import release_row
 from fusedpool.sglang.allocators.swa import WindowAdapter
 from fusedpool.sglang.allocators.unpaired import AllWindowAdapter, would_cache_freed_slots
+from fusedpool.sglang.allocators.watch import WRITTEN
 from fusedpool.sglang.features.fused_step import decode, prefill
 from fusedpool.sglang.features.pools import mamba
 from fusedpool.sglang.startup.rank import Rank
@@ -102,15 +102,15 @@ def _checkpoint_into_tree(original: Method, cache: Any, req: Any, *, up_to: int,
 
 def free_kv_row(original: Method, cache: Any, kv: Any, ranges: list[tuple[int, int]], **kwargs: Any) -> None:
     allocator = cache.token_to_kv_pool_allocator
-    ours = isinstance(allocator, Adapter) and allocator.frees.requests is cache.req_to_token_pool
-    if not (ours and release_row(allocator.frees, kv, ranges)):
+    ours = isinstance(allocator, Adapter) and allocator.watch.requests is cache.req_to_token_pool
+    if not (ours and release_row(allocator.watch, kv, ranges)):
         original(cache, kv, ranges, **kwargs)
 
 
 def free_out_of_window_slots(original: Method, component: Any, req: Any, pre_len: int, insert_params: Any) -> None:
     original(component, req, pre_len, insert_params)
     if isinstance(allocator := component.cache.token_to_kv_pool_allocator, WindowAdapter):
-        allocator.frees.expect_insert(req.kv.req_pool_idx, insert_params)
+        allocator.watch.expect_insert(req.kv.req_pool_idx, insert_params)
 
 
 def checkpoint(original: Method, cache: Any, req: Any, **kwargs: Any) -> None:
@@ -121,8 +121,8 @@ def checkpoint(original: Method, cache: Any, req: Any, **kwargs: Any) -> None:
 def write(original: Method, requests: Any, indices: Any, values: Any) -> None:
     if values is WRITTEN:
         return
-    if (frees := getattr(requests, "fusedpool_frees", None)) is not None:
-        frees.before_write(indices)
+    if (watch := getattr(requests, "fusedpool_watch", None)) is not None:
+        watch.before_write(indices)
     original(requests, indices, values)
 
 
@@ -130,7 +130,7 @@ def _check_all_pools(original: Method, checker: Any, stats: Any, *args: Any, **k
     """The host counts a faulty free until the device is asked, so ask it before a leak alarm is raised."""
     leaks, messages = original(checker, stats, *args, **kwargs)
     rank = rank_of(checker)
-    if not (rank and checker.token_to_kv_pool_allocator.frees.on_scheduler_thread()):
+    if not (rank and checker.token_to_kv_pool_allocator.watch.on_scheduler_thread()):
         return leaks, messages
     if rank.recovery.look_when_idle(leaks=leaks):
         leaks, messages = original(checker, checker.pool_stats_observer.get_pool_stats(), *args, **kwargs)

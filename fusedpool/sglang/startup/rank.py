@@ -4,9 +4,9 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_observability, get_parallel
 
-from fusedpool.sglang.allocators.frees import Watched
-from fusedpool.sglang.allocators.mamba import SlotAdapter
+from fusedpool.sglang.allocators.mamba.slots import SlotAdapter
 from fusedpool.sglang.allocators.pages import Adapter
+from fusedpool.sglang.allocators.watch import Watch
 from fusedpool.sglang.features.admission.counts import counts_of
 from fusedpool.sglang.features.admission.passes import Admission, admission_serves
 from fusedpool.sglang.features.disaggregation.arrivals import Arrivals
@@ -23,14 +23,14 @@ _STEPS_BETWEEN_METRICS = 32
 _RECOVERIES = {"null": Recovery, "prefill": PrefillRecovery, "decode": DecodeRecovery}
 
 
-def queues_of(allocator: Any) -> list[Watched]:
+def queues_of(allocator: Any) -> list[Watch]:
     """The KV pool's queue and the state pool's, or none where stock serves."""
-    if allocator.pools_share_memory and hasattr(allocator, "frees"):
-        return [allocator.frees]  # Unified memory has one for all kinds of page.
+    if allocator.pools_share_memory and hasattr(allocator, "watch"):
+        return [allocator.watch]  # Unified memory has one for all kinds of page.
     if not isinstance(allocator, Adapter):
         return []
     slots = allocator.state_slots
-    return [allocator.frees, slots.frees] if isinstance(slots, SlotAdapter) else [allocator.frees]
+    return [allocator.watch, slots.watch] if isinstance(slots, SlotAdapter) else [allocator.watch]
 
 
 class Rank:

@@ -10,6 +10,7 @@ import torch
 from fusedpool import PagePool, StatePool, WindowPool, count_mismatches, fill_slots
 from fusedpool.pools.scratch_bands import ScratchBands
 from fusedpool.pools.selfcheck import device_state
+from fusedpool.pools.staged_slots import StagingStatePool
 from tests.rig.ptx.traffic import Pages, States
 from tests.rig.targets import REFERENCE, Rig, small_unified
 from tests.rig.twins import TABLE, Twins, settle_fault
@@ -56,12 +57,14 @@ def repeated_rows(rig, rng, block):
     """Each verb with work for every row, and a device copy that names one twice: in one tile, or in two."""
     rows = list(range(count := block + 9))
     page_calls = {"decode": [5], "extend": [4, 6], "evict": [0, 2], "release": [0, 4]}
-    state_verbs = ["acquire", "track", "commit", "donate", "release"]
 
-    def refuse(twins, verb, *args):
+    def with_a_repeat():
         copy, (kept, lost) = torch.tensor(rows), rng.choice([rng.sample(rows, 2), (rng.randrange(9), count - 1)])
         copy[lost] = kept
-        result = twins.call(verb, *args, rows_device=copy)
+        return copy
+
+    def refuse(twins, verb, *args):
+        result = twins.call(verb, *args, rows_device=with_a_repeat())
         slots = [slot for slot in result if slot > 0] if isinstance(result, list) else []
         assert len(slots) == len(set(slots)), verb
         assert twins.call("settle")[0] in ("bad_copy", "double_free"), verb
@@ -70,11 +73,10 @@ def repeated_rows(rig, rng, block):
         twins = Twins(rig, WindowPool, 3 * count, 3 * count, 2, table_shape=(count, 6))
         twins.call("extend", TABLE, rows, [0] * count, [4] * count)
         refuse(twins, verb, TABLE, rows, *([bound] * count for bound in bounds))
-    for place, verb in enumerate(state_verbs):
-        twins = Twins(rig, StatePool, 3 * count, count, policy="lazy")
-        for earlier in state_verbs[: min(place, 2)]:
-            twins.call(earlier, rows)
-        refuse(twins, verb, rows)
+    states = rig.build(StagingStatePool, count, rig.tensor([0] * count, torch.int32))
+    columns, empty = rig.tensor([1] * count, torch.int32), [(row, row, 1) for row in rows]
+    slots, _ = states.track(rig.place(with_a_repeat()), columns, empty)
+    assert (slots.any(), settle_fault(states)) == (False, ("bad_copy", 0, "track"))
 
 
 def long_frees(rig, rng, block):

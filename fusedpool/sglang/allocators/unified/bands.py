@@ -33,7 +33,7 @@ class FusedBand(Band):  # type: ignore[misc]
             return
         if _pages is None and self.page_size > 1:  # Arbitrary slots. This waits for the device, as stock does.
             free_index, owned = torch.unique(free_index - free_index % self.page_size), True
-        self.chain_allocator.frees.add((self,), free_index, owned=owned)
+        self.chain_allocator.pool.stage_run((self,), free_index, owned=owned)
 
     def free_segment(self, free_index: torch.Tensor | None, *, start_pos: int) -> None:
         self.chain_allocator.free_run((self,), free_index, start_pos)
@@ -94,10 +94,10 @@ class FusedBand(Band):  # type: ignore[misc]
 
     def _move_into(self, span: range, num_live: int) -> None:
         """Move the band's pages into `span`. The caller sets the band's bounds."""
-        frees, holes = self.chain_allocator.frees, self._free_pages[:0]
-        frees.flush()
+        pool, holes = self.chain_allocator.pool, self._free_pages[:0]
+        pool.apply_staged()  # It writes to the list of holes, which is about to be replaced.
         if span:
-            sources, targets, holes = frees.pool.rebind(self.tables, range(*self._span_range()), span, num_live)
+            sources, targets, holes = pool.rebind(self.tables, range(*self._span_range()), span, num_live)
             self._move_pages(sources, targets)
         self._free_phys_pages, self._holes = holes, FreeIds(holes, self.num_pages)
 

@@ -8,7 +8,8 @@ from sglang.srt.mem_cache.kv.alloc.chain import ChainAllocator
 from sglang.srt.mem_cache.kv.alloc.pricing import NO_MOVE, first_plan, plan
 
 from fusedpool.pools.bands import Decode, Placed
-from fusedpool.sglang.allocators.unified.frees import ChainQueue
+from fusedpool.sglang.allocators.unified.pool import ChainPool
+from fusedpool.sglang.allocators.watch import TableWatch
 
 
 class Chosen(NamedTuple):
@@ -19,14 +20,15 @@ class Chosen(NamedTuple):
 
 
 class ChainAdapter(ChainAllocator):  # type: ignore[misc]
-    frees: ChainQueue
+    pool: ChainPool
+    watch: TableWatch
     token_bands: tuple[Any, ...]  # the full band, and the windows
     rank: Any = None
     decoder: Any = None
 
     def alloc_state_slots(self, need_size: int, entries: Sequence[tuple[torch.Tensor, int]] = ()) -> Any:
         """`entries` has two places for each slot, which are given it."""
-        self.storage.keep_promises()
+        self.storage.bind_checkpoints()
         if (chosen := self.choose((self.mamba_allocator,), need_size)) is None:
             return None
         self.bind(chosen, entries=entries)
@@ -37,7 +39,7 @@ class ChainAdapter(ChainAllocator):  # type: ignore[misc]
         bands = self.token_bands
         if (chosen := self.choose(bands, count)) is None:
             return None
-        return self.bind(chosen, decode=Decode(bands[0].tables, self.frees.table, rows, lens))
+        return self.bind(chosen, decode=Decode(bands[0].tables, self.pool.table, rows, lens))
 
     def _allocate(self, *, num_owner_pages: int, owner_take: Callable[[Any], Any], **_: Any) -> Any:
         """`owner_take` turns the first of the free ids into slots, and uses them up."""
@@ -56,11 +58,10 @@ class ChainAdapter(ChainAllocator):  # type: ignore[misc]
         return Chosen(ids[:count], places)
 
     def bind(self, chosen: Chosen, **uses: Any) -> torch.Tensor | None:
-        self.frees.flush()
-        (ids, places), bind = chosen, self.frees.pool.bind
+        (ids, places), bind = chosen, self.pool.bind
         for first in range(2, len(places), 2):  # A model with several windows.
             bind(ids, places[first : first + 2], self.arena.raw)
-        return bind(ids, places[:2], self.arena.raw, **uses) if places or "decode" in uses else None
+        return bind(ids, places[:2], self.arena.raw, **uses)
 
     def pages_fit(self, count: int) -> bool:
         return not count or self.units_fit({band.sub_pool_name: count for band in self.token_bands})
@@ -70,7 +71,7 @@ class ChainAdapter(ChainAllocator):  # type: ignore[misc]
 
     def _surely_fit(self, demands: Mapping[str, int]) -> bool:
         """By bytes, with a page of each band to spare for alignment. SGLang searches for a layout."""
-        self.frees.book()
+        self.pool.book()
         owner, needed, low, high = self.full_attn_allocator, 0, 0, self.arena.total_bytes
         if self.stage_capacity or self._full_cap_reclaim(demands.get(owner.sub_pool_name, 0) * self.page_size):
             return False
@@ -108,7 +109,7 @@ class ChainAdapter(ChainAllocator):  # type: ignore[misc]
         assert start_pos % self.page_size == 0, f"a run must begin a page, not at {start_pos}"
         if slots is not None and slots.numel():
             # A run of int64 is a prefix cache's own, which it drops.
-            self.frees.add(bands, slots, self.page_size, owned=slots.dtype is torch.int64)
+            self.pool.stage_run(bands, slots, self.page_size, owned=slots.dtype is torch.int64)
 
     def free_segment(self, free_index: torch.Tensor | None, *, start_pos: int) -> None:
         self.free_run(self.token_bands, free_index, start_pos)
@@ -121,27 +122,27 @@ class ChainAdapter(ChainAllocator):  # type: ignore[misc]
 
     def free(self, free_index: torch.Tensor | None) -> None:
         if self.free_group is None:
-            self.frees.flush()  # It asks the windows' tables which pages are still bound.
+            self.pool.apply_staged()  # SGLang asks the windows' tables which pages are still bound.
         super().free(free_index)
 
     def free_window(self, name: str, free_index: torch.Tensor | None) -> None:
-        self.frees.flush()
+        self.pool.apply_staged()  # as in `free`
         super().free_window(name, free_index)
 
     def free_group_end(self) -> None:
-        self.frees.book()
+        self.pool.book()
         super().free_group_end()
 
     def _settle_state_free_group(self) -> None:
         """SGLang calls this before each question about capacity."""
-        self.frees.book()
+        self.pool.book()
 
     def verify_byte_accounting(self) -> Any:
-        self.frees.flush()  # It counts what a middle band has bound.
+        self.pool.apply_staged()  # SGLang counts what a middle band has bound.
         return super().verify_byte_accounting()
 
     def clear(self) -> None:
-        self.frees.forget()
+        self.pool.unstage()
         for band in self.members:  # After a fault, the last step of requests that have ended may still be running.
             band._settle_inflight_forward()
         super().clear()

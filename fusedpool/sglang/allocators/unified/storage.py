@@ -15,26 +15,26 @@ from sglang.srt.mem_cache.kv.storage import KVStorage
 from fusedpool.pools.bands import Placed
 from fusedpool.sglang.allocators import NO_SLOT
 from fusedpool.sglang.allocators.unified.chain import Chosen
-from fusedpool.sglang.allocators.unified.frees import ChainQueue
+from fusedpool.sglang.allocators.watch import TableWatch
 
 
 class WatchedTable(RequestTable):  # type: ignore[misc]
-    """A queued free reads its row at the launch."""
+    """A staged free reads its row at the launch."""
 
-    frees: ChainQueue
+    watch: TableWatch
 
     def write(self, indices: Any, values: Any) -> None:
-        self.frees.before_write(indices)
+        self.watch.before_write(indices)
         super().write(indices, values)
 
     def alloc_rows(self, need_size: int, **options: Any) -> Any:
-        self.frees.flush()  # A row's next owner may write it behind the table's back.
+        self.watch.pool.apply_staged()  # A row's next owner may write it behind the table's back.
         return super().alloc_rows(need_size, **options)
 
 
 @dataclass
-class _Promises:
-    """The state slots that a batch of checkpoints has been given, which share one launch."""
+class _Checkpoints:
+    """A batch of checkpoints. Their state slots have been chosen, and wait to be bound in one launch."""
 
     slots: dict[int, Chosen] = field(default_factory=dict)  # by the address of the slot's id
     donors: dict[int, tuple[Any, int]] = field(default_factory=dict)  # by row: who gets each, and in which position
@@ -42,11 +42,10 @@ class _Promises:
 
 
 class ChainStorage(KVStorage):  # type: ignore[misc]
-    _promises: _Promises | None = None  # while a batch of checkpoints is made
+    _checkpoints: _Checkpoints | None = None  # while a batch of checkpoints is made
 
     def acquire(self, reqs: list[Any]) -> Any:
-        for row in (rows := super().acquire(reqs)) or ():
-            self._allocator.frees.due_lens[row] = 0
+        self._allocator.watch.note_new_owners((rows := super().acquire(reqs)) or ())
         return rows
 
     def take_tracking_slots(self, candidates: Sequence[tuple[Any, int]], cache: Any) -> int:
@@ -65,7 +64,7 @@ class ChainStorage(KVStorage):  # type: ignore[misc]
 
     def release_tracking_slot(self, req: Any, position: int) -> None:
         self._before_freeing(req)
-        self._allocator.frees.release_entry(self._allocator.mamba_allocator, *self._entries_of(req.kv, position))
+        self._allocator.pool.stage_entry(self._allocator.mamba_allocator, *self._entries_of(req.kv, position))
         req.kv.mamba_ping_pong_empty[position] = True
 
     def release_state(self, sub_pool: str, req: Any, *, keep: int | None = None) -> None:
@@ -73,8 +72,8 @@ class ChainStorage(KVStorage):  # type: ignore[misc]
         super().release_state(sub_pool, req, keep=keep)
 
     def free_state_slots(self, sub_pool: str, slots: torch.Tensor) -> None:
-        if self._promises and slots.data_ptr() in self._promises.slots:
-            self.keep_promises()
+        if self._checkpoints and slots.data_ptr() in self._checkpoints.slots:
+            self.bind_checkpoints()
         self._allocator.state_slots.free(slots, owned=True)  # A node drops its slot as it frees it.
 
     @contextmanager
@@ -83,19 +82,19 @@ class ChainStorage(KVStorage):  # type: ignore[misc]
 
         The state band cannot move meanwhile: one slot needs room made for it only when the band has no holes.
         """
-        self._promises = _Promises()
+        self._checkpoints = _Checkpoints()
         try:
             yield
-            self.keep_promises()
+            self.bind_checkpoints()
         finally:
-            self._promises = None
+            self._checkpoints = None
 
     def take_state_slots(self, sub_pool: str, count: int) -> Any:
-        if self._promises is None:
+        if self._checkpoints is None:
             return self._allocator.alloc_state_slots(count)
         if (chosen := self._allocator.choose((self._allocator.mamba_allocator,), count)) is None:
             return None
-        self._promises.slots[chosen.ids.data_ptr()] = chosen
+        self._checkpoints.slots[chosen.ids.data_ptr()] = chosen
         return chosen.ids
 
     def donate_tracking_slot(self, sub_pool: str, req: Any, new_slot: Any) -> Any:
@@ -105,47 +104,47 @@ class ChainStorage(KVStorage):  # type: ignore[misc]
             buffer, kv.mamba_ping_pong_empty[position] = kv.mamba_ping_pong_track_buffer, True
             kv.mamba_ping_pong_track_buffer = buffer.new_empty(2) if all(kv.mamba_ping_pong_empty) else buffer.clone()
             return buffer[position : position + 1]
-        if self._promises is None:
+        if self._checkpoints is None:
             return super().donate_tracking_slot(sub_pool, req, new_slot)
-        self._promises.donors[kv.req_pool_idx] = kv, position
+        self._checkpoints.donors[kv.req_pool_idx] = kv, position
         kv.mamba_ping_pong_empty[position] = False
         return kv.mamba_ping_pong_track_buffer[position : position + 1]
 
     def copy_state(self, sub_pool: str, src: torch.Tensor, dst: torch.Tensor) -> None:
-        if self._promises is None:
+        if self._checkpoints is None:
             super().copy_state(sub_pool, src, dst)
         else:
-            self._promises.sources.append(src)
+            self._checkpoints.sources.append(src)
 
-    def keep_promises(self) -> None:
-        if not (self._promises and self._promises.slots):
+    def bind_checkpoints(self) -> None:
+        if not (self._checkpoints and self._checkpoints.slots):
             return
-        promised, self._promises, chain = self._promises, _Promises(), self._allocator
-        assert len(promised.slots) == len(promised.donors) + len(promised.sources), "a checkpoint's slot has no use"
-        chain.frees.flush()
-        ids = _joined([chosen.ids for chosen in promised.slots.values()])
+        batch, self._checkpoints, chain = self._checkpoints, _Checkpoints(), self._allocator
+        assert len(batch.slots) == len(batch.donors) + len(batch.sources), "a checkpoint's slot has no use"
+        chain.pool.apply_staged()  # The ids and the ping-pong table are read next.
+        ids = _joined([chosen.ids for chosen in batch.slots.values()])
         entries: list[tuple[torch.Tensor, int]] = []
-        if promised.donors:
-            rows = chain.frees.device.to_tensor(array("q", promised.donors).tobytes(), torch.int64)
+        if batch.donors:
+            rows = chain.pool.link.to_tensor(array("q", batch.donors).tobytes(), torch.int64)
             buffers = self.requests.req_index_to_mamba_ping_pong_track_buffer_mapping[rows]
-            for (kv, position), buffer in zip(promised.donors.values(), buffers, strict=True):
+            for (kv, position), buffer in zip(batch.donors.values(), buffers, strict=True):
                 kv.mamba_ping_pong_track_buffer = buffer
                 entries += self._entries_of(kv, position)
-        chain.bind(Chosen(ids, [_together([chosen.places[0] for chosen in promised.slots.values()])]), entries=entries)
-        if promised.sources:
-            super().copy_state(chain.roles.state, torch.cat(promised.sources), ids)
+        chain.bind(Chosen(ids, [_together([chosen.places[0] for chosen in batch.slots.values()])]), entries=entries)
+        if batch.sources:
+            super().copy_state(chain.roles.state, torch.cat(batch.sources), ids)
 
     def bind_window(self, *args: Any, **kwargs: Any) -> None:
-        self._allocator.frees.flush()  # A queued free means the window page that its id had then.
+        self._allocator.pool.apply_staged()  # A staged free means the window page that its id had then.
         super().bind_window(*args, **kwargs)
 
     def rehome_window(self, *args: Any, **kwargs: Any) -> Any:
-        self._allocator.frees.flush()
+        self._allocator.pool.apply_staged()  # as in `bind_window`
         return super().rehome_window(*args, **kwargs)
 
     def _before_freeing(self, req: Any) -> None:
-        if self._promises and req.kv.req_pool_idx in self._promises.donors:
-            self.keep_promises()
+        if self._checkpoints and req.kv.req_pool_idx in self._checkpoints.donors:
+            self.bind_checkpoints()
 
     def _entries_of(self, kv: Any, position: int) -> tuple[tuple[torch.Tensor, int], ...]:
         """A request keeps its ping-pong buffer, and the table keeps a copy."""

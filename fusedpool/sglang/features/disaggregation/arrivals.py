@@ -14,7 +14,6 @@ from sglang.srt.disaggregation.base.conn import StateType
 from sglang.srt.disaggregation.decode import DecodeReqToTokenPool
 from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
 
-from fusedpool.pools.growth_queue import GrowthQueue
 from fusedpool.sglang.allocators.storage import WINDOW
 
 Ids = npt.NDArray[Any]
@@ -47,7 +46,7 @@ class Arrivals:
 
     def __init__(self, scheduler: Any, note_taken: Callable[[list[Any]], None]) -> None:
         self._allocator, self._requests = scheduler.token_to_kv_pool_allocator, scheduler.req_to_token_pool
-        self._growths, self._note_taken = GrowthQueue(self._allocator.frees), note_taken
+        self._note_taken = note_taken
         self.in_pass = False
         self.publishing: Destination | None = None
         self._taken: list[Arrival] = []  # and not yet launched
@@ -79,7 +78,7 @@ class Arrivals:
     def take(self, req: Any, start: int, end: int, window_tails: Mapping[str, int]) -> bool:
         """Give `req` these positions, with window pages only for a tail that is named. False if they do not fit."""
         window_start = end - window_tails.get(WINDOW, end)
-        if not self._growths.add(req.kv.req_pool_idx, start, end, window_start):
+        if not self._allocator.pool.stage_growth(req.kv.req_pool_idx, start, end, window_start):
             return False
         req.kv.allocate_prealloc(end)
         if window_tails:
@@ -95,7 +94,7 @@ class Arrivals:
         needed = sum(state.pending_request_slots(self._requests, req) for req in reqs)
         self._stateless += reqs
         if needed <= state.slots.available_size():
-            state.slots.frees.set_aside += needed
+            state.slots.pool.set_aside += needed
         else:
             self._acquire_states()  # That raises SGLang's own error.
 
@@ -117,27 +116,27 @@ class Arrivals:
     def _acquire_states(self) -> None:
         reqs, self._stateless = self._stateless, []
         if reqs:
-            self._allocator.state_slots.frees.set_aside = 0
+            self._allocator.state_slots.pool.set_aside = 0
             self._allocator.state.acquire(self._requests, reqs, [req.kv.req_pool_idx for req in reqs])
 
     def _launch(self) -> list[Arrival]:
         taken, self._taken = self._taken, []
         self._acquire_states()
-        self._growths.flush()
+        self._allocator.pool.apply_staged()
         self._note_taken([arrival.req for arrival in taken])
         return taken
 
     def _read(self, state_types: list[Any], storage: Any) -> None:
-        frees, size = self._allocator.frees, self._allocator.page_size
-        cells = [np.arange(start, end, size) + row * frees.table.stride(0) for _, row, start, end in self._unread]
+        pool, size = self._allocator.pool, self._allocator.page_size
+        cells = [np.arange(start, end, size) + row * pool.table.stride(0) for _, row, start, end in self._unread]
         # The extra cell keeps the upload from being empty, as it is when every prompt was cached whole.
-        slots = frees.table.view(-1)[frees.device.to_tensor(np.concatenate([*cells, [0]]).tobytes()).view(torch.int64)]
+        slots = pool.table.view(-1)[pool.link.to_tensor(np.concatenate([*cells, [0]]).tobytes()).view(torch.int64)]
         bounds = np.cumsum([len(each) for each in cells])
         pages = np.split(slots.cpu().numpy() // size, bounds)
         payloads: dict[Any, list[Any]] = {}
         if StateType.SWA in state_types:
             kept = storage.retained_window_lengths()[WINDOW]
-            peers = np.split(frees.pool.mapping[slots].cpu().numpy() // size, bounds)
+            peers = np.split(pool.mapping[slots].cpu().numpy() // size, bounds)
             payloads[StateType.SWA] = [
                 ids[max(end - kept - start, 0) // size :]
                 for ids, (_, _, start, end) in zip(peers, self._unread, strict=False)

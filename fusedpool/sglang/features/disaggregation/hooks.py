@@ -9,7 +9,7 @@ from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
 from sglang.srt.runtime_context import get_disagg, get_memory, get_parallel, get_serving
 
 from fusedpool.sglang import Method
-from fusedpool.sglang.allocators.frees import WRITTEN
+from fusedpool.sglang.allocators.watch import WRITTEN
 from fusedpool.sglang.features.disaggregation.sends import PageIds
 from fusedpool.sglang.startup.hooks import rank_of
 

@@ -73,7 +73,7 @@ class Sends:
         return bool(holds)
 
     def _read(self, reqs: Sequence[Any]) -> Sequence[Source | None]:
-        frees, requests, size = self._allocator.frees, self._scheduler.req_to_token_pool, self._allocator.page_size
+        pool, requests, size = self._allocator.pool, self._scheduler.req_to_token_pool, self._allocator.page_size
         spans = [(req.kv.req_pool_idx, req.start_send_idx, len(req.origin_input_ids)) for req in reqs]
         if StateType.SWA in self._state_types:
             kept = kv_storage_of(requests, self._allocator).retained_window_lengths()[WINDOW]
@@ -81,15 +81,15 @@ class Sends:
                 (row, max(req.disagg_decode_prefix_len, end - kept) // size * size, end)
                 for req, (row, _, end) in zip(reqs, spans, strict=True)
             ]
-        places = [np.arange(start, end, size) + row * frees.table.stride(0) for row, start, end in spans]
+        places = [np.arange(start, end, size) + row * pool.table.stride(0) for row, start, end in spans]
         places += [np.array([req.kv.req_pool_idx]) for req in reqs]
         lengths, count = [len(each) for each in places], len(reqs)
         num_pages, num_cells = sum(lengths[:count]), sum(lengths[:-count])
-        index = frees.device.to_tensor(np.concatenate(places).tobytes(), torch.int64)
-        ids = frees.table.new_empty(len(index))
-        slots = torch.index_select(frees.table.view(-1), 0, index[:num_cells], out=ids[:num_cells])
+        index = pool.link.to_tensor(np.concatenate(places).tobytes(), torch.int64)
+        ids = pool.table.new_empty(len(index))
+        slots = torch.index_select(pool.table.view(-1), 0, index[:num_cells], out=ids[:num_cells])
         if StateType.SWA in self._state_types:
-            slots[num_pages:] = frees.pool.mapping[slots[num_pages:]]
+            slots[num_pages:] = pool.mapping[slots[num_pages:]]
         slots //= size
         if StateType.MAMBA in self._state_types:
             torch.index_select(requests.req_index_to_mamba_index_mapping, 0, index[num_cells:], out=ids[num_cells:])

@@ -4,7 +4,7 @@ This runs between every two forward passes, on caches that they have emptied. So
 cannot change, and visits a request in Python only when something is due for it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -19,8 +19,8 @@ from sglang.srt.mem_cache.kv.alloc.id_space import IdSpaceKind
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 from sglang.srt.runtime_context import get_exec
 
-from fusedpool.pools.pages import Column
 from fusedpool.runtime._native import add_one, count_up, find_multiples
+from fusedpool.runtime.checks import HostInts
 from fusedpool.sglang import Method
 from fusedpool.sglang.allocators.pages import PagedAdapter, TokenAdapter
 from fusedpool.sglang.allocators.storage import WINDOW
@@ -45,11 +45,11 @@ class Decoder:
     def __init__(self, cache: Any, beams: Any, *, prepares: bool = True) -> None:
         self._cache, self._beams, self.prepares = cache, beams, prepares
         self._allocator = allocator = cache.token_to_kv_pool_allocator
-        self._frees, self._page_size = allocator.frees, allocator.page_size
+        self._pool, self._page_size = allocator.pool, allocator.page_size
         self._has_window, self._ran_short = cache.supports_swa(), False
         by_length = self._has_window and not (envs.SGLANG_OPT_RELEASE_PREFILL_SWA.get() or windows_retire_by_forward())
         evicts = by_length and self._has_one_window()
-        self.evictor = Evictor(self._frees, cache, window_retire_interval()) if evicts else None
+        self.evictor = Evictor(allocator.watch, cache, window_retire_interval()) if evicts else None
         self._tracker = self.tracker_type(cache) if get_exec().mamba.enable_mamba_decode_tracking else None
         paired = isinstance(allocator, WindowAdapter)
         self._trims_pages = isinstance(allocator, TokenAdapter | PagedAdapter) and cache.supports_prefix_sharing()
@@ -70,7 +70,7 @@ class Decoder:
         """Before anyone is retracted, take back the pages that are outside their windows but not yet due."""
         if not (isinstance(self._allocator, WindowAdapter | AllWindowAdapter) and self._has_window):
             return False
-        if Evictor(self._frees, self._cache, 1).evict(reqs) and fits():
+        if Evictor(self._allocator.watch, self._cache, 1).evict(reqs) and fits():
             return True
         return unlock_prompts(self._cache, reqs) and bool(fits())
 
@@ -103,10 +103,10 @@ class Decoder:
         # SGLang trims the prefix cache at every step, to keep a page free for each row. Here it is trimmed as far,
         # but only once the pool has run short, which makes many small evictions one.
         arguments = batch.req_pool_indices, new_lens, batch.seq_lens, batch.orig_seq_lens
-        if self._ran_short or (results := self._frees.advance(*arguments)) is None:
+        if self._ran_short or (results := self._pool.advance(*arguments)) is None:
             self._ran_short = False
             evict_from_tree_cache(self._cache, num_rows * self._page_size)
-            if (results := self._frees.advance(*arguments)) is None:
+            if (results := self._pool.advance(*arguments)) is None:
                 raise no_room(f"decode {num_rows} requests", self._cache)
         slots, window_slots, batch.seq_lens, batch.orig_seq_lens = results
         if self._window_space:
@@ -133,7 +133,7 @@ class Decoder:
         full, windows = cache.full_evictable_size(), {}
         if self._window_space and allocator.swa_available_size() < num_tokens:
             windows[WINDOW] = max(num_tokens, min(most, cache.window_evictable_size(WINDOW) // _CACHE_PARTS))
-        short = allocator.frees.available() < num_tokens
+        short = self._pool.sides[0].available() < num_tokens
         cache.evict_for_alloc(KVDemand(max(num_tokens, min(most, full // _CACHE_PARTS) * short), windows))
         return bool(allocator.available_size() >= num_tokens)
 
@@ -167,7 +167,7 @@ class DraftDecoder(Decoder):
         count_up(reqs, "decode_batch_idx")
         growing, starts, ends = self._growth(reqs)
         rows = [kv.req_pool_idx for kv in growing]
-        self.extend(len(reqs), sum(ends) - sum(starts), (rows, None), (starts, None), (ends, None))
+        self.extend(len(reqs), sum(ends) - sum(starts), (rows, starts, ends))
         for kv, end in zip(growing, ends, strict=True):
             kv.kv_allocated_len = end
 
@@ -177,15 +177,15 @@ class DraftDecoder(Decoder):
             lens = [req.kv.kv_committed_len for req in batch.reqs]
             self.evictor.evict_due(batch.reqs, batch.req_pool_indices_cpu, lens)
 
-    def extend(self, num_reqs: int, num_tokens: int, *columns: Column) -> None:
+    def extend(self, num_reqs: int, num_tokens: int, columns: Sequence[HostInts], *copies: torch.Tensor) -> None:
         """One launch for the queued releases and evictions, and one that grows rows from their starts to their ends."""
-        frees, size = self._frees, self._page_size
-        if frees.pending:
-            frees.step((), ())
-        if num_tokens and (self._ran_short or frees.extend(*columns) is None):
+        pool, size = self._pool, self._page_size
+        if pool.has_staged:
+            pool.step_rows((), ())
+        if num_tokens and (self._ran_short or pool.extend_rows(columns, *copies) is None):
             self._ran_short = False
             evict_from_tree_cache(self._cache, num_tokens + num_reqs * size * (size > 1))  # as much as SGLang does
-            if frees.extend(*columns) is None:
+            if pool.extend_rows(columns, *copies) is None:
                 raise no_room(f"draft for {num_reqs} requests", self._cache)
 
     def _pages_between(self, starts: list[int], ends: list[int]) -> int:
@@ -202,7 +202,7 @@ class DraftDecoder(Decoder):
 
 def decoder_for(scheduler: Any) -> Decoder:
     kind = Decoder if scheduler.spec_algorithm.is_none() else DraftDecoder
-    plain = scheduler.token_to_kv_pool_allocator.frees.writes(scheduler.req_to_token_pool)
+    plain = scheduler.token_to_kv_pool_allocator.watch.writes(scheduler.req_to_token_pool)
     return kind(
         scheduler.tree_cache,
         scheduler.beam_coordinator,
@@ -234,7 +234,7 @@ def prepare_for_decode(original: Method, batch: Any) -> None:
         decoder.prepare(batch)
         return
     if decoder and allocator.state_slots is not None:
-        allocator.state_slots.frees.flush()  # SGLang is about to read the ping-pong table.
+        allocator.state_slots.pool.apply_staged()  # SGLang is about to read the ping-pong table.
     original(batch)
 
 
@@ -253,9 +253,9 @@ def alloc_for_spec_decode(original: Method, cache: Any, requests: Any, **asked: 
         original(cache, requests, **asked)
         return
     reqs, num_tokens = asked["reqs"], asked["num_needed_tokens"]
-    rows = batch.req_pool_indices_cpu, asked["req_pool_indices"]
-    starts, ends = (asked["cur_kv_lens_cpu"], asked["cur_kv_lens"]), (asked["nxt_kv_lens_cpu"], asked["nxt_kv_lens"])
-    decoder.extend(len(reqs), num_tokens, rows, starts, ends)
+    columns = batch.req_pool_indices_cpu, asked["cur_kv_lens_cpu"], asked["nxt_kv_lens_cpu"]
+    copies = asked["req_pool_indices"], asked["cur_kv_lens"], asked["nxt_kv_lens"]
+    decoder.extend(len(reqs), num_tokens, columns, *copies)
     if num_tokens:
         for req, end in zip(reqs, asked["nxt_kv_lens_cpu"].tolist(), strict=True):
             req.kv.kv_allocated_len = end
@@ -269,7 +269,7 @@ def maybe_evict_swa(original: Method, batch: Any) -> None:
         decoder.evict(batch)
     else:
         decoder.evictor.evict(batch.reqs)
-        allocator.frees.flush()
+        allocator.pool.apply_staged()
 
 
 def _window_in(original: Method, ids: Any, space: Any) -> Any:

@@ -8,23 +8,23 @@ from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 
 from fusedpool.runtime._native import find_reached
 from fusedpool.runtime.checks import HostInts
-from fusedpool.sglang.allocators.frees import SchedulerQueue
 from fusedpool.sglang.allocators.storage import WINDOW
+from fusedpool.sglang.allocators.watch import TableWatch
 
 
 class Evictor:
     """Queues the pages behind the window of each request that is `interval` tokens past it."""
 
-    def __init__(self, frees: SchedulerQueue, cache: Any, interval: int) -> None:
-        self._frees, self._cache, self._page_size = frees, cache, frees.page_size
+    def __init__(self, watch: TableWatch, cache: Any, interval: int) -> None:
+        self._watch, self._cache, self._page_size = watch, cache, watch.pool.page_size
         ((self._name, self._window),) = cache.window_lengths()
         self._shares, self._only_window = cache.supports_prefix_sharing(), keeps_only_window(cache)
-        self._kept = retained_window_tokens(self._window, frees.page_size, supports_prefix_sharing=self._shares)
+        self._kept = retained_window_tokens(self._window, self._page_size, supports_prefix_sharing=self._shares)
         self._due_after: int = self._window + interval
 
     def evict_due(self, reqs: Sequence[Any], rows: HostInts, lens: HostInts) -> None:
         """`evict`, for the requests that have reached the length at which they were last seen to fall due."""
-        due_lens, count = self._frees.due_lens, len(reqs)
+        due_lens, count = self._watch.due_lens, len(reqs)
         # Beam search adds rows after the requests'.
         if due := [reqs[place] for place in find_reached(lens, rows, due_lens) if place < count]:
             self.evict(due)
@@ -49,7 +49,7 @@ class Evictor:
                 start = end
             cursors[name] = start
         if spans:
-            self._frees.evict(spans)
+            self._watch.pool.stage_evictions(spans)
         return bool(spans)
 
     def _end(self, req: Any, start: int) -> int:

@@ -16,9 +16,9 @@ from fusedpool.sglang.features.fused_step.decode import no_room
 
 def alloc_for_extend(original: Method, batch: Any) -> Any:
     allocator, cache, reqs = batch.token_to_kv_pool_allocator, batch.tree_cache, batch.reqs
-    if not (isinstance(allocator, Adapter) and allocator.frees.writes(batch.req_to_token_pool)):
+    if not (isinstance(allocator, Adapter) and allocator.watch.writes(batch.req_to_token_pool)):
         return original(batch)
-    frees, size, starts, ends = allocator.frees, allocator.page_size, batch.prefix_lens, batch.seq_lens_cpu.tolist()
+    pool, size, starts, ends = allocator.pool, allocator.page_size, batch.prefix_lens, batch.seq_lens_cpu.tolist()
     # A request that holds a row has its prefix there already.
     cached = {place: req for place, req in enumerate(reqs) if req.prefix_len and not req.kv.holds_kv}
     if any(req.prefix_len % size or req.prefix_len != starts[place] for place, req in cached.items()):
@@ -31,9 +31,9 @@ def alloc_for_extend(original: Method, batch: Any) -> Any:
     count, words = len(reqs), array("q", [*rows, *starts, *[0] * len(reqs)])
     for place, prefix in prefixes.items():
         words[2 * count + place] = prefix.data_ptr()
-    rows_device, starts_device, addresses = frees.device.to_tensor(words.tobytes(), torch.int64).view(3, count)
+    rows_device, starts_device, addresses = pool.link.to_tensor(words.tobytes(), torch.int64).view(3, count)
     copied = Prefixes(Index(addresses.data_ptr(), 8 | 1), sum(starts[place] for place in cached))
-    slots = frees.extend((rows, rows_device), (starts, starts_device), (ends, batch.seq_lens), prefixes=copied)
+    slots = pool.extend_rows((rows, starts, ends), rows_device, starts_device, batch.seq_lens, prefixes=copied)
     if slots is None:
         raise no_room(f"prefill {batch.extend_num_tokens} tokens", cache)
     for req, end in zip(reqs, ends, strict=True):

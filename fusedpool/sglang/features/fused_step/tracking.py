@@ -10,7 +10,7 @@ from sglang.srt.managers.schedule_batch import set_mamba_track_indices_from_reqs
 from sglang.srt.mem_cache.kv.alloc.demand import KVDemand
 from sglang.srt.runtime_context import get_exec, get_schedule, mamba_track_grid
 
-from fusedpool.pools.state_queue import NO_ENTRY, PING
+from fusedpool.pools.entries import NO_COLUMN, PING
 from fusedpool.runtime._native import find_multiples
 
 Boundary = tuple[int, int]  # a place in the batch, and the empty position of that request's ping-pong buffer
@@ -20,7 +20,7 @@ class Tracker:
     """Visits only the requests that are at a boundary."""
 
     def __init__(self, cache: Any) -> None:
-        self._cache, self._device = cache, cache.token_to_kv_pool_allocator.frees.device
+        self._cache, self._device = cache, cache.token_to_kv_pool_allocator.watch.device
         self._interval: int = mamba_track_grid(cache.page_size)
         self._lazy: bool = get_exec().mamba.enable_mamba_extra_buffer_lazy
         self._on_demand = getattr(cache.token_to_kv_pool_allocator, "on_demand", None)
@@ -90,14 +90,14 @@ class StateTracker(Tracker):
         self._slots = cache.token_to_kv_pool_allocator.state_slots
 
     def _choose_slots(self, batch: Any, boundaries: list[Boundary]) -> list[Boundary]:
-        reqs, queue = batch.reqs, self._slots.frees
+        reqs, pool = batch.reqs, self._slots.pool
         positions = [req.kv.mamba_next_track_idx for req in reqs]
         if not self._lazy and None in positions:  # Under overlap, a request may have ended and given its slots back.
             return super()._choose_slots(batch, boundaries)
-        if len(boundaries) > queue.available():
+        if len(boundaries) > pool.available():
             if self._cache.supports_mamba():
                 self._cache.evict_for_alloc(KVDemand(state_slots=len(boundaries)))
-            boundaries = boundaries[: max(queue.available(), 0)]
+            boundaries = boundaries[: max(pool.available(), 0)]
         taking = []
         for place, position in boundaries:
             kv = reqs[place].kv
@@ -105,7 +105,7 @@ class StateTracker(Tracker):
             kv.mamba_ping_pong_empty[position] = False
             taking.append((place, kv.req_pool_idx, PING + position))
         if self._lazy:  # Only the boundaries write. Any other request may hold no checkpoint.
-            entries = array("i", [NO_ENTRY]) * len(reqs)
+            entries = array("i", [NO_COLUMN]) * len(reqs)
             for place, _, entry in taking:
                 entries[place] = entry
             mask = _mask_of(len(reqs), [place for place, _ in boundaries])
@@ -113,7 +113,7 @@ class StateTracker(Tracker):
             batch.mamba_track_mask = uploaded[-len(reqs) :]
         else:
             uploaded = self._device.to_tensor(array("i", [PING + position for position in positions]).tobytes())
-        batch.mamba_track_indices, taken = queue.track(batch.req_pool_indices, uploaded, taking)
+        batch.mamba_track_indices, taken = pool.track(batch.req_pool_indices, uploaded, taking)
         batch.mamba_track_buffer_indices = positions
         for (place, position), slot in zip(boundaries, taken, strict=True):
             reqs[place].kv.mamba_ping_pong_track_buffer[position] = slot

@@ -3,7 +3,7 @@
 from typing import Any
 
 from fusedpool.sglang import Method
-from fusedpool.sglang.allocators.mamba import SlotAdapter
+from fusedpool.sglang.allocators.mamba.slots import SlotAdapter
 
 
 def _slots_of(cache: Any) -> SlotAdapter | None:
@@ -23,14 +23,14 @@ def _deferring(original: Method, component: Any, *args: Any, **kwargs: Any) -> A
 
 def _before_a_load(original: Method, component: Any, *args: Any, **kwargs: Any) -> Any:
     if slots := _slots_of(component.cache):
-        slots.frees.flush()
+        slots.pool.apply_staged()
     return original(component, *args, **kwargs)
 
 
 def _after_a_boundary(original: Method, batch: Any, candidates: Any) -> Any:
     took = original(batch, candidates)
     if slots := _slots_of(batch):
-        slots.frees.flush()
+        slots.pool.apply_staged()
     return took
 
 

@@ -20,7 +20,7 @@ from sglang.srt.runtime_context import get_parallel
 from fusedpool.kernels.layout import OPERATION_BITS, Fault
 from fusedpool.pools.alarms import Alarm
 from fusedpool.pools.faults import fault_of
-from fusedpool.sglang.allocators.frees import Watched
+from fusedpool.sglang.allocators.watch import Watch
 
 logger = logging.getLogger("fusedpool")
 
@@ -36,7 +36,7 @@ class Step(NamedTuple):
 
 
 class Recovery:
-    def __init__(self, scheduler: Any, queues: Sequence[Watched], *, stop_on_fault: bool) -> None:
+    def __init__(self, scheduler: Any, queues: Sequence[Watch], *, stop_on_fault: bool) -> None:
         self.faults: Counter[str] = Counter()
         self.num_recomputed = self.num_resets = 0
         self.under_way = False  # No prefill starts meanwhile.
@@ -76,7 +76,7 @@ class Recovery:
         if self._idle_since != self._scheduler.forward_ct:
             self._idle_since = self._scheduler.forward_ct
             for queue in self._queues:
-                queue.flush()
+                queue.pool.apply_staged()
                 queue.device.record_event()()
                 leaks |= queue.alarms.raised_before(sys.maxsize)
         if leaks:

@@ -6,14 +6,16 @@ from sglang.srt.mem_cache.allocator.token import TokenToKVPoolAllocator
 from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 
 from fusedpool.pools.bands import BAND_OPERATIONS
-from fusedpool.pools.pages import PAGE_OPERATIONS, PagePool
-from fusedpool.pools.state import STATE_OPERATIONS, StatePool
+from fusedpool.pools.entries import STATE_OPERATIONS
+from fusedpool.pools.kv import PAGE_OPERATIONS
+from fusedpool.pools.pages import PagePool
 from fusedpool.pools.window import WINDOW_OPERATIONS, WindowPool
-from fusedpool.sglang.allocators.frees import SchedulerQueue
-from fusedpool.sglang.allocators.mamba import SlotAdapter
+from fusedpool.sglang.allocators.mamba.slots import MambaPool
+from fusedpool.sglang.allocators.mamba.storage import StateAdapter
 from fusedpool.sglang.allocators.pages import PagedAdapter, TokenAdapter
 from fusedpool.sglang.allocators.swa import WindowAdapter
 from fusedpool.sglang.allocators.unpaired import unpaired_adapter
+from fusedpool.sglang.allocators.watch import TableWatch
 
 
 def operations_of(allocator: Any) -> set[str]:
@@ -39,26 +41,28 @@ class Takeover:
         if _has_peers(allocator):
             self._kv = WindowPool(allocator.size_full // page_size, allocator.size_swa // page_size, page_size, **kv)
         else:
-            self._kv = PagePool(allocator.size_full // page_size, page_size, **kv)
+            pool_type = unpaired.pool_type if (unpaired := unpaired_adapter(allocator)) else PagePool
+            self._kv = pool_type(allocator.size_full // page_size, page_size, **kv)
+        self._kv.serve(requests.req_to_token)
         slots = allocator.state_slots
         self._states = None
-        if slots is not None:  # SGLang names the entries, so the policy plays no part.
-            self._states = StatePool(slots.size, len(requests.req_to_token), policy="lazy", **where)
+        if slots is not None:
+            self._states = MambaPool(slots.size, requests.req_index_to_mamba_index_mapping, **where)
 
     def commit(self) -> None:
         allocator, requests = self._allocator, self._requests
         unpaired = unpaired_adapter(allocator)
-        requests.fusedpool_frees = frees = (unpaired.queue if unpaired else SchedulerQueue)(self._kv, requests)
+        requests.fusedpool_watch = watch = TableWatch(self._kv, requests)
         if unpaired:
-            unpaired.adopt(allocator, frees)
+            unpaired.adopt(allocator, watch)
         elif allocator.has_window_pool:
-            WindowAdapter.adopt(allocator, frees)
+            WindowAdapter.adopt(allocator, watch)
         elif isinstance(allocator, TokenToKVPoolAllocator):
-            TokenAdapter.adopt(allocator, frees)
+            TokenAdapter.adopt(allocator, watch)
         else:
-            PagedAdapter.adopt(allocator, frees)
+            PagedAdapter.adopt(allocator, watch)
         if self._states is not None:
-            SlotAdapter.adopt(allocator.state, self._states, requests)
+            StateAdapter.adopt(allocator.state, self._states, requests)
         allocator._static_kv_storage = kv_storage_of(requests, allocator)  # The adapter makes it a batching one.
 
     def describe(self) -> str:

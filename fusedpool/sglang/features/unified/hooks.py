@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from fusedpool.pools.state_queue import Place
 from fusedpool.sglang import Method
-from fusedpool.sglang.allocators.mamba import Slot
+from fusedpool.sglang.allocators.mamba.handles import never_copied
 from fusedpool.sglang.allocators.unified.chain import ChainAdapter
 from fusedpool.sglang.features.fused_step.unified import ChainDecoder
 from fusedpool.sglang.startup.rank import Rank
@@ -27,7 +26,7 @@ def prepare_for_caching_req(
         return original(component, req, insert_params, token_ids_len, is_finished)
     name = "mamba_ping_pong_track_buffer" if component.cache.enable_mamba_extra_buffer else "mamba_pool_idx"
     if (slots := getattr(kv, name)) is not None:
-        setattr(kv, name, Slot.of(slots[...], Place(slots, 0, waits=False)))
+        setattr(kv, name, never_copied(slots))
     try:
         return original(component, req, insert_params, token_ids_len, is_finished)
     finally:
@@ -37,15 +36,15 @@ def prepare_for_caching_req(
 def free_out_of_window_slots(original: Method, component: Any, req: Any, pre_len: int, insert_params: Any) -> None:
     original(component, req, pre_len, insert_params)
     if isinstance(chain := component.cache.token_to_kv_pool_allocator, ChainAdapter):
-        chain.frees.expect_insert(req.kv.req_pool_idx, insert_params)
+        chain.watch.expect_insert(req.kv.req_pool_idx, insert_params)
 
 
 def free_kv_row(original: Method, cache: Any, kv: Any, ranges: list[tuple[int, int]], **kwargs: Any) -> None:
     original(cache, kv, ranges, **kwargs)
     chain = cache.token_to_kv_pool_allocator
-    if isinstance(chain, ChainAdapter) and chain.frees.table is cache.req_to_token_pool.req_to_token:
+    if isinstance(chain, ChainAdapter) and chain.watch.table is cache.req_to_token_pool.req_to_token:
         for start, end in ranges:
-            chain.frees.clear_cells(kv.req_pool_idx, start, end)
+            chain.pool.clear_cells(kv.req_pool_idx, start, end)
 
 
 HOOKS: dict[str, Method] = {

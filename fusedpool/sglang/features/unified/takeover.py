@@ -8,12 +8,12 @@ from sglang.srt.mem_cache.kv.alloc.chain import ChainAllocator
 from sglang.srt.mem_cache.kv.requests import RequestTable
 from sglang.srt.mem_cache.kv.storage import KVStorage
 
-from fusedpool.pools.bands import BandPool
 from fusedpool.runtime.backends import BackendChoice
 from fusedpool.sglang.allocators.unified.bands import EndBand, MiddleBand
 from fusedpool.sglang.allocators.unified.chain import ChainAdapter
-from fusedpool.sglang.allocators.unified.frees import ChainQueue
+from fusedpool.sglang.allocators.unified.pool import ChainPool
 from fusedpool.sglang.allocators.unified.storage import ChainStorage, WatchedTable
+from fusedpool.sglang.allocators.watch import TableWatch
 
 _COVERED_CLASSES = (ChainAllocator, KVStorage, RequestTable, Band, FloatBand)
 
@@ -37,7 +37,7 @@ class ChainTakeover:
 
     def __init__(self, chain: Any, requests: Any, backend: BackendChoice = "auto") -> None:
         self._chain, self._requests = chain, requests
-        self._pool = pool = BandPool(requests.req_to_token.device, backend)
+        self._pool = pool = ChainPool(chain, requests.req_to_token, backend)
         self._tables = [
             pool.band(
                 band.ids.virtual_to_physical[:-1],  # Each table ends in a sentinel.
@@ -53,7 +53,8 @@ class ChainTakeover:
 
     def commit(self) -> None:
         chain, requests = self._chain, self._requests
-        chain.frees = requests.frees = ChainQueue(self._pool, chain, requests.req_to_token)
+        chain.pool = self._pool
+        chain.watch = requests.watch = TableWatch(self._pool, requests)
         for band, tables in zip(chain.members, self._tables, strict=True):
             band.tables, band.__class__ = tables, MiddleBand if isinstance(band, FloatBand) else EndBand
             band.adopt_lists()
@@ -61,7 +62,7 @@ class ChainTakeover:
         chain.__class__, chain.storage.__class__, requests.__class__ = ChainAdapter, ChainStorage, WatchedTable
         if chain.state is not None:
             chain.state.slots._take = chain.alloc_state_slots  # It was bound to the stock method.
-            chain.state.slots.frees = chain.frees
+            chain.state.slots.pool = chain.pool
         if self._clear_states is not None:
             chain.state.pool.clear_slots = self._clear_states
 
