@@ -1,6 +1,6 @@
-"""What `fusedpool replay --model-config` prints."""
+"""What `fusedpool replay` prints for a model's config or a running server."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from fusedpool.cli._replay_report import print_summary, report_json
 from fusedpool.cli._terminal import print_json, print_lines, print_table
@@ -8,6 +8,7 @@ from fusedpool.replay.config import Config
 from fusedpool.replay.fit import Fit
 from fusedpool.replay.plan.advice import TP_SIZES
 from fusedpool.replay.plan.answers import Plan, Pools
+from fusedpool.replay.plan.running import RunningServer
 from fusedpool.replay.plan.server import Server
 from fusedpool.replay.report import Report
 from fusedpool.replay.trace import Trace
@@ -19,8 +20,8 @@ def print_plan(
     report: Report,
     fit: Fit | None,
     plan: Plan,
-    asked: Server,
-    server: Server,
+    server: Server | RunningServer,
+    asked_tp: int,
     as_json: bool,
 ) -> None:
     if as_json:
@@ -29,66 +30,111 @@ def print_plan(
             result["fit"]["sglang_flags"] = plan.pools.sglang_flags
         print_json(result)
         return
-    if not fit:
-        print_summary(trace, config, report, None)
-        print_lines()
-    print_lines(f"{plan.architecture} on {server}: {_layers(server)}", style="bold")
-    if server.gpu and plan.free_gb is not None:
-        whole = server.gpu.mib / 1024
-        kept = whole - plan.weights_gb - plan.free_gb
-        print_lines(
-            f"each GPU: {whole:,.1f} GB - {kept:,.1f} for activations and the driver "
-            f"- {plan.weights_gb:,.1f} of weights = {plan.free_gb:,.1f} GB for pools"
-        )
+    if isinstance(server, Server):
+        if not fit:
+            print_summary(trace, config, report, None)
+            print_lines()
+        _print_model(plan, server)
     else:
-        print_lines(f"each GPU: {plan.weights_gb:,.1f} GB of weights")
+        print_lines(f"{plan.architecture}, as it runs: {len(trace):,} requests of {trace.name}", style="bold")
     print_lines()
     _print_pools(plan)
+    print_lines()
+    _print_sides(plan)
     print_lines("", "assumed:", *(f"- {note}" for note in plan.assumptions))
     if fit:
-        least = f"least memory for {len(trace):,} requests, with no retraction and no wait over {fit.max_wait:,.2f} s"
-        print_lines("", f"{least} (--max-wait): {plan.pools.total_gb:,.2f} GB on each GPU", style="bold")
-        print_lines(f"SGLang{', on larger GPUs' if _too_large(plan) else ''}: {plan.pools.sglang_flags}")
-    if plan.best_split:
-        print_lines("", f"best split of the {plan.free_gb:,.1f} GB on each of {server}", style="bold")
-        print_lines(f"SGLang: {plan.best_split.sglang_flags}")
-    if plan.fits is False:
-        _print_shortfall(plan, asked, server)
+        _print_flags(plan, fit, len(trace))
+    if plan.fits is False and isinstance(server, Server):
+        _print_shortfall(plan, replace(server, tp=asked_tp), server)
+    elif plan.fits is False:
+        print_lines("", "the server's pools are smaller than the least, so memory holds requests back", style="bold")
 
 
-def _layers(server: Server) -> str:
+def _print_model(plan: Plan, server: Server) -> None:
     model = server.model
     layers = [f"{model.full_layers} layers of full attention"]
     if model.window:
         layers.append(f"{model.window_layers} with a window of {model.window:,}")
     if model.state_layers:
         layers.append(f"{model.state_layers} with state")
-    return ", ".join(layers)
+    print_lines(f"{plan.architecture} on {server}: {', '.join(layers)}", style="bold")
+    if server.gpu and plan.weights_gb is not None and plan.free_gb is not None:
+        whole = server.gpu.mib / 1024
+        kept = whole - plan.weights_gb - plan.free_gb
+        print_lines(
+            f"each GPU: {whole:,.1f} GB - {kept:,.1f} for activations, requests and the driver "
+            f"- {plan.weights_gb:,.1f} of weights = {plan.free_gb:,.1f} GB for pools"
+        )
+    else:
+        print_lines(f"each GPU: {plan.weights_gb:,.1f} GB of weights")
 
 
 def _print_pools(plan: Plan) -> None:
-    columns = {"least" if plan.pools.sglang_flags else "replayed": plan.pools}
+    columns = {"now": plan.running} if plan.running else {}
+    if plan.pools.sglang_flags:
+        columns["least"] = plan.pools
     if plan.best_split:
         columns["best split"] = plan.best_split
-    labels = [(name, f"{plan.unit_bytes.get(name, plan.unit_bytes['full']):,}") for name in plan.pools.sizes]
-    labels += [(name, "") for name in ("total", "running limit", "wait p99 / max", "retractions")]
-    cells = zip(labels, *map(_cells, columns.values()), strict=True)
-    header = ["pool", "bytes each", *(word for name in columns for word in (name, "GB"))]
-    print_table(header, ([cell for pair in row for cell in pair] for row in cells))
+    columns = columns or {"replayed": plan.pools}
+    rows = [["pool", "bytes each", *(word for name in columns for word in (name, "GB"))]]
+    for name in next(iter(columns.values())).sizes:
+        unit = plan.unit_bytes.get("full" if name == "unified" else name)
+        cells = [(_number(pools.sizes.get(name)), _number(pools.pool_gb.get(name), 2)) for pools in columns.values()]
+        rows.append([name, _number(unit), *(cell for pair in cells for cell in pair)])
+    totals = [_number(pools.total_gb, 2) for pools in columns.values()]
+    if not plan.running:
+        rows.append(["total", "", *(cell for total in totals for cell in ("", total))])
+    for label in ("running limit", "wait p99 / max", "retractions"):
+        rows.append([label, "", *(cell for pools in columns.values() for cell in (_outcome(pools)[label], ""))])
+    if plan.running:  # Three sets of pools leave no room for the columns of bytes.
+        rows = [row[::2] for row in rows]
+        if all(totals):
+            rows.append(["GB", *totals])
+    print_table(rows[0], rows[1:])
 
 
-def _cells(pools: Pools) -> list[tuple[str, str]]:
-    return [
-        *((f"{size:,}", f"{pools.pool_gb[name]:,.2f}") for name, size in pools.sizes.items()),
-        ("", f"{pools.total_gb:,.2f}"),
-        (f"{pools.max_running:,}", ""),
-        (f"{pools.wait_seconds['p99']:,.1f} / {pools.wait_seconds['max']:,.1f} s", ""),
-        (f"{pools.retractions:,}", ""),
-    ]
+def _print_sides(plan: Plan) -> None:
+    memory = "the server's pools" if plan.running else "the best split's memory" if plan.best_split else "these pools"
+    ours, theirs = _outcome(plan.with_plugin), _outcome(plan.without_plugin)
+    rows = [(label, ours[label], theirs[label]) for label in ours]
+    print_table((f"in {memory}", "with the plugin", "without"), rows)
+
+
+def _outcome(pools: Pools) -> dict[str, str]:
+    return {
+        "running limit": f"{pools.max_running:,}",
+        "running, peak / mean": f"{pools.peak_running:,} / {pools.mean_running:,.1f}",
+        "wait p99 / max": f"{pools.wait_seconds['p99']:,.1f} / {pools.wait_seconds['max']:,.1f} s",
+        "retractions": f"{pools.retractions:,}",
+        "rejected": f"{pools.rejected:,}",
+        "work, in forward passes": f"{pools.work:,.0f}",
+    }
+
+
+def _number(value: float | None, decimals: int = 0) -> str:
+    return "" if value is None else f"{value:,.{decimals}f}"
+
+
+def _print_flags(plan: Plan, fit: Fit, num_requests: int) -> None:
+    if plan.flags_for == "plugin":
+        print_lines("", "the flags are for SGLang with the fusedpool plugin; for one without, add --no-decode-reserve")
+    else:
+        print_lines("", "the flags are for SGLang without the plugin; for one with, leave out --no-decode-reserve")
+    least = f"least memory for {num_requests:,} requests, with no retraction and no wait over {fit.max_wait:,.2f} s"
+    size = "" if plan.pools.total_gb is None else f": {plan.pools.total_gb:,.2f} GB on each GPU"
+    print_lines("", f"{least} (--max-wait){size}", style="bold")
+    print_lines(f"SGLang{', on larger GPUs' if _too_large(plan) else ''}: {plan.pools.sglang_flags}")
+    if plan.best_split:
+        memory = "the server's memory" if plan.free_gb is None else f"the {plan.free_gb:,.1f} GB on each GPU"
+        is_now = plan.running and plan.running.sizes == plan.best_split.sizes
+        print_lines("", f"best split of {memory}, {'which it has now' if is_now else 'to deploy'}", style="bold")
+        print_lines(f"SGLang: {plan.best_split.sglang_flags}")
 
 
 def _too_large(plan: Plan) -> bool:
-    return plan.free_gb is not None and plan.pools.total_gb >= plan.free_gb
+    if plan.free_gb is None or plan.pools.total_gb is None:
+        return plan.fits is False
+    return plan.pools.total_gb >= plan.free_gb
 
 
 def _print_shortfall(plan: Plan, asked: Server, server: Server) -> None:
@@ -100,6 +146,12 @@ def _print_shortfall(plan: Plan, asked: Server, server: Server) -> None:
         if plan.best_split:
             short += f"; use the best split, where the longest wait is {plan.best_split.wait_seconds['max']:,.1f} s"
         print_lines(short, style="bold")
+    if plan.longest_context:
+        print_lines(
+            f"{server} cannot hold one request of {plan.context_tokens:,} tokens; for flags to deploy there, "
+            f"give a --context-length of at most {plan.longest_context}",
+            style="bold",
+        )
     if plan.would_fit:
         print_lines(f"the weights and these pools would fit with any one of: {', '.join(plan.would_fit)}")
     else:

@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from fusedpool.cli._terminal import print_error, print_json, print_lines, print_table, warn
-from fusedpool.replay.config import Config
+from fusedpool.replay.config import Config, context_length
 from fusedpool.replay.fit import Fit
 from fusedpool.replay.flags import sglang_flags
 from fusedpool.replay.report import Report
@@ -18,6 +18,7 @@ def print_report(trace: Trace, config: Config, report: Report, fit: Fit | None, 
     print_summary(trace, config, report, fit)
     if fit:
         print_lines(f"SGLang: {sglang_flags(trace, config, report)}")
+        print_lines(f"these pools hold a request of {context_length(trace, config):,} tokens (--context-length)")
 
 
 def report_json(trace: Trace, config: Config, report: Report, fit: Fit | None) -> dict[str, Any]:

@@ -12,17 +12,23 @@ from typer import Option
 from fusedpool.cli._plan_report import print_plan
 from fusedpool.cli._replay_report import print_problems, print_report
 from fusedpool.cli._server import (
+    AttnDpOption,
+    ContextOption,
+    DraftConfigOption,
+    DraftWeightsOption,
+    EpOption,
     FractionOption,
     GpuOption,
     KVDtypeOption,
     ModelConfigOption,
+    ServerInfoOption,
+    ServerOptions,
     StateDtypeOption,
     TpOption,
     WeightsOption,
     load_server,
     number,
     share,
-    with_room_for_weights,
 )
 from fusedpool.cli._terminal import (
     Backend,
@@ -43,8 +49,9 @@ from fusedpool.cli._traffic import (
 )
 from fusedpool.replay.config import MAX_POOL_TOKENS, MAX_STATE_SLOTS, Config
 from fusedpool.replay.fit import fit_sizes
-from fusedpool.replay.plan.answers import make_plan
-from fusedpool.replay.plan.requests import within_context
+from fusedpool.replay.plan.answers import Planner, PoolsFailed
+from fusedpool.replay.plan.requests import first_share, within_context
+from fusedpool.replay.plan.running import RunningServer
 from fusedpool.replay.report import run_replay
 from fusedpool.replay.trace import MAX_TOKENS, ReplayError
 
@@ -79,16 +86,24 @@ def replay(
     block_tokens: BlockTokensOption = None,
     turn_prompts: TurnPromptsOption = None,
     model_config: ModelConfigOption = None,
+    server_info: ServerInfoOption = None,
     gpu: GpuOption = None,
     tp: TpOption = None,
+    attn_dp_size: AttnDpOption = 1,
+    ep_size: EpOption = 1,
+    context_length: ContextOption = None,
     kv_cache_dtype: KVDtypeOption = None,
     mamba_ssm_dtype: StateDtypeOption = None,
     mem_fraction_static: FractionOption = None,
     weights_gb: WeightsOption = None,
+    draft_config: DraftConfigOption = None,
+    draft_weights_gb: DraftWeightsOption = None,
     model: Annotated[
         Model, Option(case_sensitive=False, help="swa adds window pages, and mamba state slots.")
     ] = Model.dense,
-    page_size: Annotated[int, Option(min=1, max=65536, metavar="N", help="Tokens per page.")] = Config.page_size,
+    page_size: Annotated[
+        int, Option(min=1, max=65536, metavar="N", help="Tokens per page; a plan takes SGLang's.")
+    ] = Config.page_size,
     full_tokens: Annotated[int | None, Option(metavar="N", help="Full pool size.  [default: from the trace]")] = None,
     window_tokens: Annotated[
         int | None, Option(metavar="N", help="Window pool size.  [default: from the trace]")
@@ -180,6 +195,7 @@ def replay(
     \b
     Examples:
       fusedpool replay trace.csv --model-config config.json --gpu H100 --tp 2 --fit
+      fusedpool replay trace.csv --server-info server_info.json
       fusedpool replay trace.csv --model swa --verify --plot usage.png
       fusedpool replay trace.jsonl --model mamba-swa --policy lazy --unified
       fusedpool replay trace.csv --model swa --fit --max-wait 5
@@ -189,29 +205,23 @@ def replay(
     given = {
         name for name in context.params if (source := context.get_parameter_source(name)) and source.name != "DEFAULT"
     }
-    asked = server = None
-    if model_config:
-        if window or state_tokens:
-            raise InputError(
-                "--model-config gives the window and the state's size; leave out --window and --state-tokens"
-            )
-        asked = load_server(
-            model_config,
-            kind=model.value if "model" in given else None,
-            gpu=gpu,
-            tp=tp,
-            kv_cache_dtype=kv_cache_dtype,
-            mamba_ssm_dtype=mamba_ssm_dtype,
-            mem_fraction_static=mem_fraction_static,
-            weights_gb=weights_gb,
-            chunk_tokens=chunk_tokens if "chunk_tokens" in given else None,
-            max_running=max_running,
-        )
-        server = with_room_for_weights(asked)
-    elif gpu is not None or tp or kv_cache_dtype or mamba_ssm_dtype or mem_fraction_static or weights_gb:
-        raise InputError(
-            "--gpu, --tp, --weights-gb, --mem-fraction-static and the dtypes need a model; add --model-config"
-        )
+    if context_length:
+        given.add("context_tokens")
+    options = ServerOptions(
+        given=given,
+        model_config=model_config,
+        server_info=server_info,
+        gpu=gpu,
+        tp=tp,
+        attn_dp_size=attn_dp_size,
+        ep_size=ep_size,
+        kv_cache_dtype=kv_cache_dtype,
+        mamba_ssm_dtype=mamba_ssm_dtype,
+        mem_fraction_static=mem_fraction_static,
+        weights_gb=weights_gb,
+        draft_config=draft_config,
+        draft_weights_gb=draft_weights_gb,
+    )
     config = Config(
         model=model.value,
         page_size=page_size,
@@ -228,6 +238,7 @@ def replay(
         think_ms=think_ms,
         max_running=max_running,
         max_new_tokens=max_new_tokens,
+        context_tokens=context_length,
         chunk_tokens=chunk_tokens,
         decode_reserve=not no_decode_reserve,
         output_ratio=output_ratio,
@@ -239,10 +250,7 @@ def replay(
         backend=backend.value,
         verify=verify,
     )
-    if server:
-        config = replace(config, **{name: value for name, value in server.settings().items() if name not in given})
-        if (pages := server.choices.page_sizes) and config.page_size not in pages:
-            raise InputError(f"SGLang serves this model in pages of {pages[0]} tokens; leave out --page-size")
+    server, config = load_server(options, config)
     kind = config.model
     if not config.windowed and (window or window_tokens is not None):
         warn(f"--window and --window-tokens do nothing for --model {kind}; use swa or mamba-swa")
@@ -255,28 +263,36 @@ def replay(
 
         check_plot_path(plot)
     requests = load_traffic(trace, burst_shape, limit, time_unit, block_tokens, turn_prompts)
+    if config.context_tokens:
+        requests = within_context(requests, config, config.context_tokens)
     if server:
-        requests = within_context(requests, config, server.model.context_tokens)
+        requests = first_share(requests, server.schedulers)
     if requests.prefixes is None and (prefix_cache or host_tokens):
         warn(f"{requests.name} has no hash_ids for a block of {requests.block_tokens:,} tokens, so nothing is cached")
     elif host_tokens and not config.caches(requests):
         warn("--host-tokens does nothing without --prefix-cache")
-    found = None
+    found, sizes = None, None
     if fit:
+        price = server.pool_bytes if server and server.is_priced else None
         with progress("fitting, one replay at a time", len(requests)) as on_progress:
-            found = fit_sizes(requests, config, max_wait, on_progress, server.pool_bytes if server else None)
+            found = fit_sizes(requests, config, max_wait, on_progress, price)
+        sizes = found.sizes
+    elif isinstance(server, RunningServer):
+        sizes = server.replay_sizes(requests, config)
     if found and not verify and not plot:
         report = found.report
     else:
-        sizes = found.sizes if found else None
         with progress("replaying", len(requests)) as ended:
             report, timeline = run_replay(requests, config, sizes=sizes, keep_timeline=bool(plot), on_progress=ended)
     plan = None
-    if asked and server and not report.failed:
-        with progress("splitting the memory, one replay at a time", len(requests)) as on_progress:
-            plan, report = make_plan(requests, config, asked, server, report, found, on_progress)
-    if plan and asked and server and not report.failed:
-        print_plan(requests, config, report, found, plan, asked, server, as_json)
+    if server and not report.failed:
+        with progress("planning, one replay at a time", len(requests)) as on_progress:
+            try:
+                plan = Planner(requests, config, report, found, on_progress).plan(server, tp or 1)
+            except PoolsFailed as failure:
+                report = failure.report
+    if server and plan:
+        print_plan(requests, config, report, found, plan, server, tp or 1, as_json)
     else:
         print_report(requests, config, report, None if report.failed else found, as_json)
     print_problems(report)

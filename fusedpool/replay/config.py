@@ -41,6 +41,7 @@ class Config:
     think_ms: float = 5000.0
     max_running: int | None = None
     max_new_tokens: int | None = None
+    context_tokens: int | None = None  # of the longest request that the server takes; by default, the trace's longest
     chunk_tokens: int = 8192
     decode_reserve: bool = True
     output_ratio: float = 1.0
@@ -134,7 +135,7 @@ def context_needs(trace: Trace, config: Config) -> Ints:
 
 
 def context_length(trace: Trace, config: Config) -> int:
-    return int(context_needs(trace, config).max())
+    return config.context_tokens or int(context_needs(trace, config).max())
 
 
 def least_sizes(trace: Trace, config: Config) -> dict[str, int]:

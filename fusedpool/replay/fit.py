@@ -88,6 +88,10 @@ class _Search:
             return _within_full(replace(self.sizes, capacities=self.sizes.capacities | {name: units * unit}))
 
         low, high = least // unit - 1, self.sizes.capacities[name] // unit
+        # A pool that holds the model's whole context often carries the trace as it is.
+        holds_context = self.config.context_tokens and name in ("full", "unified")
+        if holds_context and high > low + 1 and not self.report.failed and self._adopt(at(low + 1)) is None:
+            return
         stretch = self.rush if self.rush and self._carries(self.rush, self.sizes) else None
         while _apart(low, high) and not self.report.failed:
             trial = high if stretch else max(math.isqrt(low * high), low + 1)  # Low trials fail soon, so cost less.

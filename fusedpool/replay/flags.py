@@ -3,25 +3,32 @@
 import math
 
 from fusedpool.admission.counts import whole_pages
-from fusedpool.replay.config import TRACK_TOKENS, Config, context_length, least_sizes, least_window
+from fusedpool.replay.config import TRACK_TOKENS, Config, least_sizes, least_window
 from fusedpool.replay.report import Report
 from fusedpool.replay.trace import Trace
 
 _STRATEGIES = {"lazy": "extra_buffer_lazy", "eager": "extra_buffer"}
 
 
-def sglang_flags(trace: Trace, config: Config, report: Report) -> str:
-    """Flags for just the report's sizes and limits. A pool under `least_sizes`, which no fit gives, is raised to it."""
+def sglang_flags(trace: Trace, config: Config, report: Report, *, attn_dp: int = 1, with_drafts: bool = True) -> str:
+    """Flags for just the report's sizes and limits. A pool under `least_sizes`, which no fit gives, is raised to it.
+
+    The report is of one of `attn_dp` schedulers. SGLang divides some limits among them, and gives each its own pools.
+    """
     page = config.page_size
     had = {**report.pool_tokens, "state": report.state_slots or 0}
     sizes = {name: max(had[name], least) for name, least in least_sizes(trace, config).items()}
     flags = {
         "page-size": page,
-        "context-length": context_length(trace, config),
-        "chunked-prefill-size": config.prefill_tokens,
-        "max-running-requests": report.max_running,
+        "context-length": config.context_tokens,  # Without it, SGLang keeps the model's.
+        "chunked-prefill-size": config.prefill_tokens * attn_dp,
+        "max-running-requests": report.max_running * attn_dp,
     }
-    words = [f"--{name} {value}" for name, value in flags.items()]
+    if config.draft_tokens and with_drafts:  # One chain of guesses. SGLang counts the token before them too.
+        flags["speculative-num-steps"] = config.draft_tokens
+        flags["speculative-eagle-topk"] = 1
+        flags["speculative-num-draft-tokens"] = config.draft_tokens + 1
+    words = [f"--{name} {value}" for name, value in flags.items() if value]
     if config.unified:
         # SGLang adds up a share for each kind, and then lets any kind use the whole. These are one request's.
         window = least_window(trace, config) if config.windowed else 0
@@ -35,7 +42,7 @@ def sglang_flags(trace: Trace, config: Config, report: Report) -> str:
     if window:
         words.append(f"--swa-full-tokens-ratio {_ratio(window, full, page)}")
     if "state" in sizes:
-        words.append(f"--max-mamba-cache-size {sizes['state']}")
+        words.append(f"--max-mamba-cache-size {sizes['state'] * attn_dp}")
     if config.stateful:
         words.append(f"--mamba-radix-cache-strategy {_STRATEGIES[config.policy]}")
         if TRACK_TOKENS % page:  # SGLang starts only if its checkpoints are whole pages apart.

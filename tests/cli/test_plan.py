@@ -1,5 +1,6 @@
 import json
 import re
+import shlex
 import sys
 from pathlib import Path
 
@@ -131,12 +132,102 @@ def test_the_gpu_sets_the_clock_and_the_chunk_unless_they_are_given(report):
     assert result["plan"]["assumptions"][0].startswith("a step takes 0 ms + 3 us a token (")
 
 
+def test_an_assumption_is_named_until_its_option_is_given(command):
+    note = "asks for just its output"
+    assert note in command("gpt-oss-120b", "").out and note not in command("gpt-oss-120b", "--max-new-tokens 50").out
+
+
+@pytest.mark.parametrize(("option", "context"), [("", 131072), ("--context-length 4096", 4096)])
+def test_all_flags_keep_the_models_context_unless_less_is_asked_for(report, option, context):
+    plan = report("gpt-oss-120b", f"--gpu H100 --tp 2 --fit {option}")["plan"]
+    for pools in plan["pools"], plan["best_split"], plan["without_plugin"]:
+        assert int(flags_of(pools)["context-length"]) == context < pools["sizes"]["full"]
+
+
+def test_gpus_that_cannot_hold_the_context_get_no_flags_to_deploy_until_a_shorter_one_is_asked_for(command, report):
+    options = "--gpu H100 --mem-fraction-static 0.72 --fit"
+    plan = report("gemma-3-27b", options)["plan"]
+    longest = plan["longest_context"]
+    assert (plan["fits"], plan["best_split"]) == (False, None)
+    assert f"give a --context-length of at most {longest}" in command("gemma-3-27b", options).out
+    assert report("gemma-3-27b", f"{options} --context-length {longest}")["plan"]["best_split"]
+    assert not report("gemma-3-27b", f"{options} --context-length {longest + 2048}")["plan"]["best_split"]
+
+
+def test_a_long_context_takes_its_request_table_out_of_the_pools(report):
+    options = "--gpu H100 --tp 4 --fit --max-running 256"
+    long, short = (report("qwen3-next-80b", f"{options} --context-length {n}")["plan"] for n in (262144, 2048))
+    assert short["free_gb"] - long["free_gb"] == pytest.approx(256 * 4 * 262144 / GB, rel=0.02)
+
+
+def test_a_plan_says_what_its_memory_serves_on_either_side_and_which_its_flags_are_for(command, report):
+    options = "--gpu 40 --mem-fraction-static 0.42 --max-new-tokens 4000 --max-running 40 --fit"
+    traffic = "replay --burst 40x200x20"
+    ours, stock = (report("llama-3-8b", f"{options} {side}", traffic)["plan"] for side in ("", "--no-decode-reserve"))
+    assert (ours["flags_for"], stock["flags_for"]) == ("plugin", "stock")
+    assert ours["best_split"] == ours["with_plugin"] == stock["with_plugin"]
+    assert stock["best_split"] == stock["without_plugin"] == ours["without_plugin"]
+    assert ours["with_plugin"]["peak_running"] > 2 * ours["without_plugin"]["peak_running"]
+    assert "the flags are for SGLang with the fusedpool plugin" in command("llama-3-8b", options, traffic).out
+
+
+def test_without_the_plugin_the_same_memory_has_more_state_slots(report):
+    plan = report("qwen3-next-80b", "--gpu H100 --tp 4 --fit --context-length 2048")["plan"]
+    ours, stock = plan["with_plugin"], plan["without_plugin"]
+    assert stock["sizes"]["state"] > ours["sizes"]["state"]
+    assert stock["total_gb"] == pytest.approx(ours["total_gb"], abs=0.001)
+
+
 @pytest.mark.parametrize(
-    ("note", "option"),
-    [("asks for just its output", "--max-new-tokens 50"), ("the fusedpool plugin", "--no-decode-reserve")],
+    ("name", "gpu", "page"), [("llama-3-8b", "H100", 1), ("qwen3-next-80b", "H200", 1), ("qwen3-next-80b", "GB300", 64)]
 )
-def test_an_assumption_is_named_until_its_option_is_given(command, note, option):
-    assert note in command("gpt-oss-120b", "").out and note not in command("gpt-oss-120b", option).out
+def test_the_page_size_is_the_gpus_default(report, name, gpu, page):
+    assert report(name, f"--gpu {gpu} --tp 2")["page_size"] == page
+
+
+def test_a_tp_that_cuts_fp8_blocks_is_refused_and_never_advised(run, tmp_path):
+    blocks = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    config = save(tmp_path, PUBLISHED["qwen3-next-80b"], quantization_config=blocks)
+    cut, crowded = (run(f"{SMALL} --fit --gpu L4 --tp {tp} --model-config", config) for tp in (8, 1))
+    assert cut.status == 2 and "quantization blocks of 128; these values of --tp work: 1, 2, 4\n" in cut.err
+    assert crowded.status == 2 and "--gpu H100 --tp 2" in crowded.err and "--tp 8" not in crowded.err
+
+
+def test_the_models_own_draft_layer_takes_weights_a_kv_layer_and_scratch_states(report):
+    options = "--gpu H200 --tp 2 --fit --max-running 64"
+    plain, drafting = (report("qwen3-next-80b", f"{options} --draft-tokens {n}")["plan"] for n in (0, 3))
+    assert drafting["unit_bytes"]["full"] * 12 == plain["unit_bytes"]["full"] * 13
+    added_gb = drafting["weights_gb"] - plain["weights_gb"]
+    assert added_gb == pytest.approx((512 * 3 * 2048 * 512 + 2 * 151936 * 2048) / GB, rel=0.03)
+    assert plain["free_gb"] - drafting["free_gb"] > added_gb + 0.2
+    flags = {name: value for name, value in flags_of(drafting["best_split"]).items() if name.startswith("speculative")}
+    assert flags == {
+        "speculative-algorithm": "EAGLE",
+        "speculative-num-steps": "3",
+        "speculative-eagle-topk": "1",
+        "speculative-num-draft-tokens": "4",
+    }
+
+
+def test_a_separate_draft_model_takes_its_own_weights_and_its_path_stays_text(run, tmp_path):
+    draft = save(tmp_path / "my $draft", LLAMA_3_8B, architectures=["LlamaForCausalLMEagle3"], num_hidden_layers=1)
+    words = f"{SMALL} --gpu H100 --fit --json --draft-tokens 2 --model-config {save(tmp_path, LLAMA_3_8B)}"
+    assert "give --draft-weights-gb" in run(f"{words} --draft-config", draft).err
+    plan = json.loads(run(f"{words} --draft-weights-gb 1 --draft-config", draft).out)["plan"]
+    assert plan["weights_gb"] == pytest.approx(14.96 + 1 + 4 * 128256 * 4096 / GB, abs=0.01)
+    assert plan["unit_bytes"] == {"full": 33 * 4096}
+    flags = shlex.split(plan["best_split"]["sglang_flags"])
+    assert "EAGLE3" in flags and flags[flags.index("--speculative-draft-model-path") + 1] == str(draft.parent)
+
+
+def test_with_dp_attention_a_scheduler_gets_its_share_of_the_requests_and_of_the_limits(report):
+    result = report("qwen3-next-80b", "--gpu H200 --tp 4 --attn-dp-size 2 --ep-size 4 --fit")
+    best, alone = result["plan"]["best_split"], report("qwen3-next-80b", "--gpu H200 --tp 2")["plan"]
+    assert (result["requests"], result["plan"]["unit_bytes"]) == (3, alone["unit_bytes"])
+    flags = {name: int(value) for name, value in flags_of(best).items() if value.isdigit()}
+    assert (flags["attn-dp-size"], flags["ep-size"], flags["max-total-tokens"]) == (2, 4, best["sizes"]["full"])
+    assert flags["max-running-requests"] == 2 * best["max_running"]
+    assert flags["max-mamba-cache-size"] == 2 * best["sizes"]["state"]
 
 
 def test_the_least_memory_spends_the_allowed_wait_on_the_dearest_pool(run, report, tmp_path):
@@ -175,9 +266,14 @@ def test_the_manual_describes_every_key_of_the_plan(report):
         (
             "--tp 3",
             {},
-            "--tp 3 does not divide the model's 32 attention heads and 8 KV heads; these do: 1, 2, 4, 8, 16",
+            "32 attention heads and 8 KV heads; these values of --tp work: 1, 2, 4, 8, 16",
         ),
         ("--gpu H1000", {}, "--gpu takes one GPU's memory"),
+        ("--context-length 9000", {}, "over the model's 8,192 tokens"),
+        ("--tp 2 --attn-dp-size 2", {}, "no DP attention for LlamaForCausalLM"),
+        ("--tp 2 --ep-size 2", {}, "this model has none"),
+        ("--draft-config draft.json", {}, "add --draft-tokens"),
+        ("--gpu B200 --page-size 1", {}, "in pages of 64 tokens"),
         ("--model mamba", {}, "describes a dense model"),
         ("--window 64", {}, "leave out --window"),
         ("--mem-fraction-static 0.9", {}, "add --gpu"),
@@ -200,7 +296,7 @@ def test_bad_input_is_one_line_that_names_the_cause(run, tmp_path, options, chan
     [
         ("--gpu H100", "add --model-config"),
         ("--tp 2", "add --model-config"),
-        ("--model-config org/model", "cannot read org/model"),
+        ("--model-config org/model.json", "cannot read org/model.json"),
     ],
 )
 def test_a_plan_without_a_config_is_refused(run, options, cause):

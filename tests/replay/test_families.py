@@ -150,7 +150,7 @@ def test_options_on_which_sglang_would_not_start_a_family_are_refused(tmp_path, 
 @pytest.mark.parametrize("name", REAL)
 def test_a_published_config_is_planned_and_has_about_its_known_parameters(capsys, name):
     config = real_config(name)
-    assert main([*PLAN.split(), str(config), "--gpu", "B300"]) == 0
+    assert main([*PLAN.split(), str(config), "--gpu", "B300", "--context-length", "65536"]) == 0
     assert json.loads(capsys.readouterr().out)["plan"]["best_split"]["sglang_flags"]
     model = read_model(config)
     counted = sum(weight.params for weights in (model.other_weights, *model.layer_weights) for weight in weights)

@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from fusedpool.replay.config import Config
+from fusedpool.replay.config import Config, least_sizes
 from fusedpool.replay.fit import fit_sizes
 from fusedpool.replay.flags import sglang_flags
 from fusedpool.replay.report import run_replay
@@ -58,20 +58,21 @@ def test_sglang_gets_the_same_window_pool_within_its_own_limits(ours, page, thei
 
 @pytest.mark.parametrize("page", [1, 16])
 @pytest.mark.parametrize(
-    ("shape", "cap", "context"), [("1x100x10", None, 110), ("1x96x1", None, 102), ("2x9x9", 380, 389)]
+    ("shape", "cap", "asked", "context"),
+    [("1x100x10", None, None, 110), ("1x96x1", None, None, 102), ("2x9x9", 380, None, 389), ("2x9x9", None, 500, 500)],
 )
-def test_no_request_that_the_context_length_allows_is_cut_short_by_the_pool(shape, cap, context, page):
-    trace, config = burst(shape), Config(page_size=page, max_new_tokens=cap)
+def test_no_request_of_the_context_or_the_log_is_cut_short_by_the_pool(shape, cap, asked, context, page):
+    trace, config = burst(shape), Config(page_size=page, max_new_tokens=cap, context_tokens=asked)
     report, _ = run_replay(trace, config, sizes=fit_sizes(trace, config, 99).sizes)
     flags = parse(sglang_flags(trace, config, report))
-    assert int(flags["--context-length"]) == context
+    assert flags.get("--context-length") == (asked and str(asked))
     for prompt in range(1, context):
         assert pools_of(flags)[0] - -(-prompt // page) * page - page - 1 >= context - prompt
 
 
-def test_the_context_length_covers_what_the_log_says_was_asked_for():
+def test_the_pools_hold_what_the_log_says_was_asked_for():
     trace = replace(burst("2x10x5"), caps=np.array([0, 700]))
-    assert "--context-length 710 " in sglang_flags(trace, Config(), replay(trace))
+    assert least_sizes(trace, Config(page_size=1)) == {"full": 712}
 
 
 def test_sglang_gets_a_row_and_state_slots_for_each_idle_session():

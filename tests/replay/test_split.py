@@ -33,7 +33,7 @@ def lulls_and_a_rush():
 
 
 def config_of(server):
-    return Config(**server.settings())
+    return Config(**server.settings() | {"page_size": 16, "context_tokens": None})
 
 
 def split(trace, server, **start):

@@ -81,7 +81,7 @@ def save_published(folder, name):
 )
 def test_what_is_not_given_takes_sglangs_default_for_the_gpu(tmp_path, name, gpu, tp):
     server = server_of(save_published(tmp_path, name), gpu=find_gpu(gpu), tp=tp)
-    with sglang(tmp_path / "sglang", server.gpu, [f"--tp-size {tp} --page-size 16"]) as sizer:
+    with sglang(tmp_path / "sglang", server.gpu, [f"--tp-size {tp}"]) as sizer:
         theirs = resolved_view(sizer.server_args)
         assert (server.chunk_tokens, server.page_size) == (theirs.chunked_prefill_size, theirs.page_size)
         slack = 0.01 if gpu == "B200" else 0  # There DeepSeek has no prefill graphs, for which the plan keeps room.

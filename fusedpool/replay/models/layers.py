@@ -19,6 +19,7 @@ class Weight:
     used: float = 1.0  # the chance that a token uses any one parameter
     quantized: bool = True  # whether a quantized checkpoint packs it, unless its config says not to
     width: int = 0  # the side of the matrix that the GPUs divide, where that may cut a quantization block
+    experts: int = 0  # how many routed experts it stands for
     bits: float | None = None  # for a parameter, where the config sets it apart from the rest of the checkpoint
 
 
@@ -198,9 +199,11 @@ class Convolutions:
         return []
 
 
-def expert_weights(module: str, hidden: int, each: int, count: int, per_token: int) -> list[Weight]:
+def expert_weights(module: str, hidden: int, width: int, each: int, count: int, per_token: int) -> list[Weight]:
     """The router, and `count` experts of `each` parameters."""
     return [
         Weight(f"{module}.gate", hidden * count, 1, quantized=False),
-        Weight(f"{module}.experts.0.down_proj", each * count, used=min(per_token / count, 1)),
+        Weight(
+            f"{module}.experts.0.down_proj", each * count, used=min(per_token / count, 1), width=width, experts=count
+        ),
     ]

@@ -5,6 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from fusedpool.replay.models.checkpoint import config_file
 from fusedpool.replay.models.families import ARCHITECTURES, BY_HAND, OTHER_LAYOUTS, Family, architecture_of
 from fusedpool.replay.models.fields import MAX_COUNT, Fields, read_fields
 from fusedpool.replay.models.layers import (
@@ -19,7 +20,7 @@ from fusedpool.replay.models.layers import (
 )
 from fusedpool.replay.models.mixers import EXPERTS, FULL, MLP, STATE, WINDOW, layer_kinds, read_mixers
 from fusedpool.replay.models.sparse import SharedWindowAttention
-from fusedpool.replay.trace import MAX_TOKENS, ReplayError
+from fusedpool.replay.trace import MAX_TOKENS
 
 _MXFP4_BITS = 4.25
 _EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts")
@@ -60,6 +61,10 @@ class Model:
         return next((mixer for mixer in self.mixers if isinstance(mixer, StateSpace)), None)
 
     @property
+    def has_experts(self) -> bool:
+        return any(weight.experts for layer in self.layer_weights for weight in layer)
+
+    @property
     def fits_one_pool(self) -> bool:
         """Whether its window layers can do without a pool of their own: they must be like its full layers."""
         shapes = {
@@ -87,7 +92,7 @@ class Model:
 
 
 def read_model(path: Path) -> Model:
-    whole = read_fields(_config_file(path))
+    whole = read_fields(config_file(path))
     architecture = architecture_of(whole)
     family = ARCHITECTURES[architecture][1]
     config = whole.section("text_config").over(whole.over(family.defaults).values)
@@ -151,19 +156,6 @@ def _uncounted(config: Fields, family: Family, architecture: str) -> str | None:
     return next((f"a model with {name}" for name in family.uncounted if config.values.get(name)), None)
 
 
-def _config_file(path: Path) -> Path:
-    try:
-        if not path.is_dir():
-            return path
-        # A model's folder in the Hugging Face cache holds a folder for each revision.
-        found = list(path.glob("config.json")) or list(path.glob("snapshots/*/config.json"))
-    except OSError as error:
-        raise ReplayError(f"cannot read {path}: {error.strerror}") from None
-    if len(found) != 1:
-        raise ReplayError(f"{path} holds " + ("several snapshots; name one" if found else "no config.json"))
-    return found[0]
-
-
 def _feed_forwards(config: Fields, family: Family, count: int) -> list[str]:
     """For each layer, the letters of its MLP and its experts."""
     if family.layout == "gemma4":
@@ -199,7 +191,7 @@ def _experts(config: Fields, family: Family) -> list[Weight]:
     count, per_token = config.count(*_EXPERT_COUNTS), config.count("num_experts_per_tok", "experts_per_token")
     singular = "shared_expert_intermediate_size" in config or family.layout == "llama4"
     shared = "shared_expert" if singular else "shared_experts"
-    router, routed = expert_weights(module, hidden, matrices * (latent or hidden) * width, count, per_token)
+    router, routed = expert_weights(module, hidden, width, matrices * (latent or hidden) * width, count, per_token)
     return [
         router,
         replace(routed, bits=_MXFP4_BITS) if _experts_in_mxfp4(config) else routed,

@@ -1,18 +1,21 @@
 """What a plan tells its reader: what it assumed, and what would fit where the GPUs asked for do not."""
 
 import math
+from bisect import bisect_left
 from collections.abc import Mapping
 from dataclasses import replace
 
-from fusedpool.replay.config import Config, context_length
-from fusedpool.replay.plan.gpus import GB, find_gpu
+from fusedpool.admission.counts import whole_pages
+from fusedpool.replay.config import Config, context_length, context_needs, least_sizes
+from fusedpool.replay.plan.gpus import GB, Gpu, find_gpu
+from fusedpool.replay.plan.running import RunningServer
 from fusedpool.replay.plan.server import DECODE_BATCH, DRIVER_BYTES, EFFICIENCY, Server
 from fusedpool.replay.trace import Trace
 
 TP_SIZES = (1, 2, 4, 8, 16)
-_LARGER_GPUS = ("H100", "H200", "B200", "MI300X")
+_LARGER_GPUS = ("H100", "H200", "B200", "MI300X", "B300")
 _MOST_FRACTION = 0.92  # Above this, too little is left for activations to suggest it.
-_NODE_GPUS = 8
+_CONTEXT_STEP = 1024
 
 
 def fewest_gpus(server: Server, capacities: Mapping[str, int]) -> Server | None:
@@ -30,6 +33,7 @@ def what_would_fit(asked: Server, capacities: Mapping[str, int]) -> list[str]:
         larger = fewest_gpus(replace(asked, gpu=gpu), capacities) if gpu.mib > asked.gpu.mib else None
         if larger and larger.tp < fewest:
             ways.append(f"--gpu {gpu.name} --tp {larger.tp}")
+            fewest = larger.tp
     if replace(asked, kv_cache_dtype="fp8_e4m3").holds(capacities):
         ways.append("--kv-cache-dtype fp8_e4m3")
     if replace(asked, mamba_ssm_dtype="bfloat16").holds(capacities):
@@ -40,20 +44,36 @@ def what_would_fit(asked: Server, capacities: Mapping[str, int]) -> list[str]:
     return ways
 
 
+def longest_context(server: Server, trace: Trace, config: Config, needs: Mapping[str, int] | None = None) -> int | None:
+    """The longest context that suits the trace and that the server holds a request of, in pools of at least `needs`."""
+
+    def too_long(context_tokens: int) -> bool:
+        floors = least_sizes(trace, replace(config, context_tokens=context_tokens))
+        pools = {name: max(size, needs[name] if needs else 0) for name, size in floors.items()}
+        return not replace(server, context_length=context_tokens).holds(pools)
+
+    shortest = whole_pages(int(context_needs(trace, config).max()), _CONTEXT_STEP)
+    contexts = range(shortest, server.context_tokens, _CONTEXT_STEP)
+    num_held = bisect_left(contexts, True, key=too_long)
+    return contexts[num_held - 1] if num_held else None
+
+
 def assumptions(server: Server, trace: Trace, config: Config) -> list[str]:
     """With the options that replace them."""
-    clock = f"a step takes {config.step_ms:g} ms + {config.token_us:g} us a token"
-    if server.clock() == (config.step_ms, config.token_us):
-        clock += f": {DECODE_BATCH} decodes at {EFFICIENCY:.0%} of the data sheet's bandwidth and FLOPS, not measured"
-    elif (config.step_ms, config.token_us) == (Config.step_ms, Config.token_us):
-        clock += ", which describes no particular server"
-    notes = [f"{clock} (--step-ms, --token-us)", f"the weights are {server.weights.source} (--weights-gb)"]
+    notes = [_clock(config, server.clock()), f"the weights are {server.weights.source} (--weights-gb)"]
+    if server.gpu and not server.gpu.runs_mxfp4 and server.padding_bytes:
+        notes.append(f"SGLang unpacks the MXFP4 experts on this GPU, which adds {server.padding_bytes / GB:,.1f} GB")
+    elif server.padding_bytes:
+        notes.append(f"MXFP4 kernels pad the experts by {server.padding_bytes / GB:,.1f} GB on each GPU")
+    if server.drafts:
+        size = f", and take {server.draft_bytes / GB:,.1f} GB of each GPU" if server.draft_bytes else ""
+        notes.append(f"drafts come from {server.drafts.source}{size} (--draft-config)")
     notes.append(f"keys and values take {server.kv_bits} bits (--kv-cache-dtype)")
     if server.model.state:
         notes.append(f"states take {server.state_bits} bits (--mamba-ssm-dtype)")
     if server.gpu:
         share = f"the weights and pools get {server.fraction:g} of the rest"
-        amd = ", which SGLang cuts by 15% on AMD GPUs" if server.on_aiter else ""
+        amd = ", which SGLang cuts by 15% for AITER" if server.aiter_cuts_fraction else ""
         notes.append(f"the driver takes {DRIVER_BYTES / GB:g} GB, and {share}{amd} (--mem-fraction-static)")
     if server.loses_window_pool:
         does = "may drop" if not server.gpu or server.gpu.platform == "unknown" else "drops"
@@ -61,18 +81,38 @@ def assumptions(server: Server, trace: Trace, config: Config) -> list[str]:
             f"attention runs on triton, since SGLang's default back end {does} this model's window pool "
             "(--model dense plans for one pool)"
         )
-    longest = context_length(trace, config)
-    notes.append(f"no request needs over {longest:,} tokens; for longer ones, raise SGLang's --context-length")
+    per_node = server.gpu.per_node if server.gpu else Gpu.per_node
+    if server.tp > per_node:
+        notes.append(f"you add SGLang's --nnodes, --node-rank and --dist-init-addr, for more than {per_node} GPUs")
+    return notes + _traffic(trace, config, server.attn_dp)
+
+
+def running_assumptions(server: RunningServer, trace: Trace, config: Config) -> list[str]:
+    notes = [_clock(config, None), "you keep the server's other flags"]
+    if not server.is_priced and len(server.replayed_sizes) > 1:
+        notes.append("the split stays as it is, since the file does not show what a token takes (--model-config)")
+    if config.stateful and server.arguments.get("mamba_radix_cache_strategy", "") == "no_buffer":
+        notes.append("a request has the state slots of extra_buffer_lazy, since the replay has no no_buffer")
+    return notes + _traffic(trace, config, server.schedulers)
+
+
+def _clock(config: Config, from_data_sheet: tuple[float, float] | None) -> str:
+    clock = f"a step takes {config.step_ms:g} ms + {config.token_us:g} us a token"
+    if from_data_sheet == (config.step_ms, config.token_us):
+        clock += f": {DECODE_BATCH} decodes at {EFFICIENCY:.0%} of the data sheet's bandwidth and FLOPS, not measured"
+    elif (config.step_ms, config.token_us) == (Config.step_ms, Config.token_us):
+        clock += ", which describes no particular server"
+    return f"{clock} (--step-ms, --token-us)"
+
+
+def _traffic(trace: Trace, config: Config, schedulers: int) -> list[str]:
+    notes = [f"the pools must hold one request of {context_length(trace, config):,} tokens (--context-length)"]
+    if schedulers > 1:
+        notes.append(f"each of {schedulers} schedulers gets the requests in turn; the figures are the first one's")
     if not config.caps(trace).all():
         notes.append(
             "a request with no max_new_tokens in the log asks for just its output, the best case (--max-new-tokens)"
         )
     if not config.caches(trace):
-        notes.append("no prefix is reused" + (" (--prefix-cache)" if trace.prefixes else ": the log has no hash_ids"))
-    if config.decode_reserve:
-        notes.append("SGLang runs with the fusedpool plugin and its admission (--no-decode-reserve)")
-    if config.draft_tokens:
-        notes.append("drafts take no memory but their tokens: no draft model, and no copies of states")
-    if server.tp > _NODE_GPUS:
-        notes.append(f"you add SGLang's --nnodes, --node-rank and --dist-init-addr, for more than {_NODE_GPUS} GPUs")
+        notes.append("no prefix is reused" + (" (--prefix-cache)" if trace.prefixes else ": the log shows none"))
     return notes

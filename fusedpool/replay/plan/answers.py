@@ -1,20 +1,21 @@
-"""The least memory that carries a trace and the best split of the memory that there is, each with its flags."""
+"""A plan: the least memory that carries a trace and the best split of the memory that there is, each with its flags."""
 
-import math
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from fusedpool.replay.config import DEFAULT_MAX_RUNNING, MAX_TABLE_ENTRIES, Config, Sizes
+from fusedpool.replay.config import DEFAULT_MAX_RUNNING, MAX_TABLE_ENTRIES, Config, Sizes, choose_sizes, least_sizes
 from fusedpool.replay.fit import Fit
 from fusedpool.replay.flags import sglang_flags
-from fusedpool.replay.plan.advice import assumptions, what_would_fit
+from fusedpool.replay.plan.advice import assumptions, longest_context, running_assumptions, what_would_fit
 from fusedpool.replay.plan.gpus import GB
-from fusedpool.replay.plan.server import GRAPH_MIB, Server
-from fusedpool.replay.plan.split import best_split
-from fusedpool.replay.report import Report
+from fusedpool.replay.plan.running import RunningServer
+from fusedpool.replay.plan.server import Server
+from fusedpool.replay.plan.split import best_split, cost
+from fusedpool.replay.report import Report, run_replay
 from fusedpool.replay.trace import Trace
 
-_GRAPH_SHARE = 0.1  # the most of the free memory that goes to room for more running requests
+_SPARE_ROWS_SHARE = 0.1  # the most of the free memory that goes to room for more running requests
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,10 +23,14 @@ class Pools:
     """One set of sizes, and how its replay went."""
 
     sizes: dict[str, int]  # tokens, or state slots
-    pool_gb: dict[str, float]
-    total_gb: float
+    pool_gb: dict[str, float]  # empty if a running server's file does not show what a token takes
+    total_gb: float | None
     max_running: int
+    peak_running: int
+    mean_running: float
+    rejected: int
     retractions: int
+    work: float
     wait_seconds: dict[str, float]
     sglang_flags: str | None
 
@@ -35,75 +40,192 @@ class Plan:
     """The JSON's `plan`, field for field. Sizes are of one GPU."""
 
     architecture: str
-    gpu: str | None
+    gpu: str | None = None
     tp: int
+    context_tokens: int
     unit_bytes: dict[str, int]
-    weights_gb: float
-    free_gb: float | None
+    weights_gb: float | None = None
+    free_gb: float | None = None
+    running: Pools | None = None  # those that a running server has
     pools: Pools  # those of the report: with --fit, the least
     best_split: Pools | None
+    flags_for: str  # "plugin" or "stock"
+    with_plugin: Pools
+    without_plugin: Pools
     fits: bool | None  # whether the GPUs that were asked for hold the weights and `pools`
+    longest_context: int | None = None  # that they hold, if that is less than `context_tokens`
     would_fit: list[str]
     assumptions: list[str]
 
 
-def make_plan(
-    trace: Trace,
-    config: Config,
-    asked: Server,
-    server: Server,
-    report: Report,
-    fit: Fit | None,
-    on_progress: Callable[[int], None] | None = None,
-) -> tuple[Plan, Report]:
-    """For `server`, which is `asked` unless that cannot hold the weights. `report` is of `fit`, if there is one.
+class PoolsFailed(Exception):
+    """One of a plan's replays found a leak or a fault."""
 
-    Also returns the report to show: that one, unless the pools failed in a later replay.
-    """
-    best = None
-    if fit and server.gpu:
-        rows = config.max_running or _rows(server, fit.sizes)
-        server = replace(server, max_running_requests=rows)
-        best = best_split(trace, config, server, replace(fit.sizes, max_running=rows), on_progress)
+    def __init__(self, report: Report) -> None:
+        self.report = report
 
-    def pools(replayed: Report) -> Pools:
-        sizes = replayed.pool_tokens | ({"state": replayed.state_slots} if replayed.state_slots else {})
-        priced = server.pool_bytes(sizes)
-        flags = [*server.flags(sizes), sglang_flags(trace, config, replayed)]
+
+@dataclass(frozen=True)
+class Planner:
+    """`report` is the replay that was asked for: with a `fit`, that of the least pools."""
+
+    trace: Trace
+    config: Config
+    report: Report
+    fit: Fit | None
+    on_progress: Callable[[int], None] | None = None
+
+    def plan(self, server: Server | RunningServer, asked_tp: int) -> Plan:
+        """A `Server` has `asked_tp` GPUs, unless so few cannot hold the weights."""
+        return self._for_config(server, asked_tp) if isinstance(server, Server) else self._for_running_server(server)
+
+    def _for_config(self, server: Server, asked_tp: int) -> Plan:
+        least, needs, best = _capacities(self.report), self._needs(), None
+        server = replace(server, max_running_requests=self.config.max_running or self.report.max_running)
+        if self.fit and server.gpu:
+            rows = self.config.max_running or self._rows(server, needs)
+            server, needs = replace(server, max_running_requests=rows), replace(needs, max_running=rows)
+            best = best_split(self.trace, self.config, server, needs, self.on_progress)
+        if best:
+            other = best_split(self.trace, self._other_side, server, self._for_other_side(needs), self.on_progress)
+        else:
+            other = self._replay(self._other_side, replace(needs, capacities=least))
+        asked = replace(server, tp=asked_tp)
+        fits = asked.holds(least) if asked.gpu else None
+        would_fit = what_would_fit(asked, least) if fits is False else []
+        floors = least_sizes(self.trace, self.config)
+        longest = longest_context(server, self.trace, self.config) if server.gpu and not server.holds(floors) else None
+        if self.fit and asked_tp == server.tp and longest:
+            shorter = longest_context(server, self.trace, self.config, needs.capacities)
+            if shorter:
+                would_fit.append(f"--context-length {shorter}")
+        assert other
+        with_plugin, without_plugin = self._sides(server, best or self.report, other)
+        return Plan(
+            architecture=server.model.architecture,
+            gpu=server.gpu.name if server.gpu else None,
+            tp=server.tp,
+            context_tokens=server.context_tokens,
+            unit_bytes=server.unit_bytes,
+            weights_gb=_gb(server.weights_bytes),
+            free_gb=_gb(server.free_bytes) if server.gpu else None,
+            pools=self._pools(server, self.report),
+            best_split=self._pools(server, best) if best else None,
+            flags_for=self._flags_for,
+            with_plugin=with_plugin,
+            without_plugin=without_plugin,
+            fits=fits,
+            longest_context=longest,
+            would_fit=would_fit,
+            assumptions=assumptions(server, self.trace, self.config),
+        )
+
+    def _for_running_server(self, server: RunningServer) -> Plan:
+        """The server keeps its pools, unless they run short and another split of their memory does better."""
+        sizes = server.replay_sizes(self.trace, self.config)
+        best = now = self._replay(self.config, sizes) if self.fit else self.report
+        if self.fit and now.ran_short and server.is_priced and len(sizes.capacities) > 1:
+            needs = replace(self._needs(), max_running=sizes.max_running)
+            best = min(now, best_split(self.trace, self.config, server, needs, self.on_progress) or now, key=cost)
+        least, fits = _capacities(self.report), None
+        if self.fit:
+            fits = all(least[name] <= size for name, size in sizes.capacities.items())
+            fits = fits or (server.is_priced and server.holds(least))
+        with_plugin, without_plugin = self._sides(server, now, self._replay(self._other_side, sizes))
+        return Plan(
+            architecture=server.arguments.get("model_path", "a model"),
+            tp=server.arguments.count("tp_size", default=1),
+            context_tokens=self.config.context_tokens or server.context_tokens,
+            unit_bytes=server.unit_bytes,
+            running=replace(self._pools(server, now), sizes=server.sizes),
+            pools=self._pools(server, self.report),
+            best_split=self._pools(server, best) if self.fit else None,
+            flags_for=self._flags_for,
+            with_plugin=with_plugin,
+            without_plugin=without_plugin,
+            fits=fits,
+            would_fit=[],
+            assumptions=running_assumptions(server, self.trace, self.config),
+        )
+
+    @property
+    def _flags_for(self) -> str:
+        return "plugin" if self.config.decode_reserve else "stock"
+
+    @property
+    def _other_side(self) -> Config:
+        """Without the plugin if the plan is with it, and the other way round."""
+        return replace(self.config, decode_reserve=not self.config.decode_reserve)
+
+    def _for_other_side(self, needs: Sizes) -> Sizes:
+        """A request has more state slots without the plugin, so that side gets a split of its own."""
+        if "state" not in needs.capacities:
+            return needs
+        slots = needs.capacities["state"] * self._other_side.slots_per_row // self.config.slots_per_row
+        return replace(needs, capacities=needs.capacities | {"state": max(slots, 1)})
+
+    def _sides(self, server: Server | RunningServer, own: Report, other: Report) -> tuple[Pools, Pools]:
+        """With the plugin, and without."""
+        ours, theirs = (own, other) if self.config.decode_reserve else (other, own)
+        return self._pools(server, ours), self._pools(server, theirs)
+
+    def _replay(self, config: Config, sizes: Sizes) -> Report:
+        return run_replay(self.trace, replace(config, verify=False), sizes=sizes, on_progress=self.on_progress)[0]
+
+    def _needs(self) -> Sizes:
+        """The report's sizes. A pool that has its size only to hold the whole context is cut to what was used of it."""
+        sizes = self.fit.sizes if self.fit else choose_sizes(self.trace, self.config)
+        name, size = next(iter(sizes.capacities.items()))
+        if size > least_sizes(self.trace, self.config)[name]:
+            return sizes
+        used = max(round(size * self.report.peak_usage[name]), 1)
+        return replace(sizes, capacities=sizes.capacities | {name: used})
+
+    def _rows(self, server: Server, needs: Sizes) -> int:
+        """The limit on running requests. It grows with the pools, and on to SGLang's default while that is cheap."""
+        rows_bytes = needs.max_running * server.request_bytes
+        growth = (server.free_bytes + rows_bytes) / (sum(server.pool_bytes(needs.capacities).values()) + rows_bytes)
+        grown = max(int(needs.max_running * growth), 1)
+        fewest = replace(server, max_running_requests=min(needs.max_running, grown))
+        kept = _capacities(self.report)
+        if not server.holds(kept):
+            kept = least_sizes(self.trace, self.config)
+
+        def too_many(rows: int) -> bool:
+            more = replace(server, max_running_requests=rows)
+            grown_bytes = max(min(rows, grown) - needs.max_running, 0) * server.request_bytes
+            return not more.holds(kept) or more.free_bytes + grown_bytes < (1 - _SPARE_ROWS_SHARE) * fewest.free_bytes
+
+        usual = replace(server, max_running_requests=None).graph_batch
+        most = min(max(grown, usual, needs.max_running), DEFAULT_MAX_RUNNING, MAX_TABLE_ENTRIES // needs.max_len)
+        return max(bisect_left(range(1, most + 1), True, key=too_many), 1)
+
+    def _pools(self, server: Server | RunningServer, report: Report) -> Pools:
+        if report.failed:
+            raise PoolsFailed(report)
+        sizes, config = _capacities(report), replace(self.config, decode_reserve=report.decode_reserve)
+        priced = server.pool_bytes(sizes) if server.is_priced else {}
+        if isinstance(server, Server):
+            flags = " ".join([*server.flags(sizes), sglang_flags(self.trace, config, report, attn_dp=server.attn_dp)])
+        else:
+            flags = sglang_flags(self.trace, config, report, attn_dp=server.attn_dp, with_drafts=False)
         return Pools(
             sizes=sizes,
             pool_gb={name: _gb(size) for name, size in priced.items()},
-            total_gb=_gb(sum(priced.values())),
-            max_running=replayed.max_running,
-            retractions=replayed.retractions,
-            wait_seconds=replayed.wait_seconds,
-            sglang_flags=" ".join(flags) if fit else None,
+            total_gb=_gb(sum(priced.values())) if priced else None,
+            max_running=report.max_running,
+            peak_running=report.peak_running,
+            mean_running=report.mean_running,
+            rejected=report.rejected,
+            retractions=report.retractions,
+            work=report.work,
+            wait_seconds=report.wait_seconds,
+            sglang_flags=flags if self.fit else None,
         )
 
-    least, asked = pools(report), replace(server, tp=asked.tp)
-    fits = asked.holds(least.sizes) if asked.gpu else None
-    plan = Plan(
-        architecture=server.model.architecture,
-        gpu=server.gpu.name if server.gpu else None,
-        tp=server.tp,
-        unit_bytes=server.unit_bytes,
-        weights_gb=_gb(server.weights.bytes_per_gpu(server.tp)),
-        free_gb=_gb(server.free_bytes) if server.gpu else None,
-        pools=least,
-        best_split=pools(best) if best else None,
-        fits=fits,
-        would_fit=what_would_fit(asked, least.sizes) if fits is False else [],
-        assumptions=assumptions(server, trace, config),
-    )
-    return plan, best if best and best.failed else report
 
-
-def _rows(server: Server, least: Sizes) -> int:
-    """Running requests grow with the pools. Each takes memory for a CUDA graph, so they have a limit."""
-    growth = server.free_bytes / sum(server.pool_bytes(least.capacities).values())
-    affordable = least.max_running + int(server.free_bytes * _GRAPH_SHARE) // ((GRAPH_MIB << 20) + server.request_bytes)
-    rows = max(min(math.ceil(least.max_running * growth), affordable), server.graph_batch)
-    return min(rows, DEFAULT_MAX_RUNNING, MAX_TABLE_ENTRIES // least.max_len)
+def _capacities(report: Report) -> dict[str, int]:
+    return report.pool_tokens | ({"state": report.state_slots} if report.state_slots else {})
 
 
 def _gb(size: int) -> float:

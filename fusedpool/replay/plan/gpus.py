@@ -20,16 +20,18 @@ class Gpu:
     platform: Platform = "unknown"
     terabytes_per_second: float | None = None
     teraflops: float | None = None  # dense, in 16 bits
+    runs_mxfp4: bool = True  # whether SGLang has kernels for such weights on it
+    per_node: int = 8
 
 
 GPUS = [
-    Gpu("L4", 23_034, "other", 0.3, 121),
-    Gpu("A10", 23_028, "other", 0.6, 125),
-    Gpu("RTX-4090", 24_564, "other", 1.0, 165),
+    Gpu("L4", 23_034, "other", 0.3, 121, runs_mxfp4=False),
+    Gpu("A10", 23_028, "other", 0.6, 125, runs_mxfp4=False),
+    Gpu("RTX-4090", 24_564, "other", 1.0, 165, runs_mxfp4=False),
     Gpu("RTX-5090", 32_607, "other", 1.8, 209),
-    Gpu("A100-40GB", 40_960, "other", 1.55, 312),
-    Gpu("L40S", 46_068, "other", 0.86, 362),
-    Gpu("A100-80GB", 81_920, "other", 2.0, 312),
+    Gpu("A100-40GB", 40_960, "other", 1.55, 312, runs_mxfp4=False),
+    Gpu("L40S", 46_068, "other", 0.86, 362, runs_mxfp4=False),
+    Gpu("A100-80GB", 81_920, "other", 2.0, 312, runs_mxfp4=False),
     Gpu("H100-PCIe", 81_559, "hopper", 2.0, 756),
     Gpu("H100", 81_559, "hopper", 3.35, 989),
     Gpu("H100-NVL", 95_830, "hopper", 3.9, 835),
@@ -38,8 +40,10 @@ GPUS = [
     Gpu("H200", 143_771, "hopper", 4.8, 989),
     Gpu("B200", 183_359, "blackwell", 7.7, 2250),
     Gpu("B300", 275_040, "blackwell", 7.7, 2250),
-    Gpu("MI300X", 196_592, "amd", 5.3, 1307),
-    Gpu("MI325X", 262_128, "amd", 6.0, 1307),
+    Gpu("GB200", 189_471, "blackwell", 8.0, 2500, per_node=4),
+    Gpu("GB300", 284_208, "blackwell", 8.0, 2500, per_node=4),
+    Gpu("MI300X", 196_592, "amd", 5.3, 1307, runs_mxfp4=False),
+    Gpu("MI325X", 262_128, "amd", 6.0, 1307, runs_mxfp4=False),
     Gpu("MI355X", 294_896, "amd", 8.0, 2500),
 ]
 

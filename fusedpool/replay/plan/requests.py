@@ -27,6 +27,11 @@ def within_context(trace: Trace, config: Config, limit: int) -> Trace:
     return only(trace, kept)
 
 
+def first_share(trace: Trace, schedulers: int) -> Trace:
+    """The requests of the first of several schedulers, to which SGLang deals them in turn."""
+    return only(trace, np.arange(len(trace)) % schedulers == 0)
+
+
 def rushes(trace: Trace, timeline: Timeline) -> NDArray[np.bool_]:
     """Marks the requests of each stretch between idle moments with a retraction or nearly the longest queue."""
     idle = (timeline["running"] == 0) & (timeline["waiting"] == 0)

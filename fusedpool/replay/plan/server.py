@@ -6,106 +6,116 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from fusedpool.replay.config import Config
 from fusedpool.replay.models.families import Choices
 from fusedpool.replay.models.layers import Storage
 from fusedpool.replay.models.model import Model
-from fusedpool.replay.models.weights import Weights, quantization_of
+from fusedpool.replay.models.quantization import has_fp8_cache
+from fusedpool.replay.models.weights import Weights
+from fusedpool.replay.plan.choices import (
+    Batches,
+    attention_choices,
+    default_batches,
+    default_fraction,
+    in_mxfp4,
+    mxfp4_padding_bytes,
+    sees_images,
+)
+from fusedpool.replay.plan.drafts import Drafts
 from fusedpool.replay.plan.gpus import GB, Gpu
 
 DRIVER_BYTES = 3 * GB // 2  # taken by the CUDA context and NCCL before SGLang measures the free memory
 EFFICIENCY = 0.5  # the share of a data sheet's bandwidth and FLOPS that the clock counts on
 DECODE_BATCH = 16  # the requests whose experts the clock's step reads
-GRAPH_MIB = 2  # that SGLang keeps for CUDA graphs, for each request of the largest batch
 
 _MIB = 1 << 20
 _IMAGE_CACHE_BYTES = 100 * _MIB
 _SPARE_REQUESTS = 3  # for which SGLang keeps `request_bytes`, beside those that may run
-_AITER_SHARE = 0.85  # SGLang multiplies the fraction by this on AMD's back end, for contexts over 8,192 tokens.
+_ROW_PADDING = 1024  # at most this many entries of a row of `req_to_token` lie beyond the context
+_AITER_SHARE = 0.85  # SGLang multiplies the fraction by this on AITER, AMD's attention back end,
+_AITER_CONTEXT = 8192  # if the context is longer than this.
+
+
+def pool_bytes(unit_bytes: Mapping[str, int], capacities: Mapping[str, int]) -> dict[str, int]:
+    """A unified pool is counted in full tokens."""
+    return {name: size * unit_bytes["full" if name == "unified" else name] for name, size in capacities.items()}
 
 
 @dataclass(frozen=True, kw_only=True)
 class Server:
-    """Fields left at None take SGLang's defaults."""
+    """Fields left at None take SGLang's defaults. With DP attention, batch sizes are those of one group of GPUs."""
 
     model: Model
     weights: Weights
     tp: int = 1
+    attn_dp: int = 1  # groups of GPUs, each with a scheduler, an attention and pools of its own
+    ep: int = 1  # groups of GPUs, each with some of the experts
     gpu: Gpu | None = None
+    drafts: Drafts | None = None
     window_pool: bool = True  # False keeps every token of the window layers, in the full pool.
+    unified: bool = False
+    context_length: int | None = None
     kv_cache_dtype: str | None = None
     mamba_ssm_dtype: str | None = None
     mem_fraction_static: float | None = None
     chunked_prefill_size: int | None = None
     max_running_requests: int | None = None
 
+    is_priced = True  # What a token takes is always known, as it is not of a running server.
+
+    def __str__(self) -> str:
+        return f"{self.tp} x {self.gpu.name if self.gpu else 'GPU'}"
+
     @property
     def kind(self) -> str:
         return self.model.kind if self.window_pool or self.model.state_layers else "dense"
 
     @property
-    def choices(self) -> Choices:
-        """What SGLang chooses for the model's family on this kind of GPU."""
-        return self.model.family.choices.get(self._platform, Choices())
+    def attn_tp(self) -> int:
+        """The GPUs that share one attention's heads."""
+        return self.tp // self.attn_dp
 
     @property
-    def stated_kv_dtype(self) -> str | None:
-        """The flags state a family's own default too, since it varies with the GPU and the environment."""
-        return self.kv_cache_dtype or self.choices.kv_dtype
+    def schedulers(self) -> int:
+        return self.attn_dp
+
+    @property
+    def context_tokens(self) -> int:
+        return self.context_length or self.model.context_tokens
 
     @cached_property
-    def kv_bits(self) -> int:
-        if self.stated_kv_dtype:
-            return 8 if self.stated_kv_dtype.startswith("fp8") else 16
-        quantization = quantization_of(self.model)
-        scheme = quantization.values.get("kv_cache_scheme") if "quant_algo" in quantization else None
-        listed = isinstance(scheme, dict) and (scheme.get("type"), scheme.get("num_bits")) == ("float", 8)
-        return 8 if listed or quantization.get("kv_cache_quant_algo", "").upper() == "FP8" else 16
+    def refusal(self) -> str | None:
+        """Why SGLang would not start on these GPUs, whatever their memory."""
+        for option, groups in (("--attn-dp-size", self.attn_dp), ("--ep-size", self.ep)):
+            if self.tp % groups:
+                return f"--tp {self.tp} is not a multiple of {option} {groups}"
+        if not self.model.splits(self.attn_tp):
+            groups_of = f", in groups of {self.attn_tp}," if self.attn_dp > 1 else ""
+            return f"--tp {self.tp}{groups_of} does not divide the model's {self.model.heads}"
+        if cut := self.weights.uneven_cut(self.tp, self.attn_dp, self.ep):
+            return f"SGLang refuses --tp {self.tp}: {cut}"
+        if self.gpu and self.gpu.platform == "amd" and not self.gpu.runs_mxfp4 and in_mxfp4(self.model):
+            return f"SGLang does not load MXFP4 weights on an {self.gpu.name}"
+        return None
+
+    # What SGLang chooses
+
+    @cached_property
+    def choices(self) -> Choices:
+        return attention_choices(self.model, self._platform, self.tp)
 
     @property
-    def state_bits(self) -> int:
-        unread = self.model.family.layout in ("granite", "kimi")  # SGLang does not read theirs from the config.
-        dtype = self.mamba_ssm_dtype or ("" if unread else self.model.config.get("mamba_ssm_dtype", ""))
-        return 16 if dtype in ("bfloat16", "float16") else 32
-
-    @property
-    def storage(self) -> Storage:
-        kv_dtype = self.stated_kv_dtype or ("fp8" if self.kv_bits == 8 else "bf16")
-        return Storage(platform=self._platform, kv_dtype=kv_dtype, state_bytes=self.state_bits // 8)
-
-    @property
-    def request_bytes(self) -> int:
-        """What the model keeps outside the pools for each request that may run."""
-        return self.model.cache_bytes(self.tp, self.storage).get("request", 0)
-
-    @property
-    def unit_bytes(self) -> dict[str, int]:
-        """By pool: the bytes of a token, or for "state" of a slot."""
-        units = self.model.cache_bytes(self.tp, self.storage)
-        units.pop("request", None)
-        if self.kind == "dense":
-            units["full"] += units.pop("window", 0)
-        return units
-
-    def pool_bytes(self, capacities: Mapping[str, int]) -> dict[str, int]:
-        """A unified pool is counted in full tokens."""
-        units = self.unit_bytes
-        return {name: size * units.get(name, units["full"]) for name, size in capacities.items()}
-
-    # What SGLang makes of the GPU
+    def page_size(self) -> int:
+        return self.choices.page_sizes[0] if self.choices.page_sizes else 1
 
     @property
     def chunk_tokens(self) -> int:
-        return self.chunked_prefill_size or self._defaults[0]
+        return self.chunked_prefill_size or default_batches(self.gpu, self.tp).chunk_tokens // self.attn_dp
 
     @property
     def graph_batch(self) -> int:
         """The largest decode batch that has a CUDA graph."""
-        return self.max_running_requests or self.choices.max_running or self._defaults[1]
-
-    @property
-    def page_size(self) -> int:
-        return self.choices.page_sizes[0] if self.choices.page_sizes else Config.page_size
+        usual = self.choices.max_running or default_batches(self.gpu, self.tp).graph_requests
+        return self.max_running_requests or max(usual // self.attn_dp, 1)
 
     @property
     def loses_window_pool(self) -> bool:
@@ -116,69 +126,135 @@ class Server:
         return self._platform in ("amd", "unknown") or (gemma3 and self._platform == "hopper")
 
     @property
-    def on_aiter(self) -> bool:
-        return self._platform == "amd" and not self.loses_window_pool and not self.choices.backend
+    def aiter_cuts_fraction(self) -> bool:
+        on_aiter = self.choices.backend == "aiter" and not self.loses_window_pool
+        return on_aiter and self.context_tokens > _AITER_CONTEXT
+
+    @cached_property
+    def fraction(self) -> float:
+        """--mem-fraction-static."""
+        assert self.gpu
+        batches = Batches(self.chunk_tokens, self.graph_batch)
+        return self.mem_fraction_static or default_fraction(self.model, self.gpu, self.tp, self.attn_dp, batches)
+
+    # What a token, a state slot and a running request take
 
     @property
-    def fraction(self) -> float:
-        """--mem-fraction-static: what is not kept for activations and CUDA graphs."""
-        assert self.gpu
-        if self.mem_fraction_static:
-            return self.mem_fraction_static
-        graphs = GRAPH_MIB * self.graph_batch + (1536 if self.model.latent else 8 * _prefill_graphs(self.chunk_tokens))
-        kept = 512 + 1.5 * max(self.chunk_tokens, 2048) + 128 * self.tp + graphs
-        if self.gpu.mib > 60 * 1024:
-            kept = max(kept, 10 * 1024)
-        fraction = round(1 - kept / self.gpu.mib, 3)
-        if self._sees_images:
-            vision = self.model.config.section("vision_config")
-            size = vision.count("num_hidden_layers", default=24) * vision.count("hidden_size", default=1024) ** 2
-            fraction *= 0.95 * min(max(1.1 - 0.1 * size / (24 * 1024**2), 0.8), 1.05)
-        return max(round(fraction, 3), 0)
+    def stated_kv_dtype(self) -> str | None:
+        """The flags state a family's own default too, since it varies with the GPU and the environment."""
+        return self.kv_cache_dtype or self.choices.kv_dtype
+
+    @property
+    def kv_bits(self) -> int:
+        return 8 * self.storage.kv_bytes
+
+    @property
+    def state_bits(self) -> int:
+        unread = self.model.family.layout in ("granite", "kimi")  # SGLang does not read theirs from the config.
+        dtype = self.mamba_ssm_dtype or ("" if unread else self.model.config.get("mamba_ssm_dtype", ""))
+        return 16 if dtype in ("bfloat16", "float16") else 32
+
+    @cached_property
+    def storage(self) -> Storage:
+        return Storage(
+            platform=self._platform,
+            kv_dtype=self.stated_kv_dtype or ("fp8" if has_fp8_cache(self.model) else "bf16"),
+            state_bytes=self.state_bits // 8,
+            drafts=self.drafts is not None,
+        )
+
+    @cached_property
+    def unit_bytes(self) -> dict[str, int]:
+        """By pool: the bytes of a token, or for "state" of a slot."""
+        units = self.model.cache_bytes(self.attn_tp, self.storage)
+        units.pop("request", None)
+        if self.drafts:
+            for pool, size in self.drafts.token_bytes(self.model, self.attn_tp, self.storage).items():
+                units[pool] += size
+        if self.kind == "dense":
+            units["full"] += units.pop("window", 0)
+        return units
+
+    def pool_bytes(self, capacities: Mapping[str, int]) -> dict[str, int]:
+        return pool_bytes(self.unit_bytes, capacities)
+
+    @property
+    def request_bytes(self) -> int:
+        """What each request that may run takes outside the pools, such as a row of `req_to_token` for the context."""
+        size = 4 * (self.context_tokens + _ROW_PADDING)
+        size += self.model.cache_bytes(self.attn_tp, self.storage).get("request", 0)
+        if self.drafts:
+            size += self.drafts.scratch_bytes(self.model, self.attn_tp, self.storage, unified=self.unified)
+        return size
+
+    # What is left for the pools
 
     @property
     def static_bytes(self) -> int:
         """For the weights and the pools."""
         assert self.gpu
-        static = (self.gpu.mib * _MIB - DRIVER_BYTES) * self.fraction * (_AITER_SHARE if self.on_aiter else 1)
-        return max(int(static) - _IMAGE_CACHE_BYTES * self._sees_images, 0)
+        share = self.fraction * _AITER_SHARE if self.aiter_cuts_fraction else self.fraction
+        static = int((self.gpu.mib * _MIB - DRIVER_BYTES) * share)
+        return max(static - _IMAGE_CACHE_BYTES if sees_images(self.model) else static, 0)
 
     @property
+    def padding_bytes(self) -> int:
+        """What the kernels add to the weights."""
+        return mxfp4_padding_bytes(self.model, self.gpu, self.tp, self.ep) if in_mxfp4(self.model) else 0
+
+    @property
+    def draft_bytes(self) -> int:
+        return self.drafts.weights.bytes_per_gpu(self.tp, self.attn_dp) if self.drafts else 0
+
+    @cached_property
+    def weights_bytes(self) -> int:
+        return self.weights.bytes_per_gpu(self.tp, self.attn_dp) + self.padding_bytes + self.draft_bytes
+
+    @cached_property
     def free_bytes(self) -> int:
         """For the pools, beside the page or slot that pads each. Negative if the weights do not fit."""
         padding = self.pool_bytes({name: 1 if name == "state" else self.page_size for name in self.unit_bytes})
-        requests = (self.graph_batch + _SPARE_REQUESTS) * self.request_bytes
-        return self.static_bytes - self.weights.bytes_per_gpu(self.tp) - sum(padding.values()) - requests
+        requests = ((self.max_running_requests or 1) + _SPARE_REQUESTS) * self.request_bytes
+        return self.static_bytes - self.weights_bytes - sum(padding.values()) - requests
 
     def holds(self, capacities: Mapping[str, int]) -> bool:
-        return self.model.splits(self.tp) and sum(self.pool_bytes(capacities).values()) < self.free_bytes
+        return not self.refusal and sum(self.pool_bytes(capacities).values()) < self.free_bytes
+
+    # For the replay, and for SGLang
 
     def clock(self) -> tuple[float, float] | None:
         """Milliseconds a step, to read the weights, and microseconds a token, to multiply by them."""
         if not self.gpu or not self.gpu.terabytes_per_second or not self.gpu.teraflops:
             return None
-        step_ms = self.weights.bytes_read(self.tp, DECODE_BATCH) / (self.gpu.terabytes_per_second * EFFICIENCY * 1e9)
-        token_us = 2 * self.weights.params_used(self.tp) / (self.gpu.teraflops * EFFICIENCY * 1e6)
+        bytes_read = self.weights.bytes_read(self.tp, self.attn_dp, DECODE_BATCH * self.attn_dp)
+        step_ms = bytes_read / (self.gpu.terabytes_per_second * EFFICIENCY * 1e9)
+        # All the GPUs work on the tokens of all the groups, so a group's token has the speed of one group.
+        token_us = 2 * self.weights.params_used(self.attn_tp) / (self.gpu.teraflops * EFFICIENCY * 1e6)
         return float(math.ceil(step_ms)), float(math.ceil(token_us))
 
     def settings(self) -> dict[str, Any]:
         """The fields of a replay's `Config` that follow from the model and the GPUs."""
-        units = self.unit_bytes
-        settings: dict[str, Any] = {"model": self.kind, "page_size": self.page_size, "chunk_tokens": self.chunk_tokens}
+        settings: dict[str, Any] = {
+            "model": self.kind,
+            "page_size": self.page_size,
+            "chunk_tokens": self.chunk_tokens,
+            "context_tokens": self.context_tokens,
+        }
         if self.model.window:
             settings["window"] = self.model.window
-        if "state" in units:
-            settings["state_tokens"] = math.ceil(units["state"] / units["full"])
+        if "state" in self.unit_bytes:
+            settings["state_tokens"] = math.ceil(self.unit_bytes["state"] / self.unit_bytes["full"])
         if clock := self.clock():
             settings["step_ms"], settings["token_us"] = clock
         return settings
 
-    def __str__(self) -> str:
-        return f"{self.tp} x {self.gpu.name if self.gpu else 'GPU'}"
-
     def flags(self, capacities: Mapping[str, int]) -> list[str]:
         """Those that the sizes above rest on. Pools that these GPUs cannot hold get no share of them."""
         flags = [f"--tp-size {self.tp}"]
+        if self.attn_dp > 1:
+            flags.append(f"--attn-dp-size {self.attn_dp}")
+        if self.ep > 1:
+            flags.append(f"--ep-size {self.ep}")
         if self.gpu and self.holds(capacities):
             flags.append(f"--mem-fraction-static {self.fraction:g}")
         if self.stated_kv_dtype:
@@ -189,29 +265,8 @@ class Server:
             flags.append("--attention-backend triton")
         if self.kind != self.model.kind:
             flags.append("--disable-hybrid-swa-memory")
-        return flags
-
-    @property
-    def _sees_images(self) -> bool:
-        return "vision_config" in self.model.config and not self.model.family.text_only
+        return flags + self.drafts.flags() if self.drafts else flags
 
     @property
     def _platform(self) -> str:
         return self.gpu.platform if self.gpu else "unknown"
-
-    @property
-    def _defaults(self) -> tuple[int, int]:
-        """For `chunk_tokens` and `graph_batch`."""
-        gb = self.gpu.mib / 1024 if self.gpu else 80
-        if gb < 20:
-            return 2048, 8
-        if gb < 60:
-            return 4096, 128 if self.tp < 4 else 160
-        if gb < 160:
-            return 8192, 256 if self.tp < 4 else 512
-        return 16384, 512
-
-
-def _prefill_graphs(chunk_tokens: int) -> int:
-    """How many SGLang captures: 42 up to 2,048 tokens, then one each 256, and from 4,096 one each 512."""
-    return 42 + (min(chunk_tokens, 4096) - 2048) // 256 + max(chunk_tokens - 4096, 0) // 512

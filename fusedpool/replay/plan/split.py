@@ -3,18 +3,24 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from fusedpool.replay.config import MAX_POOL_TOKENS, MAX_STATE_SLOTS, Config, Sizes, context_length, least_sizes
+from fusedpool.admission.counts import whole_pages
+from fusedpool.admission.flat import MOST_ASKED
+from fusedpool.replay.config import MAX_POOL_TOKENS, MAX_STATE_SLOTS, Config, Sizes, context_needs, least_sizes
 from fusedpool.replay.plan.requests import only, rushes
+from fusedpool.replay.plan.running import RunningServer
 from fusedpool.replay.plan.server import Server
 from fusedpool.replay.report import Report, run_replay
 from fusedpool.replay.trace import Trace
 
-_ROW_PADDING = 64  # tokens, at most
 _STRIDES = (2, 1.4, 1.2)  # In turn, the ratio between two pools is tried this many times larger and smaller.
 
 
 def best_split(
-    trace: Trace, config: Config, server: Server, start: Sizes, on_progress: Callable[[int], None] | None = None
+    trace: Trace,
+    config: Config,
+    server: Server | RunningServer,
+    start: Sizes,
+    on_progress: Callable[[int], None] | None = None,
 ) -> Report | None:
     """The replay of the best pools that fill the server's free memory. None if that cannot hold one request.
 
@@ -25,13 +31,12 @@ def best_split(
     if not server.holds(floors):
         return None
     config = replace(config, verify=False)
-    # The plugin takes the rows that it adds to the request table from the KV pool's memory.
-    row_bytes = 4 * (context_length(trace, config) + config.page_size + _ROW_PADDING)
-    table_bytes = start.max_running * row_bytes if config.slots_on_demand else 0
 
     def at(tilt: float) -> Sizes:
-        return replace(start, capacities=_fill(server, start, floors, tilt, server.free_bytes - table_bytes))
+        return replace(start, capacities=_fill(server, start, floors, tilt, server.free_bytes))
 
+    if ample := _replay_if_ample(trace, config, at(1), floors, on_progress):
+        return ample
     even, timeline = run_replay(trace, config, sizes=at(1), keep_timeline=True, on_progress=on_progress)
     if len(floors) == 1 or not even.ran_short or even.failed:
         return even
@@ -46,15 +51,31 @@ def best_split(
 
     tilt = 1.0
     for stride in _STRIDES:
-        tilt = min((tilt, tilt * stride, tilt / stride), key=lambda tilt: _cost(replay(tilt)))
+        tilt = min((tilt, tilt * stride, tilt / stride), key=lambda tilt: cost(replay(tilt)))
     if tilt == 1:
         return even
     tilted = replay(tilt) if part is trace else run_replay(trace, config, sizes=at(tilt), on_progress=on_progress)[0]
-    return min(even, tilted, key=_cost)
+    return min(even, tilted, key=cost)
 
 
-def _cost(report: Report) -> tuple[float, ...]:
-    """A replay in which the pools failed comes first, so that it is reported."""
+def _replay_if_ample(
+    trace: Trace, config: Config, sizes: Sizes, floors: dict[str, int], on_progress: Callable[[int], None] | None
+) -> Report | None:
+    """Huge pools are slow to make. If they hold the whole trace at once, smaller ones that also do replay the same."""
+    whole_trace = int((context_needs(trace, config) + MOST_ASKED + 2 * sizes.page_size).sum())
+    pools = {name: size for name, size in sizes.capacities.items() if name != "state"}
+    most = whole_pages(2 * whole_trace + max(floors.values()), sizes.page_size)
+    if config.unified:
+        most += whole_pages(len(trace) * config.stock_slots_per_row * config.slot_tokens, sizes.page_size)
+    if max(pools.values()) <= most:
+        return None
+    smaller = replace(sizes, capacities=sizes.capacities | {name: min(size, most) for name, size in pools.items()})
+    report, _ = run_replay(trace, config, sizes=smaller, on_progress=on_progress)
+    return None if report.ran_short else replace(report, pool_tokens=pools)
+
+
+def cost(report: Report) -> tuple[float, ...]:
+    """What a split is judged by, the lowest first. A replay in which the pools failed wins, so that it is reported."""
     return (
         not report.failed,
         report.rejected,
@@ -64,7 +85,9 @@ def _cost(report: Report) -> tuple[float, ...]:
     )
 
 
-def _fill(server: Server, start: Sizes, floors: dict[str, int], tilt: float, free: int) -> dict[str, int]:
+def _fill(
+    server: Server | RunningServer, start: Sizes, floors: dict[str, int], tilt: float, free: int
+) -> dict[str, int]:
     """Pools that take `free` bytes, the others `tilt` times as large beside the first as they are in `start`."""
     page = start.page_size
     unit = server.pool_bytes(dict.fromkeys(floors, 1))
