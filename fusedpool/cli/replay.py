@@ -129,7 +129,7 @@ def replay(
     unified: Annotated[bool, Option("--unified", help="Put the memory of all the pools in one.")] = False,
     prefix_cache: Annotated[
         bool | None,
-        Option("--prefix-cache/--no-prefix-cache", help="Share prefixes by hash_ids.  [default: on for mamba models]"),
+        Option("--prefix-cache/--no-prefix-cache", help="Share the prefixes that the log shows.  [default: on]"),
     ] = None,
     host_tokens: Annotated[
         int, Option(min=0, max=MAX_POOL_TOKENS, metavar="N", help="Host memory that the prefix cache spills to.")
@@ -268,9 +268,9 @@ def replay(
     if server:
         requests = first_share(requests, server.schedulers)
     if requests.prefixes is None and (prefix_cache or host_tokens):
-        warn(f"{requests.name} has no hash_ids for a block of {requests.block_tokens:,} tokens, so nothing is cached")
+        warn(f"{requests.name} has no hash_ids, sessions or cached_tokens, so nothing is cached")
     elif host_tokens and not config.caches(requests):
-        warn("--host-tokens does nothing without --prefix-cache")
+        warn("--host-tokens does nothing with --no-prefix-cache")
     found, sizes = None, None
     if fit:
         price = server.pool_bytes if server and server.is_priced else None

@@ -6,12 +6,13 @@ from collections.abc import Callable, Mapping
 import numpy as np
 
 from fusedpool import AdmissionBudget, Forecaster, PoolShape, Quote
-from fusedpool.admission.counts import Refusal, whole_pages
+from fusedpool.admission.counts import Refusal, Request, whole_pages
 from fusedpool.admission.line import NUM_PASSING, Line
 from fusedpool.replay import windows
 from fusedpool.replay.batch import Batch
+from fusedpool.replay.cache import PrefixCache
 from fusedpool.replay.config import Config, Sizes
-from fusedpool.replay.memory import Room
+from fusedpool.replay.memory import Memory, Room
 from fusedpool.replay.state_slots import StateSlots
 from fusedpool.replay.stock_budget import Candidate, OutputShare, StockBudget
 from fusedpool.replay.trace import Ints
@@ -23,7 +24,7 @@ class ReplayCounts:
 
     def __init__(self, config: Config, sizes: Sizes, room: Callable[[], Room], slots_per_request: int) -> None:
         self.page_size, self.room = config.page_size, room
-        self.taking = Room()  # besides their prefills, by the requests of this pass
+        self.taking = Room()  # what the requests of this pass take besides their prefills
         self.slots_per_request = slots_per_request if config.unified or config.slots_on_demand else 0
         # Alignment can cost unified memory a page of each kind.
         self._lost = (config.slot_tokens + config.page_size * (1 + config.windowed)) if config.unified else 0
@@ -47,15 +48,20 @@ class Admission:
     """What carries over from one admission pass to the next."""
 
     def __init__(
-        self, config: Config, sizes: Sizes, room: Callable[[], Room], waiting: Waiting, num_requests: int, slots: int
+        self,
+        config: Config,
+        sizes: Sizes,
+        memory: Memory,
+        cache: PrefixCache,
+        waiting: Waiting,
+        on_demand: StateSlots | None,
     ) -> None:
-        """`slots` are the state slots that each request holds."""
-        self._slots = slots
-        self.on_demand: StateSlots | None = None
+        self.config, self.sizes, self.cache, self.on_demand = config, sizes, cache, on_demand
+        self._slots = memory.slots_per_request
         self._waiting, self._num_waiting = waiting, 0  # at the last pass
-        self.config, self.sizes, self.counts = config, sizes, ReplayCounts(config, sizes, room, slots)
+        self.counts = ReplayCounts(config, sizes, lambda: memory.spare(cache.evictor.evictable()), self._slots)
         self.share = OutputShare()
-        self.started = np.zeros(num_requests, np.int64)  # the step at which each was last admitted
+        self.started: dict[int, int] = {}  # the step at which each running request was admitted
         # Eviction goes by a length that is a step old, and keeps the window behind a state's last checkpoint.
         kept = config.kept_tokens + 1 + (config.eviction_interval if config.stateful else 0)
         self.forecaster = Forecaster(kept_tokens=kept, locks_prompts=True, unlocks_prompts=not config.stateful)
@@ -82,8 +88,8 @@ class Admission:
         return None
 
     def note_finish(self, batch: Batch) -> None:
-        for index, started in enumerate(self.started[batch.ids].tolist()):
-            turn = batch.turn(index)
+        for index, request in enumerate(batch.ids.tolist()):
+            turn, started = batch.turn(index), self.started.pop(request, 0)
             written, stopped = turn.final_len - turn.prompt_len, turn.final_len < turn.cap_len
             self.forecaster.note_finish(started=started, written=written, stopped=stopped, ignores_eos=turn.ignores_eos)
 
@@ -99,7 +105,7 @@ class Admission:
         return self._line.is_held(step, num_running, len(waiting))
 
     def passers(self, budget: StockBudget, step: int) -> list[int]:
-        """If `budget` has refused the first in line, the requests that will be gone before that one could start."""
+        """The waiting requests that may pass a refused first in line, since they will end before it could start."""
         if budget.admitted or not isinstance(budget, PluginBudget) or budget.refused is None or len(self._waiting) < 2:
             return []
         head, *others = self._waiting.first(NUM_PASSING)
@@ -109,8 +115,11 @@ class Admission:
     def end_pass(self, budget: StockBudget, step: int) -> None:
         """Call once the admitted requests have their memory."""
         self.counts.taking, self._num_waiting = Room(), len(self._waiting)
-        if isinstance(budget, PluginBudget) and budget.refusal and self._waiting:
-            self._line.hold(step + bool(budget.admitted), budget.refusal)
+        refusal = budget.refusal if isinstance(budget, PluginBudget) else None
+        if refusal and self._waiting:
+            self._line.hold(step + bool(budget.admitted), refusal)
+        if self.on_demand:
+            self.on_demand.note_refusal(refusal)
 
     def _may_pass(self, request: int, step: int) -> bool:
         turn = self._waiting.turn(request)
@@ -139,11 +148,11 @@ class PluginBudget(StockBudget):
             output_ratio=admission.share.current,
             sliding_window=config.window if config.windowed else None,
         )
-        self._promised = max(self.budget.next_decode_tokens - self._page, 0)  # SGLang leaves a page of its own.
-        self._window_promised = int(self._promised) if config.windowed else 0
+        self._reserved = max(self.budget.next_decode_tokens - self._page, 0)  # SGLang leaves a page of its own.
+        self._window_reserved = int(self._reserved) if config.windowed else 0
         self._anyone_runs = bool(running)
-        self.refusal: Refusal | None = None  # of the first in line
-        self.refused: Quote | None = None  # if the refusal was the budget's
+        self.refusal: Refusal | None = None  # why the first in line must wait
+        self.refused: Quote | None = None  # that request's quote, if it lacks memory
 
     def admit(self, new: Candidate) -> int | None:
         turn, limit, counts = new.turn, self._limit(new), self._counts
@@ -169,7 +178,7 @@ class PluginBudget(StockBudget):
             return None
         self.budget.debit(quote)
         if on_demand:
-            on_demand.note_start(new.request, turn.prefill_len)
+            on_demand.note_start(new.request, turn.prefill_len, new.held.start)
         self._admission.started[new.request] = self._step
         return self._take(new, limit)
 
@@ -183,21 +192,33 @@ class PluginBudget(StockBudget):
         return False
 
     def _table(self, running: Batch, chunked: Batch, seen_lens: Ints) -> Ints:
-        """A row of `Request`'s fields for each."""
-        config, page, batch = self._config, self._page, running + chunked
-        lens, locks = np.maximum(batch.lens, batch.prefill_lens), batch.locked > 0
-        lock = np.minimum(batch.prefill_lens // page * page, config.kept_tokens)
-        starts = np.maximum(batch.evicted + batch.locked - lock * locks, 0)
-        cached = (batch.lens > batch.prefill_lens) | (batch.evicted + batch.locked >= batch.lens // page * page)
-        fields = (
-            lens,
-            np.ceil((batch.cap_lens - 1 - lens) * config.output_ratio).astype(np.int64),
-            batch.lens,
-            np.append(seen_lens, chunked.prefill_lens) - batch.prompt_lens,
-            batch.ignore_eos,
-            self._admission.started[batch.ids],
-            batch.starts,
-            np.where(cached, starts, batch.evicted),
-            batch.prefill_lens * locks,
-        )
-        return np.stack(fields, axis=1)
+        """A row of `Request`'s fields for each running request."""
+        batch = running + chunked
+        lens = np.maximum(batch.lens, batch.prefill_lens)
+        # As in the plugin, the tokens that several requests count are spread over all that have cached tokens.
+        num_cached = int(batch.starts.sum())
+        num_repeated = max(num_cached - self._admission.cache.held_tokens, 0)
+        window_starts, lock_ends = self._windows(batch)
+        fields = {
+            "length": lens,
+            "left": np.ceil((batch.cap_lens - 1 - lens) * self._config.output_ratio).astype(np.int64),
+            "allocated": batch.lens,
+            "written": np.append(seen_lens, chunked.prefill_lens) - batch.prompt_lens,
+            "ignores_eos": batch.ignore_eos,
+            "started": np.array([self._admission.started.get(request, 0) for request in batch.ids.tolist()], np.int64),
+            "shared": batch.starts * num_repeated // max(num_cached, 1),
+            "window_start": window_starts,
+            "locked": lock_ends,
+        }
+        return np.stack([fields[name] for name in Request._fields], axis=1)
+
+    def _windows(self, batch: Batch) -> tuple[Ints, Ints]:
+        """Where each request's window pages would begin in SGLang, and where the window ends that is locked for it."""
+        config, page, cache = self._config, self._page, self._admission.cache
+        if not config.windowed:
+            return batch.evicted, batch.locked
+        is_locked = (batch.locked > 0) | np.array([cache.locks_window(request) for request in batch.ids.tolist()], bool)
+        own_tokens = np.minimum(batch.prefill_lens // page * page - batch.hits, config.kept_tokens).clip(0)
+        starts = np.maximum(batch.evicted + batch.locked - own_tokens * is_locked, 0)
+        is_cached = (batch.lens > batch.prefill_lens) | (batch.evicted + batch.locked >= batch.lens // page * page)
+        return np.where(is_cached, starts, batch.evicted), batch.prefill_lens * is_locked

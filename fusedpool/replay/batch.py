@@ -1,6 +1,6 @@
 """The running requests, one array per field, so that a step is a few array operations at any batch size."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -29,8 +29,11 @@ class Batch:
     lens: Ints  # held now
     starts: Ints  # pages before this token belong to the prefix cache; a multiple of the page size
     evicted: Ints  # window pages before this token are gone; a multiple of the page size
-    locked: Ints  # window tokens of the prompt that SGLang's prefix cache keeps for it
+    locked: Ints  # of its window tokens, those that stand for its prompt's window; see windows.py
     over: Ints  # 1 if it had written its last token when this step began
+    hits: Ints  # tokens that it found in the prefix cache
+    branches: Ints  # where a shared prefix ends that it is to make a later prompt's start; or 0
+    checkpoints: Ints  # where its last Mamba checkpoint was written; or 0
     prompt_lens: Ints  # from here on, the fields of its `Turn`
     prefill_lens: Ints
     final_lens: Ints
@@ -39,12 +42,12 @@ class Batch:
 
     @classmethod
     def of(cls, requests: Sequence[tuple[int, Holding, Turn]]) -> "Batch":
-        fields = [
-            (request, held.row, held.length, held.start, held.evicted, 0, 0, *turn) for request, held, turn in requests
-        ]
-        return cls(*np.array(fields, np.int64).reshape(-1, len(cls.__dataclass_fields__)).T.copy())
+        """From each request's id, what it holds and its turn. The other fields start at 0."""
+        table = [(request, held.row, held.length, held.start, held.evicted, *turn) for request, held, turn in requests]
+        columns = list(np.array(table, np.int64).reshape(-1, 5 + len(Turn._fields)).T.copy())
+        return cls(*columns[:5], *np.zeros((5, len(table)), np.int64), *columns[5:])
 
-    def holdings(self) -> dict[Hashable, Holding]:
+    def holdings(self) -> dict[Any, Holding]:
         """By request."""
         fields = (field.tolist() for field in (self.ids, self.rows, self.lens, self.starts, self.evicted))
         return {

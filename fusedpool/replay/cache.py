@@ -1,182 +1,199 @@
-"""A small LRU prefix cache, with a tier in host memory.
+"""The prefix cache: a tree of the tokens that requests have left, as in SGLang.
 
-A recurrent state cannot be cut short, so a prompt can resume only where an earlier one left a checkpoint. Prefixes are
-therefore never split: each runs from one checkpoint to the next.
+A prompt resumes from the longest prefix that has all it needs: the pages, the last window of window pages, and on a
+Mamba model a checkpoint at that very token. The trace's keys say which requests share a prefix. Tokens without a key
+are cached too: no prompt can match them, but they push other prefixes out.
 """
 
-from collections import OrderedDict
+from collections.abc import Hashable
+from typing import NamedTuple
 
-import torch
+import numpy as np
 
+from fusedpool.kernels.layout import cdiv
 from fusedpool.replay.batch import Batch
 from fusedpool.replay.config import Config
+from fusedpool.replay.eviction import Evictor
 from fusedpool.replay.memory import Memory, Room
 from fusedpool.replay.prefix import Piece, Prefix
-from fusedpool.replay.trace import Trace
+from fusedpool.replay.trace import Ints, Trace
 
-Order = OrderedDict[Piece, Prefix]  # oldest first
+
+class Match(NamedTuple):
+    cached_len: int = 0  # the tokens that need no prefill
+    shared_len: int = 0  # the tokens that the tree has. Past `cached_len`, their window or checkpoint is missing.
+    load: Room = Room()  # what it takes to load the prefix back from the host
 
 
 class PrefixCache:
-    """A request holds a prefix's pages until it leaves, and its checkpoint only until that is copied.
-
-    What is held is in no eviction order. A prefix re-enters the orders after the longer ones that build on it, so it
-    leaves the device, and then the host, after them.
-    """
+    """A request holds its prefix's pages and last window until it leaves, and the checkpoint until that is copied."""
 
     def __init__(self, trace: Trace, config: Config, memory: Memory) -> None:
-        self._keys = trace.prefixes if config.caches(trace) else None
-        self._config, self._memory, self._block_tokens = config, memory, trace.block_tokens
-        self._index: dict[int, Prefix] = {}  # those that a prompt can resume from
+        self._trace, self._config, self._memory = trace, config, memory
+        self._keys = trace.prefixes if config.caches(trace) and trace.prefixes else ()
+        self.evictor = Evictor(config, memory)
+        self._root = Prefix(None, None, np.zeros(0, np.int64), 0, 0, 0, Piece(-1, None))
         self._held: dict[int, Prefix] = {}  # by request
-        self._restoring: dict[int, Prefix] = {}
-        self._pages, self._states, self._host = Order(), Order(), Order()
-        self._host_tokens = self._idle_full = self._idle_window = 0
-        self.spills = self.load_backs = 0
+        self.barred: set[int] = set()  # requests that fit only without the memory that a cached prefix would hold
+        self.held_tokens = 0  # of the prefixes that requests hold, each counted once
+        self.load_backs = 0
 
-    def evictable(self) -> Room:
-        return Room(self._idle_full, self._idle_window, len(self._states))
+    @property
+    def is_on(self) -> bool:
+        return bool(self._keys)
 
-    def match(self, request: int, most_tokens: int) -> tuple[int, Room]:
-        """Hold the request's longest cached prefix. Return its length, and the pages that loading it back takes."""
-        keys = [] if self._keys is None else self._keys[request][: -(-most_tokens // self._block_tokens)].tolist()
-        for key in reversed(keys):
-            if (prefix := self._index.get(key)) and prefix.end <= most_tokens:
-                self._restoring[request] = prefix
-                if prefix.state:
-                    self._unlist(prefix.state)
-                self._hold(request, prefix)
-                away = [link for link in prefix.chain() if link.pages.slots is None]
-                return prefix.end, Room(sum(p.end - p.start for p in away), sum(p.end - p.tail for p in away))
-        return 0, Room()
-
-    def restore(self, one: Batch) -> bool:
-        """Give a request what it matched, if anything, loading back what is on the host. False if that does not fit."""
-        request = int(one.ids[0])
-        if prefix := self._restoring.get(request):
-            chain = prefix.chain()
-            pieces = filter(None, [prefix.state, *(link.pages for link in chain)])
-            self.load_backs += sum(piece.slots is None for piece in pieces)
-            if not all(self._memory.attach(int(one.rows[0]), link) for link in reversed(chain)):
-                return False
-            self._memory.restore(one, prefix)
-            self._end_restore(request)
-        return True
-
-    def wants(self, request: int, end: int) -> bool:
-        """Whether the request's prompt up to `end` can be named, and is not cached yet."""
-        return (key := self._key(request, end)) is not None and key not in self._index
-
-    def insert(self, one: Batch, end: int) -> None:
-        """Take over a request's pages up to `end`, which it goes on using, and its checkpoint there."""
-        request, start, page = int(one.ids[0]), int(one.starts[0]), self._memory.pool.page_size
-        key = self._key(request, end)
-        assert key is not None
-        tail = max(start, (end - self._config.window) // page * page) if self._config.windowed else end
-        slots, state_slot = self._memory.donate(one, tail, end)
-        pages = Piece((end - start) + (end - tail), slots)
-        state = None if state_slot is None else Piece(self._config.state_tokens, state_slot)
-        prefix = Prefix(key, self._held.get(request), request, start, tail, end, pages, state, users=1)
-        self._index[key] = self._held[request] = prefix
-        if state:
-            self._list(prefix, state)
+    def named_len(self, request: int) -> int:
+        """How many of a request's tokens have keys, in whole pages. Of a session's turns, only the first is cached."""
+        if not self.is_on or request in self.barred:
+            return 0
+        trace, config = self._trace, self._config
+        num_blocks = len(self._keys[request])
+        if config.turns > 1:
+            num_blocks = min(num_blocks, int(trace.prompts[request]) // config.turns // trace.block_tokens)
+        return num_blocks * trace.block_tokens // config.page_size * config.page_size
 
     def held_by(self, request: int) -> Prefix | None:
         return self._held.get(request)
 
-    def has_state(self, prefix: Prefix) -> bool:
-        return self._index.get(prefix.key) is prefix and prefix.state is not None and prefix.state.slots is not None
+    def match(self, request: int, most_tokens: int) -> Match:
+        """Hold the longest prefix of up to `most_tokens` that the request can resume from."""
+        page = self._config.page_size
+        end, shared = min(most_tokens // page * page, self.named_len(request)), self._root
+        while child := self._shared_child(shared, request, end):
+            shared = child
+        self._hold(request, shared)  # Like SGLang's, a match makes all that it passes recently used.
+        prefix = next(filter(self._can_resume_from, shared.chain()), self._root)
+        self._hold(request, prefix)
+        if prefix.state:
+            prefix.state_users.add(request)
+            self.evictor.update(prefix)
+        away = [link for link in prefix.chain() if link.pages.slots is None]
+        load = Room(sum(link.num_tokens for link in away), sum(link.num_window_tokens for link in away))
+        return Match(prefix.end, shared.end, load)
 
-    def evict_last(self, prefixes: list[Prefix]) -> None:
-        """Put these prefixes' checkpoints at the end of the eviction order."""
-        for prefix in prefixes:
-            if prefix.state and prefix.state in self._states:
-                self._states.move_to_end(prefix.state)
-
-    def let_go(self, request: int) -> None:
-        self._end_restore(request)
-        if prefix := self._held.pop(request, None):
-            for link in prefix.chain():
-                link.users -= 1
-                if not link.users:
-                    self._list(link, link.pages)
-
-    def evict(self, pool: str) -> bool:
-        """Free the least recently used memory of the named pool. False if there is none."""
-        if pool != "state" and self._pages:
-            prefix = next(iter(self._pages.values()))
-            pieces = [prefix.state, prefix.pages] if prefix.state in self._states else [prefix.pages]
-        elif pool in ("state", "unified") and self._states:
-            prefix = next(iter(self._states.values()))
-            pieces = [prefix.state]
-        else:
-            return False
-        for piece in filter(None, pieces):
-            self._spill(prefix, piece)
+    def restore(self, one: Batch) -> bool:
+        """Give a new request what it matched, loading back what is on the host. False if that does not fit."""
+        request = int(one.ids[0])
+        prefix = self._held[request]
+        for link in reversed(prefix.chain()):
+            self.load_backs += link.pages.slots is None
+            if not self._memory.attach(int(one.rows[0]), link):
+                return False
+            self.evictor.update(link)
+        if prefix.state:
+            self.load_backs += prefix.state.slots is None
+            self._memory.restore_state(one, prefix)
+            prefix.state_users.discard(request)
+            self.evictor.update(prefix)
         return True
 
-    def idle_slots(self) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        """The token slots and state slots that it has on the device, once no request holds any."""
-        pages, states = ([p.slots for p in order if p.slots is not None] for order in (self._pages, self._states))
-        return pages, states
+    def insert(self, one: Batch, end: int) -> Prefix | None:
+        """Take over a request's pages up to `end`, which the request goes on using. Return the prefix, if it is new.
+
+        The prefix keeps one window of window pages. Where the tree has the same tokens already, one copy is freed.
+        """
+        request, config = int(one.ids[0]), self._config
+        end = end // config.page_size * config.page_size
+        if not self.is_on or request in self.barred or end <= one.starts[0]:
+            return None
+        named_len = self.named_len(request)
+        if config.turns > 1 and end > named_len:
+            return None
+        if config.windowed:
+            self._memory.evict(one, np.array([end - config.window]))
+        prefix = self._held.get(request, self._root)
+        while prefix.end < end:
+            stop = min(end, named_len) if prefix.end < named_len else end
+            prefix = self._take_over(one, prefix, stop, is_named=prefix.end < named_len)
+        self._hold(request, prefix)
+        return prefix
+
+    def add_state(self, prefix: Prefix, request: int) -> None:
+        """Give a prefix the request's checkpoint, for which a slot must be free."""
+        if not prefix.state:
+            prefix.state = self._memory.new_state(request, prefix.end)
+            self.evictor.update(prefix)
+
+    def locks_window(self, request: int) -> bool:
+        return request in self._held.get(request, self._root).window_users
+
+    def unlock_window(self, request: int) -> None:
+        """The request has decoded past its prefix's window, so those window pages may be evicted."""
+        for link in self._held.get(request, self._root).chain():
+            link.window_users.discard(request)
+            self.evictor.update(link)
+
+    def let_go(self, request: int) -> None:
+        self._hold(request, self._root)
 
     def clear(self) -> None:
-        """Free all that no request holds, and spill none of it."""
-        for order in (self._states, self._pages):
-            while order:
-                piece, prefix = order.popitem(last=False)
-                self._memory.unload(prefix, piece, save=False)
-        self._index.clear()
+        """Free everything. No request may hold a prefix."""
+        for prefix in list(self._root.children.values()):
+            self.evictor.drop(prefix, prefix.pages)
 
-    def _key(self, request: int, end: int) -> int | None:
-        block = (end - 1) // self._block_tokens
-        return None if self._keys is None or block >= len(self._keys[request]) else int(self._keys[request][block])
+    def _can_resume_from(self, prefix: Prefix) -> bool:
+        config = self._config
+        if config.stateful and not prefix.state:
+            return False
+        return not config.windowed or prefix.has_window(config.window)
+
+    def _name(self, keys: Ints, start: int) -> Hashable:
+        """A node is named by the key of its first page's last token."""
+        return int(keys[(start + self._config.page_size - 1) // self._trace.block_tokens])
+
+    def _shared_child(self, parent: Prefix, request: int, end: int) -> Prefix | None:
+        """The child that the request's first `end` tokens go on with, split where the two differ."""
+        if parent.end >= end:
+            return None
+        keys, block, page = self._keys[request], self._trace.block_tokens, self._config.page_size
+        if not (child := parent.children.get(self._name(keys, parent.end))):
+            return None
+        end = min(end, child.end)
+        blocks = slice(child.start // block, cdiv(end, block))
+        num_same = int(np.count_nonzero(child.keys[blocks] == keys[blocks]))  # They differ from some block on.
+        position = min((blocks.start + num_same) * block, end) // page * page
+        if position == child.end:
+            return child
+        front = child.split(position, self._name(child.keys, position))
+        self.evictor.update(child)
+        return front
+
+    def _take_over(self, one: Batch, parent: Prefix, end: int, *, is_named: bool) -> Prefix:
+        """Take the request's next pages after `parent`, up to `end` at most, and return their node."""
+        request = int(one.ids[0])
+        child = self._shared_child(parent, request, end) if is_named else None
+        if child:
+            end = child.end
+        window_start = min(int(one.evicted[0]), end) if self._config.windowed else end
+        if not child:
+            keys = self._keys[request]
+            name = self._name(keys, parent.end) if is_named else object()
+            pages = Piece(request, self._memory.give_pages(one, end))
+            child = parent.children[name] = Prefix(parent, name, keys, parent.end, window_start, end, pages)
+        elif child.pages.slots is not None and child.window_start <= window_start:
+            self._memory.drop_pages(one, end)
+        else:  # The request's copy is better: the tree's is on the host, or has fewer window pages.
+            if child.pages.slots is not None:
+                self._memory.unload(child, child.pages, save=False)
+            child.pages.writer, child.pages.slots = request, self._memory.give_pages(one, end)
+            child.window_start = window_start
+        return child
 
     def _hold(self, request: int, prefix: Prefix) -> None:
-        self._held[request] = prefix
-        for link in prefix.chain():
-            link.users += 1
-            self._unlist(link.pages)
-
-    def _end_restore(self, request: int) -> None:
-        prefix = self._restoring.pop(request, None)
-        if prefix and prefix.state and prefix not in self._restoring.values():
-            self._list(prefix, prefix.state)
-
-    def _spill(self, prefix: Prefix, piece: Piece) -> None:
-        save = self._config.host_tokens > 0
-        self._unlist(piece)
-        self._memory.unload(prefix, piece, save=save)
-        if save:
-            self.spills += 1
-            self._list(prefix, piece)
-        else:
-            self._forget(prefix)
-
-    def _forget(self, prefix: Prefix) -> None:
-        if self._index.get(prefix.key) is prefix:
-            del self._index[prefix.key]
-
-    def _list(self, prefix: Prefix, piece: Piece) -> None:
-        if piece.slots is None:
-            self._host[piece] = prefix
-            self._host_tokens += piece.size
-        elif piece is prefix.pages:
-            self._pages[piece] = prefix
-            self._idle_full += prefix.end - prefix.start
-            self._idle_window += prefix.end - prefix.tail
-        else:
-            self._states[piece] = prefix
-        while self._host_tokens > self._config.host_tokens:
-            oldest, owner = next(iter(self._host.items()))
-            self._unlist(oldest)
-            oldest.saved = None
-            self._forget(owner)
-
-    def _unlist(self, piece: Piece) -> None:
-        if prefix := self._pages.pop(piece, None):
-            self._idle_full -= prefix.end - prefix.start
-            self._idle_window -= prefix.end - prefix.tail
-        self._states.pop(piece, None)
-        if self._host.pop(piece, None):
-            self._host_tokens -= piece.size
+        """Make `prefix` the one that the request holds, with its last window."""
+        old_chain, chain = self._held.pop(request, self._root).chain(), prefix.chain()
+        for link in old_chain:
+            for users in (link.users, link.window_users, link.state_users):
+                users.discard(request)
+            if not link.users:
+                self.held_tokens -= link.num_tokens
+        for link in chain:
+            if not link.users:
+                self.held_tokens += link.num_tokens
+            link.users.add(request)
+            if link.end > prefix.end - self._config.window:
+                link.window_users.add(request)
+        for link in max(old_chain, chain, key=len):  # One of the two continues the other.
+            self.evictor.update(link)
+        if chain:
+            self._held[request] = prefix

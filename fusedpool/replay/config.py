@@ -1,5 +1,6 @@
 """What to replay a trace on, and the pool sizes that follow from it."""
 
+import math
 import warnings
 from dataclasses import dataclass
 
@@ -18,6 +19,7 @@ DEFAULT_MAX_RUNNING = 1024
 # A pool of unstated size holds the largest request beside this many average ones.
 AVERAGE_REQUESTS = 128
 TRACK_TOKENS = 256  # between two checkpoints in decode; SGLang's default
+_MAMBA_CHUNK_TOKENS = 64
 _EVICTION_INTERVAL = 128  # SGLang lets this many tokens fall out of a request's window before it frees them.
 _PROMPT_MARGIN = 6  # SGLang refuses a prompt that leaves fewer tokens of the context free.
 
@@ -91,6 +93,11 @@ class Config:
         return TRACK_TOKENS if self.stateful else _EVICTION_INTERVAL
 
     @property
+    def checkpoint_grid(self) -> int:
+        """A prefill writes a Mamba checkpoint only at a multiple of this many tokens."""
+        return math.lcm(_MAMBA_CHUNK_TOKENS, self.page_size)
+
+    @property
     def prefill_tokens(self) -> int:
         """`chunk_tokens` in whole pages, as SGLang wants it."""
         return max(self.chunk_tokens // self.page_size, 1) * self.page_size
@@ -106,7 +113,8 @@ class Config:
         return np.where(trace.caps > 0, trace.caps, self.max_new_tokens or trace.caps)
 
     def caches(self, trace: Trace) -> bool:
-        return trace.prefixes is not None and (self.stateful if self.prefix_cache is None else self.prefix_cache)
+        """Whether the replay has a prefix cache. Like SGLang's it is on by default, but it needs the trace's keys."""
+        return trace.prefixes is not None and self.prefix_cache is not False
 
     def step_seconds(self, num_tokens: int) -> float:
         """The clock: how long a prefill or decode step over `num_tokens` takes."""

@@ -57,7 +57,7 @@ class Markers:
     def check_states(self, slots: torch.Tensor, ids: Ints, positions: Ints | int = 0) -> None:
         markers = self._state_markers(slots, ids, positions)
         wrong = count_mismatches(self._states, slots.flatten(), markers, backend=self._backend)
-        self._mismatches += -(-wrong // self._states.shape[1])  # in slots, like the rest
+        self._mismatches += (wrong + self._states.shape[1] - 1) // self._states.shape[1]  # in slots, like the rest
 
     def save_state(self, slot: torch.Tensor) -> list[torch.Tensor]:
         return [self._save(self._states, slot)]

@@ -1,6 +1,7 @@
 """The pools, the table and the markers: everything that requests, sessions and the prefix cache hold."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -16,12 +17,19 @@ from fusedpool.replay.prefix import Piece, Prefix
 from fusedpool.replay.trace import Ints
 
 
+class Stalled(Exception):
+    """The pools refused what they must have room for, so they have lost pages."""
+
+
 class Room(NamedTuple):
     """Tokens of each side, and state slots."""
 
     full: int = 0
     window: int = 0
     slots: int = 0
+
+    def less(self, other: "Room") -> "Room":
+        return Room(self.full - other.full, self.window - other.window, self.slots - other.slots)
 
 
 class Memory:
@@ -39,7 +47,7 @@ class Memory:
         self._spare_row = sizes.max_running  # for a cached prefix on its way out
         self.free_rows = list(reversed(range(running_limit(config, sizes))))
         self._config, self._slots_held = config, 0
-        self._locking: set[int] = set()  # rows whose prompt's checkpoint is charged to a unified pool
+        self.locked_checkpoints: set[int] = set()  # rows that a unified pool is charged one more slot for
         self.sessions = Sessions(self.table, self.pool, self.states)
         self.markers = Markers(pools, self.table, config.backend) if config.verify else None
         self.faults: list[str] = []
@@ -47,7 +55,6 @@ class Memory:
         # On demand, a row has only its working entry.
         self._working = self.states is not None and config.slots_on_demand
         self.slots_per_request = 1 if self._working else self.states.slots_per_request if self.states else 0
-        self._rows_with_slots: set[int] = set()
 
     # A step
 
@@ -72,6 +79,15 @@ class Memory:
             return self.extend(batch, ends)
         slots = self.pool.step_rows(batch.rows, ends)
         return slots is not None and self._took(batch, ends, *slots)
+
+    def leap(self, batch: Batch, lens: Ints, evicted: Ints) -> None:
+        """Make each request hold what many decodes would leave it: `lens` tokens, with window pages from `evicted`."""
+        self.flush()
+        self.truncate(batch, batch.starts)
+        slots = self._allocate_whole(replace(batch, lens=lens, evicted=evicted))
+        if not self._took(batch, lens, slots):
+            raise Stalled("the pools refused pages that were free")
+        batch.evicted[:] = evicted
 
     def evict(self, batch: Batch, ends: Ints) -> None:
         """Give up each request's whole window pages before `ends`."""
@@ -109,46 +125,33 @@ class Memory:
 
     # State slots
 
-    def acquire(self, batch: Batch) -> bool:
-        """Give each request the state slots that it lacks, or none if they do not all fit."""
-        fresh = [row for row in batch.rows.tolist() if row not in self._rows_with_slots]
-        if not self.states or not (needed := len(fresh) if self._working else self.states.needs(batch.rows)):
+    def acquire(self, new: Batch) -> bool:
+        """Give each new request its state slots, or none if they do not all fit."""
+        if not self.states or not new:
             return True
-        self._check_states(batch)
-        if self.short_of(Room(slots=needed)):
+        if self.short_of(Room(slots=len(new) * self.slots_per_request)):
             return False
         if self._working:
-            self.states.acquire_working(fresh)
-        elif not self.states.acquire(batch.rows):
+            self.states.acquire_working(new.rows.tolist())
+        elif not self.states.acquire(new.rows):
             return False
-        self._rows_with_slots.update(fresh)
-        self._slots_held += needed
+        self._slots_held += len(new) * self.slots_per_request
         if self.markers:
-            self.markers.write_states(self._state_slots(batch), batch.ids)
+            self.markers.write_states(self._state_slots(new), new.ids)
         return True
 
-    def checkpoint(self, batch: Batch, positions: Ints | int = 0) -> bool:
-        """Write a new checkpoint for each request, or for none. One to be donated is marked with its position."""
-        if not self.states:
-            return True
+    def checkpoint(self, batch: Batch) -> bool:
+        """Write a new checkpoint for each request, or for none if there are too few slots."""
+        assert self.states
         self._check_states(batch)
         borrowed = Room(slots=len(batch) if self._config.policy == "lazy" else 0)
         slots = None if self.short_of(borrowed) else self.states.track(batch.rows)
         if slots is None:
             return False
         if self.markers:
-            self.markers.write_states(slots, batch.ids, positions)
+            self.markers.write_states(slots, batch.ids)
         self.states.commit(batch.rows)
         return True
-
-    def lock_checkpoint(self, row: int) -> bool:
-        """Charge a unified pool for the checkpoint of a prompt, which SGLang keeps while the request runs."""
-        if row not in self._locking and not self.short_of(Room(slots=1)):
-            self._locking.add(row)
-        return row in self._locking
-
-    def unlock_checkpoint(self, row: int) -> None:
-        self._locking.discard(row)
 
     # Sessions
 
@@ -160,9 +163,6 @@ class Memory:
         """The sessions between two turns, by request, longest idle first."""
         return cast(Mapping[int, Holding], self.sessions.idle())
 
-    def resume(self, request: int) -> Holding:
-        return self.sessions.resume(request)
-
     def close(self, requests: list[int]) -> None:
         """Give back all that these idle sessions hold."""
         idle = self.idle()
@@ -173,21 +173,27 @@ class Memory:
 
     # The prefix cache
 
-    def donate(self, one: Batch, tail: int, end: int) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """Part a request from its pages up to `end` and its checkpoint. Their slots are the caller's.
-
-        On demand, the checkpoint is written now, to a slot that must be free.
-        """
-        self.evict(one, np.array([tail]))
+    def give_pages(self, one: Batch, end: int) -> torch.Tensor:
+        """Part a request from its pages up to `end`, and return their slots."""
         slots = self.table[one.rows[0], one.starts[0] : end].clone()
-        one.starts[:] = one.evicted[:] = end
-        if not (self.states and self._working):
-            return slots, self.states.donate(one.rows) if self.states else None
-        state_slot = self.states.alloc(1)
+        one.starts[:], one.evicted[:] = end, np.maximum(one.evicted, end)
+        return slots
+
+    def drop_pages(self, one: Batch, end: int) -> None:
+        """Free a request's pages up to `end`, since the cache has the same tokens."""
+        self.truncate(replace(one, lens=np.array([end]), evicted=np.minimum(one.evicted, end)), one.starts)
+        one.starts[:], one.evicted[:] = end, np.maximum(one.evicted, end)
+
+    def new_state(self, request: int, position: int) -> Piece:
+        """A slot of the cache's own, with the request's checkpoint at `position`."""
+        assert self.states
+        slot = self.states.alloc(1)
+        if slot is None:
+            raise Stalled("the state pool refused a slot that was free")
         self._slots_held += 1
-        if self.markers and state_slot is not None:
-            self.markers.write_states(state_slot, one.ids, end)
-        return slots, state_slot
+        if self.markers:
+            self.markers.write_states(slot, np.array([request]), position)
+        return Piece(request, slot)
 
     def attach(self, row: int, prefix: Prefix) -> bool:
         """Put a prefix's own tokens in `row`, on fresh pages if they are on the host. False if those do not fit."""
@@ -195,47 +201,47 @@ class Memory:
         if pages.slots is not None:
             self.table[row, prefix.start : prefix.end] = pages.slots
         else:
-            if isinstance(self.pool, WindowPool):
-                pages.slots = self.pool.extend(self.table, run.rows, run.starts, run.lens, window_starts=run.evicted)
-            else:
-                pages.slots = self.pool.extend(self.table, run.rows, run.starts, run.lens)
+            pages.slots = self._allocate_whole(run)
             if pages.slots is None:
                 return False
-            if self.markers and pages.saved:
+            if self.markers:
                 self.markers.load_tokens(run, pages.saved)
-            pages.saved = None
         self._check_tokens(run, run.starts)
         return True
 
-    def restore(self, one: Batch, prefix: Prefix) -> None:
+    def restore_state(self, one: Batch, prefix: Prefix) -> None:
         """Copy a prefix's checkpoint, from the device or the host, into a request's working slot."""
         if self.markers and (state := prefix.state):
             working = self._state_slots(one)[:, 0]
-            if state.slots is not None:
-                self.markers.copy_state(working, state.slots)
-            elif state.saved:
+            if state.slots is None:
                 self.markers.load_state(working, state.saved)
-            self.markers.check_states(working, np.array([prefix.writer]), prefix.end)
+            else:
+                self.markers.copy_state(working, state.slots)
+            self.markers.check_states(working, np.array([state.writer]), prefix.end)
             self.markers.write_states(working, one.ids)
+
+    def evict_window(self, prefix: Prefix) -> None:
+        """Free a prefix's window pages, and keep its full pages."""
+        run = self._in_spare_row(prefix)
+        self.evict(run, run.lens)
+        prefix.window_start = prefix.end
 
     def unload(self, prefix: Prefix, piece: Piece, *, save: bool) -> None:
         """Free a prefix's pages or checkpoint on the device, with or without a copy on the host."""
         assert piece.slots is not None
-        markers, saved = self.markers, []
+        markers = self.markers
         if piece is prefix.pages:
-            # Through the table, because `release` counts a part of the window peers at once and `free_segments` cannot.
-            run = prefix.at(self._spare_row)
-            self.table[self._spare_row, prefix.start : prefix.end] = piece.slots
+            run = self._in_spare_row(prefix)
             self._check_tokens(run, run.starts)
-            saved = markers.save_tokens(run) if markers and save else []
+            piece.saved = markers.save_tokens(run) if markers and save else []
             self._release(run, run.starts)
         elif self.states:
             if markers:
-                markers.check_states(piece.slots, np.array([prefix.writer]), prefix.end)
-                saved = markers.save_state(piece.slots) if save else []
+                markers.check_states(piece.slots, np.array([piece.writer]), prefix.end)
+                piece.saved = markers.save_state(piece.slots) if save else []
             self.states.free(piece.slots, counted=True)
             self._slots_held -= 1
-        piece.slots, piece.saved = None, saved if save else None
+        piece.slots = None
 
     # Accounts
 
@@ -244,7 +250,7 @@ class Memory:
         free = [ring.available() for ring in self._rings]
         if self._config.unified:
             slot = self._config.slot_tokens
-            free[0] -= self._slots_held * (slot - self.pool.page_size) + len(self._locking) * slot
+            free[0] -= self._slots_held * (slot - self.pool.page_size) + len(self.locked_checkpoints) * slot
         return free
 
     def spare(self, evictable: Room) -> Room:
@@ -258,7 +264,7 @@ class Memory:
     def growth(self, batch: Batch, ends: Ints) -> Room:
         page = self.pool.page_size
         tokens = int((whole_pages(ends, page) - whole_pages(batch.lens, page)).sum())
-        return Room(tokens, tokens * self._config.windowed)
+        return Room(tokens, tokens if self._config.windowed else 0)
 
     def short_of(self, needed: Room) -> str | None:
         """The first pool that lacks so much."""
@@ -286,9 +292,8 @@ class Memory:
 
     def _free(self, rows: list[int]) -> None:
         self.free_rows += rows
-        self._locking.difference_update(rows)
+        self.locked_checkpoints.difference_update(rows)
         self._slots_held -= len(rows) * self.slots_per_request
-        self._rows_with_slots.difference_update(rows)
 
     def _queue_evictions(self, batch: Batch, ends: Ints) -> None:
         ends = ends - ends % self.pool.page_size
@@ -308,6 +313,18 @@ class Memory:
             self.markers.write(batch, ends, slots, peers)
         batch.lens[:] = ends
         return True
+
+    def _in_spare_row(self, prefix: Prefix) -> Batch:
+        """Cached pages are freed through the table, where a pool counts them at once. `free_segments` cannot."""
+        assert prefix.pages.slots is not None
+        self.table[self._spare_row, prefix.start : prefix.end] = prefix.pages.slots
+        return prefix.at(self._spare_row)
+
+    def _allocate_whole(self, batch: Batch) -> torch.Tensor | None:
+        """Pages for each request from `starts` to `lens`, with window pages only from `evicted` on."""
+        if isinstance(self.pool, WindowPool):
+            return self.pool.extend(self.table, batch.rows, batch.starts, batch.lens, window_starts=batch.evicted)
+        return self.pool.extend(self.table, batch.rows, batch.starts, batch.lens)
 
     def _release(self, batch: Batch, lens: Ints) -> None:
         if isinstance(self.pool, WindowPool):

@@ -22,10 +22,8 @@ class Record:
         self.completed = self.input_tokens = self.output_tokens = self.rejected = 0
         self.first_rejection: str | None = None
 
-    def step(self, now: float, num_tokens: int, free: list[int], running: int, idle: int, waiting: int) -> None:
+    def step(self, now: float, free: list[int], running: int, idle: int, waiting: int) -> None:
         """Note a step that ends at `now`, before its finished requests leave. `idle` counts sessions between turns."""
-        self.steps += 1
-        self.computed_tokens += num_tokens
         self._running_seconds += running * (now - self._now)
         self._now = now
         self.peak_running = max(self.peak_running, running)

@@ -9,9 +9,9 @@ from numpy.typing import NDArray
 
 from fusedpool.admission.outlook import TOKENS_PER_PASS
 from fusedpool.replay.config import Config, Sizes, choose_sizes, running_limit
-from fusedpool.replay.memory import Memory
+from fusedpool.replay.memory import Memory, Stalled
 from fusedpool.replay.record import Record
-from fusedpool.replay.scheduler import Scheduler, Stalled
+from fusedpool.replay.scheduler import Scheduler
 from fusedpool.replay.trace import Trace
 
 Timeline = dict[str, NDArray[np.float64]]
@@ -159,7 +159,7 @@ def run_replay(
         peak_rows=record.peak_rows,
         mean_running=round(record.mean_running(), 3),
         cache_hit_rate=record.cached_tokens / max(int(trace.prompts[admitted].sum()), 1),
-        spills=scheduler.cache.spills,
+        spills=scheduler.cache.evictor.spills,
         load_backs=scheduler.cache.load_backs,
         skipped_checkpoints=record.skipped_checkpoints,
         closed_sessions=record.closed_sessions,

@@ -1,11 +1,10 @@
-"""SGLang's scheduler in small: prefill first, in chunks; else evict, retract if need be, and decode.
+"""SGLang's scheduler in small. Each step is a prefill if any request can start, and otherwise a decode.
 
-It ends for any sizes. Only a request that the empty pools can carry to its end is admitted. Once it is alone, the cache
-and idle sessions give way to it, and it is retracted at most once more, to go on without the cache. A retracted request
-keeps its output, so each decode brings the end closer, and each prefill between two takes memory or ends a turn.
+A replay ends at any pool sizes. Only a request that the empty pools can carry to its end is admitted. Once it runs
+alone, the cache and idle sessions give way to it, and it is retracted at most once more, to go on without the cache. A
+retracted request keeps its output, so each decode brings the end closer, and each prefill takes memory or ends a turn.
 """
 
-import itertools
 import math
 
 import numpy as np
@@ -15,52 +14,38 @@ from fusedpool.replay import windows
 from fusedpool.replay.admission import Admission
 from fusedpool.replay.batch import Batch
 from fusedpool.replay.cache import PrefixCache
-from fusedpool.replay.config import TRACK_TOKENS, Config, Sizes, running_limit
-from fusedpool.replay.memory import Memory, Room
+from fusedpool.replay.config import Config, Sizes, running_limit
+from fusedpool.replay.leap import QUIET_STEPS, leap
+from fusedpool.replay.memory import Memory, Room, Stalled
 from fusedpool.replay.record import Record
+from fusedpool.replay.results import Results
 from fusedpool.replay.state_slots import StateSlots
 from fusedpool.replay.stock_budget import Candidate, StockBudget
-from fusedpool.replay.trace import Ints, Trace
+from fusedpool.replay.trace import Bools, Ints, Trace
 from fusedpool.replay.waiting import Waiting
-
-_CHECKPOINT_GRID = 64  # SGLang takes no checkpoint of a shorter prompt.
-
-
-class Stalled(Exception):
-    """The pools refused what they must have room for, so they have lost pages."""
 
 
 class Scheduler:
     def __init__(self, trace: Trace, config: Config, sizes: Sizes, memory: Memory, record: Record) -> None:
         self._trace, self._config, self._memory, self._record = trace, config, memory, record
         self._waiting = Waiting(trace, config, sizes)
-        self.cache = PrefixCache(trace, config, memory)
-        self._slots = memory.slots_per_request
-        self._admission = Admission(
-            config, sizes, lambda: memory.spare(self.cache.evictable()), self._waiting, len(trace), self._slots
-        )
+        self.cache = cache = PrefixCache(trace, config, memory)
+        self._on_demand = StateSlots(trace, config, sizes, cache, self._waiting) if config.slots_on_demand else None
+        self._admission = Admission(config, sizes, memory, cache, self._waiting, self._on_demand)
+        self._results = Results(config, memory, cache, self._on_demand, record)
         self._random = np.random.default_rng(0)
-        self._state_pool = "unified" if config.unified else "state"
         self._slots_limit_rows = running_limit(config, sizes) < sizes.max_running
-        # Where each prefill takes its checkpoint: the last page boundary within the first turn's whole blocks.
-        page, block = config.page_size, trace.block_tokens
-        self._prefix_lens = trace.prompts // config.turns // block * block // page * page
-        on_demand = config.slots_on_demand and StateSlots(
-            trace, config, sizes, self.cache, self._waiting, self._prefix_lens
-        )
-        self._on_demand = self._admission.on_demand = on_demand or None
-        # Requests that fit only without the window pages and checkpoint that a cached prefix would pin.
-        self._uncached: set[int] = set()
-        self._full = False  # After a refusal, SGLang admits nobody until a request leaves, but for window models.
-        self._just_prefilled = False
-        self._num_started = 0  # by the last prefill
+        self._is_full = False  # After a refusal, stock SGLang admits nobody until a request leaves.
+        self._num_started = 0  # by the step before, or 0 if that was a decode
+        self._last_prefill = -1  # its step
+        self._last_change = 0  # the last step at which a request started or left
         self._first_busy = 0
         self.running = self._chunked = self._nobody = Batch.of([])  # `_chunked` is the one that is half prefilled.
         self.now = 0.0
 
     @property
     def done(self) -> bool:
-        return self._idle and self._waiting.next_arrival() == math.inf
+        return self._is_idle and self._waiting.next_arrival() == math.inf
 
     @property
     def busy_with(self) -> range:
@@ -68,64 +53,79 @@ class Scheduler:
         return range(self._first_busy, self._waiting.num_due)
 
     @property
-    def _idle(self) -> bool:
+    def _is_idle(self) -> bool:
         return not (self.running or self._chunked or self._waiting)
 
     def step(self) -> None:
-        """Run one prefill or decode step, if there is one, after waiting for a request if there is none.
+        """Run one prefill or decode, if there is one. An idle server first waits for the next request.
 
-        SGLang plans a step while the one before runs. So a request leaves, and a prompt's window pages go, a step late.
+        SGLang plans a step while the one before runs. So a request leaves, and a prompt is cached, a step late.
         """
-        memory, running = self._memory, self.running
-        if self._idle and self.now < self._waiting.next_arrival():
-            idle_since, self.now = self.now, self._waiting.next_arrival()
-            self._record.idle(idle_since, self.now, memory.free())
-            self._admission.share.note_idle()
-            self._first_busy = self._first_busy if memory.idle() else self._waiting.num_due
-        arrivals = self._waiting.take_arrivals(self.now)
-        if self._on_demand:
-            self._on_demand.note_arrivals(arrivals)
+        self._take_arrivals()
+        running, follows_prefill = self.running, self._last_prefill == self._record.steps
         running.over[:] = running.lens >= running.final_lens - 1
         anyone_over, num_before = running.over.any(), len(running)
-        num_tokens = self._prefill()
+        num_tokens = self._prefill(num_read=num_before - self._num_started if follows_prefill else 0)
         prefilled = num_tokens is not None
         if not prefilled and anyone_over:
-            # Only one that stops by itself is decoded once more, since its last token is not known yet.
+            # A request that stops by itself is decoded once more, since its last token is not known yet.
             stops = (running.final_lens < running.cap_lens) & (running.lens < running.final_lens)
             self._finish(running.over * ~stops)
         if not prefilled and self.running:
             num_tokens = self._decode()
         if num_tokens is None:
             return
-        self.now += self._config.step_seconds(num_tokens)
-        num_running = len(self.running) + len(self._chunked)
-        self._record.step(self.now, num_tokens, memory.free(), num_running, len(memory.idle()), len(self._waiting))
-        if self._just_prefilled:
-            self._cache_prompts(self.running[:num_before])
-        if prefilled and self._chunked:
-            self._cache_prompts(self._chunked)
-        self._just_prefilled = prefilled
+        self._advance(1, num_tokens)
+        if follows_prefill:
+            self._results.cache_prompts(self.running[:num_before])
+        if prefilled:
+            self._last_prefill = self._last_change = self._record.steps
+            if self._chunked:
+                self._results.cache_prompts(self._chunked)
         if anyone_over:
             self._finish(self.running.over)
-        memory.tick()
+        self._memory.tick()
+        if self._record.steps >= self._last_change + QUIET_STEPS:
+            self._leap()
 
     def shut_down(self) -> None:
-        """Give back what a stall left behind, balance the cache against the pools, and empty it."""
+        """Give back what a stall left behind, balance the cache against the pools, and empty the cache."""
         self._release(self.running + self._chunked)
         self._close(list(self._memory.idle()))
         self._memory.flush()
-        self._memory.balance(*self.cache.idle_slots())
+        self._memory.balance(*self.cache.evictor.idle_slots())
         self.cache.clear()
 
-    def _prefill(self) -> int | None:
-        """Prefill one chunk and return its tokens, or None if nothing can start."""
-        waiting, admission = self._waiting, self._admission
-        if not (self.running or self._chunked):
-            admission.forecaster.note_idle()
-        if not self._chunked and (self._full or not waiting or (self.running and not self._has_row(waiting.head))):
-            return None
+    def _take_arrivals(self) -> None:
+        if self._is_idle and self.now < self._waiting.next_arrival():
+            idle_since, self.now = self.now, self._waiting.next_arrival()
+            self._record.idle(idle_since, self.now, self._memory.free())
+            self._admission.share.note_idle()
+            if not self._memory.idle():
+                self._first_busy = self._waiting.num_due
+        arrivals = self._waiting.take_arrivals(self.now)
+        if self._on_demand:
+            self._on_demand.note_arrivals(arrivals)
+
+    def _advance(self, num_steps: int, num_tokens: int) -> None:
+        """Move the clock over steps that each compute `num_tokens`."""
+        self.now += num_steps * self._config.step_seconds(num_tokens)
+        self._record.steps += num_steps
+        self._record.computed_tokens += num_steps * num_tokens
+        num_running, num_idle = len(self.running) + len(self._chunked), len(self._memory.idle())
+        self._record.step(self.now, self._memory.free(), num_running, num_idle, len(self._waiting))
+
+    # Prefill
+
+    def _prefill(self, num_read: int) -> int | None:
+        """Prefill one chunk and return its tokens, or None if nothing can start. `num_read` is as in `budget`."""
+        waiting, admission, step = self._waiting, self._admission, self._record.steps
+        if not self._chunked:
+            if not self.running:
+                admission.forecaster.note_idle()
+            if self._is_full or not waiting or (self.running and not self._has_row(waiting.head)):
+                return None
         self._memory.flush()
-        num_read, step = (len(self.running) - self._num_started) * self._just_prefilled, self._record.steps
         if not self._chunked and admission.is_held(step, len(self.running)):
             return None
         if self._on_demand:
@@ -134,44 +134,21 @@ class Scheduler:
         if self._chunked and not self._resume(budget):
             return None
         self._admit(budget)
-        for request in itertools.filterfalse(self._never_fits, admission.passers(budget, step)):
+        for request in admission.passers(budget, step):
+            if self._never_fits(request):
+                continue
             if not (budget.room and self._has_row(request) and self._claim(budget, request, alone=False)):
                 break
-            self._note_start(budget)
         num_tokens = self._start(budget) if budget.admitted else None
         admission.end_pass(budget, step)
         return num_tokens
-
-    def _start(self, budget: StockBudget) -> int:
-        """Allocate for the requests that were admitted, and return their tokens."""
-        chunk = Batch.of([(new.request, new.held, new.turn) for new, _ in budget.admitted])
-        starts, counts = chunk.lens.copy(), np.array([count for _, count in budget.admitted])
-        while (pool := self._memory.short_of(budget.taken)) and self.cache.evict(pool):
-            pass
-        if not (
-            self._memory.acquire(chunk)
-            and all(self.cache.restore(chunk[index : index + 1]) for index in np.flatnonzero(chunk.starts))
-            and self._memory.extend(chunk, starts + counts)
-        ):
-            raise Stalled("the pools refused a prefill that the budget admitted")
-        prefix_lens = self._prefix_lens[chunk.ids]
-        for index in np.flatnonzero((starts < prefix_lens) & (prefix_lens <= chunk.lens)):
-            self._share(chunk[index : index + 1], int(prefix_lens[index]))
-        if self._config.windowed:
-            windows.lock_prompts(self._config, chunk, starts)
-        self._chunked = self._nobody
-        if chunk.lens[-1] < chunk.prefill_lens[-1]:
-            chunk, self._chunked, self._full = chunk[:-1], chunk[-1:], False
-        self.running += chunk
-        self._num_started = len(chunk)
-        return int(counts.sum())
 
     def _resume(self, budget: StockBudget) -> bool:
         """Debit the next chunk of the half-prefilled request. False if it must wait, or has been retracted."""
 
         def candidate() -> Candidate:
-            (held,) = self._chunked.holdings().values()
-            return Candidate(int(self._chunked.ids[0]), held, self._chunked.turn(0), Room())
+            ((request, held),) = self._chunked.holdings().items()
+            return Candidate(request, held, self._chunked.turn(0), Room(), int(self._chunked.branches[0]))
 
         if budget.resume(candidate()) is not None:
             return True
@@ -188,14 +165,13 @@ class Scheduler:
     def _admit(self, budget: StockBudget) -> None:
         """Start waiting requests, in order, while the chunk has room."""
         waiting = self._waiting
-        while waiting and budget.room and not self._full:
+        while waiting and budget.room and not self._is_full:
             request, alone = waiting.head, not self.running and not budget.admitted
             if reason := self._never_fits(request):
                 waiting.pop(request)
-                self._record.reject(request, reason)
                 waiting.note_answer(request, self.now)
+                self._record.reject(request, reason)
             elif self._has_row(request) and self._claim(budget, request, alone=alone):
-                self._note_start(budget)
                 if budget.spent:
                     self._refuse()
                     break
@@ -207,11 +183,6 @@ class Scheduler:
     def _never_fits(self, request: int) -> str | None:
         return self._admission.never_fits(int(self._trace.prompts[request]), int(self._trace.outputs[request]))
 
-    def _note_start(self, budget: StockBudget) -> None:
-        new, _ = budget.admitted[-1]
-        if (since := self._waiting.pop(new.request)) is not None:
-            self._record.admit(new.request, self.now - since, new.held.start)
-
     def _has_row(self, request: int) -> bool:
         if self._memory.free_rows or request in self._memory.sessions:
             return True
@@ -219,17 +190,13 @@ class Scheduler:
         return False
 
     def _claim(self, budget: StockBudget, request: int, *, alone: bool) -> bool:
-        """Debit a request, and give it its session's row, or a new one with its cached prefix."""
-        memory, turn = self._memory, self._waiting.turn(request)
-        if in_session := request in memory.sessions:
-            held, extra = memory.idle()[request], Room()
+        """Debit a waiting request, and give it its session's row or a new one. False if it must wait."""
+        memory = self._memory
+        in_session = request in memory.sessions
+        if in_session:
+            new = Candidate(request, memory.idle()[request], self._waiting.turn(request), Room())
         else:
-            # At least one token is left to prefill, since the first output comes of it.
-            most = 0 if request in self._uncached else min(turn.prefill_len - 1, int(self._prefix_lens[request]))
-            cached, extra = self.cache.match(request, most)
-            held = Holding(row=memory.free_rows[-1], length=cached, start=cached, evicted=cached)
-            extra = extra._replace(slots=self._slots)
-        new = Candidate(request, held, turn, extra)
+            new = self._new_candidate(request)
         if budget.admit(new) is None:
             self._refuse()
             if not alone or budget.force(new) is None:
@@ -237,77 +204,68 @@ class Scheduler:
                     self.cache.let_go(request)
                 return False
         if in_session:
-            memory.resume(request)
+            memory.sessions.resume(request)
         else:
             memory.free_rows.pop()
+        if (arrival := self._waiting.pop(request)) is not None:
+            self._record.admit(request, self.now - arrival, new.held.start)
         return True
+
+    def _new_candidate(self, request: int) -> Candidate:
+        """The request in a free row, with its cached prefix. One token is left to prefill, for the first output."""
+        config, memory, turn = self._config, self._memory, self._waiting.turn(request)
+        cached_len, branch, load = self.cache.match(request, turn.prefill_len - 1)
+        if config.stateful:
+            branch = branch // config.checkpoint_grid * config.checkpoint_grid
+        if branch <= cached_len:
+            branch = self._on_demand.branch_len(request, cached_len) if self._on_demand else 0
+        held = Holding(row=memory.free_rows[-1], length=cached_len, start=cached_len, evicted=cached_len)
+        return Candidate(request, held, turn, load._replace(slots=memory.slots_per_request), branch)
 
     def _refuse(self) -> None:
         self._record.ran_short = True
-        self._full = bool(self.running) and not (self._config.windowed or self._config.decode_reserve)
+        self._is_full = bool(self.running) and not (self._config.windowed or self._config.decode_reserve)
 
     def _clear_way(self, request: int) -> None:
-        """Nothing runs, yet `request` cannot: close a session, or bar it from the cache."""
+        """Nothing runs, yet `request` cannot start: close a session, or bar the request from the cache."""
         if self._close_oldest(sparing=request):
             return
         if request in self._memory.sessions:
             self._close([request])
-        elif request in self._uncached:
+        elif request in self.cache.barred:
             raise Stalled("nothing runs, yet a request that fits the empty pools was refused")
         else:
-            self._uncached.add(request)
+            self.cache.barred.add(request)
 
-    def _cache_prompts(self, batch: Batch) -> None:
-        """What SGLang's prefix cache does with a prefill's result: it frees window pages, and locks a checkpoint."""
-        config, memory = self._config, self._memory
-        if config.windowed:
-            memory.evict(batch, windows.evictable(config, batch) * (batch.lens <= batch.prefill_lens + 1))
-        if (
-            config.unified and config.windowed and not self._on_demand
-        ):  # Without a window, it takes none until the request ends.
-            grid = math.lcm(_CHECKPOINT_GRID, config.page_size)
-            for row in batch.rows[np.minimum(batch.lens, batch.prefill_lens) >= grid].tolist():
-                while not memory.lock_checkpoint(row) and self.cache.evict("unified"):
-                    pass
+    def _start(self, budget: StockBudget) -> int:
+        """Allocate for the requests that were admitted, and return their tokens."""
+        memory, candidates = self._memory, [new for new, _ in budget.admitted]
+        chunk = Batch.of([(new.request, new.held, new.turn) for new in candidates])
+        chunk.hits[:], chunk.branches[:] = chunk.starts, [new.branch for new in candidates]
+        is_new = np.array([request not in memory.sessions for request in chunk.ids.tolist()])
+        if self._chunked:
+            chunk.hits[0], chunk.checkpoints[0], is_new[0] = self._chunked.hits[0], self._chunked.checkpoints[0], False
+        starts, counts = chunk.lens.copy(), np.array([count for _, count in budget.admitted])
+        self.cache.evictor.make_room(budget.taken)
+        if not (
+            memory.acquire(chunk[is_new])
+            and all(self.cache.restore(chunk[index : index + 1]) for index in np.flatnonzero(chunk.hits * is_new))
+            and memory.extend(chunk, starts + counts)
+        ):
+            raise Stalled("the pools refused a prefill that the budget admitted")
+        self._results.note_prefill(chunk, starts)
+        self._chunked = self._nobody
+        if chunk.lens[-1] < chunk.prefill_lens[-1]:
+            chunk, self._chunked, self._is_full = chunk[:-1], chunk[-1:], False
+        self.running += chunk
+        self._num_started = len(chunk)
+        self._results.fit_checkpoints(self.running)
+        return int(counts.sum())
 
-    def _share(self, one: Batch, end: int) -> None:
-        """Take the checkpoint at `end` of a prompt, and donate it if the cache lacks that prefix."""
-        request = int(one.ids[0])
-        donating = request not in self._uncached and self.cache.wants(request, end)
-        if self._on_demand:
-            if self._checkpoint(one) and donating and self._frees_slot():
-                self.cache.insert(one, end)
-        elif self._checkpoint(one, end if donating else 0) and donating:
-            self.cache.insert(one, end)
-            while not self._memory.acquire(one):  # At worst, the slot that it has just donated comes back.
-                if not self.cache.evict(self._state_pool):
-                    raise Stalled("a request was refused a state slot in place of the one that it donated")
-
-    def _checkpoint(self, batch: Batch, position: int = 0) -> bool:
-        """False if there was no slot to write it to, so that the old checkpoint stays."""
-        if self._on_demand:
-            spare = self._memory.spare(self.cache.evictable())
-            num_unused = spare.full // self._config.slot_tokens if self._config.unified else spare.slots
-            pairs = zip(batch.ids.tolist(), batch.lens.tolist(), strict=True)
-            num_skipped = sum(not self._on_demand.writes(request, length, num_unused) for request, length in pairs)
-            self._record.skipped_checkpoints += num_skipped
-            return not num_skipped
-        while not self._memory.checkpoint(batch, position):
-            if len(batch) > 1:  # One free slot serves them all in turn, since each commit frees another.
-                written = [self._checkpoint(batch[index : index + 1], position) for index in range(len(batch))]
-                return all(written)
-            if not self.cache.evict(self._state_pool):
-                self._record.skipped_checkpoints += 1
-                return False
-        return True
-
-    def _frees_slot(self) -> bool:
-        while self._memory.short_of(Room(slots=1)):
-            if not self.cache.evict(self._state_pool):
-                return False
-        return True
+    # Decode
 
     def _decode(self) -> int | None:
+        """Decode the running requests and return their tokens, or None if all were retracted."""
         config, memory, retractions = self._config, self._memory, self._record.retractions
         per_request = 1 + config.draft_tokens
         if not memory.decode(self.running, per_request, windows.due(config, self.running) if config.windowed else None):
@@ -320,41 +278,43 @@ class Scheduler:
             good = self._random.random((len(running), config.draft_tokens)) < config.draft_accept
             accepted = good.cumprod(axis=1).sum(axis=1)  # up to the first that is wrong
             memory.truncate(running, np.minimum(old_lens + 1 + accepted, running.final_lens))
-        if self._on_demand:
-            self._on_demand.step += 1
-        if config.stateful:
-            (due,) = (running.lens // TRACK_TOKENS > old_lens // TRACK_TOKENS).nonzero()
-            if len(due):
-                self._checkpoint(running[due])
+        self._results.note_decode(running, old_lens)
         return len(running) * per_request
+
+    def _leap(self) -> None:
+        self._last_change = self._record.steps
+        if self.running and not self._chunked:
+            seconds = self._waiting.next_arrival() - self.now
+            if num_steps := leap(self._config, self._memory, self.cache.evictor, self.running, seconds):
+                self._advance(num_steps, len(self.running) * (1 + self._config.draft_tokens))
 
     def _decode_at_any_cost(self, per_request: int) -> None:
         """Give up the cache, window pages that are not due yet, locked prompts, idle sessions and then requests."""
         config, memory = self._config, self._memory
 
         def decodes() -> bool:
-            while not memory.decode(self.running, per_request):
-                pool = memory.short_of(memory.growth(self.running, self.running.lens + per_request))
-                if pool is None or not self.cache.evict(pool):
-                    return False
-            return True
+            has_room = self.cache.evictor.make_room(memory.growth(self.running, self.running.lens + per_request))
+            return has_room and memory.decode(self.running, per_request)
 
-        def evicts_early() -> bool:
-            running = self.running
-            memory.evict(running, windows.evictable(config, running) * (running.lens > running.prefill_lens))
+        def decodes_after_early_eviction() -> bool:
+            if config.windowed:
+                running = self.running
+                memory.evict(running, windows.evictable(config, running) * (running.lens > running.prefill_lens))
             return decodes()
 
-        if decodes() or (config.windowed and evicts_early()):
+        memory.flush()
+        if decodes() or decodes_after_early_eviction():
             return
-        windows.unlock_prompts(config, self.running)
-        while not (evicts_early() if config.windowed else decodes()):
+        if config.windowed and not config.stateful:  # The plugin does this before anyone is retracted.
+            self._unlock_prompts(self.running, self.running.lens - self.running.prefill_lens >= config.window)
+        while not decodes_after_early_eviction():
             running = self.running
             if self._close_oldest():
                 continue
             if len(running) > 1:
                 # The least output goes first, then the longest prompt, then the newest.
-                places = np.arange(len(running))
-                goes = places == np.lexsort((-places, -running.prompt_lens, running.lens - running.prompt_lens))[0]
+                indices = np.arange(len(running))
+                goes = indices == np.lexsort((-indices, -running.prompt_lens, running.lens - running.prompt_lens))[0]
                 self.running = running[~goes]
                 self._retract(running[goes])
             elif self._chunked:
@@ -366,17 +326,26 @@ class Scheduler:
                     self._retract_last_resort()
                 return
 
+    def _unlock_prompts(self, batch: Batch, which: Bools) -> None:
+        """Let go of the windows of prompts that decoding has left behind."""
+        batch.locked[which] = 0
+        for request in batch.ids[which].tolist():
+            self.cache.unlock_window(request)
+
     def _keep_only_window(self, alone: Batch) -> None:
         """SGLang would be stuck by now, or abort the request. Its pools are sized so that this does not happen."""
         alone.locked[:] = 0
+        self._unlock_prompts(alone, alone.lens - alone.starts >= self._config.window)
         self._memory.evict(alone, alone.lens - self._config.window)
-        self._memory.unlock_checkpoint(int(alone.rows[0]))
+        self._memory.locked_checkpoints.discard(int(alone.rows[0]))
+
+    # Leaving
 
     def _retract_last_resort(self) -> None:
         alone = self.running + self._chunked
         if not self.cache.held_by(request := int(alone.ids[0])):
             raise Stalled("a request that fits the empty pools cannot go on alone")
-        self._uncached.add(request)
+        self.cache.barred.add(request)
         self.running = self._chunked = self._nobody
         self._retract(alone)
 
@@ -387,28 +356,27 @@ class Scheduler:
         self._record.retractions += 1
         self._record.ran_short = True
 
-    def _finish(self, ended: Ints) -> None:
-        if not ended.any():
+    def _finish(self, is_over: Ints) -> None:
+        """End the turns of these running requests. One with a next turn idles in its session, and the others leave."""
+        if not is_over.any():
             return
-        self.running, turns = self.running[ended == 0], self.running[ended > 0]
-        self._admission.note_finish(turns)
-        self._full = False
+        self.running, ended = self.running[is_over == 0], self.running[is_over > 0]
+        self._admission.note_finish(ended)
+        self._is_full, self._last_change = False, self._record.steps
         back_at = self.now + self._config.think_ms * 1e-3
-        goes_on = np.array([self._waiting.end_turn(request, back_at) for request in turns.ids.tolist()])
-        if goes_on.any():
-            self._memory.park(turns[goes_on])
-            turns = turns[~goes_on]
-        if self._on_demand:
-            self._on_demand.note_finish(turns)
-        self._release(turns, soon=bool(self.running))
-        self._record.complete(turns.ids)
-        for request in turns.ids.tolist():
+        goes_on = np.array([self._waiting.end_turn(request, back_at) for request in ended.ids.tolist()])
+        self._memory.park(ended[goes_on])
+        if completed := ended[~goes_on]:
+            self._results.release(completed, soon=bool(self.running))
+            self._record.complete(completed.ids)
+        for request in completed.ids.tolist():
             self._waiting.note_answer(request, self.now)
 
-    def _release(self, batch: Batch, *, soon: bool = False) -> None:
+    def _release(self, batch: Batch) -> None:
+        """Give back all that unfinished requests hold. Nothing more of them is cached."""
         if batch:
-            self._memory.release(batch, soon=soon)
-            self._full = False
+            self._memory.release(batch)
+            self._is_full, self._last_change = False, self._record.steps
         for request in batch.ids.tolist():
             self.cache.let_go(request)
 

@@ -1,99 +1,131 @@
 """The plugin's state slots on demand, in a replay: which requests have a slot set aside for a checkpoint.
 
-A replay writes only the checkpoints that its prefix cache can name. Admission still counts a slot for each request
-that the plugin would let keep one.
+The plugin's own `CheckpointPolicy` decides that. A running request's checkpoint is counted here, but takes no slot of
+the pool until the prefix cache gets it.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
+
+import numpy as np
 
 from fusedpool.admission.checkpoints import CheckpointPolicy, Prompt, sure_requests
+from fusedpool.admission.counts import Refusal
 from fusedpool.replay.batch import Batch
 from fusedpool.replay.cache import PrefixCache
-from fusedpool.replay.config import Config, Sizes
+from fusedpool.replay.config import TRACK_TOKENS, Config, Sizes
 from fusedpool.replay.prefix import Prefix
-from fusedpool.replay.trace import Ints, Trace
+from fusedpool.replay.trace import Trace
 from fusedpool.replay.waiting import Waiting
 
 
 class StateSlots:
-    def __init__(
-        self, trace: Trace, config: Config, sizes: Sizes, cache: PrefixCache, waiting: Waiting, prefix_lens: Ints
-    ) -> None:
-        """`prefix_lens` tells where each prompt's checkpoint is taken."""
-        self._trace, self._cache, self._waiting, self._prefix_lens = trace, cache, waiting, prefix_lens
-        self._keys = trace.prefixes if config.caches(trace) else None
+    def __init__(self, trace: Trace, config: Config, sizes: Sizes, cache: PrefixCache, waiting: Waiting) -> None:
+        self._trace, self._config, self._cache, self._waiting = trace, config, cache, waiting
         self._in_sessions = config.turns > 1  # A session always keeps its checkpoint.
         self._num_slots = sizes.capacities.get("state") or sizes.capacities["unified"] // config.slot_tokens
         self._stock_cap = sizes.max_running if config.unified else self._num_slots // config.stock_slots_per_row
-        self._most = sizes.max_running
+        self._max_running = sizes.max_running
         self._sure = 0 if config.unified else sure_requests(self._num_slots, self._stock_cap)
         self._chooses_victims = not (config.unified or config.host_tokens)
-        self._policy = CheckpointPolicy(trace.block_tokens, self._num_slots, cache.has_state)
+        self._policy = CheckpointPolicy(config.checkpoint_grid, self._num_slots, _has_state)
         self._prompts: dict[int, Prompt] = {}  # of the requests that have arrived and not ended
         self._num_running = self._num_keeping = 0
-        self._kept: list[Prefix] = []
-        self._priced = False
+        self._kept: list[Prefix] = []  # the cached checkpoints that are worth their slots, the best first
+        self._priced = False  # whether this pass weighs checkpoints, or keeps them all
+        self._is_short = False  # whether the last pass left a request waiting for a slot
         self.step = 0  # decode passes so far
 
     def note_arrivals(self, requests: list[int]) -> None:
         for request in requests:
-            self._prompts[request] = self._policy.note_arrival(self._keys_of(request), self.step)
+            keys = self._keys(request, int(self._trace.prompts[request]) - 1)
+            self._prompts[request] = self._policy.note_arrival(keys, self.step)
 
     def open_pass(self, running: Batch, num_idle: int) -> None:
-        """`num_idle` sessions are between two turns."""
+        """Weigh the checkpoints before an admission pass. `num_idle` sessions are between two turns."""
         waiting, ids = self._waiting, running.ids.tolist()
         self._num_running, self._kept = len(ids), []
-        self._priced = not self._sure or min(len(ids) + num_idle + len(waiting), self._most) > self._stock_cap
+        self._priced = not self._sure or min(len(ids) + num_idle + len(waiting), self._max_running) > self._stock_cap
         if self._priced:
-            front = map(self._prompts.__getitem__, waiting.first(self._num_slots) if self._keys is not None else ())
+            front = map(self._prompts.__getitem__, waiting.first(self._num_slots) if self._cache.is_on else ())
             kept = self._policy.reprice(self.step, [self._prompts[request] for request in ids], front, len(waiting))
             self._kept = kept if self._chooses_victims else []
-        keeping = [
-            request for request, length in zip(ids, running.lens.tolist(), strict=True) if self.keeps(request, length)
-        ]
-        self._num_keeping = len(keeping) + num_idle
-        if self._priced and self._chooses_victims:
-            self._cache.evict_last([*reversed(self._kept), *filter(None, map(self._cache.held_by, keeping))])
+        self._num_keeping = sum(map(self.keeps, ids, running.lens.tolist())) + num_idle
+        self._cache.evictor.evict_last(self._kept[::-1])
 
     def is_past_stock_cap(self) -> bool:
         return self._num_running >= self._stock_cap
 
+    def branch_len(self, request: int, cached_len: int) -> int:
+        """Where the plugin stops a prefill to cache a prefix that many prompts share; or 0."""
+        return (self._priced and self._policy.branch_point(self._prompts[request], cached_len)) or 0
+
     def set_aside(self, request: int, length: int) -> int:
-        """The slots that are not to be had for this request's working state, though they are free or evictable."""
+        """The slots that this request cannot have for its working state, though they are free or evictable."""
         if self._num_running < self._sure:
             return 0
         kept = len(self._kept) - (self._cache.held_by(request) in self._kept)
         return kept + self._num_keeping + self.keeps(request, length)
 
-    def note_start(self, request: int, length: int) -> None:
-        self._policy.note_start(self._prompts[request], 0, self.step)
+    def note_start(self, request: int, length: int, cached_len: int) -> None:
+        self._policy.note_start(self._prompts[request], cached_len, self.step)
         self._num_running += 1
         self._num_keeping += self.keeps(request, length)
         if (resumed := self._cache.held_by(request)) in self._kept:
             self._kept.remove(resumed)
 
     def keeps(self, request: int, length: int) -> bool:
+        """Whether a request of `length` tokens has a slot set aside for its checkpoint."""
         return not self._priced or self._in_sessions or self._policy.keeps(self._prompts[request], length)
 
-    def writes(self, request: int, length: int, num_unused: int) -> bool:
-        """Whether a request writes its checkpoint, where so many slots are free or evictable."""
-        if self.keeps(request, length):
-            return num_unused > 0
-        return not self._waiting and num_unused > len(self._kept) + self._num_keeping
+    def note_refusal(self, refusal: Refusal | None) -> None:
+        """How an admission pass ended."""
+        self._is_short = refusal is not None and refusal.pool in ("state", "unified") and refusal.lacking > 0
 
-    def note_finish(self, batch: Batch) -> None:
-        """Call while the prefix cache still knows what the requests hold."""
-        for request, length in zip(batch.ids.tolist(), batch.lens.tolist(), strict=True):
-            prompt = self._prompts.pop(request)
-            key: Hashable = ("unnamed", request)
-            if count := min(int(self._prefix_lens[request]) // self._trace.block_tokens, len(prompt.keys)):
-                key, length = prompt.keys[count - 1], count * self._trace.block_tokens
-            held = self._cache.held_by(request)
-            handle = held if held and held.key == key else None
-            self._policy.note_finish(prompt, key, length, handle, self.step)
+    def writes(self, request: int, length: int) -> bool:
+        """Whether a request asks for a slot for a new checkpoint. `shed` takes back those that there is no room for."""
+        return self.keeps(request, length) or not (self._is_short and self._waiting)
 
-    def _keys_of(self, request: int) -> Sequence[Hashable]:
-        if self._keys is None:
-            return ()
-        keys: list[int] = self._keys[request][: self._prefix_lens[request] // self._trace.block_tokens].tolist()
+    def shed(self, running: Batch, num_unused: int) -> int:
+        """Give up the checkpoints that `num_unused` free or evictable slots cannot hold, and return how many.
+
+        The shortest go first. The cache's checkpoints that are worth their slots go before those that are kept.
+        """
+        holders = np.flatnonzero(running.checkpoints > running.starts)
+        num_kept = len(self._kept) if len(running) > self._sure else 0
+        if len(holders) + num_kept <= num_unused:
+            return 0
+        lens = running.lens[holders]
+        keeps = np.array(list(map(self.keeps, running.ids[holders].tolist(), lens.tolist())), bool)
+        num_shed = max(min(len(holders) + num_kept - num_unused, int((~keeps).sum())), len(holders) - num_unused)
+        running.checkpoints[holders[np.lexsort((lens, keeps))[:num_shed]]] = 0
+        return num_shed
+
+    def note_shared(self, request: int, prefix: Prefix) -> None:
+        """The prefix cache has taken a running request's checkpoint at its branch."""
+        self._policy.note_shared(self._prompts[request], self._key(request, prefix.end), prefix.end, prefix, self.step)
+
+    def note_finish(self, request: int, length: int, left: Prefix | None) -> None:
+        """A request has ended at `length` tokens. `left` is the prefix whose checkpoint it left in the cache."""
+        if left:
+            length = left.end
+        elif self._cache.is_on:  # where its checkpoint would have been
+            length = max(length // TRACK_TOKENS * TRACK_TOKENS, int(self._trace.prompts[request]))
+            length = min(length, self._cache.named_len(request) or length)
+        self._policy.note_finish(self._prompts.pop(request), self._key(request, length), length, left, self.step)
+
+    def _keys(self, request: int, length: int) -> list[int]:
+        """A key for each place within `length` tokens where a checkpoint can be, as far as the trace names them."""
+        grid = self._config.checkpoint_grid
+        ends = np.arange(grid, min(length, self._cache.named_len(request)) + 1, grid)
+        if self._trace.prefixes is None or not len(ends):
+            return []
+        keys: list[int] = (self._trace.prefixes[request][(ends - 1) // self._trace.block_tokens] ^ ends << 32).tolist()
         return keys
+
+    def _key(self, request: int, length: int) -> Hashable:
+        keys = self._keys(request, length) if length <= self._cache.named_len(request) else []
+        return keys[-1] if keys else ("unnamed", request)
+
+
+def _has_state(prefix: Prefix) -> bool:
+    return prefix.state is not None and prefix.state.slots is not None

@@ -23,13 +23,17 @@ _STEPS_AFTER_RETRACTION = 20  # that the share then leaves room for
 
 
 class Candidate(NamedTuple):
+    """A request that is about to start, or to go on with its prefill."""
+
     request: int
     held: Holding
     turn: Turn
     extra: Room  # what it takes besides its prefill: state slots, and a prefix from the host
+    branch: int = 0  # as in `Batch.branches`
 
     @property
     def rest(self) -> int:
+        """The tokens that it has yet to prefill."""
         return self.turn.prefill_len - self.held.length
 
 
@@ -58,37 +62,33 @@ class StockBudget:
     def __init__(
         self, config: Config, sizes: Sizes, spare: Callable[[], Room], running: Batch, seen_lens: Ints, share: float
     ) -> None:
-        self._config, self._sizes, self._spare, self._running, self._seen_lens = (
-            config,
-            sizes,
-            spare,
-            running,
-            seen_lens,
-        )
+        self._config, self._sizes, self._spare = config, sizes, spare
+        self._running, self._seen_lens = running, seen_lens
         self._page = config.page_size
-        self.room = config.prefill_tokens
-        self.admitted: list[tuple[Candidate, int]] = []
-        self.taken = Room()  # by those, in this step; a page each beyond their chunks is only `_promised`
+        self.room = config.prefill_tokens  # the tokens that this step may still prefill
+        self.admitted: list[tuple[Candidate, int]] = []  # each with the tokens that it prefills now
+        self.taken = Room()  # Memory that admitted requests take now. Their spare pages count in `_reserved`.
         expected = np.minimum(running.cap_lens - self._seen_lens, MOST_ASKED) * config.output_ratio
         known = float(expected @ running.ignore_eos)
         self._guessed = (float(expected.sum()) - known) * share  # the output of those that may stop early
-        self._promised = known + self._guessed  # of the full pool, beyond `taken`
-        self._window_promised = 0
+        self._reserved = known + self._guessed  # tokens of the full pool that are set aside, beyond `taken`
+        self._window_reserved = 0
 
     @property
     def spent(self) -> bool:
+        """Whether the admitted requests have left no memory for another."""
         full, window = self._left(Room())
-        return full <= self._promised or window <= 0
+        return full <= self._reserved or window <= 0
 
     def resume(self, chunked: Candidate) -> int | None:
-        """The next chunk leaves the running requests their share, though the rest of the prompt was not set aside."""
+        """Debit the next chunk of a half-prefilled request. The chunk leaves the running requests their share."""
         full, window = self._left(chunked.extra)
-        if self._config.unified:  # Here it was, and the chunk waits until it fits whole.
+        if self._config.unified:  # A unified pool has set the whole prompt aside, and cuts no chunk short.
             fits = (self._pages(min(chunked.rest, self.room)) + self._page) * (1 + self._config.windowed) <= full
-            limit = self.room * fits
+            limit = self.room if fits else 0
         else:
-            limit = int(min(self.room, full - self._promised, window - self._page))
-        return self._debit(chunked, min(limit, chunked.rest)) if limit > 0 else None
+            limit = int(min(self.room, full - self._reserved, window - self._page))
+        return self._debit(chunked, min(limit, chunked.rest, self._to_branch(chunked))) if limit > 0 else None
 
     def admit(self, new: Candidate) -> int | None:
         return self._take(new, limit) if (limit := self._limit(new)) else None
@@ -101,17 +101,25 @@ class StockBudget:
         if config.unified:
             # SGLang's buffer is some pages and one request's slots, so it ends short of this pool's last page.
             lacking = -(config.stock_slots_per_row * config.slot_tokens) % page
-            fits = self._pages(math.ceil(charge + self._promised)) <= full - lacking
+            fits = self._pages(math.ceil(charge + self._reserved)) <= full - lacking
         elif self._follows_to_end(new):
             fits = self._outputs_fit(new, full)
         else:
-            fits = charge < full - self._promised
+            fits = charge < full - self._reserved
         if not fits:
             return 0
         return self._window_limit(new, window - charge * config.unified) if config.windowed else self.room
 
     def _take(self, new: Candidate, limit: int) -> int:
-        return self._debit(new, new.rest if self._pages(new.rest) <= limit else limit // self._page * self._page)
+        count = new.rest if self._pages(new.rest) <= limit else limit // self._page * self._page
+        return self._debit(new, min(count, self._to_branch(new)))
+
+    def _to_branch(self, new: Candidate) -> int:
+        """A prefill writes one Mamba checkpoint. So it stops at a branch, if the prompt's end needs another."""
+        config = self._config
+        if config.stateful and new.held.length < new.branch <= new.turn.prefill_len - config.checkpoint_grid:
+            return new.branch - new.held.length
+        return new.rest
 
     def force(self, alone: Candidate) -> int | None:
         """With nothing else running, a request starts on whatever memory there is, SGLang's margins aside."""
@@ -129,9 +137,9 @@ class StockBudget:
         spare = self._spare()
         full, window, slots = (has - taken - more for has, taken, more in zip(spare, self.taken, extra, strict=True))
         if config.unified:
-            full += window - self._window_promised + slots * config.slot_tokens
-            return full, full - self._promised if config.windowed else math.inf
-        return full if slots >= 0 else -math.inf, window - self._window_promised if config.windowed else math.inf
+            full += window - self._window_reserved + slots * config.slot_tokens
+            return full, full - self._reserved if config.windowed else math.inf
+        return full if slots >= 0 else -math.inf, window - self._window_reserved if config.windowed else math.inf
 
     def _outputs_fit(self, new: Candidate, full: float) -> bool:
         """Whether the pool lasts while the requests with known ends finish one by one, and give their pages back."""
@@ -168,21 +176,22 @@ class StockBudget:
         config, turn, pages = self._config, new.turn, self._pages(count)
         asked = self._charged(new)
         output, whole = asked * config.output_ratio, count == new.rest
-        self._promised += self._page + (output + self._pages(new.rest - count) if whole or config.unified else 0)
+        self._reserved += self._page + (output + self._pages(new.rest - count) if whole or config.unified else 0)
         self._guessed += 0 if turn.ignores_eos else output
         if config.windowed:  # SGLang's own guess at growth, for this pass only
-            self._window_promised += self._window_charge(pages, pages + asked * whole) - pages
+            self._window_reserved += self._window_charge(pages, pages + asked * whole) - pages
         fresh = self._pages(new.held.length + count) - self._pages(new.held.length)
         self.taken = Room(*map(sum, zip(self.taken, new.extra, (fresh, fresh * config.windowed, 0), strict=True)))
-        self.room = max(self.room - pages, 0) * whole  # Only one request can be half prefilled.
+        self.room = max(self.room - pages, 0) if whole else 0  # Only one request can be half prefilled.
         self.admitted.append((new, count))
         return count
 
     def _asked(self, new: Candidate) -> int:
+        """The output that must fit for a request to be admitted."""
         return min(new.turn.cap_len - new.turn.prefill_len, MOST_ASKED)
 
     def _charged(self, new: Candidate) -> int:
-        """Once it is admitted."""
+        """The output that a request is charged for once it is admitted."""
         return min(new.turn.cap_len - new.turn.prompt_len, MOST_ASKED)
 
     def _follows_to_end(self, new: Candidate) -> bool:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Ints = NDArray[np.int64]
+Bools = NDArray[np.bool_]
 
 MAX_REQUESTS = 50_000_000
 MAX_TOKENS = 1 << 24  # of one prompt, or one output

@@ -18,8 +18,8 @@ class Waiting:
 
     def __init__(self, trace: Trace, config: Config, sizes: Sizes) -> None:
         self._trace, self._num_turns, self._caps = trace, config.turns, config.caps(trace)
-        # SGLang cuts a request without a limit at the end of its pool, less a page and a token.
-        self._longest_len = sizes.most_tokens - config.page_size - 1
+        # SGLang cuts a request without a limit at the end of the context, or of the pool less a page and a token.
+        self._longest_len = min(config.context_tokens or sizes.most_tokens, sizes.most_tokens - config.page_size - 1)
         self.num_due = 0  # the requests whose time in the trace has come
         self._queue: deque[int] = deque()
         self._returning: list[tuple[float, int]] = []  # a heap of when each next turn comes

@@ -1,8 +1,8 @@
 """When SGLang gives up window pages.
 
-Its prefix cache takes each prefilled chunk, frees all but the last window of it, and keeps that locked while the
-request runs. The request's own tokens come on top. A replay holds as many pages, but in one run, by evicting `locked`
-tokens behind.
+SGLang's prefix cache takes each prefilled chunk, frees the chunk's window pages but for the last window, and keeps that
+window locked while the request runs. The window of the request's output comes on top. Where the replay's own prefix
+cache does not hold the prompt, the request holds as many pages in one run, by evicting `locked` tokens later.
 """
 
 import numpy as np
@@ -36,12 +36,6 @@ def due(config: Config, batch: Batch) -> Ints | None:
     late = batch.lens - batch.evicted - batch.locked > config.window + config.eviction_interval
     late &= batch.lens > batch.prefill_lens  # Until its first decode, a request's prefill may still be running.
     return evictable(config, batch) * late if late.any() else None
-
-
-def unlock_prompts(config: Config, batch: Batch) -> None:
-    """Let go of the prompts that decoding has left behind, as the plugin does before anyone is retracted."""
-    if not config.stateful:
-        batch.locked[batch.lens - batch.prefill_lens >= config.window] = 0
 
 
 def least_tokens(config: Config, prompt: int, output: int) -> int:

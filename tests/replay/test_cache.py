@@ -1,14 +1,17 @@
+from dataclasses import replace
+
+import numpy as np
 import pytest
 
-from fusedpool import StatePool
 from fusedpool.replay.cache import PrefixCache
+from fusedpool.replay.config import Config
 from fusedpool.replay.markers import Markers
-from tests.replay.replays import replay, trace_of, verified
+from tests.replay.replays import build, replay, trace_of, verified
 from tests.rig.targets import CPU, DEVICE, REFERENCE, params
 
 LAYOUTS = {
-    "dense": {"model": "dense", "prefix_cache": True},
-    "swa": {"model": "swa", "prefix_cache": True, "window": 100},
+    "dense": {"model": "dense"},
+    "swa": {"model": "swa", "window": 100},
     "mamba": {"model": "mamba"},
     "mamba-swa": {"model": "mamba-swa", "window": 100, "policy": "eager"},
     "unified pair": {"model": "mamba", "unified": True, "state_tokens": 16, "policy": "eager"},
@@ -38,33 +41,77 @@ def spilling(layout):
         (("ab", "ab"), 2),
         (("a", "ab", "abc", "abd"), 1 + 2 + 2),
         (("ab", "cb"), 0),
-        (("abc", "ab"), 0),  # no checkpoint lies inside a prefix
     ],
 )
-def test_a_prompt_resumes_from_the_longest_checkpoint_that_it_begins_with(layout, texts, blocks):
+def test_a_prompt_resumes_from_the_longest_earlier_prompt_that_it_begins_with(layout, texts, blocks):
     assert hit_blocks(replay(prompts(*texts), **LAYOUTS[layout])) == blocks
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_shared_start_is_hit_by_the_second_prompt_if_dense_and_otherwise_once_that_has_cached_the_branch(layout):
+    hits = [hit_blocks(replay(prompts(*texts), **LAYOUTS[layout])) for texts in (["abc", "abd"], ["abc", "abd", "abe"])]
+    assert hits == ([2, 4] if layout == "dense" else [0, 2])
+
+
+def test_a_mamba_prefill_stops_at_a_branch_for_one_more_pass():
+    related, strangers = (replay(prompts("abc", text), model="mamba") for text in ("abd", "xyz"))
+    assert related.steps == strangers.steps + 1
+
+
+def test_a_mamba_prompt_is_cached_only_when_its_request_ends():
+    trace = trace_of((0, 1040, 50, "ab"), (0.2, 1040, 50, "ab"))
+    assert [hit_blocks(replay(trace, model=model)) for model in ("dense", "mamba")] == [2, 0]
 
 
 def test_a_hit_saves_its_prefill_and_its_pages():
     trace = trace_of((0, 1040, 50, "ab"), (0.1, 1040, 50, "ab"))
-    on, off = (replay(trace, model="mamba", prefix_cache=on, full_tokens=4096, token_us=1) for on in (None, False))
+    on, off = (replay(trace, prefix_cache=on, full_tokens=4096, token_us=1) for on in (None, False))
     assert off.modelled_seconds - on.modelled_seconds == pytest.approx(1024e-6)
     assert (off.peak_usage["full"] - on.peak_usage["full"]) * 4096 == 1024
+
+
+def test_requests_that_prefill_one_prefix_together_keep_one_copy_of_it():
+    scheduler, memory, record = build(trace_of(*[(0, 1030, 9, "ab")] * 3), Config(full_tokens=4096))
+    scheduler.step()
+    scheduler.step()
+    assert (record.cached_tokens, memory.free()) == (0, [4096 - 1024 - 3 * 16])
+
+
+@pytest.mark.parametrize(("model", "hit"), [("dense", 896), ("swa", 896), ("mamba", 768)])
+def test_a_next_turn_finds_the_answer_before_it_cached_up_to_the_last_page_or_checkpoint(model, hit):
+    trace = trace_of((0, 600, 300), (60, 1000, 2))
+    trace = replace(trace, prefixes=[np.arange(900), np.arange(1000)], block_tokens=1)
+    assert replay(trace, model=model, window=64).cache_hit_rate == hit / 1600
+
+
+def test_tokens_without_keys_push_a_shared_prefix_out():
+    def hits(stranger):
+        return hit_blocks(
+            replay(
+                trace_of((0, 522, 2, "a"), (9, stranger, 2, ""), (18, stranger, 2, ""), (27, 522, 2, "a")),
+                full_tokens=1600,
+            )
+        )
+
+    assert (hits(300), hits(700)) == (1, 0)
+
+
+def test_a_short_window_pool_evicts_cached_windows_and_keeps_their_full_pages():
+    options = {"model": "swa", "window": 400, "full_tokens": 8192}
+    reports = [replay(prompts("a", "b", "c", "a"), window_tokens=size, **options) for size in (4096, 1200)]
+    assert [hit_blocks(report) for report in reports] == [1, 0]
+    assert reports[1].peak_usage["full"] > reports[0].peak_usage["full"]
 
 
 def test_a_prompt_that_is_cached_whole_still_prefills_its_last_token():
     assert replay(trace_of((0, 512, 1, "a"), (9, 512, 1, "a")), model="mamba").cache_hit_rate == 0
 
 
-def test_models_without_state_cache_only_when_asked():
-    assert replay(prompts("a", "a"), model="swa").cache_hit_rate == 0
-
-
-@pytest.mark.parametrize("sizes", [{"full_tokens": 1152}, {"state_slots": 5}], ids=["pages", "state slots"])
+@pytest.mark.parametrize("sizes", [{"full_tokens": 1152}, {"state_slots": 4}], ids=["pages", "state slots"])
 def test_the_least_recently_used_prefix_is_evicted(sizes):
     options = {"model": "mamba", "full_tokens": 9984, "state_slots": 99} | sizes
     if "state_slots" in sizes:
-        options |= {"policy": "eager", "decode_reserve": False}  # three slots to run, and two in the cache
+        options |= {"decode_reserve": False}  # two slots to run, one more to write a checkpoint to, and the cache
     assert hit_blocks(replay(prompts("a", "b", "a", "c", "a"), **options)) == 2
     assert hit_blocks(replay(prompts("a", "b", "a", "c", "b"), **options)) == 1
 
@@ -111,7 +158,9 @@ def test_a_load_back_that_restores_the_wrong_thing_fails_verify(monkeypatch, lay
 
 def test_a_load_back_of_nothing_fails_verify_even_onto_the_pages_that_it_left(monkeypatch):
     match = PrefixCache.match
-    monkeypatch.setattr(PrefixCache, "match", lambda cache, *rest: (cache.evict("full"), match(cache, *rest))[1])
+    monkeypatch.setattr(
+        PrefixCache, "match", lambda cache, *rest: (cache.evictor.evict("full"), match(cache, *rest))[1]
+    )
     monkeypatch.setattr(Markers, "load_tokens", lambda *arguments: None)
     # The ring holds the second page, then the first, and the second request takes the second alone.
     trace = trace_of((0, 512, 0, "a"), (5, 1, 0, ""), (9, 513, 0, "a"))
@@ -119,27 +168,13 @@ def test_a_load_back_of_nothing_fails_verify_even_onto_the_pages_that_it_left(mo
     assert (report.load_backs, report.marker_mismatches > 0) == (1, True)
 
 
-def test_donating_another_slot_than_the_newest_checkpoint_fails_verify(monkeypatch):
-    donate = StatePool.donate
-
-    def swapped(states, rows):
-        pair = states.slots[rows[0], 1:]
-        pair[:] = pair.flip(0)
-        return donate(states, rows)
-
-    monkeypatch.setattr(StatePool, "donate", swapped)
-    assert verified(prompts("a"), model="mamba", policy="eager", decode_reserve=False).marker_mismatches > 0
-
-
 def test_a_request_that_fits_only_without_the_cache_runs_without_it():
-    # Each turn of the cache's pins its own window, so the third prompt holds two that SGLang would have given up.
-    trace = trace_of((0, 520, 1, "a"), (5, 1030, 1, "ab"), (9, 1540, 700, "abc"))
-    report = replay(trace, model="mamba-swa", window=400, window_tokens=1280)
-    assert (report.completed, report.retractions) == (3, 1)
+    # The cached checkpoint is held while it is copied, and the request needs all three slots for itself.
+    report = replay(prompts("a", "a"), model="mamba", policy="eager", state_slots=3, decode_reserve=False)
+    assert (report.completed, report.cache_hit_rate) == (2, 0)
 
 
 def test_a_checkpoint_on_the_host_needs_no_slot_but_the_requests_own():
-    report = replay(
-        prompts("a", "a", "a"), model="mamba", policy="eager", state_slots=3, host_tokens=9999, decode_reserve=False
-    )
-    assert (report.completed, report.load_backs) == (3, 2)
+    options = {"policy": "eager", "state_slots": 3, "host_tokens": 9999, "decode_reserve": False}
+    report = replay(prompts("a", "b", "a", "a"), model="mamba", **options)
+    assert (report.completed, report.load_backs) == (4, 2)

@@ -16,7 +16,7 @@ def test_stock_runs_one_request_for_four_state_slots_if_lazy_and_five_if_eager(p
     assert (report.peak_running, report.max_running, report.peak_usage["state"]) == (running, running, held / 20)
 
 
-@pytest.mark.parametrize(("policy", "slots", "skipped"), [("lazy", 2, 3), ("lazy", 3, 0), ("eager", 3, 0)])
+@pytest.mark.parametrize(("policy", "slots", "skipped"), [("lazy", 2, 6), ("lazy", 3, 0), ("eager", 3, 0)])
 def test_a_checkpoint_is_skipped_only_when_no_slot_is_free(policy, slots, skipped):
     report = replay(burst("3x250x10"), model="mamba", policy=policy, state_slots=slots, **STOCK)
     assert report.skipped_checkpoints == skipped
@@ -40,7 +40,7 @@ def test_on_demand_long_conversations_keep_their_hits_and_run_fewer_for_it():
         return replay(trace_of(*requests), model="mamba", state_slots=40, full_tokens=1 << 20, token_us=0, **options)
 
     conversations, strangers, stock = talks(True), talks(False), talks(True, **STOCK)
-    assert conversations.cache_hit_rate >= stock.cache_hit_rate > 0.2 and conversations.work < stock.work
+    assert conversations.cache_hit_rate > max(stock.cache_hit_rate, 0.2) and conversations.work < stock.work
     assert stock.peak_running < conversations.peak_running < strangers.peak_running == 24
 
 

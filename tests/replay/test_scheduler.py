@@ -6,8 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from fusedpool.replay import leap, scheduler
 from fusedpool.replay.config import Config, choose_sizes
-from fusedpool.replay.trace import NO_LIMIT, ReplayError, Trace, burst
+from fusedpool.replay.report import run_replay
+from fusedpool.replay.trace import MAX_TOKENS, NO_LIMIT, ReplayError, Trace, burst
 from tests.replay.replays import build, replay, trace_of
 from tests.rig.targets import CPU, DEVICE, REFERENCE, params
 
@@ -77,7 +79,6 @@ def test_any_sizes_end_clean_with_a_prefix_cache_that_spills(model):
         config = Config(
             model=model,
             verify=True,
-            prefix_cache=True,
             unified="mamba" in model and pick([False, True]),
             policy=pick(["lazy", "eager"]),
             page_size=pick([1, 16, 48, 768]),
@@ -246,6 +247,29 @@ def test_the_clock_charges_per_step_and_per_token_and_skips_idle_time():
     report = replay(trace, step_ms=1000, token_us=10_000, max_running=1)
     assert report.modelled_seconds == pytest.approx(50 + 2 + 1.01)
     assert report.wait_seconds["max"] == pytest.approx(2 + 2 * 1.01)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"model": "swa", "window": 100}, {"model": "swa", "window": 3000}, {"model": "mamba"}, {"full_tokens": 5600}],
+    ids=str,
+)
+def test_a_leap_over_quiet_steps_changes_no_count_but_the_launches(monkeypatch, options):
+    trace = trace_of((0, 40, 4000), (0, 70, 3000), (30, 20, 5))
+    stepped = replay(trace, output_ratio=0.1, **options)
+    for module in (leap, scheduler):
+        monkeypatch.setattr(module, "QUIET_STEPS", 200)
+    leapt = replay(trace, output_ratio=0.1, **options)
+    assert leapt.launches < 0.8 * stepped.launches and leapt.peak_usage == pytest.approx(stepped.peak_usage, rel=0.1)
+    assert replace(leapt, launches=0, wall_seconds=0, peak_usage={}) == replace(
+        stepped, launches=0, wall_seconds=0, peak_usage={}
+    )
+
+
+def test_the_longest_output_takes_few_real_steps():
+    report, _ = run_replay(burst(f"1x9x{MAX_TOKENS}"), Config(model="swa"))
+    assert (report.steps, report.output_tokens, report.failed) == (MAX_TOKENS, MAX_TOKENS, False)
+    assert report.launches < 10_000
 
 
 def test_a_step_costs_no_host_sync_and_launches_do_not_grow_with_the_batch():

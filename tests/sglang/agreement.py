@@ -7,24 +7,31 @@ import argparse
 import json
 import random
 import sys
+import tempfile
+from collections import defaultdict
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from fusedpool.bench.scheduler.clock import Clock
-from fusedpool.bench.scheduler.set_ups import STOP, request_id
+from fusedpool.bench.scheduler.set_ups import STOP, TOKEN, request_id
 from fusedpool.replay.config import Config, choose_sizes, least_sizes
 from fusedpool.replay.fit import fit_sizes
 from fusedpool.replay.flags import sglang_flags
 from fusedpool.replay.report import run_replay
 from fusedpool.replay.trace import Trace
+from fusedpool.replay.traces.reader import read_trace
 from tests.sglang.engines import around, running_engine
 from tests.sglang.forked import run_forked
 
 KINDS = ("dense", "window", "mamba", "unified")
 # "fitted" is what --fit gives. "tight" is a share of that, so that requests queue for long and may be retracted.
 ROOMS = ("fitted", "tight", "roomy")
+TRAFFIC = ("unrelated", "prefixes", "conversations")
+_BLOCK_TOKENS = 16
+_IGNORES_EOS = 1 << 20  # stands for a cap of 0 in a log, where 0 means no limit
 TOLERANCE = 0.1
 PASSES = {"step_ms": 1000, "token_us": 0}  # A modelled second is a forward pass.
 # With these heads, a state is 37,376 bytes, and a token's KV 256.
@@ -35,9 +42,10 @@ class Counts(NamedTuple):
     passes: int
     peak_running: int
     retractions: int
+    percent_cached: int  # of the prompts' tokens
 
 
-def draw(seed):
+def draw(seed, traffic="unrelated"):
     """A trace and its settings. Any twelve seeds in a row have each kind of model in each room."""
     rng, kind = random.Random(seed), KINDS[seed % len(KINDS)]
     count, prompt, output = rng.choice([32, 64, 96]), rng.choice([40, 150, 600]), rng.choice([20, 60, 150])
@@ -65,6 +73,8 @@ def draw(seed):
         **PASSES,
     )
     trace = Trace(f"seed {seed}", arrivals, prompts, outputs, caps=caps)
+    if traffic != "unrelated":
+        trace = _related(trace, rng, traffic)
     room = ROOMS[seed % len(ROOMS)]
     sizes = choose_sizes(trace, config) if room == "roomy" else fit_sizes(trace, config, None).sizes
     if room == "tight":
@@ -75,6 +85,29 @@ def draw(seed):
         }
         sizes = replace(sizes, capacities=capacities)
     return trace, config, sizes
+
+
+def _related(trace, rng, traffic):
+    """The same requests behind a few system prompts, or as the turns of conversations, through an AIPerf log."""
+    num_systems, num_blocks = rng.choice([1, 4, 12]), rng.choice([8, 20, 50])
+    num_sessions = len(trace) // rng.choice([2, 4]) if traffic == "conversations" else len(trace)
+    if traffic == "conversations":
+        num_blocks = rng.choice([0, 8, 20])
+    rows = []
+    for request, (arrival, prompt, output, cap) in enumerate(
+        zip(*(column.tolist() for column in (trace.arrivals, trace.prompts, trace.outputs, trace.caps)), strict=True)
+    ):
+        row = {"session_id": request % num_sessions, "input_length": prompt, "output_length": output}
+        if request < num_sessions:
+            system = rng.randrange(num_systems)
+            own_blocks = [f"{request}/{block}" for block in range(prompt // _BLOCK_TOKENS)]
+            row["hash_ids"] = [f"system {system}/{block}" for block in range(num_blocks)] + own_blocks
+            row |= {"timestamp_s": arrival, "input_length": prompt + num_blocks * _BLOCK_TOKENS}
+        rows.append(row | {"max_tokens": cap or _IGNORES_EOS})
+    with tempfile.NamedTemporaryFile("w") as log:
+        print(*map(json.dumps, rows), sep="\n", file=log, flush=True)
+        related = read_trace(log.name, block_tokens=_BLOCK_TOKENS, turn_prompts="new")
+    return replace(related, name=trace.name, caps=np.where(related.caps == _IGNORES_EOS, 0, related.caps))
 
 
 def describe(seed):
@@ -88,7 +121,7 @@ def compare(trace, config, sizes):
     flags = sglang_flags(trace, config, report)
     env = {"FUSEDPOOL_STRICT": "1", "FUSEDPOOL_DISABLE_RESERVE": str(int(not config.decode_reserve))}
     real, _ = run_forked(serve, trace, config, flags, env=env)
-    return Counts(report.steps, report.peak_running, report.retractions), real
+    return Counts(report.steps, report.peak_running, report.retractions, round(100 * report.cache_hit_rate)), real
 
 
 def disagreements(replayed, real):
@@ -96,6 +129,7 @@ def disagreements(replayed, real):
         "passes": abs(replayed.passes - real.passes) <= TOLERANCE * real.passes,
         "peak running": abs(replayed.peak_running - real.peak_running) <= TOLERANCE * real.peak_running,
         "retractions": bool(replayed.retractions) == bool(real.retractions),
+        "cached": abs(replayed.percent_cached - real.percent_cached) <= TOLERANCE * 100,
     }
     return [name for name, holds in rules.items() if not holds]
 
@@ -113,7 +147,15 @@ def serve(trace, config, flags):
         rows_held.append(rows.size - rows.available_size())
         return run_batch(scheduler, *args, **kwargs)
 
+    def holding_first(ingest, scheduler, *args, **kwargs):
+        """The plugin's hook wraps the stage's, and would learn of each prompt before the prompt arrives."""
+        if "_add_request_to_queue" not in vars(scheduler):
+            add_to_queue = type(scheduler)._add_request_to_queue
+            scheduler._add_request_to_queue = partial(stage._hold, add_to_queue, scheduler)
+        return ingest(scheduler, *args, **kwargs)
+
     around(Scheduler, "run_batch", counting_rows)
+    around(Scheduler, "ingest_requests", holding_first)
     model, shape = {
         "dense": ("dense", {}),
         "swa": ("swa", {"sliding_window": config.window}),
@@ -122,7 +164,7 @@ def serve(trace, config, flags):
     server = {"load_format": "dummy", "json_model_override_args": json.dumps(shape), "log_level": "warning"}
     if config.unified:
         server["attention_backend"] = "triton"
-    rng, outputs, caps = random.Random(0), trace.outputs.tolist(), config.caps(trace)
+    outputs, caps = trace.outputs.tolist(), config.caps(trace)
     before_stop = (trace.outputs - (trace.outputs < caps)).tolist()  # The stop token is the last of an output.
     asked = [
         {"max_new_tokens": cap, "stop_token_ids": [STOP]} if cap else {"max_new_tokens": output, "ignore_eos": True}
@@ -133,13 +175,38 @@ def serve(trace, config, flags):
         reports,
     ):
         results = engine.generate(
-            input_ids=[rng.choices(range(3, 512), k=length) for length in trace.prompts],
-            rid=[request_id(place, int(at), before_stop[place]) for place, at in enumerate(trace.arrivals)],
+            input_ids=_prompts(trace, before_stop),
+            rid=[
+                request_id(place, int(at), before_stop[place], _follows(trace, place))
+                for place, at in enumerate(trace.arrivals)
+            ],
             sampling_params=[{"temperature": 0, **sampling} for sampling in asked],
         )
         (seen,) = reports()
     assert [len(result["output_ids"]) for result in results] == outputs, "SGLang cut an output short"
-    return Counts(*seen, sum(result["meta_info"].get("num_retractions", 0) for result in results))
+    retractions, cached = (
+        sum(result["meta_info"].get(name, 0) for result in results) for name in ("num_retractions", "cached_tokens")
+    )
+    return Counts(*seen, retractions, round(100 * cached / int(trace.prompts.sum())))
+
+
+def _follows(trace, request):
+    return None if trace.follows is None or trace.follows[request] < 0 else int(trace.follows[request])
+
+
+def _prompts(trace, before_stop):
+    """Token ids that are the same where the trace's keys are. A next turn repeats the stubbed model's answer."""
+    rng, tokens, prompts = random.Random(0), range(3, 512), {}
+    blocks = defaultdict(lambda: rng.choices(tokens, k=trace.block_tokens))
+    for request in np.argsort(trace.prompts, kind="stable").tolist() if trace.prefixes else range(len(trace)):
+        length = int(trace.prompts[request])
+        if (last := _follows(trace, request)) is not None:
+            start = [*prompts[last], *[TOKEN] * before_stop[last], *[STOP] * (trace.outputs[last] - before_stop[last])]
+        else:
+            keys = trace.prefixes[request][: length // trace.block_tokens].tolist() if trace.prefixes else []
+            start = [token for key in keys for token in blocks[key]]
+        prompts[request] = start + rng.choices(tokens, k=length - len(start))
+    return [prompts[request] for request in range(len(trace))]
 
 
 def _parse(flags):
@@ -156,13 +223,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--first", type=int, default=0, help="the first seed")
     parser.add_argument("--count", type=int, default=12, help="how many workloads to draw")
+    parser.add_argument("--traffic", choices=TRAFFIC, default=TRAFFIC[0], help="what the requests have in common")
     options = parser.parse_args()
     print("Each pair is the replay, then SGLang.")
-    print(f"{'workload':20}" + "".join(f"{name:>14}" for name in Counts._fields))
+    print(f"{'workload':20}" + "".join(f"{name:>15}" for name in Counts._fields))
     agreed = 0
     for seed in range(options.first, options.first + options.count):
-        replayed, real = compare(*draw(seed))
-        pairs = "".join(f"{ours:8} {theirs:5}" for ours, theirs in zip(replayed, real, strict=True))
+        replayed, real = compare(*draw(seed, options.traffic))
+        pairs = "".join(f"{ours:9} {theirs:5}" for ours, theirs in zip(replayed, real, strict=True))
         apart = disagreements(replayed, real)
         print(f"{describe(seed):20}{pairs}" + "".join(f"  DIFFERS: {name}" for name in apart), flush=True)
         agreed += not apart
