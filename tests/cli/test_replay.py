@@ -2,11 +2,11 @@ import json
 import re
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 
 from fusedpool import PagePool, WindowPool
+from fusedpool.replay.memory import Memory
 
 TRACES = Path(__file__).resolve().parents[3] / "shared" / "traces"
 BURST = "replay --burst 256x4096x3072 --model swa --window 128 --page-size 256 --full-tokens 2000128"
@@ -97,20 +97,21 @@ def test_the_manual_describes_every_option_and_json_key(run, report):
 
 
 def test_a_planted_double_booking_fails_verify_though_the_pool_balances(report, monkeypatch):
-    extend, release, own = PagePool.extend, PagePool.release, []
+    extend, release, own = PagePool.extend, PagePool.stage_release, []
 
     def double_book(pool, table, *arguments):
         slots = extend(pool, table, *arguments)
-        own.append(table[1, :4].clone())
+        own.append((table, table[1, :4].clone()))
         table[1, :4] = slots[32:36] = slots[:4]
         return slots
 
-    def hand_back_the_right_page(pool, table, *arguments):
-        table[1, :4] = own[0]
-        release(pool, table, *arguments)
+    def hand_back_the_right_page(pool, *span):
+        table, slots = own[-1]
+        table[1, :4] = slots
+        release(pool, *span)
 
     monkeypatch.setattr(PagePool, "extend", double_book)
-    monkeypatch.setattr(PagePool, "release", hand_back_the_right_page)
+    monkeypatch.setattr(PagePool, "stage_release", hand_back_the_right_page)
     assert report(SMALL)["leaked"] == 0  # only the markers can see it
     result = report(f"{SMALL} --verify", status=1)
     assert (result["marker_mismatches"], result["leaked"]) == (4, 0)
@@ -130,23 +131,24 @@ def test_a_window_page_with_two_owners_fails_verify(report, monkeypatch, window)
 
 
 def test_a_leak_is_counted_in_pages_and_exits_1(report, monkeypatch):
-    release = PagePool.release
-    monkeypatch.setattr(
-        PagePool, "release", lambda pool, table, rows, a, b: release(pool, table, rows, np.add(a, 4), b)
-    )
+    release = PagePool.stage_release
+    monkeypatch.setattr(PagePool, "stage_release", lambda pool, row, start, *rest: release(pool, row, start + 4, *rest))
     assert report(SMALL, status=1)["leaked"] == 4
 
 
 def test_a_leak_that_starves_the_queue_stops_the_replay(report, monkeypatch):
-    monkeypatch.setattr(PagePool, "release", lambda *arguments: None)
+    monkeypatch.setattr(PagePool, "stage_release", lambda *arguments: None)
     result = report(f"{SMALL} --full-tokens 44", status=1)
     assert (result["completed"], result["leaked"]) == (1, 11)
     assert "stopped at step 12" in result["faults"][0]
 
 
 def test_a_pool_fault_is_reported_and_exits_1(run, monkeypatch):
-    release = PagePool.release
-    monkeypatch.setattr(PagePool, "release", lambda *arguments: [release(*arguments) for _ in range(2)])
+    def release_twice(memory, batch, **_):
+        for _ in range(2):
+            memory.pool.release(memory.table, batch.rows, batch.starts, batch.lens)
+
+    monkeypatch.setattr(Memory, "release", release_twice)
     status, _, err = run(SMALL)
     assert (status, err.count("\n")) == (1, 1)
     assert "as after a release" in err

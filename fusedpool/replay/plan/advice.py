@@ -114,5 +114,5 @@ def _traffic(trace: Trace, config: Config, schedulers: int) -> list[str]:
             "a request with no max_new_tokens in the log asks for just its output, the best case (--max-new-tokens)"
         )
     if not config.caches(trace):
-        notes.append("no prefix is reused" + (" (--prefix-cache)" if trace.prefixes else ": the log shows none"))
+        notes.append("no prefix is reused" + (" (--no-prefix-cache)" if trace.prefixes else ": the log shows none"))
     return notes
