@@ -4,7 +4,6 @@ from fusedpool.admission.budget import AdmissionBudget
 from fusedpool.admission.counts import Counts, PoolShape, Request
 from fusedpool.admission.forecaster import Forecaster
 from fusedpool.admission.quote import Quote
-from fusedpool.pools import selfcheck as _selfcheck  # noqa: F401 - it vets outdated tuned tables
 from fusedpool.pools.blocks import KVLayout, StateLayout
 from fusedpool.pools.faults import PoolFault
 from fusedpool.pools.leaks import Balance

@@ -37,7 +37,8 @@ class AdmissionBudget:
         output_ratio: the share of remaining output to set full-side pages aside for. Below 1 overbooks.
         sliding_window: the window in tokens. With it, a request is taken to give up the window pages outside it before
             each chunk, and from its second decode on. Without, it is charged for its whole prompt.
-        window_rings: free per-request window rings, where the window is a ring. No window pages are charged then.
+        window_rings: where each request keeps its window in a circular buffer of its own, how many of those are free.
+            No window pages are charged then.
         forecaster: with it, only the next decode is set aside, and further growth is forecast.
         list_running: gives the forecaster every request that holds memory. It is called only when memory is short.
         step: forward passes so far, for the forecaster.
@@ -154,9 +155,8 @@ class AdmissionBudget:
             reserved = first_decode if self._decode_reserve else 0
             window_tokens = self._prefill_peak(prompt, held, chunk_end, reserved) - (paid - self._window_start(held))
             if self._outlook:
-                window_tokens = min(
-                    window_tokens, self._whole_pages(chunk_end + reserved * (chunk_end == prompt)) - paid
-                )
+                end = chunk_end + reserved if chunk_end == prompt else chunk_end
+                window_tokens = min(window_tokens, self._whole_pages(end) - paid)
             prefill_peak = self._prefill_peak(prompt, held, chunk_end, first_decode)
             peak_window_tokens = max(prefill_peak, self._sliding_peak(prompt, output))
         row = None if row is None else check_count("row", row)

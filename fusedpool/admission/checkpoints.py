@@ -141,9 +141,9 @@ class CheckpointPolicy:
         self._least_gain = rent * (self._holding.from_before(life) + queued)
 
         worth: dict[State, float] = {}  # in tokens saved for each step held
-        for place, prompt in enumerate(waiting, 1):
+        for position, prompt in enumerate(waiting, 1):
             if (state := prompt.wants) and state.handle is not None:
-                worth[state] = worth.get(state, 0) + state.gain / (1 + place * gap)
+                worth[state] = worth.get(state, 0) + state.gain / (1 + position * gap)
         for state in self._cached:
             if state.is_shared:  # It is held for as long again as it has been idle.
                 worth[state] = worth.get(state, 0) + state.gain * state.hits / (1 + step - state.used)

@@ -6,12 +6,12 @@ slides. Only the end of an `ignore_eos` request is certain, and the others count
 Sums are of integers, so that ranks on different CPUs agree.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fusedpool.admission.counts import Ints, PoolShape, whole_pages
+from fusedpool.admission.counts import Ints, PoolShape, Request, whole_pages
 from fusedpool.admission.lengths import Survival
 
 _SURE = 1024  # a chance of 1, in fixed point
@@ -57,8 +57,8 @@ class Forecast:
         # Each stands for the steps since the one before. It has their last size, and the chance of reaching the one
         # before, as a request's pages come back a step after its last.
         self._since = np.concatenate([[0], self.steps[:-1]])
-        self._num_places = habits.page_size if pool.window else 0
-        self.sums = np.zeros((3 + self._num_places, len(self.steps)), np.int64)
+        self._num_offsets = habits.page_size if pool.window else 0
+        self.sums = np.zeros((3 + self._num_offsets, len(self.steps)), np.int64)
 
     def reaches(self, num_steps: int) -> bool:
         return bool(num_steps <= self.steps[-1] or not self._pool.full)
@@ -69,17 +69,18 @@ class Forecast:
         return Demand(mean + spikes, np.sqrt(variance), shown + spikes, float(spikes.max()))
 
     def sums_of(self, requests: Ints) -> Ints:
-        """[3 + places in a page, steps]: the mean, the variance, the mean as shown, and the spikes at each place."""
+        """[3 + offsets in a page, steps]: the mean, the variance, the mean as shown, and the spikes at each offset."""
         pool, page_size = self._pool, self._habits.page_size
-        length, left, allocated, written, certain, _, shared, window_start, locked = requests.T[..., None]
+        each: Any = Request(*requests.T[..., None])  # Every field is a column, with a row for each request.
+        left, allocated, shared, certain = each.left, each.allocated, each.shared, each.ignores_eos
 
         chances, last = self._survival.chances, len(self._survival.chances) - 1
-        written = np.minimum(written, last - 1)
+        written = np.minimum(each.written, last - 1)
         going_on = chances[np.minimum(written + self._since, last)] * (_SURE / chances[written])
         chance = np.where(certain, _SURE, going_on.astype(np.int64)) * (self._since < np.maximum(left, 1))
         chance[:, 0] = _SURE
 
-        grown = length + np.minimum(self.steps, np.maximum(left - 1, 0))  # before each step's decode
+        grown = each.length + np.minimum(self.steps, np.maximum(left - 1, 0))  # before each step's decode
         end = whole_pages(np.maximum(grown + self._habits.decode_tokens * (left > 0), allocated), page_size)
         held_end = whole_pages(allocated, page_size)
         slots = self._habits.slots_per_request
@@ -87,9 +88,9 @@ class Forecast:
         size, held = end - shared, held_end - shared
         spikes: list[Ints] = []
         if pool.window:
-            start = self._window_starts(grown, window_start, locked)
-            spikes = [self._spikes(start, end, length, chance)]
-            window, held_window = end - start, held_end - window_start // page_size * page_size
+            start = self._window_starts(grown, each.window_start, each.locked)
+            spikes = [self._spikes(start, end, each.length, chance)]
+            window, held_window = end - start, held_end - each.window_start // page_size * page_size
             size, held = pool.cost(size, window, slots), pool.cost(held, held_window, held_slots)
         elif pool.slot:
             size, held = pool.cost(size, 0, slots), pool.cost(held, 0, held_slots)
@@ -113,7 +114,7 @@ class Forecast:
     def _spikes(self, start: Ints, end: Ints, length: Ints, chance: Ints) -> Ints:
         """A window may take its next page just before it gives up its last, between two steps that are looked at.
 
-        Requests in the same place in a page do so at once.
+        Requests at the same offset in a page do so at once.
         """
         page_size, num_steps = self._habits.page_size, len(self.steps)
         if page_size == 1:
@@ -121,5 +122,5 @@ class Forecast:
         widest = ((self._habits.kept_tokens + self._habits.decode_tokens - 2) // page_size + 2) * page_size
         turns = (end - start < widest)[:, 1:] & (start[:, 1:] > start[:, :-1])
         cells = length % page_size * num_steps + np.arange(1, num_steps)
-        by_place = np.bincount(cells.ravel(), (turns * chance[:, 1:]).ravel(), page_size * num_steps)
-        return by_place.astype(np.int64).reshape(page_size, num_steps)
+        by_offset = np.bincount(cells.ravel(), (turns * chance[:, 1:]).ravel(), page_size * num_steps)
+        return by_offset.astype(np.int64).reshape(page_size, num_steps)

@@ -56,7 +56,10 @@ class Outlook:
 
     def starting(self, prompt: int, held: int, output: int, written: int, ignores_eos: bool) -> Request:
         locked = prompt if self._forecaster.locks_prompts else 0
-        return Request(prompt, max(output - 1, 0), held, written, ignores_eos, self._step, held, held, locked)
+        left = max(output - 1, 0)
+        return Request(
+            prompt, left, held, written, ignores_eos, self._step, shared=held, window_start=held, locked=locked
+        )
 
     def refusal(self, new: Request, balances: Sequence[Balance]) -> Refusal | None:
         if self._crowded and self._trickles():

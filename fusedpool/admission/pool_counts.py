@@ -10,7 +10,7 @@ from fusedpool.pools.window import WindowPool
 
 
 class PoolCounts:
-    """Kinds that share a ring are one pool, "unified", in which a state slot takes a page's block."""
+    """Kinds that share their memory are one pool, "unified", in which a state slot takes a page's block."""
 
     def __init__(self, pool: PagePool | WindowPool | UnifiedPool, states: StatePool | None, *, rings: bool) -> None:
         if isinstance(pool, UnifiedPool):
@@ -31,14 +31,14 @@ class PoolCounts:
         name = "unified" if window_shares or states_share else "full"
         slot_tokens = self.page_size if states_share else 0
         pools = {name: PoolShape(full.num_pages * self.page_size, full=1, window=int(window_shares), slot=slot_tokens)}
-        self._rings: dict[str, PagePool | StatePool] = {name: full}
+        self._parts: dict[str, PagePool | StatePool] = {name: full}
         if window is not None and not window_shares:
-            pools["window"], self._rings["window"] = PoolShape(window.num_pages * self.page_size, window=1), window
+            pools["window"], self._parts["window"] = PoolShape(window.num_pages * self.page_size, window=1), window
         if states is not None and not states_share:
-            pools["state"], self._rings["state"] = PoolShape(states.num_slots, slot=1), states
+            pools["state"], self._parts["state"] = PoolShape(states.num_slots, slot=1), states
         self.pools: Mapping[str, PoolShape] = pools
 
     def spare(self, pool: str, wanted: int) -> int:
-        ring = self._rings[pool]
-        ring.fits(wanted)  # If the host's count falls short, this adds the frees that only the device knows of.
-        return ring.available()
+        part = self._parts[pool]
+        part.fits(wanted)  # If the host's count falls short, this adds the frees that only the device knows of.
+        return part.available()

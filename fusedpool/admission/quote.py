@@ -16,7 +16,7 @@ class Quote:
     window_tokens: int
     """Window room to set aside: the most that its prefill adds and, under the decode reserve, the first decode."""
     window_rings: int
-    """Where the window is a ring, 1 for a request that holds no tokens yet; else 0."""
+    """Where each request has a window ring, 1 for a request that holds no tokens yet; else 0."""
     peak_tokens: int
     """The most that it ever holds on the full side, if it writes all its output."""
     peak_window_tokens: int

@@ -25,8 +25,8 @@ class Returns:
 
     def note_left(self, step: int) -> int:
         """Returns the state's number, for `note_return`."""
-        place = self._count % _REMEMBERED
-        self._left_at[place], self._ages[place] = step, _NEVER
+        index = self._count % _REMEMBERED
+        self._left_at[index], self._ages[index] = step, _NEVER
         self._count += 1
         return self._count - 1
 

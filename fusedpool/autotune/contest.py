@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from fusedpool.autotune.workloads import Workload, forms_of
+from fusedpool.pools.selfcheck import check_backend
 from fusedpool.profiles.timing import Calls, Effort, Repeated, Time, time_trials
 from fusedpool.runtime.backends import first_line, load_kernel, why_unsound, with_settings
 from fusedpool.runtime.device import Device, open_device
@@ -79,7 +80,7 @@ class Contest:
         """Whether `setting` passes the self-check, which has the faults, repeats and partial pages that trials lack."""
         if setting not in self._vetted:
             self._vetted.add(setting)
-            if difference := why_unsound(self._new_device(), self._variant, {self.operation: setting}):
+            if difference := why_unsound(self._new_device(), self._variant, {self.operation: setting}, check_backend):
                 self.dropped[setting] = f"fails the self-check: {difference}"
                 self._check_device(setting)
         return setting not in self.dropped

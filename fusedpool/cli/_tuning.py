@@ -8,6 +8,7 @@ from typing import Any
 from fusedpool.autotune import search
 from fusedpool.autotune.summary import Change, Summary
 from fusedpool.cli._terminal import print_columns, print_json, print_lines
+from fusedpool.pools.selfcheck import check_backend
 from fusedpool.runtime.backends import tables_for, variants_for
 from fusedpool.runtime.device import Device
 from fusedpool.runtime.identity import key_of
@@ -84,7 +85,7 @@ def _sizes(change: Change) -> str:
 
 def print_in_use(device: Device, operations: Sequence[str], as_json: bool) -> None:
     key, variants = key_of(device), variants_for("auto", device)
-    sources = tables_for(device, variants)
+    sources = tables_for(device, variants, check_backend)
     chosen = {operation: choose(sources, operation, variants) for operation in operations}
     origins = {operation: one.source.origin if one.source else "default" for operation, one in chosen.items()}
     if as_json:

@@ -127,7 +127,7 @@ def _check(device: Device, backend: str) -> Check:
 
 def _describe(device: Device, checks: dict[str, Check]) -> DeviceReport:
     variants = [] if checks["auto"].status == "unusable" else variants_for("auto", device)
-    key, sources = key_of(device), tables_for(device, variants)
+    key, sources = key_of(device), tables_for(device, variants, check_backend)
     return DeviceReport(
         str(device.torch_device),
         key.device,

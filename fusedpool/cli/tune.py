@@ -29,6 +29,7 @@ from fusedpool.cli._terminal import (
 from fusedpool.cli._traffic import TimeUnit
 from fusedpool.cli._tuning import describe_summary, describe_tuned, print_in_use, print_summary, print_tuned
 from fusedpool.kernels.ops import OPERATIONS
+from fusedpool.pools.selfcheck import check_backend
 from fusedpool.profiles.timing import Effort
 from fusedpool.replay.config import Config
 from fusedpool.replay.report import run_replay
@@ -105,7 +106,7 @@ def tune(
 
 def _tune(device: Device, sizes: Sizes, quick: bool, as_json: bool) -> None:
     started, variants, key = time.monotonic(), variants_for("auto", device), key_of(device)
-    table, _shipped = sources = tables_for(device, variants)
+    table, _shipped = sources = tables_for(device, variants, check_backend)
     before = {operation: choose(sources, operation, variants).buckets for operation in sizes}
     try:
         store.check_writable(table.path, key)

@@ -133,9 +133,9 @@ def remap(call: Call, slots: Index, window_slots: Index, count: int) -> None:
 
 def sort_free(call: Call, num_pages: int) -> None:
     with open_pool(call) as pool:
-        places = [position % num_pages for position in range(pool.pages.counters.head, pool.pages.counters.tail)]
-        for place, page in zip(places, sorted(pool.pages.ids[place] for place in places), strict=True):
-            pool.pages.ids[place] = page
+        cells = [position % num_pages for position in range(pool.pages.counters.head, pool.pages.counters.tail)]
+        for cell, page in zip(cells, sorted(pool.pages.ids[cell] for cell in cells), strict=True):
+            pool.pages.ids[cell] = page
 
 
 def acquire(call: RowsCall, entries: Entries, num_slots: int, out: Pointer) -> None:

@@ -44,10 +44,12 @@ def bind(
             words(out)[r] = words(cell, c_int32)[0] = page and page * page_size + length % page_size
         if num_rows and taken != num_pages:
             pool.faults.append((0, Fault.BAD_COPY, 0))
-        for place in (owner, window):
-            fresh = [place.first + k * place.step for k in range(num_pages - place.num_holes)]
-            for virtual, page in zip(read(ids, num_pages), read(place.holes, place.num_holes) + fresh, strict=True):
-                if place.band.num_virtual and not _bind_page(place, virtual, page, memory):
+        for placement in (owner, window):
+            fresh = [placement.first + k * placement.step for k in range(num_pages - placement.num_holes)]
+            for virtual, page in zip(
+                read(ids, num_pages), read(placement.holes, placement.num_holes) + fresh, strict=True
+            ):
+                if placement.band.num_virtual and not _bind_page(placement, virtual, page, memory):
                     pool.faults.append((0, Fault.EXHAUSTED, 0))
     for k in range(2 * num_entries):
         words(words(entries)[k])[0] = new[k // 2]
@@ -128,13 +130,13 @@ def _page_of(band: Band, virtual: int) -> int:
     return _or_padding(virtual, band.num_virtual) and _or_padding(words(band.to_physical)[virtual], band.num_physical)
 
 
-def _bind_page(place: Placement, virtual: int, page: int, memory: Pointer) -> bool:
-    virtual, page = _or_padding(virtual, place.band.num_virtual), _or_padding(page, place.band.num_physical)
+def _bind_page(placement: Placement, virtual: int, page: int, memory: Pointer) -> bool:
+    virtual, page = _or_padding(virtual, placement.band.num_virtual), _or_padding(page, placement.band.num_physical)
     if virtual:
-        words(place.band.to_physical)[virtual] = page
+        words(placement.band.to_physical)[virtual] = page
     if page:
-        words(place.band.to_virtual)[page] = virtual
-        _write(memory + 8 * page * place.page_words, [], place.page_words)
+        words(placement.band.to_virtual)[page] = virtual
+        _write(memory + 8 * page * placement.page_words, [], placement.page_words)
     return bool(virtual and page)
 
 

@@ -68,7 +68,7 @@ class Pool:
         self.faults: list[tuple[int, Fault, int]] = []
 
     def ceil(self, tokens: int) -> int:
-        return int(-(-tokens // self.size))
+        return layout.cdiv(int(tokens), self.size)
 
     def peer_of(self, page: int) -> int:
         return max(int(self.mapping[page * self.size] // self.size), 0) if self.mapping else 0

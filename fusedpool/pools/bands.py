@@ -14,7 +14,7 @@ from fusedpool.kernels import ops
 from fusedpool.kernels.layout import UNCLAIMED, Kind
 from fusedpool.pools.base import Core, DeviceChoice, Pool, pool_call
 from fusedpool.runtime._native import pack_words, vector
-from fusedpool.runtime.backends import BackendChoice
+from fusedpool.runtime.backends import BackendChoice, Check
 from fusedpool.runtime.checks import describe_table
 
 BAND_OPERATIONS = ("bind", "unbind", "rebind", "fill_slots")
@@ -31,7 +31,7 @@ class BandTables(NamedTuple):
     tables: tuple[torch.Tensor, torch.Tensor]  # to physical pages, and to virtual ones
 
 
-class Placed(NamedTuple):
+class PhysicalPages(NamedTuple):
     """The physical pages that a band gives out: `holes`, and then `fresh`."""
 
     band: BandTables
@@ -112,8 +112,8 @@ class Freeing(NamedTuple):
 class BandPool(Pool):
     """Has no pages of its own: only the kernels, and the record of their faults."""
 
-    def __init__(self, device: DeviceChoice = "cpu", backend: BackendChoice = "auto") -> None:
-        super().__init__(core := Core({"unused": 1}, BAND_OPERATIONS, device, backend))
+    def __init__(self, device: DeviceChoice, backend: BackendChoice, check: Check | None) -> None:
+        super().__init__(core := Core({"unused": 1}, BAND_OPERATIONS, device, backend, check))
         self._view = core.state.view(1, core.state.rings[0], Kind.FULL)
 
     def band(self, to_physical: torch.Tensor, to_virtual: torch.Tensor, page_size: int, zeroed: int = 0) -> BandTables:
@@ -126,7 +126,7 @@ class BandPool(Pool):
     def bind(
         self,
         ids: torch.Tensor,
-        places: Sequence[Placed],
+        physical: Sequence[PhysicalPages],
         memory: torch.Tensor,
         *,
         decode: Decode | None = None,
@@ -135,19 +135,19 @@ class BandPool(Pool):
         """Bind the virtual pages `ids` in one or two bands, or in none if there are none.
 
         With `decode`, each row grows by a token, on the next id if its page is full, and the new slots are returned.
-        `entries` has two places for each id, which are given it: an int64 tensor and an offset in it.
+        `entries` has two cells for each id, which are given it. A cell is an int64 tensor and an offset in it.
         """
-        if not places and decode is None:
+        if not physical and decode is None:
             return None
         device, out, growth, claims = self.link, None, _NO_ROWS, 0
-        placements = [*map(_placement, places), _NO_BAND, _NO_BAND]
+        placements = [*map(_placement, physical), _NO_BAND, _NO_BAND]
         if decode is not None:
             owner, table, rows, lens = decode
             (row_index, count, rows), (len_index, _, lens) = vector(device, "rows", rows), vector(device, "lens", lens)
             out, words = self._empty(count), describe_table(table, self.device)
             claims = self._core.row_claims(words.num_rows)
             growth = words, row_index, len_index, count, owner.page_size, out.data_ptr()
-            if not places:
+            if not physical:
                 placements[0] = _NO_BAND._replace(band=owner.words)
         index, num_pages, ids = vector(device, "ids", ids)
         uploaded = device.upload(_addresses(entries)) if entries else 0
@@ -171,11 +171,11 @@ class BandPool(Pool):
         records, runs, work = b"", array("q"), sum(released[1::2]) // ops.CELLS_PER_ITEM
         alive = [tensor for freeing in bands for tensor in freeing.runs.tensors]
         for band, own, old_ids, ids, old_holes, holes in bands:
-            lists = _free_list(old_ids, ids), _free_list(old_holes, holes)
+            free_ids, free_holes = _free_list(old_ids, ids), _free_list(old_holes, holes)
             counts = band.page_size, len(own.words) // 3, own.num_pages
-            records += pack_words((band.words, band.claims.data_ptr(), *counts, *lists))
+            records += pack_words((band.words, band.claims.data_ptr(), *counts, free_ids, free_holes))
             runs.extend(own.words)
-            work += own.num_pages + (lists[0][1] + lists[1][1]) // ops.WORDS_PER_ITEM
+            work += own.num_pages + (free_ids.num_old + free_holes.num_old) // ops.WORDS_PER_ITEM
         self.link.order()
         if self.link.changed_stream:
             self.link.keep_alive(alive)
@@ -212,7 +212,9 @@ class BandPool(Pool):
         """
         (num_rows, width), size = buffer.shape, buffer.element_size()
         lines, rest = divmod(width, _LINE)
-        parts = [(0, lines, _LINE)] * bool(lines) + [(lines * _LINE, 1, rest)] * bool(rest)
+        parts = [(0, lines, _LINE)] if lines else []  # the start, number and length of some lines
+        if rest:
+            parts.append((lines * _LINE, 1, rest))
         described = [
             ops.Buffer(buffer.data_ptr() + start * size, num_rows, width, count, length, length, 1, size, 0, -1)
             for start, count, length in parts
@@ -229,14 +231,15 @@ class BandPool(Pool):
         return zero
 
 
-def _placement(placed: Placed) -> ops.Placement:
-    band, holes, fresh = placed
+def _placement(pages: PhysicalPages) -> ops.Placement:
+    band, holes, fresh = pages
     index, count = (ops.ABSENT, 0) if holes is None else (ops.Index(holes.data_ptr(), 8 | 1), holes.numel())
     return ops.Placement(band.words, index, count, fresh.start, fresh.step, band.page_words)
 
 
-def _free_list(old: torch.Tensor | None, new: torch.Tensor) -> tuple[int, int, int]:
-    return (0, 0, new.data_ptr()) if old is None else (old.data_ptr(), old.numel(), new.data_ptr())
+def _free_list(old: torch.Tensor | None, new: torch.Tensor) -> ops.FreeList:
+    words = (0, 0, new.data_ptr()) if old is None else (old.data_ptr(), old.numel(), new.data_ptr())
+    return tuple.__new__(ops.FreeList, words)  # with no Python call
 
 
 def _addresses(entries: Sequence[tuple[torch.Tensor, int]]) -> bytes:

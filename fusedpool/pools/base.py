@@ -35,7 +35,7 @@ from fusedpool.pools.rings import Rings, View
 from fusedpool.pools.row_ends import RowEnds
 from fusedpool.pools.stats import PoolStats, RingStats
 from fusedpool.profiles import ranges
-from fusedpool.runtime.backends import BackendChoice, open_backend
+from fusedpool.runtime.backends import BackendChoice, Check, open_backend
 from fusedpool.runtime.checks import check_count
 from fusedpool.runtime.device import Device, Read, open_device
 
@@ -46,7 +46,10 @@ _BLIND_TO_STAGED = ("tick", "clear", "resize")  # A tick looks at no page, and t
 
 
 class Core:
-    """Shared by all the objects of one pool, such as a window pool and its two sides."""
+    """Shared by all the objects of one pool, such as a window pool and its two sides.
+
+    `check` vets a tuned table that is out of date. It runs on pools of its own, which is why it is passed in.
+    """
 
     def __init__(
         self,
@@ -54,13 +57,14 @@ class Core:
         operations: Iterable[str],
         device: DeviceChoice,
         backend: BackendChoice,
+        check: Check | None,
         *,
         mapped_slots: int = 0,
         block_bytes: int = 0,
         ordered: bool = False,
     ) -> None:
         self.device = opened = open_device(device)
-        self.launcher = open_backend(backend, opened, (*operations, "sort_free") if ordered else operations)
+        self.launcher = open_backend(backend, opened, (*operations, "sort_free") if ordered else operations, check)
         opened.warm()
         self.state = state = Rings(opened, capacities, mapped_slots, block_bytes)
         self.members: list[Pool] = []  # the objects that share this

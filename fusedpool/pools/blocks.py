@@ -10,13 +10,14 @@ from dataclasses import dataclass
 
 import torch
 
+from fusedpool.kernels.layout import cdiv
 from fusedpool.runtime.checks import check_count
 
 ALIGNMENT = 16  # bytes: the widest vector load
 
 
 def _aligned(num_bytes: int) -> int:
-    return -(-num_bytes // ALIGNMENT) * ALIGNMENT
+    return cdiv(num_bytes, ALIGNMENT) * ALIGNMENT
 
 
 def _check_dtype(dtype: torch.dtype) -> None:
@@ -35,7 +36,8 @@ class KVLayout:
     value_dim: int | None = None  # where values are not as wide as keys
 
     def __post_init__(self) -> None:
-        for name in ("layers", "heads", "head_dim") + ("value_dim",) * (self.value_dim is not None):
+        sizes = ["layers", "heads", "head_dim"]
+        for name in sizes if self.value_dim is None else [*sizes, "value_dim"]:
             object.__setattr__(self, name, check_count(name, getattr(self, name), 1))  # A numpy integer overflows.
         _check_dtype(self.dtype)
 
@@ -94,7 +96,7 @@ class Record:
 
 
 def token_stride(sides: Sequence[Record], state: Record, page_size: int) -> int:
-    return max(_aligned(-(-state.num_bytes // page_size)), *(side.num_bytes for side in sides))
+    return max(_aligned(cdiv(state.num_bytes, page_size)), *(side.num_bytes for side in sides))
 
 
 def waste(sides: Sequence[Record], state: Record, page_size: int) -> list[float]:

@@ -16,6 +16,7 @@ from fusedpool.runtime._native import APPEND, DECODE, EVICT, EXTEND, RELEASE, pl
 from fusedpool.runtime.checks import HostInts, check_count
 
 PAGE_OPERATIONS = ("alloc", "extend", "append", "decode", "step", "release", "free", "free_segments")
+WINDOW_OPERATIONS = (*PAGE_OPERATIONS, "evict", "evict_segments", "free_window", "remap", "translate")
 Part = tuple[Any, ...]  # of a call, as `plan` takes it: a verb, its columns on the host, and their device copies
 
 _MOST_ZEROED_IN_A_STEP = 1 << 18  # bytes; a step has one block to zero them with
@@ -32,7 +33,11 @@ def check_pages(name: str, num_pages: int, page_size: int) -> int:
 
 
 class KVPool(Pool):
-    """The calls that `PagePool` and `WindowPool` share, and the launches behind those that they do not."""
+    """The calls that `PagePool` and `WindowPool` share.
+
+    Keywords that end in `_device` take device copies of the host sequences; with all of them, nothing is uploaded.
+    With `rows_device`, `rows` may be None. Keywords about window peers have no effect on a pool that has none.
+    """
 
     def __init__(self, core: Core, view: View) -> None:
         super().__init__(core)
@@ -77,6 +82,46 @@ class KVPool(Pool):
         return out
 
     @pool_call
+    def extend(
+        self,
+        table: torch.Tensor,
+        rows: HostInts | None,
+        old_lens: HostInts,
+        new_lens: HostInts,
+        *,
+        window_starts: HostInts | None = None,
+        rows_device: torch.Tensor | None = None,
+        old_lens_device: torch.Tensor | None = None,
+        new_lens_device: torch.Tensor | None = None,
+        window_starts_device: torch.Tensor | None = None,
+    ) -> torch.Tensor | None:
+        """Grow each row, filling its partial page first, and write the table. The new slots row by row, or None.
+
+        With `window_starts`, only a row's tail gets window pages: its fresh pages from `floor(window_start / P)` on.
+        """
+        copies = rows_device, old_lens_device, new_lens_device, window_starts_device
+        return self._extend(table, (rows, old_lens, new_lens, window_starts), *copies)
+
+    @pool_call
+    def append(
+        self,
+        last_slots: torch.Tensor,
+        old_lens: HostInts,
+        new_lens: HostInts,
+        *,
+        window_starts: HostInts | None = None,
+        old_lens_device: torch.Tensor | None = None,
+        new_lens_device: torch.Tensor | None = None,
+        window_starts_device: torch.Tensor | None = None,
+    ) -> torch.Tensor | None:
+        """`extend` with no table. A row's last slot is read only where its old length ends inside a page."""
+        copies = last_slots, old_lens_device, new_lens_device, window_starts_device
+        part = APPEND, None, old_lens, new_lens, window_starts, *copies
+        _, batch = plan(self.link, self._page_size, self._windowed, None, None, part)
+        self._core.row_ends.forget()
+        return self._take(ops.append, (), batch)
+
+    @pool_call
     def decode(
         self,
         table: torch.Tensor,
@@ -89,6 +134,38 @@ class KVPool(Pool):
         """Grow each row by one token, to `new_lens`, and write the table. The new slots, or None."""
         words, batch = self._plan(table, (DECODE, rows, new_lens, rows_device, new_lens_device))
         return self._take(ops.decode, (words,), batch, self._claims_for(words, rows_device))
+
+    @pool_call
+    def release(
+        self,
+        table: torch.Tensor,
+        rows: HostInts | None,
+        starts: HostInts,
+        ends: HostInts,
+        *,
+        evicted: HostInts | None = None,
+        rows_device: torch.Tensor | None = None,
+        starts_device: torch.Tensor | None = None,
+        ends_device: torch.Tensor | None = None,
+    ) -> None:
+        """Free pages `ceil(start / P)` up to `ceil(end / P)` of each row, and the window peers that they still have.
+
+        Those cells of the table get padding. `evicted` gives each row's eviction point, so that its peers count at once
+        and not two ticks later.
+        """
+        copies = rows_device, starts_device, ends_device
+        words, batch = self._plan(table, (RELEASE, rows, starts, ends, evicted, *copies))
+        if batch.num_pages:
+            self._launch(ops.release, self._view, words, batch)
+            self._account.credit(batch.num_pages, None if evicted is None else batch.num_peers)
+
+    @pool_call
+    def free_segments(self, tensors: Iterable[torch.Tensor], *, peers_live: bool = False) -> None:
+        """Free runs of slots that each begin a page, as a prefix cache holds them, and the peers that they still have.
+
+        Pass `peers_live` if no peer was evicted. The peers then count at once.
+        """
+        self._free_runs(ops.free_segments, tensors, peers_live)
 
     @pool_call
     def free(self, slots: torch.Tensor) -> None:
@@ -117,18 +194,8 @@ class KVPool(Pool):
         *other_copies: torch.Tensor | None,
         prefixes: Prefixes = NO_PREFIXES,
     ) -> torch.Tensor | None:
-        """`columns` are the rows, old lengths, new lengths and window starts. Their device copies follow."""
         words, batch = self._plan(table, (EXTEND, *columns, rows_device, *other_copies))
         return self._take(ops.extend, (prefixes, words), batch, self._claims_for(words, rows_device))
-
-    def _append(
-        self, columns: Sequence[HostInts | None], last_slots: torch.Tensor, *copies: torch.Tensor | None
-    ) -> torch.Tensor | None:
-        """As `_extend`, with `last_slots` for the rows."""
-        part = APPEND, None, *columns, last_slots, *copies
-        _, batch = plan(self.link, self._page_size, self._windowed, None, None, part)
-        self._core.row_ends.forget()
-        return self._take(ops.append, (), batch)
 
     def _take(self, op: Operation, args: tuple[Any, ...], batch: Batch, claims: int = 0) -> torch.Tensor | None:
         """`args` are those that come before the batch."""
@@ -140,12 +207,6 @@ class KVPool(Pool):
             self._launch(op, self._view, *args, batch, out.data_ptr(), claims=claims)
             self._account.debit(batch.num_pages, batch.num_peers)
         return out
-
-    def _release(self, table: torch.Tensor, *columns: Any, counts_peers: bool = True) -> None:
-        words, batch = self._plan(table, (RELEASE, *columns))
-        if batch.num_pages:
-            self._launch(ops.release, self._view, words, batch)
-            self._account.credit(batch.num_pages, batch.num_peers if counts_peers else None)
 
     def _evict(self, table: torch.Tensor, *columns: Any) -> None:
         words, batch = plan(self.link, self._page_size, self._windowed, table, None, (EVICT, *columns))
@@ -172,6 +233,15 @@ class KVPool(Pool):
                 self._core.row_ends.forget()
             self._account.credit(None if op is ops.free else 0, None)
             self._launch(op, self._view, index, count)
+
+    def _remap(self, slots: torch.Tensor, window_slots: torch.Tensor) -> None:
+        index, count, _kept = vector(self.link, "slots", slots)
+        window_index, window_count, _also_kept = vector(self.link, "window_slots", window_slots)
+        if count != window_count:
+            raise ValueError(f"window_slots has {window_count} entries, but slots has {count}")
+        if count:
+            self._core.sides_apart = True
+            self._launch(ops.remap, self._view, index, window_index, count)
 
     def _step(
         self,
@@ -224,7 +294,15 @@ class KVPool(Pool):
         return out, peers
 
     def _peers_of(self, slots: torch.Tensor) -> torch.Tensor:
-        return slots
+        mapping = self._rings.mapping
+        if mapping is None or not self._windowed:
+            return slots
+        index, count, flat = vector(self.link, "slots", slots)
+        out = self._empty(count)
+        if count:
+            args = mapping.data_ptr(), mapping.numel() - 1, index, count, out.data_ptr()
+            self._launcher.launch(ops.translate, self._view.weights, args)
+        return out if flat is slots else out.view(slots.shape)
 
 
 def part_of(verb: int, columns: Sequence[HostInts] | None, *, takes_evicted: bool = False) -> Part | None:

@@ -1,15 +1,15 @@
 """KV pages of one kind."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 from typing_extensions import Self
 
-from fusedpool.kernels import ops
 from fusedpool.kernels.layout import Kind
 from fusedpool.pools.base import Core, DeviceChoice, pool_call
 from fusedpool.pools.kv import PAGE_OPERATIONS, check_pages, part_of
 from fusedpool.pools.rings import View
+from fusedpool.pools.selfcheck import check_backend
 from fusedpool.pools.staged_pages import StagingPool
 from fusedpool.runtime._native import DECODE, RELEASE
 from fusedpool.runtime.backends import BackendChoice
@@ -19,8 +19,7 @@ from fusedpool.runtime.checks import HostInts, check_count
 class PagePool(StagingPool):
     """`num_pages` pages of `page_size` slots. Page ids run from 1, and a slot is `page * page_size + offset`.
 
-    Keywords that end in `_device` take device copies of the host sequences; with all of them, nothing is uploaded.
-    With `rows_device`, `rows` may be None. An `ordered` pool hands out pages by ascending id, not oldest first.
+    An `ordered` pool hands out pages by ascending id, not oldest first.
     """
 
     def __init__(
@@ -34,7 +33,7 @@ class PagePool(StagingPool):
     ) -> None:
         page_size = check_count("page_size", page_size, 1)
         capacities = {"full": check_pages("num_pages", num_pages, page_size)}
-        core = Core(capacities, PAGE_OPERATIONS, device, backend, ordered=ordered)
+        core = Core(capacities, PAGE_OPERATIONS, device, backend, check_backend, ordered=ordered)
         super().__init__(core, core.state.view(page_size, core.state.rings[0], Kind.FULL))
 
     @classmethod
@@ -54,63 +53,12 @@ class PagePool(StagingPool):
         self._reset(num_pages=(self._ring, num_pages))
 
     @pool_call
-    def extend(
-        self,
-        table: torch.Tensor,
-        rows: HostInts | None,
-        old_lens: HostInts,
-        new_lens: HostInts,
-        *,
-        rows_device: torch.Tensor | None = None,
-        old_lens_device: torch.Tensor | None = None,
-        new_lens_device: torch.Tensor | None = None,
-    ) -> torch.Tensor | None:
-        """Grow each row, filling its partial page first, and write the table. The new slots row by row, or None."""
-        return self._extend(table, (rows, old_lens, new_lens, None), rows_device, old_lens_device, new_lens_device)
-
-    @pool_call
-    def append(
-        self,
-        last_slots: torch.Tensor,
-        old_lens: HostInts,
-        new_lens: HostInts,
-        *,
-        old_lens_device: torch.Tensor | None = None,
-        new_lens_device: torch.Tensor | None = None,
-    ) -> torch.Tensor | None:
-        """`extend` with no table. A row's last slot is read only where its old length ends inside a page."""
-        return self._append((old_lens, new_lens, None), last_slots, old_lens_device, new_lens_device)
-
-    @pool_call
     def step(
         self, table: torch.Tensor, rows: HostInts, new_lens: HostInts, *, release: Sequence[HostInts] | None = None
     ) -> torch.Tensor | None:
         """`release(table, *release)` and then `decode`, in one upload and launch. It releases even on None."""
         outs = self._step(table, part_of(RELEASE, release), None, (DECODE, rows, new_lens))
         return None if outs is None else outs[0]
-
-    @pool_call
-    def release(
-        self,
-        table: torch.Tensor,
-        rows: HostInts | None,
-        starts: HostInts,
-        ends: HostInts,
-        *,
-        rows_device: torch.Tensor | None = None,
-        starts_device: torch.Tensor | None = None,
-        ends_device: torch.Tensor | None = None,
-    ) -> None:
-        """Free pages `ceil(start / P)` up to `ceil(end / P)` of each row: a finish, a retraction or a rollback.
-
-        Those cells of the table get padding.
-        """
-        self._release(table, rows, starts, ends, None, rows_device, starts_device, ends_device)
-
-    @pool_call
-    def free_segments(self, tensors: Iterable[torch.Tensor]) -> None:
-        """Free runs of slots that each begin a page, as a prefix cache holds them."""
-        self._free_runs(ops.free_segments, tensors)
 
     @pool_call
     def free_pages(self) -> torch.Tensor:

@@ -40,7 +40,7 @@ class RowEnds:
         slot = table[row, end - 1]
         if self._fetch((slot > 0) & ((table == slot).sum() == 1)):
             raise ValueError(
-                f"row {row} already holds {end} tokens, and this call would give it pages in their place, so they "
+                f"row {row} already holds {end} tokens, and this call would replace their pages, so they "
                 "would be lost; was the call made twice, or the row not released?"
             )
         self.forget()

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from fusedpool.pools.bands import BandPool, Decode, Freeing, Placed, Runs
+from fusedpool.pools.bands import BandPool, Decode, Freeing, PhysicalPages, Runs
 from fusedpool.pools.base import DeviceChoice
-from fusedpool.runtime.backends import BackendChoice
+from fusedpool.runtime.backends import BackendChoice, Check
 
 Result = Sequence[torch.Tensor | None]
 
@@ -16,9 +16,15 @@ class ScratchBands:
     """Each of `num_pages` rows takes one page of each band. The second band's pages lie above the first's."""
 
     def __init__(
-        self, num_pages: int, page_size: int, page_words: int, device: DeviceChoice, backend: BackendChoice
+        self,
+        num_pages: int,
+        page_size: int,
+        page_words: int,
+        device: DeviceChoice,
+        backend: BackendChoice,
+        check: Check | None = None,
     ) -> None:
-        self.pool, self.num_pages, size = BandPool(device, backend), num_pages, 2 * num_pages + 1
+        self.pool, self.num_pages, size = BandPool(device, backend, check), num_pages, 2 * num_pages + 1
         allocate = self.pool._core.state.allocate
         self.maps = [allocate(size, torch.int64) for _ in range(4)]
         self.memory = allocate(size * page_words, torch.int64)
@@ -27,9 +33,9 @@ class ScratchBands:
         self.ids = self.vector(random.Random(0).sample(range(1, size), num_pages))
         self.rows, self.zeros = self.vector(range(num_pages - 1, -1, -1)), self.vector([0] * num_pages)
         self.holes = self.vector(range(num_pages // 4, 0, -1))
-        self._places = (
-            Placed(self.bands[0], self.holes, range(num_pages, num_pages // 4, -1)),
-            Placed(self.bands[1], None, range(num_pages + 1, size)),
+        self._physical = (
+            PhysicalPages(self.bands[0], self.holes, range(num_pages, num_pages // 4, -1)),
+            PhysicalPages(self.bands[1], None, range(num_pages + 1, size)),
         )
         self.reset()
 
@@ -49,7 +55,7 @@ class ScratchBands:
     def bind(self, entries: Sequence[tuple[torch.Tensor, int]] = ()) -> torch.Tensor | None:
         """The first decode of every row."""
         decode = Decode(self.bands[0], self.table, self.rows, self.zeros)
-        return self.pool.bind(self.ids, self._places, self.memory, decode=decode, entries=entries)
+        return self.pool.bind(self.ids, self._physical, self.memory, decode=decode, entries=entries)
 
     def unbind(
         self,
@@ -59,11 +65,11 @@ class ScratchBands:
         released: Sequence[torch.Tensor] = (),
     ) -> tuple[torch.Tensor, ...]:
         """Free the runs' slots in both bands, whose free lists both hold `old`."""
-        queued, empty = Runs(), self.pool._empty
+        staged, empty = Runs(), self.pool._empty
         for run in runs:
-            queued.add(run)
-        count = queued.num_pages + (0 if old is None else old.numel())
-        lists = [Freeing(band, queued, old, empty(count), old, empty(count)) for band in self.bands]
+            staged.add(run)
+        count = staged.num_pages + (0 if old is None else old.numel())
+        lists = [Freeing(band, staged, old, empty(count), old, empty(count)) for band in self.bands]
         self.pool.unbind(lists, entries, [word for cells in released for word in (cells.data_ptr(), len(cells))])
         return tuple(tensor for freeing in lists for tensor in (freeing.ids, freeing.holes))
 

@@ -141,11 +141,8 @@ class Sessions:
             self._idle.pop(key, None)
             self._idle_since.pop(key, None)
             self._owners.pop(self._rows.pop(key, -1), None)
-        if isinstance(self._pages, WindowPool):
-            known = [h.evicted for h in holdings if h.evicted is not None]
-            self._pages.release(self._table, rows, starts, ends, evicted=known if len(known) == len(rows) else None)
-        else:
-            self._pages.release(self._table, rows, starts, ends)
+        known = [h.evicted for h in holdings if h.evicted is not None]
+        self._pages.release(self._table, rows, starts, ends, evicted=known if len(known) == len(rows) else None)
         if self._states is not None:
             self._states.release(rows)
 

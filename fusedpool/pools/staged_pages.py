@@ -193,7 +193,8 @@ class StagingPool(KVPool):
         if runs or scattered:
             self._free_tensors(runs, scattered)
         if releases:
-            ranges.within("release", releases, self._release, self.table, *zip(*releases, strict=True))
+            rows, starts, ends, evicted = zip(*releases, strict=True)
+            self.release(self.table, rows, starts, ends, evicted=evicted)
         if growths:
             self._grow(growths)
 
@@ -201,8 +202,7 @@ class StagingPool(KVPool):
 
     def _grow(self, growths: list[Span]) -> None:
         rows, starts, ends, window_starts = zip(*growths, strict=True)
-        columns = rows, starts, ends, window_starts if self._windowed else None
-        if ranges.within("extend", rows, self._extend, self.table, columns) is None:
+        if self.extend(self.table, rows, starts, ends, window_starts=window_starts) is None:
             raise RuntimeError("the pages of a staged growth are gone, after a faulty free")
 
     def _free_tensors(

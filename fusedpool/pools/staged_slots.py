@@ -17,6 +17,7 @@ from fusedpool.kernels.ops import Operation
 from fusedpool.pools.audit import Array
 from fusedpool.pools.base import Core, DeviceChoice, pool_call
 from fusedpool.pools.entries import NO_ROW, STATE_OPERATIONS, WORKING, EntryPool, state_ring
+from fusedpool.pools.selfcheck import check_backend
 from fusedpool.profiles import ranges
 from fusedpool.runtime._native import vector
 from fusedpool.runtime.backends import BackendChoice
@@ -50,7 +51,9 @@ class StagingStatePool(EntryPool):
     def __init__(
         self, num_slots: int, working: torch.Tensor, *, device: DeviceChoice = "cpu", backend: BackendChoice = "auto"
     ) -> None:
-        super().__init__(Core(state_ring(num_slots), STATE_OPERATIONS, device, backend), len(working), working)
+        super().__init__(
+            Core(state_ring(num_slots), STATE_OPERATIONS, device, backend, check_backend), len(working), working
+        )
         self._claims = self._core.row_claims(self._slots.numel())
         self._refs: defaultdict[int, dict[int, SlotRef]] = defaultdict(dict)  # by row, then by column
         self._ids = self._empty(0)  # The ids of the slots that are staged will be written from its start.

@@ -11,6 +11,7 @@ from fusedpool.kernels.ops import Operation
 from fusedpool.pools.audit import Array
 from fusedpool.pools.base import Core, DeviceChoice, pool_call
 from fusedpool.pools.entries import NO_ROW, PING, PONG, STATE_OPERATIONS, EntryPool, state_ring
+from fusedpool.pools.selfcheck import check_backend
 from fusedpool.runtime._native import read_rows
 from fusedpool.runtime.backends import BackendChoice
 from fusedpool.runtime.checks import MAX_ROWS, HostInts, check_count
@@ -49,7 +50,9 @@ class StatePool(EntryPool):
         backend: BackendChoice = "auto",
     ) -> None:
         max_requests = check_requests(max_requests, policy)
-        self._attach(Core(state_ring(num_slots), STATE_OPERATIONS, device, backend), max_requests, policy)
+        self._attach(
+            Core(state_ring(num_slots), STATE_OPERATIONS, device, backend, check_backend), max_requests, policy
+        )
 
     @classmethod
     def _over(cls, core: Core, max_requests: int, policy: Policy) -> Self:

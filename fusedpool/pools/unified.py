@@ -9,10 +9,11 @@ from fusedpool.pools import blocks
 from fusedpool.pools.base import Core, DeviceChoice, Pool, pool_call
 from fusedpool.pools.blocks import KVLayout, Record, StateLayout
 from fusedpool.pools.entries import STATE_OPERATIONS
-from fusedpool.pools.kv import PAGE_OPERATIONS, check_pages
+from fusedpool.pools.kv import PAGE_OPERATIONS, WINDOW_OPERATIONS, check_pages
 from fusedpool.pools.pages import PagePool
+from fusedpool.pools.selfcheck import check_backend
 from fusedpool.pools.state import Policy, StatePool, check_requests
-from fusedpool.pools.window import WINDOW_OPERATIONS, WindowPool
+from fusedpool.pools.window import WindowPool
 from fusedpool.runtime.backends import BackendChoice
 from fusedpool.runtime.checks import check_count
 
@@ -59,6 +60,7 @@ class UnifiedPool(Pool):
             {*(PAGE_OPERATIONS if window is None else WINDOW_OPERATIONS), *STATE_OPERATIONS},
             device,
             backend,
+            check_backend,
             mapped_slots=0 if window is None else (num_blocks + 1) * page_size,
             block_bytes=block_bytes,
         )

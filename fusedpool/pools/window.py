@@ -10,15 +10,14 @@ from fusedpool.kernels import ops
 from fusedpool.kernels.layout import Kind
 from fusedpool.pools.audit import audit_mapping
 from fusedpool.pools.base import Core, DeviceChoice, pool_call
-from fusedpool.pools.kv import PAGE_OPERATIONS, check_pages, part_of
+from fusedpool.pools.kv import WINDOW_OPERATIONS, check_pages, part_of
 from fusedpool.pools.pages import PagePool
+from fusedpool.pools.selfcheck import check_backend
 from fusedpool.pools.staged_pages import StagingPool
 from fusedpool.profiles import ranges
-from fusedpool.runtime._native import DECODE, EVICT, RELEASE, vector
+from fusedpool.runtime._native import DECODE, EVICT, RELEASE
 from fusedpool.runtime.backends import BackendChoice
 from fusedpool.runtime.checks import HostInts, check_count
-
-WINDOW_OPERATIONS = (*PAGE_OPERATIONS, "evict", "evict_segments", "free_window", "remap", "translate")
 
 
 class _OneSide(PagePool):
@@ -49,7 +48,9 @@ class WindowPool(StagingPool):
             "window": check_pages("window_pages", window_pages, page_size),
         }
         mapped_slots = (capacities["full"] + 1) * page_size
-        core = Core(capacities, WINDOW_OPERATIONS, device, backend, mapped_slots=mapped_slots, ordered=ordered)
+        core = Core(
+            capacities, WINDOW_OPERATIONS, device, backend, check_backend, mapped_slots=mapped_slots, ordered=ordered
+        )
         self._attach(core, page_size)
 
     @classmethod
@@ -90,43 +91,6 @@ class WindowPool(StagingPool):
         self._reset(window_pages=(self._window._ring, window_pages), full_pages=(0, full_pages))
 
     @pool_call
-    def extend(
-        self,
-        table: torch.Tensor,
-        rows: HostInts | None,
-        old_lens: HostInts,
-        new_lens: HostInts,
-        *,
-        window_starts: HostInts | None = None,
-        rows_device: torch.Tensor | None = None,
-        old_lens_device: torch.Tensor | None = None,
-        new_lens_device: torch.Tensor | None = None,
-        window_starts_device: torch.Tensor | None = None,
-    ) -> torch.Tensor | None:
-        """Grow each row, filling its partial page first, and write the table. The new slots row by row, or None.
-
-        With `window_starts`, only a row's tail gets window pages: its fresh pages from `floor(window_start / P)` on.
-        """
-        columns = rows, old_lens, new_lens, window_starts
-        return self._extend(table, columns, rows_device, old_lens_device, new_lens_device, window_starts_device)
-
-    @pool_call
-    def append(
-        self,
-        last_slots: torch.Tensor,
-        old_lens: HostInts,
-        new_lens: HostInts,
-        *,
-        window_starts: HostInts | None = None,
-        old_lens_device: torch.Tensor | None = None,
-        new_lens_device: torch.Tensor | None = None,
-        window_starts_device: torch.Tensor | None = None,
-    ) -> torch.Tensor | None:
-        """`extend` with no table. A row's last slot is read only where its old length ends inside a page."""
-        columns = old_lens, new_lens, window_starts
-        return self._append(columns, last_slots, old_lens_device, new_lens_device, window_starts_device)
-
-    @pool_call
     def step(
         self,
         table: torch.Tensor,
@@ -144,34 +108,6 @@ class WindowPool(StagingPool):
         frees = part_of(RELEASE, release, takes_evicted=True), part_of(EVICT, evict)
         evicted = release[-1] if release and len(release) == 4 else None
         return self._step(table, *frees, (DECODE, rows, new_lens), counts_peers=evicted is not None)
-
-    @pool_call
-    def release(
-        self,
-        table: torch.Tensor,
-        rows: HostInts | None,
-        starts: HostInts,
-        ends: HostInts,
-        *,
-        evicted: HostInts | None = None,
-        rows_device: torch.Tensor | None = None,
-        starts_device: torch.Tensor | None = None,
-        ends_device: torch.Tensor | None = None,
-    ) -> None:
-        """Free pages `ceil(start / P)` up to `ceil(end / P)` of each row, and the window peers that they still have.
-
-        `evicted` gives each row's eviction point, so that its peers count at once and not two ticks later.
-        """
-        copies = rows_device, starts_device, ends_device
-        self._release(table, rows, starts, ends, evicted, *copies, counts_peers=evicted is not None)
-
-    @pool_call
-    def free_segments(self, tensors: Iterable[torch.Tensor], *, peers_live: bool = False) -> None:
-        """Free runs of slots that each begin a page, and the window peers that they still have.
-
-        Pass `peers_live` if no peer was evicted. The peers then count at once.
-        """
-        self._free_runs(ops.free_segments, tensors, peers_live)
 
     @pool_call
     def evict(
@@ -205,13 +141,7 @@ class WindowPool(StagingPool):
         No other page may map to that window page; only `audit()` can tell if one does.
         A former peer stays held: free it first with `free_window`, or afterwards through `window`.
         """
-        index, count, _kept = vector(self.link, "slots", slots)
-        window_index, window_count, _also_kept = vector(self.link, "window_slots", window_slots)
-        if count != window_count:
-            raise ValueError(f"window_slots has {window_count} entries, but slots has {count}")
-        if count:
-            self._core.sides_apart = True
-            self._launch(ops.remap, self._view, index, window_index, count)
+        self._remap(slots, window_slots)
 
     def translate(self, slots: torch.Tensor) -> torch.Tensor:
         """The window slots of `slots`, in the same shape: 0 where evicted, -1 for -1. Orders no streams."""
@@ -220,11 +150,3 @@ class WindowPool(StagingPool):
 
     def _audit(self) -> None:
         audit_mapping(self._rings, self._view, allow_unmapped=self._core.sides_apart)
-
-    def _peers_of(self, slots: torch.Tensor) -> torch.Tensor:
-        index, count, flat = vector(self.link, "slots", slots)
-        out = self._empty(count)
-        if count:
-            args = self._mapping.data_ptr(), self._mapping.numel() - 1, index, count, out.data_ptr()
-            self._launcher.launch(ops.translate, self._view.weights, args)
-        return out if flat is slots else out.view(slots.shape)

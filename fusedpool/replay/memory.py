@@ -327,10 +327,7 @@ class Memory:
         return self.pool.extend(self.table, batch.rows, batch.starts, batch.lens)
 
     def _release(self, batch: Batch, lens: Ints) -> None:
-        if isinstance(self.pool, WindowPool):
-            self.pool.release(self.table, batch.rows, lens, batch.lens, evicted=batch.evicted)
-        else:
-            self.pool.release(self.table, batch.rows, lens, batch.lens)
+        self.pool.release(self.table, batch.rows, lens, batch.lens, evicted=batch.evicted)
         batch.lens[:] = lens
 
     def _check_all(self, batch: Batch) -> None:

@@ -24,8 +24,8 @@ BACKENDS = ("auto", "cpu", "triton", "cuda", "hip", "reference")
 # A name, or for tests and the tuner a function of the device and the operations that it will be asked for.
 BackendChoice: TypeAlias = str | Callable[[Device, Iterable[str]], Launcher]
 
-# The start-up check needs pools, which are built on this module. So `pools.selfcheck` puts itself here.
-start_up_check: Callable[..., str | None] = lambda *args, **kwargs: "it is not loaded"  # noqa: E731
+# A start-up check. It takes a device, a back end and `only=` some operations, and says where they first go wrong.
+Check: TypeAlias = Callable[..., str | None]
 _verdicts: dict[object, str | None] = {}
 
 
@@ -57,12 +57,12 @@ def variants_for(name: str, device: Device) -> list[str]:
     """The variants that back end `name` may use on `device`. With no tuned table, it uses the first."""
     if name not in BACKENDS:
         raise BackendError(f"there is no back end {name!r}; choose from {', '.join(BACKENDS)}")
-    place = device.torch_device
+    where = device.torch_device
     candidates = [name] if name != "auto" else ["triton", cupy_variant()] if isinstance(device, GpuDevice) else ["cpu"]
-    reasons = {candidate: why_unusable(candidate, place) for candidate in candidates}
+    reasons = {candidate: why_unusable(candidate, where) for candidate in candidates}
     if usable := [candidate for candidate, reason in reasons.items() if reason is None]:
         return usable
-    raise BackendError("; ".join(f"back end {key!r} cannot run on {place}: {why}" for key, why in reasons.items()))
+    raise BackendError("; ".join(f"back end {key!r} cannot run on {where}: {why}" for key, why in reasons.items()))
 
 
 def load_kernel(device: Device, operation: str, setting: Setting) -> Kernel:
@@ -80,11 +80,14 @@ def load_kernel(device: Device, operation: str, setting: Setting) -> Kernel:
     return cupy_compiler.load(device, operation, setting)
 
 
-def open_backend(choice: BackendChoice, device: Device, operations: Iterable[str]) -> Launcher:
+def open_backend(
+    choice: BackendChoice, device: Device, operations: Iterable[str], check: Check | None = None
+) -> Launcher:
+    """A tuned table from other kernels or compilers is used only if its settings pass `check`."""
     if callable(choice):
         return choice(device, operations)
     variants, operations = variants_for(choice, device), tuple(operations)
-    sources = [] if choice == "reference" else tables_for(device, variants, operations)
+    sources = [] if choice == "reference" else tables_for(device, variants, check, operations)
     for source in sources:
         if source.advice:
             warn_once(source.path, source.advice)
@@ -133,24 +136,30 @@ def _load_each(launcher: Launcher, operations: Iterable[str], use: Callable[[str
             use(operation)
 
 
-def tables_for(device: Device, variants: Sequence[str], operations: Collection[str] = OPERATIONS) -> list[Source]:
+def tables_for(
+    device: Device, variants: Sequence[str], check: Check | None, operations: Collection[str] = OPERATIONS
+) -> list[Source]:
     """The tuned tables of `device`. One from other kernels or compilers is kept if `operations` pass the check."""
-    sources = find_tables(key_of(device))
-    for place, source in enumerate(sources):
+
+    def vetted(source: Source) -> Source:
         if not (source.table and source.outdated):
-            continue
-        if difference := _first_failure(source.table, device, variants, operations):
+            return source
+        if check is None:
+            return Source(source.origin, source.path, None)
+        if difference := _first_failure(source.table, device, variants, check, operations):
             problem = TunedTableError(f"{source.outdated}, and fails the start-up check: {difference}")
-            sources[place] = replace(source, table=None, problem=problem)
-    return sources
+            return replace(source, table=None, problem=problem)
+        return source
+
+    return [vetted(source) for source in find_tables(key_of(device))]
 
 
 def why_unsound(
-    device: Device, variant: str, settings: Mapping[str, Setting], operations: Collection[str] = OPERATIONS
+    device: Device, variant: str, settings: Mapping[str, Setting], check: Check, only: Collection[str] = OPERATIONS
 ) -> str | None:
-    """Where the start-up check finds these settings to differ from the reference, if anywhere."""
+    """Where `check` finds these settings to differ from the reference, if anywhere."""
     try:
-        return start_up_check(type(device)(device.torch_device), with_settings(variant, settings), only=operations)
+        return check(type(device)(device.torch_device), with_settings(variant, settings), only=only)
     except Exception as error:  # Each compiler and runtime has error types of its own.
         return first_line(error)
 
@@ -162,13 +171,15 @@ def first_line(error: BaseException) -> str:
     return (causes or lines or [type(error).__name__])[0][:200]
 
 
-def _first_failure(table: TunedTable, device: Device, variants: Sequence[str], wanted: Collection[str]) -> str | None:
+def _first_failure(
+    table: TunedTable, device: Device, variants: Sequence[str], check: Check, wanted: Collection[str]
+) -> str | None:
     operations = [operation for operation in table.operations if operation in wanted]
     # One run of the check tries one setting of every operation.
     for settings in zip_longest(*(table.settings_of(operation, variants) for operation in operations)):
         tried = {operation: setting for operation, setting in zip(operations, settings, strict=True) if setting}
         if (key := (device.torch_device, *tried.items())) not in _verdicts:
-            _verdicts[key] = why_unsound(device, variants[0], tried, wanted)
+            _verdicts[key] = why_unsound(device, variants[0], tried, check, wanted)
         if _verdicts[key]:
             return _verdicts[key]
     return None

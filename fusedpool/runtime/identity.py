@@ -21,7 +21,7 @@ HOST_COMPILER, _HAS_AVX2 = _native.host()
 
 def key_of(device: Device) -> Key:
     if not isinstance(device, GpuDevice):
-        architecture = platform.machine() + "+avx2" * _HAS_AVX2
+        architecture = platform.machine() + ("+avx2" if _HAS_AVX2 else "")
         return Key(cpu_name() or "cpu", architecture, os.cpu_count() or 1, HOST_COMPILER, _source_hash())
     gpu = device.properties()
     # ROCm appends features, as in gfx942:sramecc+:xnack-

@@ -1,7 +1,7 @@
 """Writes a marker to slots of many buffers, and checks it, each in one launch."""
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from functools import cache, lru_cache
 
 import torch
@@ -12,7 +12,7 @@ from fusedpool.runtime._native import vector
 from fusedpool.runtime.backends import BackendChoice, open_backend
 from fusedpool.runtime.buffers import layout_of
 from fusedpool.runtime.checks import check_tensor
-from fusedpool.runtime.device import open_device, reserve_capture_staging, resolve_device
+from fusedpool.runtime.device import Device, open_device, reserve_capture_staging, resolve_device
 from fusedpool.runtime.launcher import Launcher
 
 MARKER_OPERATIONS = ("fill_slots", "count_mismatches")
@@ -59,9 +59,23 @@ def warm_up(device: str | torch.device = "cpu", *, backend: BackendChoice = "aut
         reserve_capture_staging()
 
 
+def check_markers(device: Device, backend: BackendChoice, *, only: Collection[str] = MARKER_OPERATIONS) -> str | None:
+    """The start-up check of both kernels: None if they do what torch does, and else which does not."""
+    num_slots = 36 if device.torch_device.type == "cpu" else 2100  # Triton's interpreter is slow.
+    buffer = torch.ones(2, num_slots, 72, device=device.torch_device)[:, :, 8:]  # with gaps, as a unified pool's views
+    slots = torch.arange(-1, num_slots + 1, device=device.torch_device)  # The first and the last lie outside it.
+    expected = buffer.index_fill(1, slots[3::3], 2.5)
+    fill_slots(buffer, slots[::3], 2.5, dim=1, backend=backend)
+    if not torch.equal(buffer, expected):
+        return "fill_slots differs from the reference"
+    if count_mismatches(buffer, slots, 2.5, dim=1, backend=backend) != (expected != 2.5).sum() + expected[:, 0].numel():
+        return "count_mismatches differs from the reference"
+    return None
+
+
 @cache
 def _launcher(backend: BackendChoice, device: torch.device) -> Launcher:
-    return open_backend(backend, open_device(device), MARKER_OPERATIONS)
+    return open_backend(backend, open_device(device), MARKER_OPERATIONS, check_markers)
 
 
 def _visit(
@@ -87,7 +101,7 @@ def _visit(
     markers = {dtype: _marker_as(dtype, marker, slots) for dtype in layout.records}
     words = launcher.device.to_tensor(layout.pack(markers))
     if count and layout.num_records:
-        total = (words.data_ptr(),) * (op is ops.count_mismatches)
+        total = (words.data_ptr(),) if op is ops.count_mismatches else ()
         launcher.launch(op, layout.weights, (words.data_ptr() + 8, layout.num_records, index, count, *total))
     return words
 

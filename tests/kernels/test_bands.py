@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from fusedpool.pools.bands import Decode, FreeIds, Placed
+from fusedpool.pools.bands import Decode, FreeIds, PhysicalPages
 from fusedpool.pools.scratch_bands import ScratchBands
 from fusedpool.pools.selfcheck import device_state
 from tests.rig.targets import COMPILED, CPU, REFERENCE, Rig, params
@@ -55,7 +55,7 @@ def test_a_page_freed_twice_is_listed_once_and_then_as_padding(bands):
 
 def test_padding_from_a_free_list_is_reported_and_leaves_the_padding_page_alone(bands):
     owner, before = bands.bands[0], bands.memory.fill_(1).clone()
-    bands.pool.bind(bands.vector([0]), [Placed(owner, bands.vector([0]), range(0))], bands.memory)
+    bands.pool.bind(bands.vector([0]), [PhysicalPages(owner, bands.vector([0]), range(0))], bands.memory)
     assert settle_fault(bands.pool) == ("exhausted", 0, "bind")
     assert torch.equal(bands.memory, before) and bands.maps[0][0] == bands.maps[1][0] == -1
 

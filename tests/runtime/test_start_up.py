@@ -10,9 +10,8 @@ from fusedpool import PagePool, StatePool
 from fusedpool.kernels.ops import OPERATIONS
 from fusedpool.pools.bands import BAND_OPERATIONS
 from fusedpool.pools.entries import STATE_OPERATIONS
-from fusedpool.pools.kv import PAGE_OPERATIONS
+from fusedpool.pools.kv import PAGE_OPERATIONS, WINDOW_OPERATIONS
 from fusedpool.pools.selfcheck import check_backend
-from fusedpool.pools.window import WINDOW_OPERATIONS
 from fusedpool.runtime import backends, turns
 from fusedpool.runtime.device import Device
 from fusedpool.runtime.launcher import Launcher

@@ -140,7 +140,7 @@ def _give_pools_a_gpu(driver: Driver) -> None:
     def open_device(device: Any) -> devices.Device:
         return devices.GpuDevice(devices.open_device(device).torch_device)
 
-    def open_backend(choice: Any, gpu: devices.GpuDevice, operations: Iterable[str]) -> Launcher:
+    def open_backend(choice: Any, gpu: devices.GpuDevice, operations: Iterable[str], check: Any) -> Launcher:
         host = devices.Device(gpu.torch_device)
         variant = backends.variants_for(choice, host)[0]
 

@@ -6,21 +6,21 @@ namespace fusedpool {
 
 constexpr i64 kZeroedAtOnce = kThreads > 1 ? 8 * kThreads : 1 << 20;  // words
 
-FP_FN void zero_pages(const Placement& place, i64 num_pages, i64* memory) {
-  const i64 words = place.page_words, parts = (words + kZeroedAtOnce - 1) / kZeroedAtOnce;
+FP_FN void zero_pages(const Placement& placement, i64 num_pages, i64* memory) {
+  const i64 words = placement.page_words, parts = (words + kZeroedAtOnce - 1) / kZeroedAtOnce;
   for (i64 task = block_index(); task < num_pages * parts; task += num_blocks()) {
-    const i64 page = place[task / parts], begin = task % parts * kZeroedAtOnce;
+    const i64 page = placement[task / parts], begin = task % parts * kZeroedAtOnce;
     const i64 end = page ? lesser(begin + kZeroedAtOnce, words) : 0;
     for (i64 word = begin + thread_index(); word < end; word += kThreads) memory[page * words + word] = 0;
   }
 }
 
 // A faulty free leaves padding in the free lists. It is bound to its partner, which is then neither free nor unbound.
-FP_FN void bind_pages(const Pool& pool, const Placement& place, Index ids, i64 num_pages) {
-  for (i64 nth = thread_index(); place.band.num_virtual && nth < num_pages; nth += kThreads) {
-    const i64 id = place.band.virtual_or_padding(ids[nth]), page = place[nth];
-    if (id) store_relaxed(place.band.to_physical + id, page);
-    if (page) store_relaxed(place.band.to_virtual + page, id);
+FP_FN void bind_pages(const Pool& pool, const Placement& placement, Index ids, i64 num_pages) {
+  for (i64 nth = thread_index(); placement.band.num_virtual && nth < num_pages; nth += kThreads) {
+    const i64 id = placement.band.virtual_or_padding(ids[nth]), page = placement[nth];
+    if (id) store_relaxed(placement.band.to_physical + id, page);
+    if (page) store_relaxed(placement.band.to_virtual + page, id);
     if (FP_UNLIKELY(!id || !page)) pool.report(0, kExhausted, 0);
   }
 }

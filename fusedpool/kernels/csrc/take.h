@@ -42,7 +42,7 @@ FP_FN void write_slots(const Pool& pool, const Table& table, i64 num_rows, RunOf
   });
 }
 
-// Write one run of slots on fresh pages to `out`. A token's number is all that places it.
+// Write one run of slots on fresh pages to `out`. A token's number alone gives its slot.
 FP_FN void write_fresh(const Pool& pool, Grant grant, i64 num_tokens, i64* out) {
   const i64 start = pool.pages.wrapped(grant.head), peer_start = pool.peers.wrapped(grant.peer_head);
   const Span share = block_share(num_tokens);

@@ -11,7 +11,7 @@ from fusedpool.kernels.triton.take import COMMIT, FILL, Demand, commit_take, dec
 def fusedpool_alloc(
     call: Call, num_tokens: int, num_pages: int, num_peers: int, out: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
-    """One run on fresh pages, so a token's number is all that places it."""
+    """One run on fresh pages, so a token's number alone gives its slot."""
     pool = open_pool(call)
     if call.phase != COMMIT:
         demand, size = Demand(num_tokens, num_pages, num_peers), pool.page_size.to(tl.int32)

@@ -20,34 +20,34 @@ _TILES_ZEROED_AT_ONCE = tl.constexpr(8)
 
 
 @triton.jit
-def _placed(place: Placement, nth: tl.tensor, num_pages: tl.tensor) -> tl.tensor:
-    hole = load_index(place.holes, nth, nth < place.num_holes)
-    page = tl.where(nth < place.num_holes, hole, place.first + (nth - place.num_holes) * place.step)
-    return tl.where(nth < num_pages, or_padding(page, place.band.num_physical), 0)
+def _physical_page(placement: Placement, nth: tl.tensor, num_pages: tl.tensor) -> tl.tensor:
+    hole = load_index(placement.holes, nth, nth < placement.num_holes)
+    page = tl.where(nth < placement.num_holes, hole, placement.first + (nth - placement.num_holes) * placement.step)
+    return tl.where(nth < num_pages, or_padding(page, placement.band.num_physical), 0)
 
 
 @triton.jit
-def _zero_pages(place: Placement, num_pages: tl.tensor, memory: tl.tensor, BLOCK: tl.constexpr) -> None:
+def _zero_pages(placement: Placement, num_pages: tl.tensor, memory: tl.tensor, BLOCK: tl.constexpr) -> None:
     lanes = tl.arange(0, _TILES_ZEROED_AT_ONCE * BLOCK)
-    parts = (place.page_words + _TILES_ZEROED_AT_ONCE * BLOCK - 1) // (_TILES_ZEROED_AT_ONCE * BLOCK)
+    parts = (placement.page_words + _TILES_ZEROED_AT_ONCE * BLOCK - 1) // (_TILES_ZEROED_AT_ONCE * BLOCK)
     task = tl.program_id(0).to(tl.int64)
     while task < num_pages * parts:
-        page = tl.sum(_placed(place, task // parts + tl.arange(0, 1), num_pages))
+        page = tl.sum(_physical_page(placement, task // parts + tl.arange(0, 1), num_pages))
         word = task % parts * (_TILES_ZEROED_AT_ONCE * BLOCK) + lanes
-        tl.store(memory + page * place.page_words + word, 0, word < tl.where(page > 0, place.page_words, 0))
+        tl.store(memory + page * placement.page_words + word, 0, word < tl.where(page > 0, placement.page_words, 0))
         task += tl.num_programs(0)
 
 
 @triton.jit
-def _bind_pages(pool: Pool, place: Placement, ids: Index, num_pages: tl.tensor, BLOCK: tl.constexpr) -> None:
+def _bind_pages(pool: Pool, placement: Placement, ids: Index, num_pages: tl.tensor, BLOCK: tl.constexpr) -> None:
     """A faulty free leaves padding in the free lists. It is bound to its partner, which is then not left unbound."""
-    first, count = num_pages * 0, tl.where(place.band.num_virtual > 0, num_pages, 0)
+    first, count = num_pages * 0, tl.where(placement.band.num_virtual > 0, num_pages, 0)
     while first < count:
         nth = first + tl.arange(0, BLOCK)
-        own = or_padding(load_index(ids, nth, nth < count), place.band.num_virtual)
-        page = _placed(place, nth, count)
-        tl.store(place.band.to_physical + own, page, own > 0)
-        tl.store(place.band.to_virtual + page, own, page > 0)
+        own = or_padding(load_index(ids, nth, nth < count), placement.band.num_virtual)
+        page = _physical_page(placement, nth, count)
+        tl.store(placement.band.to_physical + own, page, own > 0)
+        tl.store(placement.band.to_virtual + page, own, page > 0)
         report(pool, nth * 0, EXHAUSTED, nth * 0, (nth < count) & ((own == 0) | (page == 0)))
         first += BLOCK
 

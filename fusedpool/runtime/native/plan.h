@@ -32,7 +32,7 @@ class Plan {
     PyObject* copies[kMostColumns] = {};
     for (int field = 0, next = 1; field < kMostColumns; ++field) {
       const char* name = names[field][0];
-      if (!name) continue;
+      if (!name || (field == kWindowStarts && !windowed)) continue;
       PyObject *const host = item(next), *const copy = item(next + kNumColumns[verb]);
       ++next;
       if (copy != Py_None || (verb == kAppend && field == kRows)) copies[field] = copy;

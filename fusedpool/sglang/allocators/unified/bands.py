@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import torch
 from sglang.srt.mem_cache.kv.alloc.band import Band, FloatBand
 
-from fusedpool.pools.bands import BandTables, FreeIds, Freeing, Placed, Runs
+from fusedpool.pools.bands import BandTables, FreeIds, Freeing, PhysicalPages, Runs
 
 
 class FusedBand(Band):  # type: ignore[misc]
@@ -62,7 +62,7 @@ class FusedBand(Band):  # type: ignore[misc]
         count = pages.numel() if isinstance(pages, torch.Tensor) else sum(part.numel() for part in pages)
         self._free_phys_pages = self._holes.last(self._free_pages.numel() + count, self._pending_until_retire.count)
 
-    def place(self, count: int, planned: Any = None) -> Placed:
+    def give_out(self, count: int, planned: Any = None) -> PhysicalPages:
         """Give out pages that are known to fit: holes, then those that wait for a forward pass, then new ones."""
         self._note_step_activity()
         if (short := count - self._free_pages.numel()) > 0:
@@ -73,14 +73,14 @@ class FusedBand(Band):  # type: ignore[misc]
         if count > num_holes:
             fresh = range(*self._advance_frontier(count - num_holes, planned and planned.pages))
         self._count_taken(count)
-        return Placed(self.tables, holes, fresh)
+        return PhysicalPages(self.tables, holes, fresh)
 
     def quiesce(self) -> None:
         """Put the stream behind the forward pass, after which any page may move."""
         self._settle_inflight_forward()
         self.settle_pending()
 
-    def _bind_pages(self, v_pages: torch.Tensor, phys_pages: Placed) -> None:
+    def _bind_pages(self, v_pages: torch.Tensor, phys_pages: PhysicalPages) -> None:
         """The chain binds all its bands in one launch."""
 
     def _before_wait(self) -> None:
@@ -128,10 +128,10 @@ class MiddleBand(FusedBand, FloatBand):  # type: ignore[misc]
         super().book(count)
         self._park_if_empty()
 
-    def place(self, count: int, planned: Any = None) -> Placed:
+    def give_out(self, count: int, planned: Any = None) -> PhysicalPages:
         if planned.side == "place":
             self._park_if_empty()
-        return super().place(count, planned)
+        return super().give_out(count, planned)
 
     def quiesce(self) -> None:
         super().quiesce()

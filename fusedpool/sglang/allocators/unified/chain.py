@@ -7,7 +7,7 @@ import torch
 from sglang.srt.mem_cache.kv.alloc.chain import ChainAllocator
 from sglang.srt.mem_cache.kv.alloc.pricing import NO_MOVE, first_plan, plan
 
-from fusedpool.pools.bands import Decode, Placed
+from fusedpool.pools.bands import Decode, PhysicalPages
 from fusedpool.sglang.allocators.unified.pool import ChainPool
 from fusedpool.sglang.allocators.watch import TableWatch
 
@@ -16,7 +16,7 @@ class Chosen(NamedTuple):
     """Pages that are counted as taken. Nothing may read them until they are bound."""
 
     ids: torch.Tensor
-    places: list[Placed]
+    physical: list[PhysicalPages]
 
 
 class ChainAdapter(ChainAllocator):  # type: ignore[misc]
@@ -27,7 +27,7 @@ class ChainAdapter(ChainAllocator):  # type: ignore[misc]
     decoder: Any = None
 
     def alloc_state_slots(self, need_size: int, entries: Sequence[tuple[torch.Tensor, int]] = ()) -> Any:
-        """`entries` has two places for each slot, which are given it."""
+        """`entries` has two cells for each slot, which are given it."""
         self.storage.bind_checkpoints()
         if (chosen := self.choose((self.mamba_allocator,), need_size)) is None:
             return None
@@ -43,25 +43,25 @@ class ChainAdapter(ChainAllocator):  # type: ignore[misc]
 
     def _allocate(self, *, num_owner_pages: int, owner_take: Callable[[Any], Any], **_: Any) -> Any:
         """`owner_take` turns the first of the free ids into slots, and uses them up."""
-        if (places := self._place(self.token_bands, num_owner_pages)) is None:
+        if (physical := self._take_physical(self.token_bands, num_owner_pages)) is None:
             return None
-        self.bind(Chosen(self.full_attn_allocator.free_virtual_ids[:num_owner_pages], places))
-        return owner_take(places)
+        self.bind(Chosen(self.full_attn_allocator.free_virtual_ids[:num_owner_pages], physical))
+        return owner_take(physical)
 
     def choose(self, bands: Sequence[Any], count: int) -> Chosen | None:
         """`count` pages in each band, under ids of the first. None if they do not fit."""
-        if (places := self._place(bands, count)) is None:
+        if (physical := self._take_physical(bands, count)) is None:
             return None
         ids = bands[0].free_virtual_ids
         if count:
             bands[0].free_virtual_ids = ids[count:]
-        return Chosen(ids[:count], places)
+        return Chosen(ids[:count], physical)
 
     def bind(self, chosen: Chosen, **uses: Any) -> torch.Tensor | None:
-        (ids, places), bind = chosen, self.pool.bind
-        for first in range(2, len(places), 2):  # A model with several windows.
-            bind(ids, places[first : first + 2], self.arena.raw)
-        return bind(ids, places[:2], self.arena.raw, **uses)
+        (ids, physical), bind = chosen, self.pool.bind
+        for first in range(2, len(physical), 2):  # A model with several windows.
+            bind(ids, physical[first : first + 2], self.arena.raw)
+        return bind(ids, physical[:2], self.arena.raw, **uses)
 
     def pages_fit(self, count: int) -> bool:
         return not count or self.units_fit({band.sub_pool_name: count for band in self.token_bands})
@@ -83,7 +83,7 @@ class ChainAdapter(ChainAllocator):  # type: ignore[misc]
             low, high = max(low, band.min_page_index * size), min(high, band.num_pages * size)
         return bool(needed <= high - low)
 
-    def _place(self, bands: Sequence[Any], count: int) -> list[Placed] | None:
+    def _take_physical(self, bands: Sequence[Any], count: int) -> list[PhysicalPages] | None:
         if count <= 0:
             return []
         demands = {band.sub_pool_name: count for band in bands}
@@ -92,10 +92,10 @@ class ChainAdapter(ChainAllocator):  # type: ignore[misc]
         if len(self.bands) == 2:  # Two ends grow into one gap, and have no choice to make.
             growth = sum(max(count - band._reusable_pages(), 0) * band.entry_bytes_per_page for band in bands)
             if not growth or growth <= bands[0]._current_gap_bytes():
-                return [band.place(count) for band in bands]
+                return [band.give_out(count) for band in bands]
         layout = plan(self.pricing_snapshot(), demands, NO_MOVE, growth=self._growth) or self._make_room(demands)
         self._note_growth(layout)
-        return [band.place(count, layout.takes[band.sub_pool_name]) for band in bands]
+        return [band.give_out(count, layout.takes[band.sub_pool_name]) for band in bands]
 
     def _make_room(self, demands: Mapping[str, int]) -> Any:
         """SGLang moves a middle band from the host. Behind the forward pass, as it packs the ends, the device can."""

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from fusedpool.pools.bands import BandPool, Runs
+from fusedpool.pools.selfcheck import check_backend
 from fusedpool.runtime.backends import BackendChoice
 
 
@@ -24,7 +25,7 @@ class _RowRun(NamedTuple):
 
 class ChainPool(BandPool):
     def __init__(self, chain: Any, table: torch.Tensor, backend: BackendChoice = "auto") -> None:
-        super().__init__(table.device, backend)
+        super().__init__(table.device, backend, check_backend)
         self.page_size: int = chain.page_size
         self._chain, self._address, self._width = chain, table.data_ptr(), table.shape[1]
         self.table, self._num_bytes = table, table.nbytes

@@ -12,7 +12,7 @@ from sglang.srt.mem_cache.kv.alloc.demand import KVDemand
 from sglang.srt.mem_cache.kv.requests import RequestTable
 from sglang.srt.mem_cache.kv.storage import KVStorage
 
-from fusedpool.pools.bands import Placed
+from fusedpool.pools.bands import PhysicalPages
 from fusedpool.sglang.allocators import NO_SLOT
 from fusedpool.sglang.allocators.unified.chain import Chosen
 from fusedpool.sglang.allocators.watch import TableWatch
@@ -130,7 +130,7 @@ class ChainStorage(KVStorage):  # type: ignore[misc]
             for (kv, position), buffer in zip(batch.donors.values(), buffers, strict=True):
                 kv.mamba_ping_pong_track_buffer = buffer
                 entries += self._entries_of(kv, position)
-        chain.bind(Chosen(ids, [_together([chosen.places[0] for chosen in batch.slots.values()])]), entries=entries)
+        chain.bind(Chosen(ids, [_together([chosen.physical[0] for chosen in batch.slots.values()])]), entries=entries)
         if batch.sources:
             super().copy_state(chain.roles.state, torch.cat(batch.sources), ids)
 
@@ -150,8 +150,8 @@ class ChainStorage(KVStorage):  # type: ignore[misc]
         """A request keeps its ping-pong buffer, and the table keeps a copy."""
         table = self.requests
         copies = table.req_index_to_mamba_ping_pong_track_buffer_mapping
-        place = kv.req_pool_idx * table.mamba_ping_pong_track_buffer_size + position
-        return (kv.mamba_ping_pong_track_buffer, position), (copies, place)
+        offset = kv.req_pool_idx * table.mamba_ping_pong_track_buffer_size + position
+        return (kv.mamba_ping_pong_track_buffer, position), (copies, offset)
 
 
 def _joined(taken: Sequence[torch.Tensor]) -> torch.Tensor:
@@ -161,9 +161,9 @@ def _joined(taken: Sequence[torch.Tensor]) -> torch.Tensor:
     return taken[0].as_strided((sum(part.numel() for part in taken),), (1,))
 
 
-def _together(places: Sequence[Placed]) -> Placed:
+def _together(takes: Sequence[PhysicalPages]) -> PhysicalPages:
     """Successive takes from a band that has not moved."""
-    holes = [place.holes for place in places if place.holes is not None]
-    first = min((place.fresh.start for place in places if place.fresh), default=0)
-    fresh = range(first, first + sum(len(place.fresh) for place in places))
-    return Placed(places[0].band, _joined(holes) if holes else None, fresh)
+    holes = [take.holes for take in takes if take.holes is not None]
+    first = min((take.fresh.start for take in takes if take.fresh), default=0)
+    fresh = range(first, first + sum(len(take.fresh) for take in takes))
+    return PhysicalPages(takes[0].band, _joined(holes) if holes else None, fresh)
