@@ -17,7 +17,7 @@ import numpy as np
 
 from fusedpool.bench.scheduler.clock import Clock
 from fusedpool.bench.scheduler.set_ups import STOP, TOKEN, request_id
-from fusedpool.replay.config import Config, choose_sizes, least_sizes
+from fusedpool.replay.config import Config, choose_sizes, context_length, least_sizes
 from fusedpool.replay.fit import fit_sizes
 from fusedpool.replay.flags import sglang_flags
 from fusedpool.replay.report import run_replay
@@ -162,6 +162,7 @@ def serve(trace, config, flags):
         "mamba": ("gdn", _STATE_HEADS),
     }[config.model]
     server = {"load_format": "dummy", "json_model_override_args": json.dumps(shape), "log_level": "warning"}
+    server["context_length"] = context_length(trace, config)  # for the model's own, which is too short
     if config.unified:
         server["attention_backend"] = "triton"
     outputs, caps = trace.outputs.tolist(), config.caps(trace)
