@@ -62,7 +62,7 @@ class Busy:
         self.pool.tick()
 
     def state(self):
-        return device_state(self.pool), self.table.tolist()
+        return device_state(self.pool), self.table.tolist(), self.states._notes.tolist()
 
 
 def interrupt_at(point, work):
