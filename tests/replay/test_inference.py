@@ -145,15 +145,16 @@ def test_where_a_log_records_limits_a_request_without_one_has_no_limit(read, nam
     assert read(timed(0)).caps is None
 
 
-@pytest.mark.parametrize("cap", [-1, -1.0, 0, 1 << 30, None, "", "None", "N/A", float("inf")])
+@pytest.mark.parametrize(
+    "cap", [-1, -1.0, "\N{MINUS SIGN}1", "(1)", "1-", 0, 1 << 30, None, "", "None", "N/A", float("inf")]
+)
 def test_each_way_to_ask_for_no_limit_is_read_as_none(read, cap):
     assert read(timed(0, max_tokens=cap)).caps.tolist() == [NO_LIMIT]
 
 
-@pytest.mark.parametrize("cap", [2, 3.5, "many"])
-def test_a_cap_that_cannot_have_held_the_output_is_the_worst_case_with_a_warning(read, cap):
-    with pytest.warns(UserWarning, match="limit of 1 request cannot be right, .* --max-new-tokens"):
-        assert read([*timed(0, max_tokens=cap), *timed(2000, max_tokens=5)]).caps.tolist() == [NO_LIMIT, 5]
+def test_a_cap_that_cannot_have_held_the_output_is_the_worst_case_with_a_warning(read):
+    with pytest.warns(UserWarning, match="output of 1 request is over its limit, .* --max-new-tokens"):
+        assert read([*timed(0, max_tokens=2), *timed(2000, max_tokens=5)]).caps.tolist() == [NO_LIMIT, 5]
 
 
 def turn(session, prompt, output, ids=None, **when):

@@ -51,6 +51,11 @@ SAVED_AS = {
         "2024-03-01 09:00:01.5000000", "March 1 2024 9:00:01.5 AM"
     ),
     "slashed dates": CLEAN.replace("2024-03-01 09", "2024/3/1 9"),
+    "dotted dates": CLEAN.replace("2024-03-01 09:01", "01.03.2024 09:01"),
+    "a day past 12 first": CLEAN.replace("2024-03-01", "14/03/2024"),
+    "a day past 12 second": CLEAN.replace("2024-03-01", "3/14/2024"),
+    "fenced": f"```csv\n{CLEAN}```\n",
+    "fenced jsonl": f"```json\n{JSONL}```\n",
     "thousands": CLEAN.replace("1200", '"1,200"'),
     "european": CLEAN.replace(",", ";").replace("1200", "1.200").replace(";64", ";64,0"),
     "floats": CLEAN.replace("1200", "1200.0"),
@@ -115,6 +120,20 @@ def test_lines_are_whole_and_counted_rightly_wherever_a_read_ends(read, monkeypa
         read(SAVED_AS["crlf"] + "2024-03-01,x,1")
 
 
+def test_a_spreadsheets_total_is_not_a_request(read):
+    content = table("id,arrival_s,input_len,output_len", "7,{t},{i},{o}") + "Total,61.5,1271,39\n"
+    with pytest.warns(UserWarning, match="left out the row that starts with 'Total'"):
+        assert read(content) == REQUESTS
+
+
+@pytest.mark.filterwarnings("error")
+def test_points_that_could_all_group_thousands_are_warned_of(read):
+    content = "arrival_ms;input_len;output_len\n0;1;1\n1.500;1;1\n"
+    with pytest.warns(UserWarning, match="points in arrival_ms as decimal marks"):
+        read(content)
+    assert read(content + "2.25;1;1")[1][0] == 0.0015
+
+
 def test_limit_keeps_the_first_to_arrive_and_of_ties_the_first_in_the_file(read):
     rows = ["2024-03-02,1,1\n", "2024-03-01,9,9\n", "2024-03-01,5,5\n"]
     assert read(HEADER + "".join(rows), limit=1) == [(0, 9, 9)]
@@ -146,9 +165,10 @@ def test_a_time_unit_that_the_format_does_not_give_is_warned_of_and_can_be_set(r
         (CLEAN + "2024-03-01,5\n", "line 5: the row has 2 cells"),
         (CLEAN + "2024-03-01,1,200,5\n", "line 5: the row has 4 cells"),
         (CLEAN + '2024-03-01,5,"1\n', "line 5: unexpected end"),
-        (CLEAN + "01/02/2024,5,1\n", "line 5: TIMESTAMP '01/02/2024' is neither .* ISO 8601"),
+        (CLEAN + "01/02/2024,5,1\n", "line 5: TIMESTAMP '01/02/2024' could start with the day or with the month"),
         (CLEAN + "1 Mar 2024 09:00 IST,5,1\n", "line 5: TIMESTAMP '1 Mar 2024 09:00 IST' is neither"),
         (CLEAN + "1 Mon 2024,5,1\n", "line 5: TIMESTAMP '1 Mon 2024' is neither"),
+        ("timestamp;input_len;output_len;max_tokens\n0;1;1;2.000", "line 2: the output limit '2.000' could have a"),
         (CLEAN + "nan,5,1\n", "line 5: TIMESTAMP 'nan'"),
         (CLEAN + "17,5,1\n", "line 5: TIMESTAMP mixes dates and plain numbers"),
         (CLEAN.replace(",", ";") + "2024-03-01;4.000;1\n", "line 5: .* or a thousands separator"),

@@ -20,12 +20,16 @@ _SPACERS = " '_\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}\N{RIGHT
 _GROUPED = re.compile(rf"[1-9]\d{{0,2}}([.,{_SPACERS}])\d{{3}}(?:\1\d{{3}})*(?:(?!\1)[.,](\d+))?")
 _NUMBER = re.compile(r"[+-]?(?:\d+(?:[.,]\d*)?|[.,]\d+)(?:[eE][+-]?\d+)?")
 _MONTH = "(?:JAN|FEB|MAR|APR|MAY|JUN|JUL|AUG|SEP|OCT|NOV|DEC)[A-Z]{0,6}"
-# A date that starts with its year or names its month. 01/02/2024 means different days in different countries.
+_TIME = r"(?:,?[ T]+\d[\d:.,]{0,24}(?: ?[AP]M)?)? ?(?:Z|UTC|GMT|[+-][01]\d(?::?[0-5]\d)?)?"
+# dateutil reads almost any text as a date. These forms have a whole date, and a zone that it reads rightly.
 _CLEAR_DATE = re.compile(
-    rf"(?:\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d{{8}}|(?:[A-Z]+,? )?(?:\d\d?[ -]{_MONTH}|{_MONTH} \d\d?),?[ -]\d{{4}})"
-    r"(?:,?[ T]+\d[\d:.,]{0,24}(?: ?[AP]M)?)? ?(?:Z|UTC|GMT|[+-][01]\d(?::?[0-5]\d)?)?"
+    rf"(?:\d{{4}}[-/.]\d\d?[-/.]\d\d?|\d{{8}}|(?:[A-Z]+,? )?(?:\d\d?[ -]{_MONTH}|{_MONTH} \d\d?),?[ -]\d{{4}}){_TIME}"
 )
-_NO_LIMIT = re.compile(r"|-[\d.,]*|0+(?:[.,]0*)?|none|null|nan|n/?a|inf(?:inity)?|unlimited", re.IGNORECASE)
+_YEAR_LAST = re.compile(rf"\d\d?([-/.])\d\d?\1\d{{4}}{_TIME}")
+_NO_LIMIT = re.compile(
+    r"|[-\N{MINUS SIGN}][\d.,]*|[\d.,]+-|\([\d.,]+\)|0+(?:[.,]0*)?|none|null|nan|n/?a|inf(?:inity)?|unlimited",
+    re.IGNORECASE,
+)
 _NO_PREFIXES = np.zeros(0, np.int64)
 _AMBIGUOUS = "could have a decimal mark or a thousands separator; write numbers like 4000 or 12.345"
 
@@ -64,7 +68,7 @@ def parse_tokens(cell: str, decimal: str | None) -> int:
 
 
 def parse_cap(cell: str, decimal: str | None) -> int:
-    """A limit on the output. Clients ask for none with an empty cell, a word, 0, -1 or a huge number."""
+    """A limit on the output. Clients ask for none with an empty cell, a word, 0, or a negative or huge number."""
     if _NO_LIMIT.fullmatch(cell) or (_parse_number(cell, decimal or ".") or 0) > MAX_TOKENS:
         return NO_LIMIT
     return parse_tokens(cell, decimal)
@@ -108,11 +112,17 @@ def parse_prefixes(hash_ids: object, prompt: int, block_tokens: int = BLOCK_TOKE
 def _parse_date(cell: str) -> datetime:
     with suppress(ValueError):
         return datetime.fromisoformat(cell)  # many times faster than dateutil
+    text, readings = cell.upper(), set[datetime]()
     with suppress(ValueError, OverflowError):
-        if _CLEAR_DATE.fullmatch(cell.upper()):
-            moment: datetime = dateutil.parser.parse(cell.upper())
-            return moment
-    raise ValueError("is neither a number nor an ISO 8601 time such as 2023-11-16 18:17:03.98")
+        if _CLEAR_DATE.fullmatch(text):
+            readings = {dateutil.parser.parse(text)}
+        elif match := _YEAR_LAST.fullmatch(text):  # With points, the day always comes first.
+            readings = {dateutil.parser.parse(text, dayfirst=dayfirst) for dayfirst in (True, match[1] == ".")}
+    if not readings:
+        raise ValueError("is neither a number nor an ISO 8601 time such as 2023-11-16 18:17:03.98")
+    if len(readings) > 1:
+        raise ValueError("could start with the day or with the month; write times like 2023-11-16 18:17:03.98")
+    return readings.pop()
 
 
 def _parse_number(cell: str, decimal: str | None) -> float | None:

@@ -4,16 +4,21 @@ import csv
 import re
 from collections.abc import Iterator
 
-from fusedpool.replay.traces.columns import Row, find_columns
+from fusedpool.replay.traces.columns import Notes, Row, find_columns
+
+_SUMMARY = re.compile(r"(?:grand |sub)?(?:totals?|sum|average|mean):?", re.IGNORECASE)
 
 
-def csv_rows(lines: Iterator[str], header: list[str], delimiter: str) -> Iterator[Row]:
+def csv_rows(lines: Iterator[str], header: list[str], delimiter: str, notes: Notes) -> Iterator[Row]:
     columns = find_columns(tuple(header))
     last_required = max(columns.arrival or 0, columns.prompt, columns.output)
     decimal = "." if delimiter == "," else None
     for cells in csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True):
         cells = [cell.strip() for cell in cells]
-        if not any(cells) or cells == header or (cells[0].startswith("#") and not any(cells[1:])):
+        if not any(cells) or cells == header or (cells[0].startswith(("#", "```")) and not any(cells[1:])):
+            continue
+        if _SUMMARY.fullmatch(label := next(filter(None, cells))):
+            notes[f"left out the row that starts with {label!r}, as a spreadsheet's summary"] += 1
             continue
         if len(cells) <= last_required or any(cells[len(header) :]):
             raise ValueError(f"the row has {len(cells)} cells, but the header has {len(header)}")

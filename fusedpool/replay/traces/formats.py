@@ -32,7 +32,7 @@ def read_rows(lines: Iterator[str], notes: Notes) -> Iterator[Row]:
                 cell.strip() for cell in next(csv.reader([line[:8192]], delimiter=delimiter, skipinitialspace=True))
             ]
             if known_columns(header) == len(COLUMNS):
-                return csv_rows(lines, header, delimiter)
+                return csv_rows(lines, header, delimiter, notes)
             closest = max(closest, header, key=known_columns)
         title.append(line[:256])
     if not title:

@@ -2,10 +2,11 @@
 
 import csv
 import math
+import re
 import warnings
 from array import array
 from collections import defaultdict
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -20,7 +21,8 @@ from fusedpool.replay.traces.lines import Lines
 from fusedpool.replay.traces.sessions import find_sessions, gives_new_tokens, link_turns, with_history
 from fusedpool.replay.traces.units import SECONDS_PER_UNIT, infer_unit
 
-_BAD_CAP = "the output limit of {} cannot be right, so taking no limit, the worst case; if not, pass --max-new-tokens"
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")
+_BAD_CAP = "the output of {} is over its limit, so taking no limit, the worst case; if not, pass --max-new-tokens"
 _MATCHED_HITS = (
     "cached_tokens do not say whose prefix a request shared, so matching each hit to an earlier request by its "
     "length; to replay without hits, pass --no-prefix-cache"
@@ -75,6 +77,7 @@ class _Table:
         self._sessions: defaultdict[str, list[int]] = defaultdict(list)  # the rows of each
         self._layout = Layout("", "", "")  # of the last row with a time
         self._has_dates = self._has_caps = False
+        self._points_could_group: set[bool] = set()  # for the times with a point, where the decimal mark is unknown
         self._notes = notes
 
     def __len__(self) -> int:
@@ -101,6 +104,10 @@ class _Table:
     def in_file_order(self, name: str, time_unit: str | None, block_tokens: int | None) -> Trace:
         """The rows as they are. A turn that has a delay in place of a time arrives at NaN."""
         times, prompts, layout = np.asarray(self._times), np.asarray(self._prompts), self._layout
+        if self._points_could_group == {True}:
+            self._notes[
+                f"reading the points in {layout.arrival} as decimal marks; if they group thousands, remove them"
+            ] += 1
         if layout.rival:
             self._notes[f"reading arrivals from {layout.arrival}, not from {layout.rival}; keep only one"] += 1
         unit = "s" if self._has_dates else time_unit or infer_unit(times[~np.isnan(times)], layout, self._notes)
@@ -145,6 +152,8 @@ class _Table:
             raise ValueError(f"{name} mixes dates and plain numbers")
         if self._times and row.layout.unit != self._layout.unit:
             raise ValueError(f"{name} is not in the unit of {self._layout.arrival} above; use one of the two")
+        if row.decimal is None and not is_date and "." in row.arrival:
+            self._points_could_group.add(bool(_THOUSANDS.fullmatch(row.arrival)))
         self._layout, self._has_dates = row.layout, is_date
         return time
 
@@ -164,8 +173,8 @@ class _Table:
         self._has_caps = True
         if row.cap == "0" and not output:  # such as an embedding
             return 0
-        with suppress(ValueError):
-            if (cap := parse_cap(row.cap, row.decimal)) == NO_LIMIT or cap >= output:
-                return cap
+        cap = parse_cell(parse_cap, "the output limit", row.cap, row.decimal)
+        if cap == NO_LIMIT or cap >= output:
+            return cap
         self._notes[_BAD_CAP] += 1
         return NO_LIMIT

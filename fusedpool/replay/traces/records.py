@@ -15,7 +15,7 @@ def read_records(lines: Iterator[str]) -> Iterator[Record]:
     """One object a line, or indented over many."""
     for line in lines:
         text = _indented(lines) if line.rstrip() == "{" else line.strip()
-        if text and not text.startswith(("#", "//")):
+        if text and not text.startswith(("#", "//", "```")):
             yield decode(text.rstrip(","))
 
 
