@@ -21,22 +21,26 @@ from fusedpool.replay.plan.gpus import GB, find_gpu
 from fusedpool.replay.plan.server import DRIVER_BYTES
 from tests.replay.model_configs import DEEPSEEK_V3, LLAMA_3_8B, NEMOTRON_3_NANO, PUBLISHED, QWEN3_NEXT_80B, save
 from tests.replay.small_configs import small
-from tests.sglang.test_model_sizes import save_for_sglang, server_of, sglang, sized_with_the_plugin
+from tests.sglang.sizing import free_memory, save_for_sglang, server_of, sglang, sized_with_the_plugin
+from tests.sglang.test_family_sizes import both
 
 pytestmark = pytest.mark.sglang
 
 VERIFIES_ON_TRITON = mock.Mock(linear_attn_backends=mock.Mock(verify_substituted=False))  # as it does on Hopper
 
 
-def both(folder, config, gpu, **settings):
-    """A planned server, and the folder to start SGLang on."""
-    return server_of(save(folder, config), gpu=find_gpu(gpu), **settings), save_for_sglang(folder / "sglang", config)
-
-
-@pytest.mark.parametrize("gpu", ["B200", "MI355X"])
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+# test_family_sizes.py checks the families that have choices of their own.
+@pytest.mark.parametrize(
+    ("architecture", "gpu"),
+    [
+        (architecture, gpu)
+        for gpu in ("B200", "MI355X")
+        for architecture, (_, family) in ARCHITECTURES.items()
+        if find_gpu(gpu).platform not in family.choices
+    ],
+)
 def test_the_page_size_and_aiters_cut_are_sglangs(tmp_path, architecture, gpu):
-    server, folder = both(tmp_path, small(architecture), gpu, mem_fraction_static=0.8)
+    server, folder = both(tmp_path, small(architecture), gpu=find_gpu(gpu), mem_fraction_static=0.8)
     strategy = ["--mamba-radix-cache-strategy extra_buffer"] if server.model.state_layers else []
     with sglang(folder, server.gpu, [*server.flags({}), "--mem-fraction-static 0.8", *strategy]) as sizer:
         theirs = resolved_view(sizer.server_args)
@@ -53,7 +57,7 @@ def test_the_page_size_and_aiters_cut_are_sglangs(tmp_path, architecture, gpu):
     ],
 )
 def test_aiter_cuts_the_fraction_only_where_it_runs_a_long_context(tmp_path, config, tp, context, is_cut):
-    server, folder = both(tmp_path, config, "MI300X", tp=tp, context_length=context)
+    server, folder = both(tmp_path, config, gpu=find_gpu("MI300X"), tp=tp, context_length=context)
     flags = [f"--tp-size {tp} --context-length {server.context_tokens} --mem-fraction-static 0.8"]
     with sglang(folder, server.gpu, flags) as sizer:
         assert server.aiter_cuts_fraction == is_cut == (resolved_view(sizer.server_args).mem_fraction_static < 0.8)
@@ -61,7 +65,7 @@ def test_aiter_cuts_the_fraction_only_where_it_runs_a_long_context(tmp_path, con
 
 @pytest.mark.parametrize("rows", [64, 400])
 def test_dp_attention_keeps_as_much_back_as_sglang_does(tmp_path, rows):
-    server, folder = both(tmp_path, QWEN3_NEXT_80B, "H200", tp=8, attn_dp=4, max_running_requests=rows)
+    server, folder = both(tmp_path, QWEN3_NEXT_80B, gpu=find_gpu("H200"), tp=8, attn_dp=4, max_running_requests=rows)
     with sglang(folder, server.gpu, [f"--tp-size 8 --attn-dp-size 4 --max-running-requests {4 * rows}"]) as sizer:
         theirs = resolved_view(sizer.server_args)
         assert server.chunk_tokens == theirs.chunked_prefill_size
@@ -85,7 +89,7 @@ def test_a_tp_is_refused_just_where_sglang_finds_a_block_cut(tmp_path, tp):
 
 @pytest.mark.parametrize(("config", "keeps_updates"), [(QWEN3_NEXT_80B, True), (NEMOTRON_3_NANO, False)])
 def test_drafts_get_at_least_the_scratch_states_that_sglang_makes(tmp_path, config, keeps_updates):
-    server, folder = both(tmp_path, config, "H100", tp=2)
+    server, folder = both(tmp_path, config, gpu=find_gpu("H100"), tp=2)
     ours = own_drafts(server.model, server.weights, 3).scratch_bytes(server.model, 2, server.storage, unified=False)
     with sglang(folder, server.gpu, ["--tp-size 2"]) as sizer:
         shapes = sizer.mambaish_config.mamba2_cache_params
@@ -114,10 +118,8 @@ def test_flags_for_drafts_and_dp_attention_give_each_scheduler_the_planned_pools
     best, before = plan["best_split"], (gpu.mib * 2**20 - DRIVER_BYTES) / GB
     with (
         sglang(save_for_sglang(tmp_path / "sglang", config), gpu, shlex.split(best["sglang_flags"])) as sizer,
-        mock.patch.object(kv_cache_configurator, "get_available_gpu_memory", return_value=before - plan["weights_gb"]),
-        mock.patch.object(kv_cache_configurator, "gc"),
+        free_memory(before - plan["weights_gb"]),
         mock.patch.object(kv_cache_configurator, "model_execution_config", return_value=VERIFIES_ON_TRITON),
-        runtime_context.get_parallel().override(world_group=SimpleNamespace(cpu_group=None)),
     ):
         theirs = resolved_view(sizer.server_args)
         draft = resolve_spec_aux_hidden_state_config(
