@@ -13,7 +13,7 @@ TRITONS := 3.7.0 3.8.0
 TRITON_SAMPLE := tests/runtime/test_volatile.py -k "free_segments or track"
 CHAT := --burst 1200x600x250 --max-new-tokens 4096 --full-tokens 131072
 
-.PHONY: help run test test-all test-slow test-triton-3.6 test-tritons test-stack test-sglang test-install grid state-grid agreement fingerprints soak tools lint format gpu-check gpu-pack bench bench-sglang bench-kernels
+.PHONY: help run test test-all test-slow test-triton-3.6 test-tritons test-stack test-sglang test-install grid state-grid agreement fingerprints sglang-upgrade soak tools lint format gpu-check gpu-pack bench bench-sglang bench-kernels
 
 help: ## List these targets
 	@awk -F':.*## ' '/^[a-z0-9.-]+:.*## /{printf "  %-16s %s\n", $$1, $$2}' Makefile
@@ -59,8 +59,11 @@ state-grid: $(SGLANG_VENV)/built ## The same for Mamba models with few state slo
 agreement: $(SGLANG_VENV)/built ## Count passes, running requests and retractions, a replay beside SGLang's scheduler
 	$(SGLANG_VENV)/bin/python -m tests.sglang.agreement $(ARGS)
 
-fingerprints: $(SGLANG_VENV)/built ## Record the code of SGLang's that the plugin now hooks or relies on
+fingerprints: $(SGLANG_VENV)/built ## Record the code of SGLang's that each feature now relies on
 	$(SGLANG_VENV)/bin/python -m tests.sglang.relied_on
+
+sglang-upgrade: $(SGLANG_VENV)/built ## Diff and test each feature against another SGLang: TO=1.0.2, or TO=its package's folder
+	$(SGLANG_VENV)/bin/python -m tests.sglang.upgrade $(or $(TO),$(error name a release or a folder: TO=1.0.2))
 
 soak: $(VENV)/dev ## Run millions of random operations, with faults, beside the reference: serial, then parallel
 	$(BIN)/python -m tests.soak $(ARGS)

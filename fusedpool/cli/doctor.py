@@ -74,12 +74,12 @@ def doctor(
         for name, check in report.backends.items()
         if check.status == "failed"
     ]
-    unmet = _unmet_settings(devices)
+    unmet, features = _unmet_settings(devices), status.describe_features()
     if as_json:
-        found = {"versions": _versions(), "sglang": status.describe(), "unmet_settings": unmet}
+        found = {"versions": _versions(), "sglang": status.describe(), "features": features, "unmet_settings": unmet}
         print_json({"ok": not failures and not unmet, **found, "devices": [asdict(report) for report in reports]})
     else:
-        _print(reports)
+        _print(reports, features)
     if problems := [f"a check failed for {'; '.join(failures)}"] * bool(failures) + unmet:
         print_error("; ".join(problems))
         raise typer.Exit(1)
@@ -140,9 +140,10 @@ def _describe(device: Device, checks: dict[str, Check]) -> DeviceReport:
     )
 
 
-def _print(reports: list[DeviceReport]) -> None:
+def _print(reports: list[DeviceReport], features: dict[str, str | None]) -> None:
     lines = [f"{name:14} {version or 'none'}" for name, version in _versions().items()]
     lines.append(f"{'plugin':14} {status.describe()}")
+    lines += [f"  {name:15} {f'off: {reason}' if reason else 'on'}" for name, reason in features.items()]
     for report in reports:
         warp = f", warps of {report.warp_size}" if report.warp_size else ""
         lines += [

@@ -35,9 +35,6 @@ def vector(device: Device, name: str, tensor: torch.Tensor, /) -> tuple[Index, i
 def buffer_key(device: Device, buffers: Sequence[torch.Tensor], /) -> bytes | None:
     """Bytes that differ if any buffer's address, type, shape or strides do. None unless all are plain tensors."""
 
-def count_up(objects: list[Any], name: str, part: str = ..., /, *slots: Any) -> list[int]:
-    """Add 1 to each object's `name`, whose new values are the result, and to these `__slots__` of its `part`."""
-
 def add_one(lens: HostInts, address: int, /) -> None:
     """Write each of `lens`, plus 1, as int64 from `address` on."""
 

@@ -64,7 +64,8 @@ def beside_sglang(monkeypatch):
     [
         ("FUSEDPOOL_STRICT=1 SGLANG_PLUGINS=other", "FUSEDPOOL_STRICT asks for the plugin, but the plugin is left out"),
         ("FUSEDPOOL_STOP_ON_FAULT=1 SGLANG_PLUGINS=other", "FUSEDPOOL_STOP_ON_FAULT asks for the plugin"),
-        ("FUSEDPOOL_STRICT=1 SGLANG_DEBUG_MEMORY_POOL=1", "steps aside for SGLANG_DEBUG_MEMORY_POOL"),
+        ("FUSEDPOOL_STRICT=1 SGLANG_DEBUG_MEMORY_POOL=1", "asks for pools, but SGLANG_DEBUG_MEMORY_POOL"),
+        ("FUSEDPOOL_DISABLE_FEATURES=pools,admision", "names 'admision', and the features are admission, pools"),
         ("FUSEDPOOL_STRICT=1 FUSEDPOOL_DISABLE=1", "turned off by FUSEDPOOL_DISABLE"),
         ("FUSEDPOOL_BACKEND=cudaa", "FUSEDPOOL_BACKEND: there is no back end 'cudaa'"),
         ("FUSEDPOOL_BACKEND=hip", "it needs an AMD GPU"),

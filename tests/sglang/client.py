@@ -6,7 +6,7 @@ import time
 from dataclasses import asdict
 
 from tests.sglang import stand_ins
-from tests.sglang.engines import around, model_path, running_engine
+from tests.sglang.engines import around, figures_of, model_path, running_engine
 
 
 def count_matches(model, answers):
@@ -250,18 +250,18 @@ def _audit(scheduler):
     """Inside an idle scheduler: check the pools, and say what they have done."""
     from sglang.srt.runtime_context import get_schedule
 
-    from fusedpool.sglang.startup.rank import queues_of
+    from fusedpool.sglang.allocators import watches_of
 
     allocator = scheduler.token_to_kv_pool_allocator
     scheduler.invariant_checker._check_idle_pools()
     seen = {
         "allocators": [type(part).__name__ for part in (allocator, allocator.state_slots) if part is not None],
-        "pools": [asdict(queue.pool.stats()) for queue in queues_of(allocator)],
+        "pools": [asdict(watch.pool.stats()) for watch in watches_of(allocator)],
         "overlap": get_schedule().launches_before_result,
         "padding_cached": bool((scheduler.tree_cache.all_values_flatten() < allocator.page_size).any()),
-        **(allocator.rank.figures() if queues_of(allocator) else {}),
+        **figures_of(scheduler),
     }
-    for queue in queues_of(allocator):
-        queue.settle()
-        queue.pool.audit()
+    for watch in watches_of(allocator):
+        watch.settle()
+        watch.pool.audit()
     return seen

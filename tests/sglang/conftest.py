@@ -15,8 +15,8 @@ def server():
     """A server configuration, with the plugin's hooks applied."""
     from sglang.srt.runtime_context import get_context
 
-    from fusedpool.sglang.startup import hooks
+    from tests.sglang.parts import install_every_hook
 
-    assert hooks.install(hooks.HOOKS) is None
     with get_context().override_server_args(page_size=4):
+        install_every_hook()
         yield

@@ -29,6 +29,12 @@ def model_path(name):
     return str(Path(sys.prefix, "models", name))
 
 
+def figures_of(scheduler):
+    """The plugin's part of `/server_info`, or nothing where no feature serves."""
+    rank = getattr(scheduler.token_to_kv_pool_allocator, "fusedpool_rank", None)
+    return status if rank and (status := rank.status(scheduler))["active"] else {}
+
+
 @contextmanager
 def running_engine(model, server, report):
     """Gives the engine, and a function that returns `report(scheduler)` of each rank once all are idle."""

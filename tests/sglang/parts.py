@@ -1,16 +1,44 @@
 """SGLang's own objects, at a small size: stock, or after the plugin has taken them over."""
 
+from functools import cache
 from types import SimpleNamespace
 
 import torch
 from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
 
 from fusedpool.bench.operations.stock import make_allocator
+from fusedpool.sglang.allocators import watches_of
+from fusedpool.sglang.features import Uncovered, reclaim
 from fusedpool.sglang.features.fused_step.decode import Decoder
 from fusedpool.sglang.features.pools.takeover import Takeover
-from fusedpool.sglang.startup.rank import queues_of
+from fusedpool.sglang.startup import hooks
+from fusedpool.sglang.startup.catalog import ALL_TRAITS, FEATURES
+from fusedpool.sglang.startup.selection import feature_class
 from tests.rig.costs import Counts, OperatorCounter, watch_pools
 from tests.sglang.objects import NO_BEAMS, add_states, make_cache, make_decode_batch, make_request
+
+
+@cache
+def install_every_hook():
+    """A target is hooked only once in a process, so it gets the hooks of every set-up that has no event loop."""
+    features = [feature_class(name)(None, ALL_TRAITS - {"pipeline"}) for name in FEATURES if name != "disaggregation"]
+    assert hooks.install(*(feature.hooks() for feature in features)) == []
+
+
+def objection(check, *args):
+    """The reason for which `check(*args)` turns a feature off, or None."""
+    try:
+        check(*args)
+    except Uncovered as uncovered:
+        return str(uncovered)
+    return None
+
+
+def configurator(**model):
+    """For a dense model."""
+    config = SimpleNamespace(is_encoder_decoder=False, hf_config=SimpleNamespace(architectures=["Tiny"]))
+    defaults = {"is_draft_worker": False, "is_hybrid_swa": False, "mambaish_config": None}
+    return SimpleNamespace(model_config=config, **defaults | model)
 
 
 class Parts:
@@ -47,8 +75,12 @@ class Parts:
 
     def start_decoder(self, kind=Decoder):
         """As the scheduler's event loop does. A decoder reads SGLang's settings once."""
-        if queues_of(self.allocator):
-            self.allocator.decoder = kind(self.cache, NO_BEAMS)
+        if watches_of(self.allocator):
+            self.allocator.fusedpool_decoder = kind(self.cache, NO_BEAMS)
+            reclaim.start(self.as_scheduler())
+
+    def as_scheduler(self):
+        return SimpleNamespace(token_to_kv_pool_allocator=self.allocator, tree_cache=self.cache)
 
     def available(self):
         return [side.available_size() for side in self.sides]
@@ -77,23 +109,23 @@ class Parts:
 
     def cost(self, call):
         """The launches and syncs of `call` and of whatever it leaves queued."""
-        queues, counts = queues_of(self.allocator), Counts()
+        watches, counts = watches_of(self.allocator), Counts()
         with (
-            watch_pools(counts, [queue.pool for queue in queues]),
+            watch_pools(counts, [watch.pool for watch in watches]),
             OperatorCounter(counts, [self.requests.req_generation]),
         ):
             call()
-            for queue in queues:
-                queue.pool.apply_staged()
+            for watch in watches:
+                watch.pool.apply_staged()
         return counts
 
     def audit(self):
         """The host's counts are the device's, and nothing has faulted."""
         counted = self.available()
-        for queue in queues_of(self.allocator):
-            queue.pool.apply_staged()
-            queue.pool.audit()
-            assert not queue.alarms.take()
+        for watch in watches_of(self.allocator):
+            watch.pool.apply_staged()
+            watch.pool.audit()
+            assert not watch.alarms.take()
         assert counted == [len(side.get_all_free_pages()) * self.page_size for side in self.sides]
 
 

@@ -168,7 +168,7 @@ def pad_beside_a_prefetch():
     )
 
 
-def spoil_beside_a_waiting_turn():
+def pad_beside_a_waiting_turn():
     _once_when(
         lambda scheduler: (
             any(req.kv.holds_kv for req in scheduler.waiting_queue)
@@ -204,7 +204,8 @@ def pad_state_slots():
 
 def at_decode(nth, bug, every=False):
     """Call `bug(allocator, batch)` just before a decode step allocates."""
-    from fusedpool.sglang.features.fused_step.decode import Decoder, DraftDecoder
+    from fusedpool.sglang.features.fused_step.decode import Decoder
+    from fusedpool.sglang.features.fused_step.drafts import DraftDecoder
 
     due = _at(nth, every)
 

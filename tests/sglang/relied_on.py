@@ -1,10 +1,7 @@
-"""`make fingerprints`: finds the code of SGLang's that the plugin depends on, and stores its fingerprints.
+"""`make fingerprints`: finds the code of SGLang's that each feature depends on, and stores it in `fingerprints.json`.
 
-From the plugin's own source come
-- each function that it imports, and each class that it subclasses, whole and with its bases;
-- of the other classes that it imports or names in a string, the members that it mentions: hooks, calls and attributes.
-
-The two lists below add what that source cannot show. Names are under `sglang.srt`.
+Fingerprints are taken of what a feature's `relies_on.toml` lists. Signatures are taken of what its source names:
+what it imports, hooks and overrides, and the members that it uses of the objects that it is handed.
 """
 
 import ast
@@ -14,141 +11,57 @@ import sys
 from collections import defaultdict
 from functools import cache
 
-from fusedpool.sglang.startup import fingerprint, status
+from fusedpool.sglang.startup import catalog, fingerprint, status
+from tests.rig.project import tomllib
 
-# Classes whose objects the plugin is handed. As above, only the members that it mentions count.
+PLUGIN = fingerprint.STORED.parent.parent
+
+# The classes, under `sglang.srt`, of the objects that the plugin is handed: each with the trait of servers that have
+# one, and the words that the plugin's source calls it by.
 HANDED = """
-arg_groups.fields.disagg.Disagg
-arg_groups.fields.exec_.ExecDllm
-arg_groups.fields.exec_.ExecMamba
-arg_groups.fields.exec_.ExecMoe
-arg_groups.fields.memory.Memory
-arg_groups.fields.observability.Observability
-arg_groups.fields.parallel.Parallel
-arg_groups.fields.schedule.Schedule
-arg_groups.fields.serving.Serving
-arg_groups.fields.spec.Spec
-configs.model_config.ModelConfig
-environ.Envs
-beam_search.coordinator.BeamCoordinator
-constrained.grammar_manager.GrammarManager
-managers.req.Req
-managers.req.ReqKvInfo
-managers.scheduler_components.pool_stats_observer.PoolStats
-managers.scheduler_components.pool_stats_observer.SchedulerPoolStatsObserver
-managers.scheduler_components.pool_stats_observer.WindowPoolStats
-managers.scheduler_components.request_list.IndexedReqList
-mem_cache.base_prefix_cache.TreeLock
-mem_cache.deepseek_v4_memory_pool.DeepSeekV4TokenToKVPool
-mem_cache.kv.state_storage.StateStorage
-mem_cache.swa_memory_pool.SWAKVPool
-model_executor.forward_batch_info.ForwardMode
-runtime_context.RuntimeContext
-sampling.sampling_params.SamplingParams
-session.session_controller.Session
-speculative.base_spec_worker.BaseSpecWorker
-""".split()  # noqa: SIM905
-
-# Code that the plugin never names, each part taken whole.
-ASSUMED = {
-    "it calls the hooks": "plugins.hook_registry._wrap_fn",
-    "the plugin does its work another way": """
-        arg_groups.model_override_base.launches_before_result_of
-        managers.schedule_batch.ScheduleBatch._evict_swa
-        managers.schedule_batch.ScheduleBatch._window_eviction_trigger
-        managers.req.ReqKvInfo.allocate_decode
-        managers.req.ReqKvInfo.allocate_spec_decode
-        managers.schedule_batch.ScheduleBatch.mamba_lazy_prealloc_at_boundary
-        mem_cache.allocation._prefix_kv_indices
-        mem_cache.allocation.alloc_for_decode
-        mem_cache.allocation.alloc_tracking_slots
-        mem_cache.base_swa_memory_pool.BaseSWAKVPool.id_spaces
-        mem_cache.static_kv_storage.StaticKVStorage.take_decode
-        managers.schedule_batch.ScheduleBatch.new_tokens_required_next_decode
-        mem_cache.allocation.retire_window
-        mem_cache.allocation_sizing.decode_alloc_targets
-        mem_cache.allocator.base.BaseTokenToKVPoolAllocator.check_decode_capacity
-        mem_cache.common.free_kv_row_segments
-    """,
-    "it checks that a prefill can be allocated, by the offsets that admission sets, and reports each retraction": """
-        managers.scheduler.Scheduler.update_running_batch
-        managers.schedule_batch._retract_to_abort
-        mem_cache.prefill_budget
-    """,
-    "it writes the request table, and a queued row must not change unseen": """
-        beam_search.fork
-        mem_cache.allocation.alloc_for_decode_default
-        mem_cache.allocation.alloc_for_extend
-        mem_cache.allocation.write_cache_indices
-        mem_cache.unified_radix_cache.UnifiedRadixCache._checkpoint_into_tree
-    """,
-    "it asks for room for its batch's own rows, and reads no window before the plugin's launches": """
-        speculative.dflash_info_v2.DFlashDraftInputV2.prepare_for_decode
-        speculative.dflash_info_v2._add_prealloc_pages
-        speculative.spec_utils.spec_prepare_for_decode
-        speculative.uno_info.UnoDraftInput.prepare_for_decode
-    """,
-    "it drops the slots that it frees, which are therefore queued with no copy": """
-        mem_cache.common.release_kv_cache
-        mem_cache.radix_cache.RadixCache._insert_cache
-        mem_cache.radix_cache.RadixCache.evict
-        mem_cache.unified_cache.components.full.FullComponent.apply_component_action
-        mem_cache.unified_cache.components.swa.SWAComponent.apply_component_action
-        mem_cache.unified_radix_cache.UnifiedRadixCache._apply_cache_action
-    """,
-    "a step's tokens are committed only after the plugin has looked for faults": """
-        managers.scheduler.Scheduler.event_loop_normal
-        managers.scheduler.Scheduler.event_loop_overlap
-        managers.scheduler.Scheduler.event_loop_pp
-        managers.scheduler.Scheduler.process_batch_result
-        managers.scheduler_components.batch_result_processor.SchedulerBatchResultProcessor.process_batch_result_decode
-        managers.scheduler_components.batch_result_processor.SchedulerBatchResultProcessor.process_batch_result_prefill
-        managers.scheduler_components.batch_result_processor.SchedulerBatchResultProcessor.resolve_output_ids
-    """,
-    "it sends or receives KV only after the plugin's launches and its look for faults": """
-        disaggregation.decode.DecodePreallocQueue._pre_alloc
-        disaggregation.decode.DecodePreallocQueue._send_kv_metadata
-        disaggregation.decode.DecodePreallocQueue.publish_pending_destinations
-        disaggregation.decode.SchedulerDisaggregationDecodeMixin.event_loop_normal_disagg_decode
-        disaggregation.decode.SchedulerDisaggregationDecodeMixin.event_loop_overlap_disagg_decode
-        disaggregation.decode.DecodePreallocQueue._send_waits_for_forward
-        disaggregation.decode.DecodeRequest
-        disaggregation.decode.DecodeTransferQueue
-        disaggregation.decode.SchedulerDisaggregationDecodeMixin.process_decode_queue
-        disaggregation.decode._PendingPublish
-        disaggregation.decode.alloc_for_decode_prealloc
-        disaggregation.prefill.SchedulerDisaggregationPrefillMixin.maybe_send_cached_prefix
-        disaggregation.prefill.SchedulerDisaggregationPrefillMixin.send_kv
-        mem_cache.allocation.ensure_mamba_capacity
-        speculative.eagle_draft_extend_cuda_graph_runner.EAGLEDraftExtendCudaGraphRunner._kv_writes_done_event
-        disaggregation.prefill.SchedulerDisaggregationPrefillMixin.event_loop_normal_disagg_prefill
-        disaggregation.prefill.SchedulerDisaggregationPrefillMixin.event_loop_overlap_disagg_prefill
-        disaggregation.prefill.SchedulerDisaggregationPrefillMixin.process_prefill_chunk
-        mem_cache.static_kv_storage.StaticKVStorage.resume_units
-    """,
-    "it asks for a send's page ids and states in just the ways that the plugin answers": """
-        disaggregation.prefill.SchedulerDisaggregationPrefillMixin._send_kv
-        disaggregation.prefill._rows_on_host
-        disaggregation.utils._state_rows
-        disaggregation.utils.record_network_transfer
-    """,
-    "it counts unified memory's pages, and releases those that wait in the order of their frees": """
-        mem_cache.capacity._SharedMemory
-        mem_cache.kv.alloc.chain.take_new_pages
-        mem_cache.kv.alloc.forward_steps
-        mem_cache.kv.alloc.pricing
-        mem_cache.unified_radix_cache.UnifiedRadixCache._reclaim
-    """,
-    "it reads a state slot or the ping-pong table only after the launch that writes it": """
-        managers.schedule_batch.ScheduleBatch._collect_deferred_mamba_cow_and_clear
-        managers.schedule_batch._gather_mamba_track_indices
-        managers.schedule_batch.set_mamba_track_indices_from_reqs
-        mem_cache.kv.state_storage.StateStorage.release
-        mem_cache.unified_cache.components.mamba
-        session.streaming_session.StreamingSession._free_slot_mamba
-        session.streaming_session.StreamingSession.release_session
-    """,
-}
+arg_groups.fields.disagg.Disagg always get_disagg disagg
+arg_groups.fields.exec_.ExecMamba always mamba
+arg_groups.fields.memory.Memory always get_memory
+arg_groups.fields.observability.Observability always get_observability
+arg_groups.fields.parallel.Parallel always get_parallel parallel
+arg_groups.fields.schedule.Schedule always get_schedule
+arg_groups.fields.serving.Serving always get_serving
+arg_groups.fields.spec.Spec always get_spec
+beam_search.coordinator.BeamCoordinator always beams
+configs.model_config.ModelConfig always model model_config
+constrained.grammar_manager.GrammarManager always grammar_manager
+environ.Envs always envs
+managers.req.Req always req reqs other head started
+managers.req.ReqKvInfo always kv
+managers.schedule_batch.ScheduleBatch always batch running_batch
+managers.scheduler.Scheduler always scheduler
+managers.scheduler_components.invariant_checker.SchedulerInvariantChecker always checker invariant_checker
+managers.scheduler_components.pool_stats_observer.PoolStats always stats
+managers.scheduler_components.pool_stats_observer.SchedulerPoolStatsObserver always pool_stats_observer
+managers.scheduler_components.pool_stats_observer.WindowPoolStats window window
+managers.scheduler_components.request_list.IndexedReqList always waiting_queue queue
+managers.scheduler_components.request_retirer.RequestRetirer always request_retirer retirer
+mem_cache.allocator.base.BaseTokenToKVPoolAllocator always allocator token_to_kv_pool_allocator side stock
+mem_cache.allocator.mamba.MambaSlotAllocator mamba slots state_slots
+mem_cache.allocator.swa.SWATokenToKVPoolAllocator window allocator stock
+mem_cache.base_prefix_cache.InsertParams always insert insert_params
+mem_cache.base_prefix_cache.TreeLock always lock
+mem_cache.kv.alloc.band.Band unified band full_attn_allocator
+mem_cache.kv.alloc.chain.ChainAllocator unified chain allocator
+mem_cache.kv.state_storage.StateStorage mamba state
+mem_cache.kv_cache_configurator.KVCacheConfigResult always built
+mem_cache.kv_cache_configurator.KVCacheConfigurator always configurator
+mem_cache.memory_pool.HybridReqToTokenPool mamba requests table req_to_token_pool
+mem_cache.memory_pool.ReqToTokenPool always requests req_to_token_pool
+mem_cache.prefill_budget.ChainPrefillBudget unified memory memory_budget
+mem_cache.prefill_budget.PrefillBudget always memory memory_budget
+mem_cache.unified_radix_cache.UnifiedRadixCache always cache tree_cache
+model_executor.forward_batch_info.ForwardMode always forward_mode
+runtime_context.RuntimeContext always get_context
+sampling.sampling_params.SamplingParams always sampling sampling_params
+session.session_controller.Session always session
+speculative.base_spec_worker.BaseSpecWorker drafts draft_worker
+"""
 _DOTTED = re.compile(r"\w+(\.\w+)+")
 
 
@@ -156,7 +69,7 @@ class Source:
     """SGLang's source, in which a place is a file and a top-level name."""
 
     def __init__(self, package):
-        self.package, self.names = package, defaultdict(set)
+        self.package = package
         self.tree = cache(lambda file: fingerprint.parse((package / file).read_bytes()))
         self.top = cache(lambda file: fingerprint.definitions(self.tree(file).body))
         self.members = cache(self._members)
@@ -189,29 +102,32 @@ class Source:
         (node,) = self.top(file)[name]
         return fingerprint.definitions(node.body).keys() | fingerprint.attributes(node)
 
-    def add_whole(self, file, name):
-        for owner_file, owner in [(file, name), *self.lineage(file, name)]:
-            self.names[owner_file].add(owner)
+    def listed(self, dotted):
+        """The places that a name in `relies_on.toml` stands for.
 
-    def add_members(self, file, name, wanted):
-        """Each where it is defined, and in the class itself, where an override could appear. Returns those found."""
-        found = set()
+        A module stands for all that it defines. An inherited member also stands in its class, where an override could
+        appear.
+        """
+        place = self.find(f"sglang.srt.{dotted}")
+        assert place, f"{dotted} is not there"
+        file, name, rest = place
+        if not rest:
+            return {f"{file}:{each}" for each in ([name] if name else self.top(file))}
+        defined = self.definers(file, name, {rest[0]})
+        assert defined, f"{dotted} is not there"
+        return {*defined, f"{file}:{name}.{rest[0]}"}
+
+    def definers(self, file, name, wanted):
+        """The place of each `wanted` member of a class, in the nearest of its lineage that has it."""
+        found = {}
         for owner_file, owner in self.lineage(file, name):
             for member in wanted & self.members(owner_file, owner):
-                self.names[owner_file].add(f"{owner}.{member}")
-                self.names[file].add(f"{name}.{member}")
-                found.add(member)
-        return found
+                found.setdefault(member, f"{owner_file}:{owner}.{member}")
+        return set(found.values())
 
-    def record(self):
-        record = {}
-        for file, names in sorted(self.names.items()):
-            needed = sorted(name for name in names if "." not in name or name.partition(".")[0] not in names)
-            record[file] = {
-                "file": fingerprint.digest((self.package / file).read_bytes()),
-                "names": fingerprint.fingerprints(self.tree(file), needed),
-            }
-        return record
+    def describe(self, places, how):
+        """`how(module, name)` of each place."""
+        return {place: how(self.tree(place.partition(":")[0]), place.partition(":")[2]) for place in sorted(places)}
 
 
 def imports(nodes, file=""):
@@ -226,52 +142,110 @@ def imports(nodes, file=""):
     return found
 
 
-def read_plugin(folder):
-    """The dotted names that the plugin imports or spells out, those that it subclasses, and the words it uses."""
-    named, bases, words = set(), set(), set()
-    for path in set(folder.rglob("*.py")) - {folder / "startup/fingerprint.py"}:
-        tree = ast.parse(path.read_text())
-        nodes = list(ast.walk(tree))
-        imported = imports(nodes)
-        named |= set(imported.values())
-        words |= {node.name for node in tree.body if isinstance(node, ast.FunctionDef)}  # A hook has its target's name.
-        for node in nodes:
-            if isinstance(node, ast.ClassDef):
-                heads = (ast.unparse(base).partition(".") for base in node.bases)
-                bases |= {imported[head] + dot + rest for head, dot, rest in heads if head in imported}
-            elif isinstance(node, ast.Attribute) and getattr(node.value, "id", None) != "self":  # A base counts whole.
-                words.add(node.attr)
-                if isinstance(node.value, ast.Name) and node.value.id in imported:
-                    named.add(f"{imported[node.value.id]}.{node.attr}")
-            elif isinstance(node, ast.Constant) and isinstance(node.value, str):
-                words.add(node.value.removeprefix("."))  # as in f"{OWNER}.method"
-                if _DOTTED.fullmatch(node.value):
-                    named |= {node.value, f"sglang.srt.{node.value}"}
-    return named, bases, {word for word in words if not word.startswith("__")}
+class Usage:
+    """What some of the plugin's source files say of SGLang."""
+
+    def __init__(self, paths):
+        self.named = set()  # dotted names
+        self.members = defaultdict(set)  # by an object's word, or by a class's or module's dotted name
+        self.pinned = set()  # the hooks and overrides that would not pass on a new argument
+        files = [list(ast.walk(ast.parse(path.read_text()))) for path in paths]
+        functions = [node for nodes in files for node in nodes if isinstance(node, ast.FunctionDef)]
+        hooks = [node for node in functions if [arg.arg for arg in node.args.args[:1]] == ["original"]]
+        for nodes in files:
+            imported = imports(nodes)
+            self.named |= set(imported.values())
+            texts = {node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)}
+            for owner in filter(_DOTTED.fullmatch, texts):  # A hook has its target's name, or follows an f"{OWNER}".
+                names = self._define(hooks) | {text[1:] for text in texts if text.startswith(".")}
+                self.named.add(owner)
+                self.members[owner if owner.startswith("sglang.") else f"sglang.srt.{owner}"] |= names
+            for node in nodes:
+                self._note(node, imported)
+
+    def _note(self, node, imported):
+        if isinstance(node, ast.ClassDef):
+            own = {each.attr for each in ast.walk(node) if isinstance(each, ast.Attribute) and _is_self(each.value)}
+            own |= self._define([each for each in node.body if isinstance(each, ast.FunctionDef)] if node.bases else [])
+            for base in node.bases:
+                self.members[imported.get(ast.unparse(base))] |= own
+        elif isinstance(node, ast.Attribute):
+            self.members[imported.get(word := _word_for(node.value))].add(node.attr)
+            self.members[word].add(node.attr)
+        elif isinstance(node, ast.Call) and (word := _word_for(node.func)) in imported:
+            self.members[imported[word]] |= {"__init__", *(keyword.arg for keyword in node.keywords)}
+        elif isinstance(node, ast.Call) and word == "getattr" and isinstance(node.args[1], ast.Constant):
+            self.members[_word_for(node.args[0])].add(node.args[1].value)
+
+    def _define(self, functions):
+        self.pinned |= {node.name for node in functions if not node.args.kwarg and node.name != "__init__"}
+        return {node.name for node in functions}
 
 
-def derive(package, plugin=fingerprint.STORED.parent.parent):
+def _word_for(node):
+    """The last name in an expression: `cache` for `self._cache`, and `reqs` for `batch.reqs[0]`."""
+    while isinstance(node, ast.Call | ast.Subscript | ast.NamedExpr):
+        node = node.func if isinstance(node, ast.Call) else node.value
+    return getattr(node, "attr", getattr(node, "id", "")).lstrip("_")
+
+
+def _is_self(node):
+    return _word_for(node) in ("self", "super")
+
+
+def sources_of(folder, plugin):
+    """The files of a feature's folder, and those that they import from the parts that features share."""
+    found, waiting = set(), [*folder.glob("*.py"), *([plugin / "plugin.py"] if folder.parent == plugin else [])]
+    while waiting:
+        found.add(path := waiting.pop())
+        for dotted in imports(ast.walk(ast.parse(path.read_text()))).values():
+            if dotted.startswith("fusedpool.sglang."):
+                inner = plugin.joinpath(*dotted.split(".")[2:])
+                for file in inner.with_suffix(".py"), inner.parent.with_suffix(".py"):
+                    if file.is_file() and file not in found and not (file.parent / "relies_on.toml").exists():
+                        waiting.append(file)
+    return {path for path in found if path.name not in ("protocols.py", "fingerprint.py")}
+
+
+def signatures(source, usage):
+    """By trait."""
+    places = defaultdict(set)
+    for dotted in filter(None, usage.named | usage.members.keys()):
+        if place := source.find(dotted):
+            file, name, rest = place
+            members = usage.members.get(dotted, set()) | set(rest[:1])
+            names = [name] if name else members & source.top(file).keys()
+            places[fingerprint.ALWAYS] |= {f"{file}:{each}" for each in names}
+            places[fingerprint.ALWAYS] |= source.definers(file, name, members) if name else set()
+    for dotted, trait, *words in map(str.split, HANDED.strip().splitlines()):
+        place = source.find(f"sglang.srt.{dotted}")
+        assert place, f"{dotted} is not there"
+        places[trait] |= source.definers(*place[:2], set().union(*(usage.members.get(word, ()) for word in words)))
+
+    def signature(module, name):
+        found = fingerprint.signature_of(module, name)
+        return fingerprint.EXACT + found if found.startswith("(") and name.split(".")[-1] in usage.pinned else found
+
+    return {trait: source.describe(each, signature) for trait, each in sorted(places.items()) if each}
+
+
+def record_of(source, folder, plugin):
+    fingerprints = {}
+    for traits, reasons in tomllib.loads((folder / "relies_on.toml").read_text()).items():
+        assert set(traits.split()) <= {fingerprint.ALWAYS, *catalog.ALL_TRAITS}, f"{traits} is no trait"
+        places = {place for names in reasons.values() for name in names.split() for place in source.listed(name)}
+        fingerprints[traits] = source.describe(places, fingerprint.fingerprint_of)
+    return {"fingerprints": fingerprints, "signatures": signatures(source, Usage(sources_of(folder, plugin)))}
+
+
+def derive(package, plugin=PLUGIN):
     """What `fingerprints.json` should hold, for the SGLang in `package`."""
     source = Source(package)
-    named, bases, words = read_plugin(plugin)
-    listed = {f"sglang.srt.{name}" for name in HANDED}
-    assumed = {f"sglang.srt.{name}" for names in ASSUMED.values() for name in names.split()}
-    for dotted in named | bases | listed | assumed:
-        if not (place := source.find(dotted)):
-            assert dotted not in listed | assumed | bases or not dotted.startswith("sglang."), f"{dotted} is not there"
-            continue
-        file, name, rest = place
-        if name is None:  # a module
-            for name in source.top(file) if dotted in assumed else words & source.top(file).keys():
-                source.add_whole(file, name)
-        elif dotted in bases or (dotted in assumed and not rest) or not any(source.lineage(file, name)):
-            source.add_whole(file, name)
-        else:
-            found = source.add_members(file, name, words | set(rest[:1]))
-            assert dotted not in assumed or rest[0] in found, f"{dotted} is not there"
-            if not found:
-                source.add_whole(file, name)
-    return source.record()
+    folders = sorted(path.parent for path in plugin.rglob("relies_on.toml"))
+    records = {folder.name: record_of(source, folder, plugin) for folder in folders}
+    tables = [table for each in records.values() for kind in each.values() for table in kind.values()]
+    files = sorted({place.partition(":")[0] for table in tables for place in table})
+    return {"files": {file: fingerprint.digest((package / file).read_bytes()) for file in files}, "features": records}
 
 
 if __name__ == "__main__":

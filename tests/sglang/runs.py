@@ -30,7 +30,14 @@ def lines_of(log):
     return re.findall(r"fusedpool (?:active|inactive|met|retracted|emptied).*", log)
 
 
-def serve(model, *scripts, count=8, new=40, env=None, active=True, seed=0, prepare=None, faulty=False, **server):
+def features_off(rank):
+    return {name for name, feature in rank.get("features", {}).items() if not feature["on"]}
+
+
+def serve(
+    model, *scripts, count=8, new=40, env=None, active=True, off=(), seed=0, prepare=None, faulty=False, **server
+):
+    """Every feature must serve, but those in `off`. None may if it is not to be `active`."""
     # SGLang's checks of every step are there to stop a server whose count is wrong.
     env = {"SGLANG_ENABLE_RUNNING_REQS_CHECK": "1", **({} if faulty else STRICT_CHECKS), **(env or {})}
     server = {"page_size": 16, **server}
@@ -40,7 +47,8 @@ def serve(model, *scripts, count=8, new=40, env=None, active=True, seed=0, prepa
     decisions = [line.partition(":")[0] for line in run.lines if "active" in line]
     assert decisions == ["fusedpool active" if active else "fusedpool inactive"] * len(run.ranks)
     for rank in run.ranks:
-        assert {name.endswith("Adapter") for name in rank["allocators"]} == {active}
+        assert features_off(rank) == set(off), rank["features"]
+        assert {name.endswith("Adapter") for name in rank["allocators"]} == {active and "pools" not in off}
         assert all(pool["launches"] and pool["steps"] == rank["steps"] for pool in rank["pools"])
         assert not rank["padding_cached"]
     assert any(rank.get("faults") for rank in run.ranks) == faulty

@@ -141,8 +141,8 @@ def assert_sized_as_by_sglang(folder, server):
 
 
 def sized_with_the_plugin(sizer, before):
-    assert hooks.install(cap.HOOKS) is None
+    assert hooks.install(cap.HOOKS) == []
     with mock.patch.object(cap, "cap", None):
-        if cap.may_lift(sizer):
+        if sizer.mambaish_config and cap.may_lift():
             cap.lift(sizer)
         return sizer._resolve_memory_pool_config(before)[0]

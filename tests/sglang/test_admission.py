@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from tests.sglang import set_ups
-from tests.sglang.engines import around, running_engine
+from tests.sglang.engines import around, figures_of, running_engine
 from tests.sglang.forked import STRICT_CHECKS, run_forked
 from tests.sglang.runs import LAZY, TWO_RANKS, serve
 from tests.sglang.traffic import Traffic
@@ -47,7 +47,7 @@ def figures_while_serving(traffic, path):
 
     def noting(run_batch, scheduler, *args, **kwargs):
         with path.open("a") as file:
-            print(json.dumps(scheduler.token_to_kv_pool_allocator.rank.figures()), file=file)
+            print(json.dumps(figures_of(scheduler)), file=file)
         return run_batch(scheduler, *args, **kwargs)
 
     around(Scheduler, "run_batch", noting)

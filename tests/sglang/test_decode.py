@@ -18,7 +18,8 @@ from sglang.srt.runtime_context import get_context
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 from fusedpool.sglang.allocators.storage import WINDOW
-from fusedpool.sglang.features.fused_step.decode import Decoder, DraftDecoder
+from fusedpool.sglang.features.fused_step.decode import Decoder
+from fusedpool.sglang.features.fused_step.drafts import DraftDecoder
 from fusedpool.sglang.features.fused_step.eviction import Evictor
 from tests.sglang.objects import make_decode_batch, make_request
 from tests.sglang.parts import Parts

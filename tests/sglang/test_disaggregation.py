@@ -8,11 +8,11 @@ import pytest
 from sglang.srt.disaggregation.decode import DecodeReqToTokenPool
 from sglang.srt.runtime_context import get_context
 
-from fusedpool.sglang.features.disaggregation import hooks as disaggregation
+from fusedpool.sglang.features.disaggregation.hooks import DisaggregationFeature
 from fusedpool.sglang.features.disaggregation.recovery import LOST
 from fusedpool.sglang.startup import coverage
 from tests.sglang import plants
-from tests.sglang.parts import Parts
+from tests.sglang.parts import Parts, configurator, objection
 from tests.sglang.runs import LAZY, TWO_RANKS
 from tests.sglang.worker_probes import (
     costs,
@@ -180,7 +180,6 @@ def test_a_freed_page_is_reused_only_after_the_event_that_stood_at_its_free_as_i
     ("option", "value", "words"),
     [
         ("pp_size", 2, "pipeline parallelism"),
-        ("enable_unified_memory", True, "unified memory"),
         ("enable_streaming_session", True, "streaming sessions"),
         ("disaggregation_decode_enable_offload_kvcache", True, "KV offload"),
         ("disaggregation_decode_host_receive_threshold", 0.5, "host memory"),
@@ -190,16 +189,17 @@ def test_a_freed_page_is_reused_only_after_the_event_that_stood_at_its_free_as_i
 @pytest.mark.usefixtures("server")
 def test_a_worker_steps_aside_for_an_uncovered_option(option, value, words):
     with get_context().override_server_args(disaggregation_mode="decode"):
-        assert coverage.uncovered_options() is None
+        assert objection(DisaggregationFeature, None, coverage.traits_of(configurator())) is None
     with get_context().override_server_args(disaggregation_mode="decode", **{option: value}):
-        assert words in coverage.uncovered_options()
+        assert words in objection(DisaggregationFeature, None, coverage.traits_of(configurator()))
 
 
 @pytest.mark.usefixtures("server")
 def test_a_worker_steps_aside_for_a_window_ring_and_for_another_hook_on_its_table(monkeypatch):
     allocator = Parts(4, 8, 6, need_sort=True, ours=False).allocator
-    assert disaggregation.uncovered_pools(allocator) is None
+    check = DisaggregationFeature(None, frozenset()).prepare, SimpleNamespace(token_to_kv_pool_allocator=allocator)
+    assert objection(*check) is None
     monkeypatch.setattr(DecodeReqToTokenPool.write, "__wrapped__", print, raising=False)
-    assert "another plugin" in disaggregation.uncovered_pools(allocator)
+    assert "another plugin" in objection(*check)
     allocator._swa_req_ring = True
-    assert "window ring" in disaggregation.uncovered_pools(allocator)
+    assert "window ring" in objection(*check)

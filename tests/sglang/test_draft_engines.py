@@ -21,13 +21,13 @@ def watch_the_worker():
     """It must find the queued frees launched, and leave the pools and the request table as they are."""
     from sglang.srt.managers.scheduler import Scheduler
 
-    from fusedpool.sglang.startup.rank import queues_of
+    from fusedpool.sglang.allocators import watches_of
 
     def watching(run_event_loop, scheduler):
-        queues = queues_of(scheduler.token_to_kv_pool_allocator)
+        queues = watches_of(scheduler.token_to_kv_pool_allocator)
 
         def books():
-            return [(queue.available(), queue.pool.stats().launches) for queue in queues], queues[0].table.tolist()
+            return [(queue.available(), watch.pool.stats().launches) for watch in queues], queues[0].table.tolist()
 
         def forward(forward_batch_generation, *args, **kwargs):
             assert not queues[0].pending

@@ -1,23 +1,27 @@
 """Each speculative algorithm's decode step through SGLang's own calls: stock's books and batch, in two launches."""
 
 import random
+from array import array
 from contextlib import contextmanager
 
 import pytest
 import torch
 from sglang.srt.environ import envs
+from sglang.srt.managers.req import Req
+from sglang.srt.mem_cache.common import checkpoint_kv_cache
 from sglang.srt.runtime_context import get_context
+from sglang.srt.sampling.sampling_params import SamplingParams
 from sglang.srt.speculative.draft_worker_common import make_draft_input_v2
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 from sglang.srt.speculative.uno_info import UnoDraftInput
 
 from fusedpool.sglang.allocators.storage import WINDOW
-from fusedpool.sglang.features.fused_step.decode import DraftDecoder
-from fusedpool.sglang.features.fused_step.eviction import Evictor, unlock_prompts
-from fusedpool.sglang.startup.coverage import uncovered_pools
+from fusedpool.sglang.features.fused_step.drafts import DraftDecoder
+from fusedpool.sglang.features.fused_step.eviction import Evictor
+from fusedpool.sglang.features.pools.coverage import check_options
+from fusedpool.sglang.features.reclaim import unlock_prompts
 from tests.rig.costs import Counts, OperatorCounter, watch_pools
-from tests.sglang import test_finish
-from tests.sglang.parts import Parts
+from tests.sglang.parts import Parts, objection
 from tests.sglang.test_decode import DRAFTS, Server, come_and_go, fields_of
 
 pytestmark = [pytest.mark.sglang, pytest.mark.usefixtures("server")]
@@ -148,16 +152,20 @@ def test_a_step_fits_when_stock_says_so_and_then_finds_its_room(name, page_size)
 
 @pytest.mark.parametrize(("num_tokens", "unlocks"), [(7, False), (8, True)])
 def test_a_prompts_window_may_go_after_a_window_of_tokens_in_however_few_steps(num_tokens, unlocks):
-    server = test_finish.Server(4, 8, ours=True)
-    req = server.start(list(range(20)), [0] * num_tokens)
+    parts, req = Parts(4, 100, 100).with_cache(8), Req("", "", array("q", range(20)), SamplingParams())
+    req.init_next_round_input(parts.cache)
+    (req.kv.req_pool_idx,), req.extend_end, req.lock = parts.requests.alloc_rows(1), 20, parts.cache.lock(req.last_node)
+    assert parts.grow([(req.kv.req_pool_idx, 0, 20)])
+    req.kv.set_row_len(20)
+    checkpoint_kv_cache(req, parts.cache)
+    req.kv.set_row_len(20 + num_tokens)
     req.decode_batch_idx = 2
-    assert unlock_prompts(server.cache, [req]) == unlocks
+    assert unlock_prompts(parts.cache, [req]) == unlocks
 
 
-@pytest.mark.parametrize("states", [0, 4])
+@pytest.mark.parametrize("states", [False, True])
 @pytest.mark.parametrize("name", DISTINCT)
 def test_the_plugin_steps_aside_only_for_uno_on_a_mamba_model(name, states):
     with drafting(name):
-        parts = Parts(4, 8, states=states, ours=False)
-        reason = uncovered_pools(parts.allocator, parts.requests)
+        reason = objection(check_options, {"mamba"} if states else set())
     assert "UNO" in reason if name == "UNO" and states else reason is None

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from fusedpool.sglang.startup import fingerprint, status
+from fusedpool.sglang.startup.catalog import FEATURES
 from tests.sglang import relied_on
 
 SOURCE = '''
@@ -36,11 +37,11 @@ class Pool(Base):
 if LIMIT:
     def helper(): return 0.5
 '''
-NAMES = ["LIMIT", "Base", "Pool.size", "Pool.held", "Pool.name", "Pool.free", "Pool.inherited", "helper"]
+NAMES = ["LIMIT", "Base", "Pool.size", "Pool.name", "Pool.free", "Pool.inherited", "helper"]
 
 
 def fingerprints_of(source):
-    return fingerprint.fingerprints(fingerprint.parse(source.encode()), NAMES)
+    return {name: fingerprint.fingerprint_of(fingerprint.parse(source.encode()), name) for name in NAMES}
 
 
 @pytest.mark.parametrize(
@@ -65,7 +66,6 @@ def fingerprints_of(source):
         ("size!r", "size!s", "Pool.name"),
         ('"of"', '"off"', "Pool.name"),
         ("int = 0", "int = 1", "Pool.size"),
-        ("self.held", "self.taken", "Pool.held"),
         ("def unused", "def inherited", "Pool.inherited"),
         ("class Base:", "class Base(dict):", "Base"),
         ("LIMIT = 3", "LIMIT = 4", "LIMIT"),
@@ -80,17 +80,50 @@ def test_only_a_change_in_what_the_named_code_does_shows(old, new, changed):
 
 def test_every_python_gives_the_digests_that_were_stored_by_another():
     """Python 3.10 to 3.14 each gave this."""
-    assert fingerprint.digest(json.dumps(fingerprints_of(SOURCE)).encode()) == "64ddb36a4f2f1fe7"
+    assert fingerprint.digest(json.dumps(fingerprints_of(SOURCE)).encode()) == "a9936a9471d632f7"
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "callable_", "hookable"),
+    [
+        ("Pool.free", "slot > 0", "slot >= 0", True, True),
+        ("Pool.free", "owned=False", "owned=True", True, True),
+        ("Pool.free", "*, owned=False", "now=0, *, owned=False, later=None", True, False),
+        ("Pool.free", "*, owned=False", "now, *, owned=False", False, False),
+        ("Pool.free", "*, owned=False", "*, owned=False, later", False, False),
+        ("Pool.free", "owned=False", "owned", False, False),
+        ("Pool.free", "owned=False", "mine=False", False, False),
+        ("Pool.free", "self, slots: list", "self, now=0, slots=()", False, False),
+        ("Pool.free", "    def free", "    @property\n    def free", False, False),
+        ("Pool.free", "def free", "def release", False, False),
+        ("Base.inherited", "inherited(self)", "inherited(self, *, now=0)", True, False),
+        ("Pool.held", "[], 0", "[], 1", True, True),
+        ("Pool.held", "self.held", "self.taken", False, False),
+        ("Pool.size", "size: int = 0", "@property\n    def size(self): return 0", True, True),
+    ],
+)
+def test_a_signature_fits_while_the_old_calls_do_and_a_hooked_one_only_unchanged(name, old, new, callable_, hookable):
+    sources = SOURCE, SOURCE.replace(old, new)
+    before, after = (fingerprint.signature_of(fingerprint.parse(source.encode()), name) for source in sources)
+    assert fingerprint.still_fits(before, after) == callable_
+    assert fingerprint.still_fits(fingerprint.EXACT + before, after) == hookable
 
 
 @pytest.fixture
 def pool_file(tmp_path, monkeypatch):
-    """The one file of an SGLang whose fingerprints are stored."""
+    """The one file of an SGLang 1.0.2. The pools rely on all of it, and the fused step on a name in window servers."""
     (file := tmp_path / "pool.py").write_text(SOURCE)
-    stored = {"pool.py": {"file": fingerprint.digest(file.read_bytes()), "names": fingerprints_of(SOURCE)}}
+    digests = {f"pool.py:{name}": digest for name, digest in fingerprints_of(SOURCE).items()}
+    records = {name: {"fingerprints": {}, "signatures": {}} for name in (fingerprint.START_UP, *FEATURES)}
+    records["pools"]["fingerprints"]["always"] = digests
+    records["fused_step"]["fingerprints"]["window static"] = {"pool.py:helper": digests["pool.py:helper"]}
+    records[fingerprint.START_UP]["signatures"]["always"] = {"pool.py:Pool.unused": "(self)"}
+    stored = {"files": {"pool.py": fingerprint.digest(file.read_bytes())}, "features": records}
     (tmp_path / "stored").write_text(json.dumps(stored))
     monkeypatch.setattr(fingerprint, "STORED", tmp_path / "stored")
     monkeypatch.setattr(status, "sglang_folder", lambda: tmp_path)
+    monkeypatch.setattr(status, "sglang_version", lambda: "1.0.2")
+    monkeypatch.setattr(status.metadata, "entry_points", lambda **_: ["ours"])
     return file
 
 
@@ -98,10 +131,19 @@ def pool_file(tmp_path, monkeypatch):
     "version", ["1.0.2", "1.0.10", "1.0.1.post1", "1.12.0rc1+cu130", "1.1.0.dev20270104+g1a2b3c", "0.0.0.dev0"]
 )
 def test_a_later_release_or_a_nightly_build_is_judged_by_its_code(version, pool_file):
-    pool_file.write_text(SOURCE.replace("not padding", "reworded"))
-    assert status.untested(version) is None
     pool_file.write_text(SOURCE.replace("slot > 0", "slot >= 0"))
-    assert status.untested(version).endswith("has changed code that fusedpool relies on: pool.py:Pool.free")
+    assert status.untested(version) is None
+    pool_file.write_text(SOURCE.replace("unused(self)", "unused(self, now)"))
+    assert status.untested(version).endswith("has changed code that it relies on: pool.py:Pool.unused")
+
+
+def test_a_change_counts_only_for_the_features_and_the_servers_that_rely_on_it(pool_file):
+    pool_file.write_text(SOURCE.replace("0.5", "0.25"))
+    changed = {
+        traits: [name for name in FEATURES if status.changed_code(name, frozenset(traits.split()))]
+        for traits in ("window", "static", "static window mamba")
+    }
+    assert changed == {"window": ["pools"], "static": ["pools"], "static window mamba": ["pools", "fused_step"]}
 
 
 @pytest.mark.parametrize("version", ["1.0.0", "1.0", "0.5.9", "2.0.0", "10.0.1", "2.0.0+my.dev", "unknown", None])
@@ -111,13 +153,13 @@ def test_an_earlier_release_or_another_major_one_is_refused_whatever_its_code(ve
 
 def test_a_file_with_the_tested_bytes_is_not_parsed(pool_file, monkeypatch):
     monkeypatch.setattr(fingerprint, "parse", None)
-    assert status.untested("1.0.2") is None
+    assert status.changed_code("pools", frozenset()) is None
 
 
 @pytest.mark.parametrize("content", [None, b"def (", b"\0\xff"])
 def test_a_file_that_is_gone_or_is_not_python_is_named(pool_file, content):
     pool_file.unlink() if content is None else pool_file.write_bytes(content)
-    assert status.untested("1.0.2").endswith("relies on: pool.py")
+    assert status.untested("1.0.2").endswith("relies on: pool.py:Pool.unused")
 
 
 def test_a_build_whose_source_is_not_found_is_refused(monkeypatch):
@@ -125,35 +167,45 @@ def test_a_build_whose_source_is_not_found_is_refused(monkeypatch):
     assert status.untested("1.0.2").endswith("its source was not found")
 
 
-def test_a_reason_names_a_few_changes_and_the_doctor_all(pool_file, monkeypatch):
-    monkeypatch.setattr(status, "sglang_version", lambda: "1.0.2")
-    pool_file.write_text("")
-    assert status.untested("1.0.2").endswith("pool.py:Pool.size and 4 more, which `fusedpool doctor` lists")
-    assert status.describe().endswith("pool.py:Pool.free, pool.py:helper, so the plugin steps aside")
+def test_a_reason_names_a_few_changes_and_the_doctor_all(pool_file):
+    pool_file.write_text("class Pool:\n def unused(self): ...")
+    assert status.changed_code("pools", frozenset()).endswith("Pool.free and 3 more, which `fusedpool doctor` lists")
+    features = status.describe_features()
+    assert features["pools"].endswith("pool.py:Pool.size, pool.py:helper")
+    assert (features["admission"], features["state_slots"]) == (None, "it needs pools, which is off")
 
 
-def test_what_the_plugin_imports_subclasses_hooks_and_reads_is_found_in_its_source(tmp_path, monkeypatch):
+def test_what_a_feature_lists_imports_overrides_hooks_and_reads_is_found(tmp_path, monkeypatch):
     files = {
         "sglang/srt/pools/__init__.py": "from .pool import helper",
         "sglang/srt/pools/pool.py": SOURCE,
-        "sglang/srt/band.py": "from sglang.srt.pools.pool import Base\nclass Band(Base): ...\nclass Other: ...",
-        "plugin/hooks.py": (
-            "from sglang.srt.pools import helper\nfrom sglang.srt import band\n"
-            "class Ours(band.Band): ...\n"
-            "def free(original, pool): return pool.held + pool.inherited()\n"
-            "HOOKS = [('pools.pool.Pool', free)]"
+        "sglang/srt/band.py": "class Band:\n def cut(self, at): ...\n def join(self): ...\nclass Other: ...",
+        "plugin/features/one/relies_on.toml": '[window]\nwhy = "pools.pool.LIMIT pools.pool.Pool.inherited"',
+        "plugin/features/one/hooks.py": (
+            "from sglang.srt.pools import helper\nfrom sglang.srt.band import Band\n"
+            "from fusedpool.sglang.shared import read\n"
+            "class Ours(Band):\n def cut(self, at): ...\n"
+            "def free(original, pool, *args, **kwargs): return pool.inherited(), other.size\n"
+            "HOOKS = hooks_on('pools.pool.Pool', free)"
         ),
+        "plugin/shared.py": "def read(batch): return batch._pool.held",
     }
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(relied_on, "HANDED", [])
-    monkeypatch.setattr(relied_on, "ASSUMED", {"a reason": "pools.pool.LIMIT"})
-    found = relied_on.derive(tmp_path / "sglang", tmp_path / "plugin")
-    assert {file: list(entry["names"]) for file, entry in found.items()} == {
-        "srt/band.py": ["Band"],
-        "srt/pools/pool.py": ["Base", "LIMIT", "Pool.free", "Pool.held", "Pool.inherited", "helper"],
+    monkeypatch.setattr(relied_on, "HANDED", "pools.pool.Pool mamba pool")
+    found = relied_on.derive(tmp_path / "sglang", tmp_path / "plugin")["features"]["one"]
+    names = {
+        trait: {place.split(":")[1]: sign for place, sign in each.items()}
+        for trait, each in found["signatures"].items()
     }
-    monkeypatch.setattr(relied_on, "ASSUMED", {"a reason": "pools.pool.Pool.misspelt"})
+    assert names == {
+        "always": {"Band": "class", "Band.cut": "=(self at)", "Pool": "class", "helper": "()"}
+        | {"Pool.free": "(self slots * owned=)"},
+        "mamba": {"Base.inherited": "(self)", "Pool.held": "attribute"},
+    }
+    listed = [place.split(":")[1] for place in found["fingerprints"]["window"]]
+    assert listed == ["Base.inherited", "LIMIT", "Pool.inherited"]
+    (tmp_path / "plugin/features/one/relies_on.toml").write_text('[always]\nwhy = "pools.pool.Pool.misspelt"')
     with pytest.raises(AssertionError, match="misspelt is not there"):
         relied_on.derive(tmp_path / "sglang", tmp_path / "plugin")

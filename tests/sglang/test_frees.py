@@ -13,9 +13,9 @@ from sglang.srt.mem_cache.common import checkpoint_kv_cache, release_kv_cache
 from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 
 from fusedpool.kernels.layout import Fault
+from fusedpool.sglang.allocators import watches_of
 from fusedpool.sglang.allocators.storage import WINDOW
-from fusedpool.sglang.startup import hooks
-from fusedpool.sglang.startup.rank import queues_of
+from fusedpool.sglang.features.pools import hooks
 from tests.sglang.parts import Parts, sizes
 
 pytestmark = [pytest.mark.sglang, pytest.mark.usefixtures("server")]
@@ -106,13 +106,13 @@ def test_an_allocation_can_take_what_is_only_queued(window_pages, verb):
 def test_freed_pages_wait_for_the_tick_and_freed_state_slots_for_a_take():
     parts = Parts(4, 2, states=2)
     allocator, slots = parts.allocator, parts.allocator.state_slots
-    pages, pools = allocator.alloc(8).split(4), [queue.pool for queue in queues_of(allocator)]
+    pages, pools = allocator.alloc(8).split(4), [watch.pool for watch in watches_of(allocator)]
     slots.free(slots.alloc(2))
     in_a_group(parts, lambda page: allocator.free_segment(page, start_pos=0), pages[:1])
     allocator.free_segment(pages[1], start_pos=0)
     assert [(pool.available(), pool.has_staged) for pool in pools] == [(8, True), (2, True)]
-    for queue in queues_of(allocator):
-        queue.tick()
+    for watch in watches_of(allocator):
+        watch.tick()
     assert [(pool.has_staged, pool.stats().steps) for pool in pools] == [(False, 1), (True, 1)]
     assert sorted(slots.alloc(2).tolist()) == [1, 2]
 
@@ -310,7 +310,7 @@ def test_the_watchdogs_thread_neither_waits_nor_launches():
     parts.allocator.state_slots.alloc(1)
     allocator = parts.allocator
     allocator.free(parts.table[1, :4])
-    allocator.rank, checker = object(), SimpleNamespace(token_to_kv_pool_allocator=allocator)
+    allocator.fusedpool_recovery, checker = object(), SimpleNamespace(token_to_kv_pool_allocator=allocator)
     before = allocator.pool.stats()
     with ThreadPoolExecutor(1) as watchdog:
         assert watchdog.submit(allocator.get_all_free_pages).result() is None

@@ -1,4 +1,7 @@
-"""The stored fingerprints, and altered copies of the installed SGLang that call themselves a nightly build."""
+"""The stored fingerprints, and altered copies of the installed SGLang that call themselves a nightly build.
+
+`serve` holds every token against transformers', and checks which features serve.
+"""
 
 import ast
 import json
@@ -6,22 +9,32 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 import pytest
 
-from fusedpool.sglang import plugin
-from fusedpool.sglang.features.disaggregation import hooks as disaggregation
-from fusedpool.sglang.features.state_slots import cap
-from fusedpool.sglang.features.state_slots import hooks as slot_hooks
-from fusedpool.sglang.features.unified import hooks as unified_hooks
-from fusedpool.sglang.startup import fingerprint, hooks, status
-from tests.sglang import relied_on
-from tests.sglang.runs import serve
+from fusedpool.sglang.startup import fingerprint, status
+from fusedpool.sglang.startup.catalog import ALL_TRAITS, FEATURES
+from tests.sglang import relied_on, traffic, unified_runs, upgrade, workers
+from tests.sglang.forked import run_forked
+from tests.sglang.runs import DRAFTS, LAZY, features_off, serve
+from tests.sglang.test_grid import CHAT, WINDOW_CHAT
 
 pytestmark = pytest.mark.sglang
 
 NIGHTLY = "1.1.0.dev20270104+g1a2b3c"
 INSTALLED, STORED = status.sglang_folder(), json.loads(fingerprint.STORED.read_text())
+SCHEDULER, BATCH = "srt/managers/scheduler.py:Scheduler", "srt/managers/schedule_batch.py:ScheduleBatch"
+OWN_CODE = {
+    "admission": "srt/managers/scheduler_components/prefill_admission.py:PrefillAdder._swa_new_tokens",
+    "pools": "srt/mem_cache/common.py:release_kv_cache",
+    "fused_step": f"{BATCH}.check_decode_mem",
+    "state_slots": "srt/mem_cache/kv_cache_configurator.py:KVCacheConfigurator._calculate_mamba_ratio",
+    "unified": "srt/mem_cache/kv/alloc/chain.py:take_new_pages",
+    "disaggregation": "srt/disaggregation/decode.py:DecodePreallocQueue._pre_alloc",
+}
 
 
 class Copy:
@@ -43,54 +56,153 @@ class Copy:
         assert text.count(old) == 1
         self.write(file, text.replace(old, new))
 
+    def begin_with(self, place, statement):
+        """Put a statement first in the function or class at `file:name`."""
+        file, _, name = place.partition(":")
+        tree = fingerprint.parse((self.package / file).read_bytes())
+        fingerprint.find(tree, name)[0].body[:0] = ast.parse(statement).body
+        self.write(file, ast.unparse(tree))
+
+    def change(self, feature):
+        """Change, to no effect, code that only `feature` relies on."""
+        self.begin_with(OWN_CODE[feature], "unused = 1")
+        return partial(judge_by, self.package)
+
+
+def judge_by(package):
+    """Have the plugin take the installed SGLang for a copy that behaves alike, which spares importing the copy."""
+    status.sglang_folder, status.sglang_version = lambda: package, lambda: NIGHTLY
+
 
 @pytest.fixture
 def nightly(tmp_path, monkeypatch):
-    """Every fingerprinted file has lost its comments and its layout, and has gained a function."""
-    copy = Copy(tmp_path)
-    for file in STORED:
-        copy.write(file, ast.unparse(fingerprint.parse((INSTALLED / file).read_bytes())) + "\ndef added(): pass\n")
-    copy.replace("srt/managers/scheduler.py", "Cache flushed successfully!", "The cache is empty.")
-    monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(status, "sglang_folder", lambda: copy.package)  # This process has imported the real one.
-    return copy
+    monkeypatch.syspath_prepend(tmp_path)  # which a spawned process inherits
+    return Copy(tmp_path)
+
+
+def fingerprinted(features, traits):
+    tables = (fingerprint.for_traits(STORED["features"][name]["fingerprints"], traits) for name in features)
+    return set().union(*tables)
 
 
 def test_the_stored_fingerprints_are_up_to_date():
     assert relied_on.derive(INSTALLED) == STORED, "run `make fingerprints`"
 
 
-def test_every_hook_has_a_fingerprint():
-    source = relied_on.Source(INSTALLED)
-    for target in (
-        *hooks.HOOKS,
-        *unified_hooks.HOOKS,
-        *disaggregation.HOOKS,
-        *cap.HOOKS,
-        *slot_hooks.HOOKS,
-        plugin.POOLS_BUILT,
-        plugin.STATE_ASKED,
-    ):
-        file, name, rest = source.find(target)
-        assert {name, ".".join([name, *rest])} & STORED[file]["names"].keys(), target
+def test_a_dense_server_and_admission_rely_on_few_fingerprints():
+    assert len(fingerprinted([fingerprint.START_UP, "admission", "pools", "fused_step"], {"static"})) <= 150
+    assert len(fingerprinted([fingerprint.START_UP, "admission"], ALL_TRAITS)) <= 25
 
 
-def test_a_nightly_build_with_other_changes_is_served(nightly):
-    script = "import sys; from fusedpool.sglang import status; print(status.describe(), 'sglang' in sys.modules)"
+@pytest.mark.usefixtures("server")
+@pytest.mark.parametrize("name", FEATURES)
+def test_every_hooks_target_is_checked(name):
+    from fusedpool.sglang.features.disaggregation import hooks
+    from fusedpool.sglang.startup.selection import feature_class
+
+    source, checked = relied_on.Source(INSTALLED), STORED["features"][name]["signatures"]["always"]
+    targets = {*feature_class(name)(None, ALL_TRAITS - {"pipeline"}).hooks()}
+    for target in targets | (hooks._PREFILL_HOOKS.keys() if name == "disaggregation" else set()):
+        assert source.listed(target.removeprefix("sglang.srt.")) & checked.keys(), target
+
+
+def test_a_dense_server_keeps_every_feature_where_other_code_has_changed(nightly):
+    """Every checked file loses its comments and its layout. Code changes that only other servers rely on."""
+    for file in STORED["files"]:
+        nightly.write(file, ast.unparse(fingerprint.parse((INSTALLED / file).read_bytes())) + "\ndef added(): pass\n")
+    nightly.replace("srt/managers/scheduler.py", "Cache flushed successfully!", "The cache is empty.")
+    nightly.begin_with(f"{BATCH}.maybe_evict_swa", "unused = 1")
+    for feature in ("state_slots", "unified", "disaggregation"):
+        nightly.change(feature)
+    run = serve("dense", "turns", count=2, new=8, env={**nightly.env, "FUSEDPOOL_STRICT": "1"})
+    assert "The cache is empty." in run.log and run.lines[0].endswith("features admission, pools, fused_step")
+
+
+def test_admission_serves_on_where_the_step_has_changed_in_a_way_that_the_fused_step_would_break(nightly):
+    nightly.begin_with(f"{BATCH}.prepare_for_decode", "self.prepared = True")
+    nightly.begin_with(f"{SCHEDULER}.run_batch", "assert not batch.forward_mode.is_decode() or batch.prepared")
+    run = serve("dense", "turns", "chat", count=4, new=8, env=nightly.env, off=("pools", "fused_step"))
+    changed = f"SGLang {NIGHTLY} has changed code that it relies on: {SCHEDULER}.run_batch"
+    assert f"fusedpool pools is off: {changed}" in run.log and "fusedpool fused_step is off: " in run.log
+
+    script = "import sys; from fusedpool.sglang.startup import status as s; print(s.describe_features(), sys.modules)"
     said = subprocess.run([sys.executable, "-c", script], env=nightly.env, capture_output=True, text=True).stdout
-    assert said.startswith(f"SGLang {NIGHTLY}, the same as 1.0.1 where") and said.endswith("and on False\n")
-    run = serve("swa", "turns", count=2, new=8, env={**nightly.env, "FUSEDPOOL_STRICT": "1"})
-    assert "The cache is empty." in run.log
+    assert f"'admission': None, 'pools': '{changed}" in said and "'sglang':" not in said
 
 
-def test_a_nightly_build_that_changed_what_is_relied_on_gets_stock_and_is_told_what(nightly):
-    nightly.replace("srt/mem_cache/allocator/token.py", "if free_index.numel() == 0:", "if not free_index.numel():")
-    nightly.replace("srt/mem_cache/common.py", "    if swa_dead and swa_alive:", "    if swa_alive and swa_dead:")
-    nightly.replace("srt/managers/schedule_batch.py", "def maybe_evict_swa(self)", "def maybe_evict_swa(self, now=0)")
-    reason = (
-        f"SGLang {NIGHTLY} is untested (tested: 1.0.1), and has changed code that fusedpool relies on: "
-        "srt/managers/schedule_batch.py:ScheduleBatch.maybe_evict_swa, "
-        "srt/mem_cache/allocator/token.py:TokenToKVPoolAllocator, srt/mem_cache/common.py:free_kv_row_segments"
-    )
-    run = serve("swa", "turns", count=2, new=8, env=nightly.env, active=False)
-    assert run.lines == [f"fusedpool inactive: {reason}"]
+def serve_stubbed(prepare, kind):
+    prepare()
+    return traffic.serve(kind)
+
+
+@pytest.mark.parametrize("kind", [replace(CHAT, count=160), WINDOW_CHAT], ids=["dense", "window"])
+def test_admission_keeps_its_gain_on_stocks_allocators(nightly, kind):
+    nightly.begin_with(f"{BATCH}.prepare_for_decode", "unused = 1")
+    nightly.begin_with(f"{SCHEDULER}.run_batch", "unused = 1")
+    alone, log = run_forked(serve_stubbed, partial(judge_by, nightly.package), kind)
+    stock, ours = (run_forked(traffic.serve, kind, env={name: "1"})[0] for name in (status.DISABLE, status.STRICT))
+    assert "pools is off" in log and alone["outputs"] == stock["outputs"]
+    assert alone["work"] < 0.95 * stock["work"] and alone["work"] == pytest.approx(ours["work"], rel=0.01)
+
+
+FEW_SLOTS = {**LAZY, "max_mamba_cache_size": 12, "max_running_requests": None}
+TIGHT_WINDOW = {"max_total_tokens": 1024, "swa_full_tokens_ratio": 0.5}
+
+
+@pytest.mark.parametrize(
+    ("feature", "others", "model", "server"),
+    [
+        ("admission", ["state_slots"], "gdn", FEW_SLOTS),
+        ("pools", ["fused_step"], "swa", TIGHT_WINDOW),
+        ("fused_step", [], "swa", TIGHT_WINDOW),
+        ("fused_step", [], "gdn", FEW_SLOTS),
+        ("state_slots", [], "gdn", FEW_SLOTS),
+    ],
+)
+def test_the_other_features_serve_rightly_where_ones_code_has_changed(nightly, feature, others, model, server):
+    run = serve(model, "turns", count=4, new=30, prepare=nightly.change(feature), off=[feature, *others], **server)
+    assert run.cached and run.ranks[0]["features"][feature]["reason"].endswith(OWN_CODE[feature])
+
+
+def test_drafts_serve_rightly_where_the_fused_steps_code_has_changed(nightly):
+    run = serve("dense", "repeats", count=1, new=6, prepare=nightly.change("fused_step"), off=["fused_step"], **DRAFTS)
+    assert run.drafts_accepted
+
+
+@pytest.mark.parametrize(
+    ("feature", "others"), [("unified", {"pools", "fused_step", "state_slots"}), ("fused_step", set())]
+)
+def test_the_other_features_serve_unified_memory_rightly_where_ones_code_has_changed(nightly, feature, others):
+    run = unified_runs.serve("window+state", "turns", prepare=nightly.change(feature), env={status.STRICT: "0"})
+    assert run.cached and features_off(run.rank) == {feature, *others}
+
+
+@pytest.mark.parametrize("feature", ["disaggregation", "fused_step"])
+def test_workers_serve_rightly_where_a_features_code_has_changed(nightly, feature):
+    prepare, active = dict.fromkeys(workers.ROLES, (nightly.change(feature),)), feature != "disaggregation"
+    env = {status.STRICT: "0", status.DISABLE: "0"}
+    run = workers.serve("swa", ("wave", 4, 40, 8), prepare=prepare, env=env, active=active)
+    assert run.log.count(OWN_CODE[feature]) == 2 and not run.errors
+
+
+def test_an_upgrade_shows_each_features_changes_and_runs_its_tests(nightly, capsys, monkeypatch):
+    nightly.change("admission")
+    nightly.replace("srt/mem_cache/kv/alloc/chain.py", "def take_new_pages(", "def take_pages(")
+    runs = []
+
+    def failing_the_second(command, env):
+        runs.append(("tests/sglang/test_grid.py" in command, Path(env["PYTHONPATH"].split(":")[0], "sglang").resolve()))
+        return len(runs) - 1
+
+    monkeypatch.setattr(subprocess, "call", failing_the_second)
+    assert upgrade.main(nightly.package) == 1
+    said = capsys.readouterr().out
+    found = [said.index(words) for words in ("== admission", "+    unused = 1", "== unified", "-def take_new_pages")]
+    assert found == sorted(found) and said.endswith("admission: its tests pass\nunified: its tests FAIL\n")
+    assert runs == [(True, nightly.package), (False, nightly.package)]
+
+
+def test_every_test_that_an_upgrade_names_is_there():
+    names = {name for names in upgrade.TESTS.values() for name in names.split()}
+    assert upgrade.TESTS.keys() == STORED["features"].keys()
+    assert all(Path(__file__).with_name(f"test_{name}.py").exists() for name in names)

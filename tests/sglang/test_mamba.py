@@ -75,7 +75,7 @@ class Server:
         batch.req_to_token_pool, batch.tree_cache = self.requests, None
         lacking = [(req, req.kv.mamba_ping_pong_empty) for req in reqs if req.kv.mamba_ping_pong_empty]
         candidates = [(req, empty.index(True)) for req, empty in lacking if True in empty]
-        mamba._after_a_boundary(ScheduleBatch._alloc_tracking_slots, batch, candidates)
+        mamba._alloc_tracking_slots(ScheduleBatch._alloc_tracking_slots, batch, candidates)
 
     def commit(self, reqs):
         for req in reqs:
@@ -220,9 +220,11 @@ def test_with_a_host_tier_states_are_copied_at_once_into_slots_taken_together(se
 def test_a_reset_takes_back_the_slot_that_a_waiting_request_kept(server, recovery):
     ours = Server("lazy", 8, 2)
     waiting = SimpleNamespace(kv=ReqKvInfo(mamba_pool_idx=ours.slots.alloc(1)[0]))
-    scheduler = MagicMock(waiting_queue=[waiting] * (recovery is Recovery), token_to_kv_pool_allocator=ours.slots)
+    scheduler = MagicMock(
+        waiting_queue=[waiting] * (recovery is Recovery), token_to_kv_pool_allocator=SimpleNamespace(state_slots=None, clear=ours.slots.clear)
+    )
     scheduler.disagg_decode_prealloc_queue.queue = [waiting] * (recovery is DecodeRecovery)
-    recovery(scheduler, [], stop_on_fault=False)._reset()
+    recovery(scheduler)._reset()
     assert ours.storage.acquire([waiting])
     ours.running = [waiting]
     ours.check()

@@ -165,7 +165,7 @@ def test_the_lifted_cap_takes_next_to_nothing_from_the_kv_pool(tmp_path, flags, 
 def test_after_stepping_aside_no_more_run_than_sglang_allows_in_the_slots_that_drafts_have_left(tmp_path):
     save_published(tmp_path, "qwen3-next-80b")
     flags = [DRAFTS, "--tp-size 2 --mamba-radix-cache-strategy extra_buffer"]
-    assert hooks.install(cap.HOOKS) is None
+    assert hooks.install(cap.HOOKS) == []
     with sglang(tmp_path / "sglang", find_gpu("H100"), flags) as sizer, mock.patch.object(cap, "cap", None):
         cap.lift(sizer)
         sizer._handle_max_mamba_cache(30.0)

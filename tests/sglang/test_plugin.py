@@ -1,31 +1,37 @@
-"""Start-up: the plugin takes over everything or nothing, and says which in one line."""
+"""Start-up: each feature serves or is left to stock, and the log says which and why."""
 
 import logging
+import re
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
 import msgspec
 import pytest
 import torch.distributed as dist
+from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.srt.runtime_context import get_context
 
 from fusedpool.runtime import _native, backends
 from fusedpool.sglang import plugin
+from fusedpool.sglang.features.admission.adder import BudgetAdder
+from fusedpool.sglang.features.fused_step.hooks import FusedStepFeature
 from fusedpool.sglang.features.pools import takeover
-from fusedpool.sglang.startup import coverage, hooks, vote
-from tests.sglang.parts import Parts
+from fusedpool.sglang.features.state_slots.hooks import StateSlotsFeature
+from fusedpool.sglang.startup import coverage, status, vote
+from tests.sglang.parts import Parts, configurator
 
 pytestmark = [pytest.mark.sglang, pytest.mark.usefixtures("server")]
 
+USED = "admission", "pools", "fused_step"
 STOCK = ["SWATokenToKVPoolAllocator", *["PagedTokenToKVPoolAllocator"] * 2, "MambaSlotAllocator"]
 
 
 class StartUp:
     def __init__(self, caplog):
         self.parts, self.caplog = Parts(4, 8, 6, states=5, ours=False), caplog
-        model = SimpleNamespace(is_encoder_decoder=False, hf_config=SimpleNamespace(architectures=["Tiny"]))
-        self.configurator = SimpleNamespace(is_draft_worker=False, model_config=model, mambaish_config=None)
+        self.configurator = configurator(is_hybrid_swa=True)
 
     def __call__(self):
         built = SimpleNamespace(token_to_kv_pool_allocator=self.parts.allocator, req_to_token_pool=self.parts.requests)
@@ -37,10 +43,27 @@ class StartUp:
         allocator = self.parts.allocator
         return [type(part).__name__ for part in (allocator, *self.parts.sides, allocator.state_slots)]
 
+    def off(self):
+        """The reason for each feature that the log says is off, where some serve."""
+        active, *others = self()
+        reasons = dict(re.fullmatch(r"fusedpool (\w+) is off: (.*)", line).groups() for line in others)
+        assert active.endswith("features " + ", ".join(name for name in USED if name not in reasons))
+        return reasons
+
     def steps_aside(self, words):
-        before = self.classes()
-        (line,) = self()
+        with self.keeping_stocks_pools():
+            (line,) = self()
         assert line.startswith("fusedpool inactive: ") and words in line
+
+    def only_admits(self, words):
+        with self.keeping_stocks_pools():
+            off = self.off()
+        assert words in off.pop("pools") and off == {"fused_step": "it needs pools, which is off"}
+
+    @contextmanager
+    def keeping_stocks_pools(self):
+        before = self.classes()
+        yield
         assert self.classes() == before and not hasattr(self.parts.requests, "fusedpool_watch")
         assert self.parts.grow([(1, 0, 5)])
 
@@ -54,6 +77,7 @@ def test_an_active_rank_logs_its_pools_back_end_and_tuning(start):
     assert start.classes() == STOCK
     (line,) = start()
     assert line.startswith("fusedpool active: 8 full and 6 window pages of 4, 5 state slots; cpu back end on cpu; tun")
+    assert line.endswith("; features admission, pools, fused_step")
     assert start.classes() == ["WindowAdapter", "PagedAdapter", "PagedAdapter", "SlotAdapter"]
 
 
@@ -73,17 +97,48 @@ def test_a_draft_worker_decides_nothing(start):
     assert (start(), start.classes()) == ([], STOCK)
 
 
+def test_the_user_can_turn_the_plugin_off(start, monkeypatch):
+    monkeypatch.setenv("FUSEDPOOL_DISABLE", "1")
+    start.steps_aside("FUSEDPOOL_DISABLE is set")
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "off"),
+    [
+        ("FUSEDPOOL_DISABLE_FEATURES", "Fused-Step, admission", {"fused_step", "admission"}),
+        ("FUSEDPOOL_DISABLE_FEATURES", "pools", {"pools", "fused_step"}),
+        ("FUSEDPOOL_DISABLE_FEATURES", "unified", set()),
+        ("FUSEDPOOL_DISABLE_RESERVE", "1", {"admission"}),
+    ],
+)
+def test_the_user_can_turn_features_off_even_under_strict(start, monkeypatch, variable, value, off):
+    monkeypatch.setenv("FUSEDPOOL_STRICT", "1")
+    monkeypatch.setenv(variable, value)
+    assert start.off().keys() == off
+
+
+def test_a_misspelt_feature_stops_the_server(monkeypatch):
+    monkeypatch.setenv("FUSEDPOOL_DISABLE_FEATURES", "pool")
+    with pytest.raises(SystemExit, match="names 'pool', and the features are admission, pools"):
+        plugin.register()
+
+
 @pytest.mark.parametrize(
     ("variable", "value", "words"),
     [
-        ("FUSEDPOOL_DISABLE", "1", "FUSEDPOOL_DISABLE is set"),
         ("FUSEDPOOL_BACKEND", "cuda", "back end 'cuda' cannot run on cpu"),
         ("SGLANG_DEBUG_MEMORY_POOL", "1", "SGLANG_DEBUG_MEMORY_POOL"),
     ],
 )
-def test_the_environment_can_keep_the_plugin_out(start, monkeypatch, variable, value, words):
+def test_admission_serves_where_the_environment_keeps_the_pools_out(start, monkeypatch, variable, value, words):
     monkeypatch.setenv(variable, value)
-    start.steps_aside(words)
+    start.only_admits(words)
+
+
+def test_a_feature_with_nothing_to_do_is_not_reported(start, monkeypatch):
+    start.configurator.mambaish_config = object()
+    monkeypatch.setattr(StateSlotsFeature, "applies", lambda: False)
+    assert start.off() == {}
 
 
 @pytest.mark.parametrize(
@@ -102,7 +157,12 @@ def test_an_option_that_resolves_to_something_uncovered_keeps_the_plugin_out(sta
 def test_an_option_that_sglang_has_dropped_lets_the_plugin_in(start):
     """SGLang drops a draft window that the draft's own layers apply."""
     msgspec.Struct.__setattr__(get_context().server_args, "speculative_draft_window_size", 64)
-    assert start()[0].startswith("fusedpool active")
+    assert start.off() == {}
+
+
+def test_admission_serves_beside_a_draft_with_a_table_of_its_own(start):
+    with get_context().override_server_args(page_size=4, speculative_draft_window_size=64):
+        start.only_admits("a request table of its own")
 
 
 def test_the_plugin_reads_no_argument_as_it_was_typed():
@@ -117,7 +177,8 @@ def test_padded_context_parallelism_keeps_the_plugin_out(start, monkeypatch):
 
 def test_an_encoder_decoder_model_is_covered_at_page_size_1(start):
     start.configurator.model_config.is_encoder_decoder = True
-    assert coverage.uncovered_model(start.configurator.model_config, 1) is None
+    with get_context().override_server_args(page_size=1):
+        assert start.off() == {}
 
 
 def subclass(part, **methods):
@@ -135,23 +196,34 @@ def subclass(part, **methods):
         (lambda s: s.parts.allocator.state_slots.alloc(1), "something was allocated"),
         (lambda s: s.parts.sides[1].alloc(4), "something was allocated"),
         (lambda s: subclass(s.parts.allocator.get_kvcache(), translate_loc_from_full_to_swa=abs), "no adapter for abs"),
+    ],
+)
+def test_admission_serves_on_pools_that_have_no_adapter(start, change, words):
+    change(start)
+    start.only_admits(words)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda s: subclass(s.parts.allocator, swa_available_size=lambda _: 99), "Custom counts its memory"),
         (lambda s: setattr(s.configurator.model_config, "is_encoder_decoder", True), "encoder-decoder"),
         (lambda s: s.configurator.model_config.hf_config.architectures.append("UnlimitedOCRV2"), "Unlimited-OCR"),
     ],
 )
-def test_uncovered_pools_keep_the_plugin_out(start, change, words):
+def test_a_model_or_an_allocator_that_counts_otherwise_keeps_the_plugin_out(start, change, words):
     change(start)
     start.steps_aside(words)
 
 
 def test_an_untested_version_keeps_the_plugin_out(start, monkeypatch):
-    monkeypatch.setattr(plugin, "sglang_version", lambda: "2.0.0")
+    monkeypatch.setattr(status, "sglang_version", lambda: "2.0.0")
     start.steps_aside("SGLang 2.0.0 is untested")
 
 
-def test_a_kernel_that_disagrees_with_the_reference_keeps_the_plugin_out(start, monkeypatch):
+def test_a_kernel_that_disagrees_with_the_reference_keeps_the_pools_out(start, monkeypatch):
     monkeypatch.setattr(_native, "launch_evict", _native.launch_release)
-    start.steps_aside("a kernel failed its check: evict differs from the reference")
+    start.only_admits("a kernel failed its check: evict differs from the reference")
 
 
 def test_a_failure_after_the_kv_pool_is_built_leaves_stock_whole(start, monkeypatch):
@@ -159,18 +231,48 @@ def test_a_failure_after_the_kv_pool_is_built_leaves_stock_whole(start, monkeypa
         raise MemoryError("no room for\nthe state pool")
 
     monkeypatch.setattr(takeover, "StatePool", no_memory)
-    start.steps_aside("start-up failed: MemoryError: no room for the state pool")
+    start.only_admits("start-up failed: MemoryError: no room for the state pool")
 
 
-@pytest.mark.parametrize("target", ["Scheduler.renamed", "Scheduler.on_idle"], ids=["missing", "hooked already"])
-def test_a_hook_that_does_not_take_keeps_the_plugin_out(start, monkeypatch, target):
-    target = f"sglang.srt.managers.scheduler.{target}"
-    monkeypatch.setitem(hooks.HOOKS, target, hooks.run_batch)
+@pytest.mark.parametrize("name", ["renamed", "on_idle"], ids=["missing", "hooked already"])
+def test_a_hook_that_does_not_take_turns_only_its_feature_off(start, monkeypatch, name):
+    target = f"sglang.srt.managers.scheduler.Scheduler.{name}"
+    monkeypatch.setattr(FusedStepFeature, "hooks", lambda _: {target: print})
     monkeypatch.setitem(HookRegistry._hooks, target, [])
-    monkeypatch.setattr(
-        HookRegistry, "_patched", HookRegistry._patched | {"sglang.srt.managers.scheduler.Scheduler.on_idle"}
-    )
-    start.steps_aside(f"the hook on {target} did not take")
+    monkeypatch.setattr(HookRegistry, "_patched", HookRegistry._patched | {target})
+    assert start.off() == {"fused_step": f"the hook on {target} did not take"}
+
+
+@pytest.fixture
+def later_release(monkeypatch):
+    monkeypatch.setattr(status, "sglang_version", lambda: "1.0.2")
+
+
+@pytest.mark.usefixtures("later_release")
+def test_a_later_release_that_behaves_as_stock_keeps_every_feature(start):
+    assert start.off() == {}
+
+
+@pytest.mark.usefixtures("later_release")
+def test_admission_is_off_on_a_release_whose_adder_goes_another_way_for_ours(start, monkeypatch):
+    usual = BudgetAdder.__base__.add_one_req
+
+    def needs_its_own_offset(adder, req, **kwargs):
+        adder.memory_budget.total_offset += 100 * isinstance(adder, BudgetAdder)
+        return usual(adder, req, **kwargs)
+
+    monkeypatch.setattr(BudgetAdder.__base__, "add_one_req", needs_its_own_offset)
+    ((name, reason),) = start.off().items()
+    assert name == "admission" and reason.startswith("at start-up, an admission pass came to")
+
+
+@pytest.mark.usefixtures("later_release")
+def test_the_pools_are_off_on_a_release_that_clears_a_freed_row_behind_the_tables_back(start, monkeypatch):
+    def clearing(cache, req, **_):
+        cache.req_to_token_pool.req_to_token[req.kv.req_pool_idx] = 0
+
+    monkeypatch.setattr(UnifiedRadixCache, "on_release", clearing)
+    start.only_admits("at start-up")
 
 
 @pytest.fixture
@@ -183,55 +285,45 @@ def second_of_two_ranks(monkeypatch):
 
 
 @pytest.mark.usefixtures("second_of_two_ranks")
-def test_a_ready_rank_steps_aside_with_one_that_is_not(start, monkeypatch):
-    monkeypatch.setattr(plugin, "_rounds", iter([0, 0]))
-    plugin._ask_other_ranks("no compiler")
+def test_a_rank_steps_aside_with_one_that_has_no_feature_left(start, monkeypatch):
+    monkeypatch.setattr(vote, "_rounds", iter([0, 0]))
+    vote.ask_other_ranks({"admission": "no compiler"}, all_off=True)
     start.steps_aside("no compiler (rank 1)")
 
 
 @pytest.mark.usefixtures("second_of_two_ranks")
 def test_pools_built_a_second_time_get_a_verdict_of_their_own():
-    assert [plugin._ask_other_ranks(reason) for reason in ("first", "second")] == ["first (rank 1)", "second (rank 1)"]
-
-
-@pytest.mark.usefixtures("second_of_two_ranks")
-def test_ranks_that_differ_on_the_reserve_step_aside(start, monkeypatch):
-    monkeypatch.setattr(plugin, "_rounds", iter([0, 0]))
-    monkeypatch.setattr(plugin, "agree", lambda store, rank, world_size, reason: reason)
-    assert plugin._ask_other_ranks(None) is None
-    monkeypatch.setenv("FUSEDPOOL_DISABLE_RESERVE", "1")
-    start.steps_aside("FUSEDPOOL_DISABLE_RESERVE differs between the ranks")
+    verdicts = [vote.ask_other_ranks({"pools": reason}, all_off=True) for reason in ("first", "second")]
+    assert [verdict["pools"] for verdict in verdicts] == ["first (rank 1)", "second (rank 1)"]
 
 
 def lose_the_store(monkeypatch, method):
     def lost(*args):
         raise ConnectionError("reset")
 
-    def compare_set(key, expected, value):
-        return lost() if method == "compare_set" and key.endswith("verdict") else value.encode()
-
-    store = SimpleNamespace(add=lost if method == "add" else lambda *args: 2, compare_set=compare_set)
-    monkeypatch.setattr(dist, "PrefixStore", lambda *args: store)
+    store = {"set": print, "add": lambda *args: 2, "get": lambda key: b"{}", "compare_set": lambda *args: args[-1]}
+    monkeypatch.setattr(dist, "PrefixStore", lambda *args: SimpleNamespace(**store | {method: lost}))
 
 
 @pytest.mark.usefixtures("second_of_two_ranks")
-def test_a_rank_that_loses_the_store_before_it_is_counted_ready_steps_aside(start, monkeypatch):
+def test_a_rank_that_loses_the_store_before_its_vote_is_counted_steps_aside(start, monkeypatch):
     lose_the_store(monkeypatch, "add")
     start.steps_aside("the ranks could not compare notes: ConnectionError: reset")
 
 
 @pytest.mark.usefixtures("second_of_two_ranks")
-def test_only_a_ready_rank_that_loses_the_store_stops_rather_than_guess(start, monkeypatch):
+def test_only_a_rank_whose_vote_has_counted_stops_rather_than_guess_the_verdict(start, monkeypatch):
     lose_the_store(monkeypatch, "compare_set")
-    assert plugin._ask_other_ranks("no compiler") == "no compiler"
     with pytest.raises(vote.Undecided, match="reset"):
         start()
+    monkeypatch.setenv("FUSEDPOOL_DISABLE", "1")
+    start.steps_aside("FUSEDPOOL_DISABLE is set")
 
 
-def test_strict_makes_stepping_aside_an_error_unless_the_plugin_is_turned_off(start, monkeypatch):
+def test_strict_asks_for_every_feature_that_applies_unless_the_plugin_is_turned_off(start, monkeypatch):
     monkeypatch.setenv("FUSEDPOOL_STRICT", "1")
     subclass(start.parts.requests)
-    with pytest.raises(RuntimeError, match=r"FUSEDPOOL_STRICT is set.*no adapter for Custom"):
+    with pytest.raises(RuntimeError, match=r"FUSEDPOOL_STRICT is set.*pools: there is no adapter for Custom"):
         start()
     monkeypatch.setenv("FUSEDPOOL_DISABLE", "1")
     assert start()[-1] == "fusedpool inactive: FUSEDPOOL_DISABLE is set"

@@ -144,9 +144,7 @@ def test_recomputed_requests_pass_a_full_queue():
 
 def test_a_reset_takes_back_the_row_of_a_turn_that_waits():
     options = {"max_total_tokens": 640, "enable_streaming_session": True, "count": 2, "new": 400}
-    assert serve_with("dense", plants.spoil_beside_a_waiting_turn, scripts=["waiting_turn"], **options).figures[
-        "resets"
-    ]
+    assert serve_with("dense", plants.pad_beside_a_waiting_turn, scripts=["waiting_turn"], **options).figures["resets"]
 
 
 def test_a_reset_does_not_wait_for_a_prefetch_that_only_admission_would_end(tmp_path):

@@ -10,6 +10,7 @@ from sglang.srt.managers import schedule_batch
 from sglang.srt.model_executor.forward_batch_info import ForwardMode
 
 from fusedpool.sglang.allocators.storage import WINDOW
+from fusedpool.sglang.features import reclaim
 from fusedpool.sglang.features.fused_step import decode
 from tests.sglang.parts import Parts
 
@@ -77,10 +78,12 @@ def test_evicting_for_256_requests_is_one_launch(mode):
     parts.audit()
 
 
-@pytest.mark.parametrize(("ours", "decodes", "fits"), [(False, 1, False), (True, 1, True), (True, 0, False)])
+@pytest.mark.parametrize(("ours", "decodes", "fits"), [(False, 1, True), (True, 1, True), (True, 0, False)])
 def test_pages_outside_the_window_go_before_anyone_is_retracted(ours, decodes, fits):
     parts = Parts(4, 32, 10, ours=ours).with_cache(8)
     batch = parts.run([20, 20])
+    assert ours or not batch.check_decode_mem()
+    reclaim.start(parts.as_scheduler())
     for req in batch.reqs:
         req.decode_batch_idx = decodes  # At 0 its prefill may still be reading them.
     assert batch.check_decode_mem() is fits

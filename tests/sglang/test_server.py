@@ -83,7 +83,7 @@ def test_an_unchanged_launch_server_serves_from_fusedpool(tmp_path):
 
 
 def test_under_strict_a_server_that_would_step_aside_does_not_start():
-    with pytest.raises(Died, match="FUSEDPOOL_STRICT is set, and fusedpool cannot serve: SGLANG_DEBUG_MEMORY_POOL"):
+    with pytest.raises(Died, match="FUSEDPOOL_STRICT is set, and fusedpool cannot serve in full: pools: SGLANG_DEBUG_MEMORY_POOL"):
         serve("dense", env={"FUSEDPOOL_STRICT": "1", "SGLANG_DEBUG_MEMORY_POOL": "1"})
 
 
@@ -130,10 +130,12 @@ def test_each_rank_reports_its_faults_and_costs(tmp_path):
             assert own[f"fusedpool_{name}_total", None] == status[name] > 0
 
 
-def test_a_rank_that_steps_aside_says_why(tmp_path):
+def test_a_rank_says_which_features_are_off_and_why(tmp_path):
     (series, status), _ = run_forked(
         observe, {}, env={"FUSEDPOOL_BACKEND": 'cu"da\n', "PROMETHEUS_MULTIPROC_DIR": str(tmp_path)}
     )
-    ((name, labels, value),) = series
-    assert (name, value, status["active"]) == ("fusedpool_active", 0, False)
-    assert labels["reason"] == status["reason"] and "there is no back end 'cu\"da\\n'" in status["reason"]
+    features = {labels["feature"]: (value, labels["reason"]) for name, labels, value in series if "feature" in labels}
+    assert features == {name: (each["on"], each["reason"] or "") for name, each in status["features"].items()}
+    assert "there is no back end 'cu\"da\\n'" in features.pop("pools")[1] and status["active"]
+    assert features == {"admission": (1, ""), "fused_step": (0, "it needs pools, which is off")}
+    assert {labels["pool"] for name, labels, _ in series if name == "fusedpool_occupancy"} == {"full", "window"}

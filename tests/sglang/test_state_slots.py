@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 
 from tests.sglang import plants
-from tests.sglang.engines import model_path
+from tests.sglang.engines import around, model_path
 from tests.sglang.forked import run_forked
 from tests.sglang.grid import compare, counts_of, shortfalls
 from tests.sglang.runs import DRAFTS, HOST_CACHE, TWO_RANKS, serve
@@ -179,24 +179,25 @@ def test_a_double_free_with_every_slot_in_use_gives_no_wrong_token(nth):
     assert "double_free" in run.ranks[0]["faults"]
 
 
-def fail_on_the_second_rank(name):
+def fail_on_the_second_rank(method):
     import torch.distributed as dist
 
-    from fusedpool.sglang import plugin
+    from fusedpool.sglang.features import Uncovered
+    from fusedpool.sglang.features.pools.hooks import PoolsFeature
 
-    def failing(*args):
+    def failing(usual, *args):
         if dist.get_rank():
-            raise plugin.SteppedAside("planted")
+            raise Uncovered("planted")
         return usual(*args)
 
-    usual = getattr(plugin, name)
-    setattr(plugin, name, failing)
+    around(PoolsFeature, method, failing)
 
 
-@pytest.mark.parametrize("when", ["_prepare_sizing", "_prepare"])
-def test_sglangs_own_cap_holds_if_any_rank_steps_aside(when):
-    server = FEW | EAGER | {"max_mamba_cache_size": 10, "tp_size": 2}
-    plant = partial(fail_on_the_second_rank, when)
-    run = serve("gdn", "crowd", "flush", "crowd", count=6, new=8, active=False, prepare=plant, env=TWO_RANKS, **server)
+@pytest.mark.parametrize("when", ["__init__", "prepare"], ids=["before sizing", "after"])
+def test_sglangs_own_cap_holds_and_admission_serves_if_the_pools_fail_on_any_rank(when):
+    server = FEW | EAGER | {"max_mamba_cache_size": 10, "tp_size": 2, "prepare": partial(fail_on_the_second_rank, when)}
+    off = "pools", "fused_step", "state_slots"
+    run = serve("gdn", "crowd", "flush", "crowd", count=6, new=8, off=off, env=TWO_RANKS, **server)
     assert [(rank["peak_batch"], rank["free_rows"]) for rank in run.ranks] == [(2, 2)] * 2
     assert set(re.findall(r"max_running_requests=(\d+), context_len", run.log)) == {"2"}
+    assert run.log.count("fusedpool pools is off: planted (rank 1)") == 2

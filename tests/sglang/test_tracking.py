@@ -10,7 +10,7 @@ from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 from sglang.srt.runtime_context import get_context
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
-from fusedpool.sglang.startup.rank import queues_of
+from fusedpool.sglang.allocators import watches_of
 from tests.sglang.objects import make_decode_batch, make_request
 from tests.sglang.parts import Parts
 
@@ -105,7 +105,7 @@ def test_a_step_at_a_boundary_is_one_launch_for_pages_and_one_for_states(setting
     states = ours.slots.pool
     before = states.stats().launches
     batch.prepare_for_decode()
-    for queue in queues_of(ours.parts.allocator):
-        queue.tick()
+    for watch in watches_of(ours.parts.allocator):
+        watch.tick()
     assert states.stats().launches == before  # Nobody writes, and the old checkpoints wait until they are needed.
     ours.parts.audit()

@@ -13,6 +13,7 @@ from sglang.srt.runtime_context import get_context
 from fusedpool.kernels.layout import Fault
 from fusedpool.sglang.features.unified import hooks
 from fusedpool.sglang.startup import coverage
+from tests.sglang.parts import configurator, objection
 from tests.sglang.unified_parts import SHAPES, Memory, random_call
 from tests.sglang.unified_runs import DecodeKernel
 
@@ -103,12 +104,11 @@ def test_a_row_that_is_released_again_spares_its_pages_next_owner(shape):
     memory.start(14)
     chain, kv = memory.chain, memory.reqs.pop().kv
     cache = SimpleNamespace(token_to_kv_pool_allocator=chain, req_to_token_pool=memory.requests, logical_page_size=4)
-    hook = hooks.HOOKS["sglang.srt.mem_cache.base_prefix_cache.BasePrefixCache.free_kv_row"]
-    hook(BasePrefixCache.free_kv_row, cache, kv, [(4, 14)])
+    hooks.free_kv_row(BasePrefixCache.free_kv_row, cache, kv, [(4, 14)])
     chain.pool.apply_staged()
     assert memory.table[kv.req_pool_idx, :16].bool().tolist() == [True] * 4 + [False] * 12
     assert not chain.watch.alarms.take()
-    hook(BasePrefixCache.free_kv_row, cache, kv, [(4, 14)])
+    hooks.free_kv_row(BasePrefixCache.free_kv_row, cache, kv, [(4, 14)])
     chain.pool.apply_staged()
     assert chain.watch.alarms.take()[Fault.DOUBLE_FREE].page == 0
 
@@ -178,7 +178,7 @@ def test_states_are_cleared_by_the_marker_kernel():
 )
 def test_what_has_had_no_run_on_unified_memory_is_left_to_sglang(option):
     with get_context().override_server_args(enable_unified_memory=True, **option):
-        assert coverage._uncovered_with_unified_memory().startswith("unified memory with")
+        assert objection(coverage.check_set_up, configurator()).startswith("unified memory with")
 
 
 @pytest.mark.parametrize("shape", ["window", "all three"])

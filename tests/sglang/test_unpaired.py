@@ -2,6 +2,7 @@
 
 import random
 from array import array
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -19,10 +20,12 @@ from sglang.srt.runtime_context import get_context
 from sglang.srt.sampling.sampling_params import SamplingParams
 
 from fusedpool.sglang.allocators.storage import WINDOW
+from fusedpool.sglang.features.disaggregation.hooks import DisaggregationFeature
+from fusedpool.sglang.features.pools import coverage
 from fusedpool.sglang.features.pools.takeover import Takeover
-from fusedpool.sglang.startup import coverage
+from fusedpool.sglang.startup.coverage import check_allocator
 from tests.sglang.objects import make_decode_batch
-from tests.sglang.parts import Parts, sizes
+from tests.sglang.parts import Parts, objection, sizes
 
 pytestmark = [pytest.mark.sglang, pytest.mark.usefixtures("server")]
 
@@ -45,7 +48,7 @@ class Unpaired(Parts):
         self.allocator, self.page_size, self.table = allocator, allocator.page_size, self.requests.req_to_token
         self.sides = [allocator.full_attn_allocator]
         if ours:
-            assert coverage.uncovered_pools(allocator, self.requests) is None
+            assert objection(coverage.check_static_pools, allocator, self.requests) is None
             Takeover(allocator, self.requests).commit()
         if kind == "ring":
             self.with_cache(WINDOW_SIZE, disable=disable)
@@ -186,21 +189,21 @@ def test_resizing_leaves_stocks_capacity(kind):
 @pytest.mark.parametrize("option", coverage._READ_WHOLE_ROWS)
 def test_an_all_window_model_is_left_to_stock_where_sglang_reads_its_rows_evicted_slots(option):
     parts = Unpaired("all-window", 40, ours=False)
-    assert coverage.uncovered_pools(parts.allocator, parts.requests) is None
+    assert objection(coverage.check_static_pools, parts.allocator, parts.requests) is None
     with get_context().override_server_args(**{option: True}):
-        assert option in coverage.uncovered_pools(parts.allocator, parts.requests)
+        assert option in objection(coverage.check_static_pools, parts.allocator, parts.requests)
 
 
 def test_a_ring_at_page_size_1_is_left_to_stock():
     parts = Unpaired("ring", 40, ours=False, page_size=1)
-    assert "never frees them" in coverage.uncovered_pools(parts.allocator, parts.requests)
+    assert "never frees them" in objection(check_allocator, parts.allocator)
 
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_prefill_or_decode_worker_is_left_to_stock(kind):
     parts = Unpaired(kind, 40, ours=False)
-    parts.allocator.need_sort = True
-    assert "prefill or decode worker" in coverage.uncovered_pools(parts.allocator, parts.requests)
+    built = SimpleNamespace(token_to_kv_pool_allocator=parts.allocator)
+    assert "prefill or decode worker" in objection(DisaggregationFeature(None, frozenset()).prepare, built)
 
 
 def costs(kind, count, ours):

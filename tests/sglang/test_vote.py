@@ -4,6 +4,7 @@ from datetime import timedelta
 import pytest
 from torch.distributed import TCPStore
 
+from fusedpool.sglang.startup.catalog import FEATURES
 from fusedpool.sglang.startup.vote import agree
 
 
@@ -13,12 +14,23 @@ def stores():
     return [first, *(TCPStore("127.0.0.1", first.port) for _ in range(2))]
 
 
-@pytest.mark.parametrize(("reason", "verdict"), [(None, None), ("no compiler", "no compiler (rank 1)")])
-def test_ranks_serve_only_if_all_are_ready(stores, reason, verdict):
+@pytest.mark.parametrize(
+    ("ballots", "verdict"),
+    [
+        ([{}, {}, {}], {}),
+        (
+            [{}, {"pools": "no compiler"}, {"pools": "no memory", "admission": "asked"}],
+            {"pools": "no compiler (rank 1)", "admission": "asked (rank 2)"},
+        ),
+        ([{}, dict.fromkeys(FEATURES, "asked"), {}], dict.fromkeys(FEATURES, "asked (rank 1)")),
+    ],
+)
+def test_a_feature_that_is_off_on_any_rank_is_off_on_all(stores, ballots, verdict):
     with ThreadPoolExecutor(3) as ranks:
-        assert list(ranks.map(agree, stores, range(3), [3] * 3, [None, reason, None])) == [verdict] * 3
+        assert list(ranks.map(agree, stores, range(3), [3] * 3, ballots)) == [verdict] * 3
 
 
 def test_a_rank_that_comes_too_late_takes_the_verdict_reached_without_it(stores):
-    verdicts = [agree(store, rank, 3, None, timedelta(milliseconds=50)) for rank, store in enumerate(stores)]
-    assert verdicts == ["not every rank answered within 0.05 s; is fusedpool on every node?"] * 3
+    verdicts = [agree(store, rank, 3, {}, timedelta(milliseconds=50)) for rank, store in enumerate(stores)]
+    silence = "not every rank answered within 0.05 s; is fusedpool on every node?"
+    assert verdicts == [dict.fromkeys(FEATURES, silence)] * 3

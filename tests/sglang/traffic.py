@@ -10,7 +10,7 @@ from fusedpool.admission.checkpoints import CheckpointPolicy
 from fusedpool.bench.scheduler.clock import Clock
 from fusedpool.bench.scheduler.set_ups import STOP, TOKEN, request_id
 from tests.sglang import stand_ins
-from tests.sglang.engines import around, running_engine
+from tests.sglang.engines import around, figures_of, running_engine
 
 ENDINGS = ("early", "exact", "ignore_eos", "mixed")
 
@@ -113,8 +113,7 @@ def serve(traffic):
     model = "swa" if traffic.window else "gdn" if traffic.states else "dense"
 
     def report(scheduler):
-        rank = getattr(scheduler.token_to_kv_pool_allocator, "rank", None)
-        counts["skipped"] = rank.figures()["skipped_checkpoints"] if rank else 0
+        counts["skipped"] = figures_of(scheduler).get("skipped_checkpoints", 0)
         return {**counts, **asdict(stage.load), "work": stage.load.work}
 
     with running_engine(model, server | traffic.server, report) as (engine, reports):

@@ -9,7 +9,7 @@ from sglang.srt.mem_cache.kv import decl
 from sglang.srt.mem_cache.kv.build import UnifiedBuildContext, build_unified_pools
 from sglang.srt.mem_cache.kv.sizing import KVSizingInputs
 
-from fusedpool.sglang.features.unified.takeover import ChainTakeover, uncovered_chain
+from fusedpool.sglang.features.unified.takeover import ChainTakeover, check_chain
 from tests.sglang.marked_model import first_words, physical_slots
 
 WIDTH, ROWS = 96, 8
@@ -47,7 +47,7 @@ class Memory:
         self.cached = []  # state slots that were donated, each with its mark
         self.token_bands = [self.chain.full_attn_allocator, *self.chain.window_allocators.values()]
         if ours:
-            assert uncovered_chain(self.chain, self.requests) is None
+            check_chain(self.chain, self.requests)
             ChainTakeover(self.chain, self.requests).commit()
 
     def start(self, length):

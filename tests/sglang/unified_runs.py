@@ -24,7 +24,19 @@ MODELS = {
 _GPU_PATHS = ("sglang.kernels.ops.memory.", "sglang.kernels.ops.kvcache.")
 
 
-def serve(kinds, *scripts, count=8, new=40, stock=False, real=False, counted=False, plant=None, env=None, **server):
+def serve(
+    kinds,
+    *scripts,
+    count=8,
+    new=40,
+    stock=False,
+    real=False,
+    counted=False,
+    plant=None,
+    prepare=None,
+    env=None,
+    **server,
+):
     """A run on the marked model, or on the `real` one, whose every answer is right."""
     model, options = MODELS[kinds]
     model = server.pop("model_path", model)
@@ -37,7 +49,7 @@ def serve(kinds, *scripts, count=8, new=40, stock=False, real=False, counted=Fal
         **({} if plant or counted else {**STRICT_CHECKS, "SGLANG_INVARIANT_CHECK": "2"}),
         **(env or {}),
     }
-    prepare = partial(_prepare, kinds, real, counted, plant, server)
+    prepare = partial(_prepare, kinds, real, counted, plant or prepare, server)
     result, log = run_forked(client.serve, model, scripts, count, new, server, 0, prepare, env=env)
     run = SimpleNamespace(**result, lines=lines_of(log), rank=result["ranks"][0])
     assert run.matched == len(run.outputs) >= count

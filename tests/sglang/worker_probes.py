@@ -57,7 +57,7 @@ def _count_costs(role):
     from sglang.srt.managers.scheduler import Scheduler
 
     from fusedpool.pools.order import Order
-    from fusedpool.sglang.startup.rank import queues_of
+    from fusedpool.sglang.allocators import watches_of
     from tests.rig.costs import Counts, OperatorCounter, watch_pools
 
     def watch(queues, event, target):
@@ -77,12 +77,12 @@ def _count_costs(role):
 
             with (
                 patch.object(torch.Tensor, "cpu", read),
-                watch_pools(counts, [queue.pool for queue in queues]),
+                watch_pools(counts, [watch.pool for watch in queues]),
                 OperatorCounter(counts, filter(torch.is_tensor, on_host)),
             ):
                 result = method(owner, *args, **kwargs)
-                for queue in queues:
-                    queue.pool.apply_staged()
+                for watch in queues:
+                    watch.pool.apply_staged()
             counts.launches -= len(seen["sorts"]) - sorts  # One comes each time round the pool, whatever the batch.
             if event != "step" or len(seen["sorts"]) == sorts:  # A sort also splits the fused step.
                 seen[event] = max(seen[event], [counts.launches, counts.host_syncs])
@@ -93,7 +93,7 @@ def _count_costs(role):
 
     def start(run_event_loop, scheduler):  # By now the plugin's hooks are in, so these go around them.
         for event, target in EVENTS[role].items():
-            watch(queues_of(scheduler.token_to_kv_pool_allocator), event, target)
+            watch(watches_of(scheduler.token_to_kv_pool_allocator), event, target)
         run_event_loop(scheduler)
 
     def release_together(release, scheduler):

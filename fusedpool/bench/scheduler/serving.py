@@ -23,7 +23,7 @@ from fusedpool.bench.scheduler.gpu_work import StepCounter
 from fusedpool.bench.scheduler.job import Job, Run
 from fusedpool.bench.scheduler.set_ups import STOP, request_id
 from fusedpool.bench.scheduler.stubs import Stage
-from fusedpool.sglang.startup.rank import queues_of
+from fusedpool.sglang.allocators import watches_of
 
 _STEPS_PER_TURN = 32
 _SERVER = {
@@ -116,7 +116,7 @@ class _Probe:
 
     def _start(self, scheduler: Any) -> None:
         """By now the plugin has applied its hooks, so these wrappers stand outside them."""
-        pools = [queue.pool for queue in queues_of(scheduler.token_to_kv_pool_allocator)]
+        pools = [watch.pool for watch in watches_of(scheduler.token_to_kv_pool_allocator)]
         if bool(pools) != (self._side == "ours"):
             raise RunFailed("SGLang did not load the plugin; `fusedpool doctor` says why")
         clock, self._pools = self._clock, _describe_pools(scheduler)

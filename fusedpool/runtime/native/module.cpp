@@ -6,7 +6,7 @@
 #include <climits>
 
 #include "entries.h"  // setup.py writes it from ops.py
-#include "requests.h"
+#include "lengths.h"
 #include "row_ends.h"
 
 namespace fusedpool {
@@ -144,7 +144,7 @@ PyObject* from_python(PyObject*, Args args, Py_ssize_t count) {
 #define FP_KERNEL(name) FP_METHOD("launch_" #name, launch<name##_args, run_##name>)
 PyMethodDef methods[] = {FP_FUNCTION(plan) FP_FUNCTION(plan_segments) FP_FUNCTION(read_rows)
                          FP_FUNCTION(vector) FP_FUNCTION(buffer_key) FP_FUNCTION(pack_words) FP_FUNCTION(address_of)
-                         FP_FUNCTION(copy_to) FP_FUNCTION(count_up) FP_FUNCTION(add_one) FP_FUNCTION(find_multiples)
+                         FP_FUNCTION(copy_to) FP_FUNCTION(add_one) FP_FUNCTION(find_multiples)
                          FP_FUNCTION(find_reached) FP_FUNCTION(host) FP_EACH_KERNEL(FP_KERNEL) {}};
 PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_native", nullptr, -1, methods, nullptr, nullptr, nullptr, nullptr};
 

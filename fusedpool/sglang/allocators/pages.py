@@ -21,8 +21,6 @@ class Adapter(BaseTokenToKVPoolAllocator):  # type: ignore[misc]
 
     pool: StagingPool
     watch: TableWatch
-    rank: Any = None  # a `Rank`, once the scheduler's event loop has started
-    decoder: Any = None  # and a `Decoder`
     free_group: list[torch.Tensor] | None
     page_size: int
     _target: Target

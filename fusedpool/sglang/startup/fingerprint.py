@@ -1,36 +1,69 @@
-"""Tells whether the code of SGLang's that the plugin hooks or relies on has changed, from its source alone.
+"""Tells whether the code of SGLang's that a feature relies on has changed, from its source alone.
 
-`fingerprints.json`, which `make fingerprints` writes, has a digest for each such function, class or member. Only the
-standard library is imported here, and a file is parsed only if its bytes differ from the tested release's.
+A feature's `relies_on.toml` lists the code that it replaces, or whose order of effects it assumes. That code must keep
+its *fingerprint*, a digest of its syntax tree. All else that the feature names must only keep its *signature*.
+`make fingerprints` stores both in `fingerprints.json`. A file is parsed only if its bytes are not the tested release's.
 """
 
 import ast
 import hashlib
 import json
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import lru_cache
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 STORED = Path(__file__).with_name("fingerprints.json")
-ABSENT = "absent"  # Stored for an inherited member, so that a new override shows.
-ATTRIBUTE = "attribute"  # Set on `self`. What the plugin needs of it is that it is there.
+START_UP = "startup"  # stands for the code that every feature relies on
+ALWAYS = "always"  # in place of the traits of the servers that rely on some code
+ABSENT = "absent"  # It is stored for an inherited member, so that a new override shows.
+ATTRIBUTE, CLASS = "attribute", "class"  # the signatures of what is not a function
+EXACT = "="  # begins the signature of a method that is hooked or overridden, which may gain no parameter
 _IGNORED_FIELDS = {"ctx", "kind", "type_comment", "annotation", "returns"}
 
 
-def changes(package: Path) -> list[str]:
-    """What differs in the SGLang at `package`: each `file:name`, and each file that cannot be read."""
-    changed = []
-    for file, stored in json.loads(STORED.read_text()).items():
-        try:
-            source = (package / file).read_bytes()
-            if digest(source) != stored["file"]:
-                found = fingerprints(parse(source), stored["names"])
-                changed += [f"{file}:{name}" for name in found if found[name] != stored["names"][name]]
-        except (OSError, SyntaxError, ValueError):
-            changed.append(file)
-    return changed
+def changes(package: Path, feature: str, traits: Collection[str]) -> list[str]:
+    """Each `file:name` that differs in the SGLang at `package`, of those that `feature` relies on with these traits."""
+    stored = json.loads(STORED.read_text())
+    edited, record = _Edited(package, stored["files"]), stored["features"][feature]
+    changed = {
+        place
+        for place, wanted in for_traits(record["fingerprints"], traits).items()
+        if (found := edited.look_up(place)) and fingerprint_of(*found) != wanted
+    }
+    changed |= {
+        place
+        for place, wanted in for_traits(record["signatures"], traits).items()
+        if (found := edited.look_up(place)) and not still_fits(wanted, signature_of(*found))
+    }
+    return sorted(changed)
+
+
+def for_traits(tables: dict[str, dict[str, str]], traits: Collection[str]) -> dict[str, str]:
+    """Joins the stored tables that count in a server with these traits. Each is under the traits that it needs."""
+    counted = (table for needed, table in tables.items() if set(needed.split()) <= {ALWAYS, *traits})
+    return {place: wanted for table in counted for place, wanted in table.items()}
+
+
+class _Edited:
+    """The files that differ from the tested release's. One that is gone or is not Python defines nothing."""
+
+    def __init__(self, package: Path, digests: dict[str, str]) -> None:
+        self._package, self._digests = package, digests
+        self._modules: dict[str, ast.Module | None] = {}
+
+    def look_up(self, place: str) -> tuple[ast.Module, str] | None:
+        """The parsed file and the name in it, or None if the file is unchanged."""
+        file, _, name = place.partition(":")
+        if file not in self._modules:
+            try:
+                source = (self._package / file).read_bytes()
+                self._modules[file] = None if digest(source) == self._digests[file] else parse(source)
+            except (OSError, SyntaxError, ValueError):
+                self._modules[file] = parse(b"")
+        return None if (module := self._modules[file]) is None else (module, name)
 
 
 def digest(data: bytes) -> str:
@@ -43,21 +76,50 @@ def parse(source: bytes) -> ast.Module:
         return ast.parse(source)
 
 
-def fingerprints(module: ast.Module, names: Iterable[str]) -> dict[str, str]:
-    """Each name is a top-level one, or `Class.member`."""
-    top = definitions(module.body)
-    found = {}
-    for name in names:
-        outer, _, member = name.partition(".")
-        nodes = top.get(outer, [])
-        classes = [node for node in nodes if isinstance(node, ast.ClassDef)]
-        if member:
-            nodes = definitions(statement for node in classes for statement in node.body).get(member, [])
-        if nodes:
-            found[name] = digest(_spelling(nodes).encode())
-        else:
-            found[name] = ATTRIBUTE if any(member in attributes(node) for node in classes) else ABSENT
-    return found
+def find(module: ast.Module, name: str) -> list[ast.AST]:
+    """The statements that define a top-level name, or a `Class.member`."""
+    outer, _, member = name.partition(".")
+    nodes = definitions(module.body).get(outer, [])
+    if not member:
+        return nodes
+    bodies = (statement for node in nodes if isinstance(node, ast.ClassDef) for statement in node.body)
+    return definitions(bodies).get(member, [])
+
+
+def fingerprint_of(module: ast.Module, name: str) -> str:
+    nodes = find(module, name)
+    return digest(_spelling(nodes).encode()) if nodes else ABSENT
+
+
+def signature_of(module: ast.Module, name: str) -> str:
+    """A function's parameters, with `=` after each that has a default. A property counts as an attribute."""
+    outer, _, member = name.partition(".")
+    if not (nodes := find(module, name)):
+        is_set = any(isinstance(node, ast.ClassDef) and member in attributes(node) for node in find(module, outer))
+        return ATTRIBUTE if is_set else ABSENT
+    if isinstance(node := nodes[0], ast.ClassDef):
+        return CLASS
+    if not isinstance(node, ast.FunctionDef) or any("property" in ast.unparse(each) for each in node.decorator_list):
+        return ATTRIBUTE
+    given = node.args
+    words = [arg.arg for arg in (*given.posonlyargs, *given.args)]
+    for index in range(len(words) - len(given.defaults), len(words)):
+        words[index] += "="
+    if given.vararg or given.kwonlyargs:
+        words.append("*args" if given.vararg else "*")
+    for arg, default in zip(given.kwonlyargs, given.kw_defaults, strict=True):
+        words.append(f"{arg.arg}=" if default else arg.arg)
+    return f"({' '.join([*words, '**'] if given.kwarg else words)})"
+
+
+def still_fits(wanted: str, found: str) -> bool:
+    """Whether every call that fitted the `wanted` signature fits the one that was `found`, with the same meaning."""
+    if not (wanted.startswith("(") and found.startswith("(")):
+        return wanted.removeprefix(EXACT) == found
+    old, new = wanted[1:-1].split(), found[1:-1].split()
+    positional = list(takewhile(lambda word: not word.startswith("*"), old))
+    added = set(new) - set(old) - {"*"}
+    return new[: len(positional)] == positional and set(old) <= set(new) and all(word.endswith("=") for word in added)
 
 
 def definitions(body: Iterable[ast.AST]) -> dict[str, list[ast.AST]]:

@@ -34,9 +34,13 @@ def _series(metric: str, name: str, meaning: str, **labels: str) -> Any:
     return _family(metric, name, meaning, *labels).labels(**_rank(), **labels)
 
 
-def publish_status(reason: str | None) -> None:
-    meaning = "1 where fusedpool serves. Otherwise 0, with the reason."
+def publish_status(reason: str | None, features: Mapping[str, str | None]) -> None:
+    """`reason` says why no feature serves, and `features` why each one is off."""
+    meaning = "1 where any feature of fusedpool serves. Otherwise 0, with the reason."
     _series("Gauge", "active", meaning, reason=reason or "").set(reason is None)
+    for feature, why in features.items():
+        meaning = "1 for a feature that serves. Otherwise 0, with the reason."
+        _series("Gauge", "feature", meaning, feature=feature, reason=why or "").set(why is None)
 
 
 class Metrics:
@@ -48,20 +52,18 @@ class Metrics:
         self._counted = dict.fromkeys(self._counters, 0)
         self._reserve = _series("Gauge", "reserve_tokens", "Tokens that admission last left for running requests.")
         self._most_running = _series("Gauge", "max_running_requests", "How many requests may run at once.")
-        self._reasons: dict[str, int] = {}  # that requests have ever waited for, each with 0
+        self._reasons: dict[str, int] = {}  # a 0 for each reason that requests have ever waited for
 
     def publish(self, figures: Mapping[str, Any]) -> None:
         self._reserve.set(figures["reserve_tokens"])
         self._most_running.set(figures["max_running_requests"])
         for pool, share in figures["occupancy"].items():
-            _series("Gauge", "occupancy", "The share of a pool that is neither free nor evictable.", pool=pool).set(
-                share
-            )
+            meaning = "The share of a pool that is neither free nor evictable."
+            _series("Gauge", "occupancy", meaning, pool=pool).set(share)
         self._reasons |= dict.fromkeys(figures["waiting"], 0)
         for reason, count in (self._reasons | figures["waiting"]).items():
-            _series("Gauge", "waiting_requests", "Queued requests, by what holds up the first.", reason=reason).set(
-                count
-            )
+            meaning = "Queued requests, by what holds up the first."
+            _series("Gauge", "waiting_requests", meaning, reason=reason).set(count)
         totals = {name: figures[name] for name in _COUNTERS} | figures["faults"]
         for name, total in totals.items():
             self._counters[name].inc(total - self._counted[name])

@@ -1,91 +1,112 @@
-"""What the plugin keeps for one scheduler, once its event loop starts."""
+"""A rank whose features have been chosen: starts them with the scheduler, and reports on them."""
 
+import time
 from typing import Any
 
-from sglang.srt.runtime_context import get_observability, get_parallel
+from sglang.srt.runtime_context import get_observability
 
-from fusedpool.sglang.allocators.mamba.slots import SlotAdapter
-from fusedpool.sglang.allocators.pages import Adapter
-from fusedpool.sglang.allocators.watch import Watch
-from fusedpool.sglang.features.admission.counts import counts_of
-from fusedpool.sglang.features.admission.passes import Admission, admission_serves
-from fusedpool.sglang.features.disaggregation.arrivals import Arrivals
-from fusedpool.sglang.features.disaggregation.recovery import DecodeRecovery, PrefillRecovery
-from fusedpool.sglang.features.disaggregation.sends import Sends
-from fusedpool.sglang.features.fused_step.finish import Finisher
-from fusedpool.sglang.features.pools.recovery import Recovery
-from fusedpool.sglang.features.state_slots import cap
-from fusedpool.sglang.features.state_slots.slots import StateSlots
-from fusedpool.sglang.startup.metrics import Metrics
-from fusedpool.sglang.startup.status import STOP_ON_FAULT, switched_on
+from fusedpool.sglang import Hooks, Method, hooks_on
+from fusedpool.sglang.counts import counts_of
+from fusedpool.sglang.features import Feature
+from fusedpool.sglang.protocols import Allocator, Scheduler
+from fusedpool.sglang.startup.hooks import install
+from fusedpool.sglang.startup.metrics import Metrics, publish_status
 
 _STEPS_BETWEEN_METRICS = 32
-_RECOVERIES = {"null": Recovery, "prefill": PrefillRecovery, "decode": DecodeRecovery}
-
-
-def queues_of(allocator: Any) -> list[Watch]:
-    """The KV pool's queue and the state pool's, or none where stock serves."""
-    if allocator.pools_share_memory and hasattr(allocator, "watch"):
-        return [allocator.watch]  # Unified memory has one for all kinds of page.
-    if not isinstance(allocator, Adapter):
-        return []
-    slots = allocator.state_slots
-    return [allocator.watch, slots.watch] if isinstance(slots, SlotAdapter) else [allocator.watch]
+_IDLE_SECONDS_BETWEEN_METRICS = 1
+_SCHEDULER = "managers.scheduler.Scheduler"
 
 
 class Rank:
-    def __init__(self, scheduler: Any) -> None:
-        allocator = scheduler.token_to_kv_pool_allocator
-        self._queues = queues_of(allocator)
-        self.pipelined: bool = get_parallel().pp_size > 1
-        recovery = _RECOVERIES[scheduler.disaggregation_mode.value]
-        self.recovery = recovery(scheduler, self._queues, stop_on_fault=switched_on(STOP_ON_FAULT))
-        if isinstance(self.recovery, DecodeRecovery):
-            self.arrivals = Arrivals(scheduler, self.recovery.note_taken)
-        elif isinstance(self.recovery, PrefillRecovery):
-            self.sends = Sends(scheduler)
-        self._counts = counts_of(allocator, scheduler.tree_cache, slots_on_demand=cap.cap is not None)
-        self._slots = allocator.on_demand = StateSlots(scheduler, self._counts, cap.cap.stock) if cap.cap else None
-        self.admission = Admission(scheduler, self._counts, self._slots) if admission_serves() else None
-        self.finisher = Finisher(scheduler.tree_cache) if Finisher.serves(scheduler.tree_cache) else None
-        self.leaving: Any = None  # the request that is being released
-        self._scheduler = scheduler
-        self._metrics = Metrics() if get_observability().enable_metrics else None
-        self._published = -1, 0  # the step, and if it was idle, a count that rises with each fault
+    """`off` has the reason for each feature that does not serve, and `reason` says why if none does."""
 
-    def figures(self) -> dict[str, Any]:
-        stats = [queue.pool.stats() for queue in self._queues]
-        reserves = self.admission.forecaster.reserves if self.admission and self._scheduler.running_reqs else {}
-        return {
-            "decode_reserve": self.admission is not None,
-            "reserve_tokens": reserves.get("window", max(reserves.values(), default=0)),
-            "max_running_requests": self._scheduler.get_max_running_requests(),
-            "skipped_checkpoints": self._slots.num_skipped if self._slots else 0,
-            "occupancy": self._counts.occupancy(),
-            "waiting": self._waiting(),
-            "faults": dict(self.recovery.faults),
-            "recomputed_requests": self.recovery.num_recomputed,
-            "resets": self.recovery.num_resets,
-            "launches": sum(pool.launches for pool in stats),
-            "host_syncs": sum(pool.host_syncs for pool in stats),
-        }
+    def __init__(self, on: dict[str, Feature], off: dict[str, str], reason: str | None) -> None:
+        self._features, self._reason = list(on.values()), reason
+        self._reasons: dict[str, str | None] = {**dict.fromkeys(on), **off}
+        self._metrics: Metrics | None = None
+        self._busy_step = 0  # when metrics were last published while busy
+        self._idle_step, self._idle_time = -1, 0.0  # and while idle
 
-    def _waiting(self) -> dict[str, int]:
-        """The queue's length, under the reason that its first request waits for."""
-        scheduler = self._scheduler
-        if not (num_waiting := len(scheduler.waiting_queue)):
-            return {}
-        if self.admission and (refusal := self.admission.line.refusal):
-            return {f"{refusal.pool}_{'growth' if refusal.for_growth else 'prompt'}": num_waiting}
-        at_limit = not scheduler.req_to_token_pool.available_size()
-        at_limit |= len(scheduler.running_reqs) >= scheduler.get_max_running_requests()
-        return {"running_limit" if at_limit else "other": num_waiting}
+    def attach(self, allocator: Allocator) -> None:
+        """Hooks find a rank's state on its allocator, which the scheduler, its batches and its cache all name."""
+        allocator.fusedpool_rank = self
+        install(hooks_on(_SCHEDULER, get_internal_state))
+        if get_observability().enable_metrics:
+            publish_status(self._reason, self._reasons)
 
-    def publish(self, *, idle: bool) -> None:
-        """Update the metrics every few steps, and when the work runs out or a fault is found then."""
-        if self._metrics is not None:
-            step = self._scheduler.forward_ct
-            now = step, idle and self.recovery.faults.total() + self.recovery.num_resets + 1
-            if step >= self._published[0] + _STEPS_BETWEEN_METRICS or (idle and now != self._published):
-                self._metrics.publish(self.figures())
-                self._published = now
+    def start(self, scheduler: Scheduler) -> None:
+        for feature in self._features:
+            feature.start(scheduler)
+        if self._features and get_observability().enable_metrics:
+            self._metrics = Metrics()
+
+    def status(self, scheduler: Scheduler) -> dict[str, Any]:
+        """The `fusedpool` object of `/server_info`."""
+        features = {name: {"on": reason is None, "reason": reason} for name, reason in self._reasons.items()}
+        found = {"active": self._reason is None, "reason": self._reason, "features": features}
+        if self._features:
+            found |= _figures_of(scheduler)
+        for feature in self._features:
+            found |= feature.figures(scheduler)
+        return found
+
+    def publish_when_busy(self, scheduler: Scheduler) -> None:
+        if self._metrics and scheduler.forward_ct >= self._busy_step + _STEPS_BETWEEN_METRICS:
+            self._metrics.publish(self.status(scheduler))
+            self._busy_step = scheduler.forward_ct
+
+    def publish_when_idle(self, scheduler: Scheduler) -> None:
+        is_stale = time.monotonic() >= self._idle_time + _IDLE_SECONDS_BETWEEN_METRICS
+        if self._metrics and (is_stale or scheduler.forward_ct != self._idle_step):
+            self._metrics.publish(self.status(scheduler))
+            self._idle_step, self._idle_time = scheduler.forward_ct, time.monotonic()
+
+
+def _figures_of(scheduler: Scheduler) -> dict[str, Any]:
+    """The figures of any server. Those that belong to a feature are as they would be with that feature off."""
+    at_limit = len(scheduler.running_reqs) >= scheduler.get_max_running_requests()
+    cause = "running_limit" if at_limit or not scheduler.req_to_token_pool.available_size() else "other"
+    return {
+        "max_running_requests": scheduler.get_max_running_requests(),
+        "occupancy": counts_of(scheduler.token_to_kv_pool_allocator, scheduler.tree_cache).occupancy(),
+        "waiting": {cause: len(scheduler.waiting_queue)} if len(scheduler.waiting_queue) else {},
+        "decode_reserve": False,
+        "faults": {},
+        **dict.fromkeys(("reserve_tokens", "skipped_checkpoints", "recomputed_requests", "resets"), 0),
+        **dict.fromkeys(("launches", "host_syncs"), 0),
+    }
+
+
+def rank_of(scheduler: Scheduler) -> Rank | None:
+    return getattr(scheduler.token_to_kv_pool_allocator, "fusedpool_rank", None)
+
+
+def run_event_loop(original: Method, scheduler: Scheduler, *args: Any, **kwargs: Any) -> Any:
+    if rank := rank_of(scheduler):
+        rank.start(scheduler)
+    return original(scheduler, *args, **kwargs)
+
+
+def get_internal_state(original: Method, scheduler: Scheduler, *args: Any, **kwargs: Any) -> Any:
+    answer = original(scheduler, *args, **kwargs)
+    if rank := rank_of(scheduler):
+        answer.internal_state["fusedpool"] = rank.status(scheduler)
+    return answer
+
+
+def process_batch_result(original: Method, scheduler: Scheduler, *args: Any, **kwargs: Any) -> Any:
+    if rank := rank_of(scheduler):
+        rank.publish_when_busy(scheduler)
+    return original(scheduler, *args, **kwargs)
+
+
+def maybe_sleep_on_idle(original: Method, scheduler: Scheduler, *args: Any, **kwargs: Any) -> Any:
+    if rank := rank_of(scheduler):
+        rank.publish_when_idle(scheduler)
+    return original(scheduler, *args, **kwargs)
+
+
+def rank_hooks() -> Hooks:
+    """The hooks that every feature needs."""
+    for_metrics = (process_batch_result, maybe_sleep_on_idle) if get_observability().enable_metrics else ()
+    return hooks_on(_SCHEDULER, run_event_loop, *for_metrics)

@@ -6,19 +6,38 @@ from importlib import metadata, util
 from pathlib import Path
 
 from fusedpool.sglang.startup import fingerprint
+from fusedpool.sglang.startup.catalog import ALL_TRAITS, FEATURES, Traits, features_used_by, with_dependents
 
 TESTED_VERSIONS = ("1.0.1",)
 GROUP = "sglang.srt.plugins"
 NAME = "fusedpool"
-_MOST_NAMED = 3  # of the changes, in a reason: it is a log line and a metric's label
+_MOST_NAMED = 3  # changes, in a reason that is a log line and a metric's label
 
 DISABLE, STRICT, BACKEND = "FUSEDPOOL_DISABLE", "FUSEDPOOL_STRICT", "FUSEDPOOL_BACKEND"
-DISABLE_RESERVE, STOP_ON_FAULT = "FUSEDPOOL_DISABLE_RESERVE", "FUSEDPOOL_STOP_ON_FAULT"
-VARIABLES = (DISABLE, STRICT, BACKEND, DISABLE_RESERVE, STOP_ON_FAULT)
+DISABLE_FEATURES, DISABLE_RESERVE = "FUSEDPOOL_DISABLE_FEATURES", "FUSEDPOOL_DISABLE_RESERVE"
+STOP_ON_FAULT = "FUSEDPOOL_STOP_ON_FAULT"
+VARIABLES = (DISABLE, STRICT, BACKEND, DISABLE_FEATURES, DISABLE_RESERVE, STOP_ON_FAULT)
 
 
 def switched_on(variable: str) -> bool:
     return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "off")
+
+
+def switched_off() -> dict[str, str]:
+    """The features that the user has turned off, each with the variable that did it."""
+    if switched_on(DISABLE):
+        return dict.fromkeys(FEATURES, f"{DISABLE} is set")
+    off = dict.fromkeys(_named_features(), f"{DISABLE_FEATURES} names it")
+    if switched_on(DISABLE_RESERVE):
+        off["admission"] = f"{DISABLE_RESERVE} is set"
+    return off
+
+
+def misspelt_feature() -> str | None:
+    for name in _named_features():
+        if name not in FEATURES:
+            return f"{DISABLE_FEATURES} names {name!r}, and the features are {', '.join(FEATURES)}"
+    return None
 
 
 def sglang_version() -> str | None:
@@ -34,23 +53,46 @@ def sglang_folder() -> Path | None:
     return Path(spec.origin).parent if spec and spec.origin else None
 
 
-def untested(version: str | None, *, most_named: int | None = _MOST_NAMED) -> str | None:
-    """Why the plugin may not serve this version of SGLang, or None.
+def is_tested(version: str | None) -> bool:
+    return version is not None and version.partition("+")[0] in TESTED_VERSIONS  # A local build tag is ignored.
 
-    A later release of the same major version, or any development build, passes if its fingerprints are unchanged.
+
+def ruled_out() -> str | None:
+    """Why no feature may serve, whatever the set-up."""
+    return f"{DISABLE} is set" if switched_on(DISABLE) else untested(sglang_version())
+
+
+def untested(version: str | None, *, most_named: int | None = _MOST_NAMED) -> str | None:
+    """Why no feature may serve this version of SGLang, or None.
+
+    A later release of the same major version, or any development build, is judged by its code, feature by feature.
     """
-    if version is not None and _is_tested(version):
+    if is_tested(version):
         return None
     reason = f"SGLang {version or 'of unknown version'} is untested (tested: {', '.join(TESTED_VERSIONS)})"
     if version is None or not _may_match(version):
         return reason
-    if (folder := sglang_folder()) is None:
+    if sglang_folder() is None:
         return f"{reason}, and its source was not found"
-    if not (changed := fingerprint.changes(folder)):
+    return changed_code(fingerprint.START_UP, Traits(), most_named=most_named)
+
+
+def objection(feature: str, traits: Traits, *, most_named: int | None = _MOST_NAMED) -> str | None:
+    """Why this environment keeps `feature` out of a server with these traits, although the user has not asked that."""
+    if feature == "pools" and switched_on("SGLANG_DEBUG_MEMORY_POOL"):
+        return "SGLANG_DEBUG_MEMORY_POOL asks for the stock allocators' own assertions"
+    return changed_code(feature, traits, most_named=most_named)
+
+
+def changed_code(feature: str, traits: Traits, *, most_named: int | None = _MOST_NAMED) -> str | None:
+    """What has changed in the code of SGLang's that `feature` relies on, in a server with these traits."""
+    version, folder = sglang_version(), sglang_folder()
+    if is_tested(version) or folder is None or not (changed := fingerprint.changes(folder, feature, traits)):
         return None
-    named = changed[:most_named]
-    more = f" and {len(changed) - len(named)} more, which `fusedpool doctor` lists" * (named != changed)
-    return f"{reason}, and has changed code that fusedpool relies on: {', '.join(named)}{more}"
+    named = ", ".join(changed[:most_named])
+    if most_named and len(changed) > most_named:
+        named += f" and {len(changed) - most_named} more, which `fusedpool doctor` lists"
+    return f"SGLang {version} has changed code that it relies on: {named}"
 
 
 def describe() -> str:
@@ -62,24 +104,36 @@ def describe() -> str:
         return f"{reason}, so the plugin steps aside"
     if reason := _kept_out():
         return f"SGLang {version}; {reason}"
-    trust = "tested" if _is_tested(version) else f"the same as {TESTED_VERSIONS[-1]} where fusedpool relies on it"
+    trust = "tested" if is_tested(version) else f"compared with {TESTED_VERSIONS[-1]} feature by feature"
     return f"SGLang {version}, {trust}; the plugin is installed and on"
+
+
+def describe_features() -> dict[str, str | None]:
+    """Why each feature is off in some or all of the servers that use it, or None. Empty if the plugin cannot load."""
+    if _not_loaded():
+        return {}
+    off = {name: why for name in FEATURES if (why := objection(name, ALL_TRAITS, most_named=None))} | switched_off()
+    # A feature of some servers takes others with it only there, so just what every server uses is followed.
+    off |= with_dependents(off, [*features_used_by(Traits()), "state_slots"])
+    return {name: off.get(name) for name in FEATURES}
 
 
 def unmet_settings() -> list[str]:
     """What the environment asks of the plugin that a server would not do."""
-    reason = "SGLang is not installed" if sglang_version() is None else untested(sglang_version()) or _kept_out()
-    if reason is None:
-        return []
-    asked = [variable for variable in (STRICT, STOP_ON_FAULT) if switched_on(variable)]
-    asked += [BACKEND] * bool(os.environ.get(BACKEND)) + ["SGLANG_PLUGINS"] * (NAME in _allowed_plugins())
-    if switched_on(DISABLE):  # That is meant to override the rest, but for a demand that the plugin serve.
-        asked = [variable for variable in asked if variable == STRICT]
-    return [f"{variable} asks for the plugin, but {reason}" for variable in asked]
+    if problem := misspelt_feature():
+        return [problem]
+    if (reason := _not_loaded()) is None:
+        demanded = [name for name in features_used_by(Traits()) if switched_on(STRICT) and name not in switched_off()]
+        return [f"{STRICT} asks for {name}, but {why}" for name in demanded if (why := objection(name, Traits()))]
+    asks = {STRICT: switched_on(STRICT)}
+    if not switched_on(DISABLE):  # That is meant to override the rest, but for a demand that the plugin serve.
+        asks[STOP_ON_FAULT], asks[BACKEND] = switched_on(STOP_ON_FAULT), bool(os.environ.get(BACKEND))
+        asks["SGLANG_PLUGINS"] = NAME in _allowed_plugins()
+    return [f"{variable} asks for the plugin, but {reason}" for variable, asked in asks.items() if asked]
 
 
-def _is_tested(version: str) -> bool:
-    return version.partition("+")[0] in TESTED_VERSIONS  # A local build tag makes no difference.
+def _named_features() -> list[str]:
+    return os.environ.get(DISABLE_FEATURES, "").lower().replace("-", "_").replace(",", " ").split()
 
 
 def _may_match(version: str) -> bool:
@@ -96,6 +150,10 @@ def _allowed_plugins() -> list[str]:
     return [name.strip() for name in os.environ.get("SGLANG_PLUGINS", "").split(",") if name.strip()]
 
 
+def _not_loaded() -> str | None:
+    return "SGLang is not installed" if sglang_version() is None else untested(sglang_version()) or _kept_out()
+
+
 def _kept_out() -> str | None:
     if not metadata.entry_points(group=GROUP, name=NAME):
         return "the plugin's entry point is not installed, so run `pip install .` here"
@@ -103,6 +161,4 @@ def _kept_out() -> str | None:
         return f"the plugin is turned off by {DISABLE}"
     if os.environ.get("SGLANG_PLUGINS") and NAME not in _allowed_plugins():
         return "the plugin is left out of SGLANG_PLUGINS"
-    if switched_on("SGLANG_DEBUG_MEMORY_POOL"):
-        return "the plugin steps aside for SGLANG_DEBUG_MEMORY_POOL"
     return None

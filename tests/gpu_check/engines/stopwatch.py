@@ -6,7 +6,7 @@ from collections import Counter
 from typing import NamedTuple
 
 from tests.gpu_check.engines.host_time import Sampler
-from tests.sglang.engines import around
+from tests.sglang.engines import around, figures_of
 
 
 class Ticket(NamedTuple):
@@ -99,11 +99,10 @@ class Stopwatch:
 
     def _end(self, flush_cache, scheduler, *args, **kwargs):
         if scheduler.is_fully_idle():
-            rank = getattr(scheduler.token_to_kv_pool_allocator, "rank", None)
             more = {
                 "host": self._sampler and self._sampler.stop(),
                 "pool_tokens": scheduler.max_total_num_tokens,
-                "fusedpool": rank and rank.figures(),
+                "fusedpool": figures_of(scheduler),
             }
             (self._folder / "round.json").write_text(json.dumps({"seconds_waited": 0, **self._seen, **more}))
             self._seen, self._began, self._sampler = Counter(), None, None

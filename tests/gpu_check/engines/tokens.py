@@ -18,7 +18,7 @@ from tests.gpu_check.engines.models import TOKENS, for_device
 from tests.gpu_check.engines.set_ups import CHECKS, server_arguments
 from tests.gpu_check.report import tell
 from tests.sglang import forked
-from tests.sglang.engines import around
+from tests.sglang.engines import around, figures_of
 
 # In standard deviations of the logits. On an H200, right answers in bfloat16 came within 0.42, and a window that was
 # one token short put over half of them beyond 0.5.
@@ -60,7 +60,7 @@ def _run_scheduler(path, double_free, narrow, *args, **kwargs):
     from sglang.srt.managers.scheduler import Scheduler, run_scheduler_process
     from sglang.srt.runtime_context import get_schedule
 
-    from fusedpool.sglang.startup.rank import queues_of
+    from fusedpool.sglang.allocators import watches_of
     from tests.sglang.plants import evict_twice
 
     seen = {"replays": 0}
@@ -72,10 +72,10 @@ def _run_scheduler(path, double_free, narrow, *args, **kwargs):
     def reporting(flush_cache, scheduler, *args, **kwargs):
         if scheduler.is_fully_idle():
             allocator = scheduler.token_to_kv_pool_allocator
-            seen["fusedpool"] = allocator.rank.figures() if queues_of(allocator) else None
-            for queue in queues_of(allocator):
-                queue.settle()
-                queue.pool.audit()
+            seen["fusedpool"] = figures_of(scheduler)
+            for watch in watches_of(allocator):
+                watch.settle()
+                watch.pool.audit()
             path.write_text(json.dumps({**seen, "overlap": get_schedule().launches_before_result}))
         return flush_cache(scheduler, *args, **kwargs)
 

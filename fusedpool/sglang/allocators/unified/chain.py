@@ -23,8 +23,6 @@ class ChainAdapter(ChainAllocator):  # type: ignore[misc]
     pool: ChainPool
     watch: TableWatch
     token_bands: tuple[Any, ...]  # the full band, and the windows
-    rank: Any = None
-    decoder: Any = None
 
     def alloc_state_slots(self, need_size: int, entries: Sequence[tuple[torch.Tensor, int]] = ()) -> Any:
         """`entries` has two cells for each slot, which are given it."""

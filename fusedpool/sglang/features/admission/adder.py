@@ -13,7 +13,8 @@ from fusedpool.admission.budget import AdmissionBudget
 from fusedpool.admission.counts import Refusal
 from fusedpool.admission.outlook import TOKENS_PER_PASS
 from fusedpool.admission.quote import Quote
-from fusedpool.sglang.features.admission.counts import ServerCounts
+from fusedpool.sglang.counts import ServerCounts
+from fusedpool.sglang.protocols import Allocator, Batch, Cache, Req
 
 _TWIN_TOKENS = 32
 
@@ -29,21 +30,22 @@ class Pass(Protocol):
     counts: ServerCounts
     decode_tokens: int
 
-    def open_budget(self, running_batch: Any, new_token_ratio: float) -> AdmissionBudget: ...
-    def takes(self, req: Any) -> bool: ...
+    def open_budget(self, running_batch: Batch, new_token_ratio: float) -> AdmissionBudget: ...
+    def takes(self, req: Req) -> bool: ...
     def is_idle(self) -> bool: ...
-    def note_start(self, req: Any, *, alone: bool) -> None: ...
-    def note_refusal(self, req: Any, refusal: Refusal | None = None, refused: Refused | None = None) -> None: ...
+    def note_start(self, req: Req, *, alone: bool) -> None: ...
+    def note_refusal(self, req: Req, refusal: Refusal | None = None, refused: Refused | None = None) -> None: ...
     def withdraw_refusal(self) -> None: ...
 
 
 class BudgetAdder(PrefillAdder):  # type: ignore[misc]
     admission: Pass  # set on a subclass for each scheduler
 
-    def __init__(self, page_size: int, cache: Any, allocator: Any, running: Any, *args: Any, **kwargs: Any) -> None:
-        super().__init__(
-            page_size, cache, allocator, None, *args, **kwargs
-        )  # Given the batch, it charges each request.
+    def __init__(
+        self, page_size: int, cache: Cache, allocator: Allocator, running: Batch, *args: Any, **kwargs: Any
+    ) -> None:
+        # SGLang is not given the running batch, since it would charge each request for its future output.
+        super().__init__(page_size, cache, allocator, None, *args, **kwargs)
         self.running_batch = running
         self._budget = self.admission.open_budget(running, self.new_token_ratio)
         self._prefills: dict[Hashable, Any] = {}  # this pass's tokens, by how they begin
@@ -59,17 +61,17 @@ class BudgetAdder(PrefillAdder):  # type: ignore[misc]
         elif "window" in self.admission.counts.pools:
             memory.swa_offset += next_decode
 
-    def add_one_req(self, req: Any, *args: Any, **kwargs: Any) -> Any:
+    def add_one_req(self, req: Req, *args: Any, **kwargs: Any) -> Any:
         if not self.admission.takes(req):
             return AddReqResult.OTHER
         return super().add_one_req(req, *args, **kwargs)
 
-    def batch_is_full_after_rejection(self, req: Any) -> bool:
+    def batch_is_full_after_rejection(self, req: Req) -> bool:
         """Admission's own `Line` says when to look again."""
         self.admission.note_refusal(req)
         return False
 
-    def preempt_to_schedule(self, req: Any, *args: Any) -> bool:
+    def preempt_to_schedule(self, req: Req, *args: Any) -> bool:
         """SGLang would make room for all that `req` asks for, and take back a charge that was not made here."""
         if not self.admission.takes(req):
             return False
@@ -80,17 +82,17 @@ class BudgetAdder(PrefillAdder):  # type: ignore[misc]
         finally:
             memory.total_offset = offset
 
-    def _get_running_request_total_token_offset(self, req: Any) -> int:
+    def _get_running_request_total_token_offset(self, req: Req) -> int:
         """What preempting it gives back."""
         return int(max(req.kv.kv_allocated_len - req.cached_tokens, 0))
 
-    def _swa_new_tokens(self, req: Any) -> int:
+    def _swa_new_tokens(self, req: Req) -> int:
         asked = int(super()._swa_new_tokens(req))
         return asked if self._opens_batch else min(asked, self.admission.decode_tokens)
 
     _admitted_decode_tokens = _swa_new_tokens
 
-    def _exact_length(self, req: Any) -> bool:
+    def _exact_length(self, req: Req) -> bool:
         return self._opens_batch and bool(super()._exact_length(req))
 
     @property
@@ -105,7 +107,7 @@ class BudgetAdder(PrefillAdder):  # type: ignore[misc]
         return AddReqResult.OTHER if self._is_twin else super()._refused()
 
     def _check_prefill_budget(
-        self, req: Any, *, window_host_hit_lengths: Mapping[str, int], **asked: Any
+        self, req: Req, *, window_host_hit_lengths: Mapping[str, int], **asked: Any
     ) -> tuple[bool, int | None]:
         fits, limit = super()._check_prefill_budget(req, window_host_hit_lengths=window_host_hit_lengths, **asked)
         if asked["chunk_limit"] is not None and asked["chunk_limit"] <= 0:  # SGLang is about to end the pass.
@@ -128,11 +130,11 @@ class BudgetAdder(PrefillAdder):  # type: ignore[misc]
         finally:
             counts.loading = 0, 0, 0
 
-    def _more_slots(self, req: Any, asked: int, quote: Quote) -> int:
+    def _more_slots(self, req: Req, asked: int, quote: Quote) -> int:
         """The state slots to count beyond `quote`'s, where SGLang has `asked` for so many."""
         return max(asked - quote.state_slots, 0)
 
-    def _admits(self, req: Any, quote: Quote, held: int, *, fits: bool) -> bool:
+    def _admits(self, req: Req, quote: Quote, held: int, *, fits: bool) -> bool:
         # A preemption must not be for nothing, and with nothing running, somebody must start.
         alone = not self.can_run_list and self.admission.is_idle()
         self._refusal = refusal = None if alone or self.preempt_list else self._budget.refusal(quote)
@@ -147,7 +149,7 @@ class BudgetAdder(PrefillAdder):  # type: ignore[misc]
             self.admission.note_start(req, alone=alone)
         return not self._is_twin
 
-    def _repeats(self, req: Any, held: int) -> int:
+    def _repeats(self, req: Req, held: int) -> int:
         """How many tokens, in whole pages, `req` would prefill that an earlier request of this pass does."""
         if not self.tree_cache.supports_prefix_sharing() or (req.return_logprob and req.logprob_start_len >= 0):
             return 0

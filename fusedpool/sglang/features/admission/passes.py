@@ -8,18 +8,17 @@ from typing import Any
 from sglang.srt.managers.req_types import FINISH_ABORT, FINISH_LENGTH
 from sglang.srt.managers.scheduler_components.prefill_admission import PrefillAdder
 from sglang.srt.mem_cache.allocation_sizing import get_decode_ahead
-from sglang.srt.runtime_context import get_disagg, get_memory, get_parallel, get_schedule
+from sglang.srt.runtime_context import get_parallel, get_schedule
 
 from fusedpool.admission.budget import AdmissionBudget
 from fusedpool.admission.counts import Refusal
 from fusedpool.admission.forecaster import Forecaster
 from fusedpool.admission.line import NUM_PASSING, Line
+from fusedpool.runtime.checks import HostInts
+from fusedpool.sglang.counts import ServerCounts
 from fusedpool.sglang.features.admission.adder import BudgetAdder, Refused
-from fusedpool.sglang.features.admission.counts import ServerCounts
 from fusedpool.sglang.features.admission.running import Running
-from fusedpool.sglang.features.state_slots.adder import SlotsAdder, with_sure_requests
-from fusedpool.sglang.features.state_slots.slots import StateSlots
-from fusedpool.sglang.startup.status import DISABLE_RESERVE, switched_on
+from fusedpool.sglang.protocols import Batch, Req, Scheduler
 
 logger = logging.getLogger("fusedpool")
 
@@ -29,17 +28,13 @@ _LEAST_RATIO = 1e-6
 Plan = tuple[Any, Any]  # a prefill batch or None, and the running batch
 
 
-def admission_serves() -> bool:
-    """Nothing grows on a prefill worker, and a decode worker has a reserve of its own. Pipeline stages of unified
-    memory differ in their bytes, so their forecasts would too."""
-    if switched_on(DISABLE_RESERVE) or get_disagg().disaggregation_mode != "null":
-        return False
-    return not (get_parallel().pp_size > 1 and get_memory().enable_unified_memory)
-
-
 class Admission:
-    def __init__(self, scheduler: Any, counts: ServerCounts, slots: StateSlots | None = None) -> None:
-        self._scheduler, self.counts, self.slots = scheduler, counts, slots
+    """Decides at each step whether SGLang looks at its queue, and gives each such pass an `AdmissionBudget`."""
+
+    adder_base: type[BudgetAdder] = BudgetAdder
+
+    def __init__(self, scheduler: Scheduler, counts: ServerCounts) -> None:
+        self.scheduler, self.counts = scheduler, counts
         self._running = running = Running(scheduler, counts)
         conservativeness = get_schedule().schedule_conservativeness
         self.forecaster = Forecaster(
@@ -50,39 +45,42 @@ class Admission:
         )
         self.line = Line(self.forecaster, counts)
         self.decode_tokens: int = get_decode_ahead()
-        adder = SlotsAdder if slots else BudgetAdder
-        self._adder = type(adder.__name__, (adder,), {"admission": self, "slots": slots, "scheduler": scheduler})
+        self._adder = type(self.adder_base.__name__, (self.adder_base,), {"admission": self})
         self._pipelined, self._has_unresumable = get_parallel().pp_size > 1, False
         self._refusal: Refusal | None = None  # in this pass
         self._refused: Refused | None = None  # if it was the budget's
-        self._passing: list[Any] = []
+        self._passing: list[Req] = []
         self._head: Any = None  # that the line is held for
-        self._arrivals: list[Any] = []  # while it is held
+        self._arrivals: list[Req] = []  # while it is held
         self._lone: Any = None  # a request that started with nothing running, if nobody has started since
 
     def adder_class(self, stock: type) -> type:
-        if stock is PrefillAdder and not self._has_unresumable:
-            return self._adder
-        return with_sure_requests(stock, self.slots) if self.slots else stock
+        return self._adder if stock is PrefillAdder and not self._has_unresumable else stock
 
-    def note_finish(self, req: Any) -> None:
+    def figures(self) -> dict[str, Any]:
+        reserves = self.forecaster.reserves if self.scheduler.running_reqs else {}
+        figures = {"decode_reserve": True, "reserve_tokens": reserves.get("window", max(reserves.values(), default=0))}
+        if (refusal := self.line.refusal) and (num_waiting := len(self.scheduler.waiting_queue)):
+            cause = "growth" if refusal.for_growth else "prompt"
+            return figures | {"waiting": {f"{refusal.pool}_{cause}": num_waiting}}
+        return figures
+
+    def note_finish(self, req: Req) -> None:
         if req.finished():
             self.forecaster.note_finish(
-                started=getattr(req, "fusedpool_started", self._scheduler.forward_ct),
+                started=getattr(req, "fusedpool_started", self.scheduler.forward_ct),
                 written=len(req.output_ids),
                 stopped=not isinstance(req.finished_reason, _CUT_SHORT),
                 ignores_eos=req.sampling_params.ignore_eos,
             )
 
-    def note_queued(self, req: Any, *, retracted: bool) -> None:
-        if self.slots:
-            self.slots.prefixes.note_arrival(req)
+    def note_queued(self, req: Req, *, retracted: bool) -> None:
         if retracted:
             self.forecaster.note_retraction()
         if self.line.refusal:
             self._arrivals.append(req)
 
-    def reprieve(self, doomed: list[Any], ending: list[Any]) -> list[Any]:
+    def reprieve(self, doomed: list[Req], ending: list[Req]) -> list[Any]:
         """Take from `doomed` the requests that are to be retracted instead of aborted, unless they were `ending`.
 
         SGLang aborts a batch's last request if its decode does not fit. But other micro-batches, a half-prefilled
@@ -95,8 +93,8 @@ class Admission:
             logger.warning("fusedpool queues request %s again instead of aborting it", req.rid)
         return saved
 
-    def plan_prefill(self, ask_sglang: Callable[[], Plan], running_batch: Any) -> Plan:
-        scheduler, queue = self._scheduler, self._scheduler.waiting_queue
+    def plan_prefill(self, ask_sglang: Callable[[], Plan], running_batch: Batch) -> Plan:
+        scheduler, queue = self.scheduler, self.scheduler.waiting_queue
         if self._has_unresumable:
             self._has_unresumable = any(map(_is_unresumable, chain(queue, self._running.reqs())))
         if self.is_idle():
@@ -109,28 +107,31 @@ class Admission:
         self.line.release()
         self._arrivals.clear()
         self._refusal = self._refused = None
-        # SGLang looks at no request while its batch is full, unless it clears that flag first.
-        clears = scheduler.enable_priority_preemption or scheduler.is_hybrid_swa or not running_batch.reqs
-        if self.slots and (clears or not (queue and running_batch.batch_is_full)):
-            self.slots.open_pass(len(queue))
-        plan = ask_sglang()
-        if self._refused and len(queue) > 1 and plan[0] is None and not scheduler.prefill_delayer:
-            plan = self._let_pass(ask_sglang, self._refused) or plan
-        if self.slots:
-            self.slots.note_refusal(self._refusal)
+        plan = self._run_pass(ask_sglang, running_batch)
         if self._refusal:
             self.line.hold(scheduler.forward_ct + (plan[0] is not None), self._refusal)
         return plan
 
+    def _run_pass(self, ask_sglang: Callable[[], Plan], running_batch: Batch) -> Plan:
+        scheduler, plan = self.scheduler, ask_sglang()
+        if self._refused and len(scheduler.waiting_queue) > 1 and plan[0] is None and not scheduler.prefill_delayer:
+            return self._let_pass(ask_sglang, self._refused) or plan
+        return plan
+
+    def _is_crowded(self) -> bool:
+        """Whether a decode goes between the prefills of a stream of arrivals, however much memory is free."""
+        return False
+
     # For the adder
 
-    def open_budget(self, running_batch: Any, new_token_ratio: float) -> AdmissionBudget:
-        scheduler, queue = self._scheduler, self._scheduler.waiting_queue
+    def open_budget(self, running_batch: Batch, new_token_ratio: float) -> AdmissionBudget:
+        scheduler, queue = self.scheduler, self.scheduler.waiting_queue
         if self._passing:
             queue.reorder([*self._passing, *(req for req in queue if req not in self._passing)])
         self.decode_tokens = get_decode_ahead()
         # A pipeline has other micro-batches, and drafts can leave the lengths on the device.
-        if self._pipelined or not running_batch.reqs or (lens := running_batch.seq_lens_cpu) is None:
+        lens: HostInts = running_batch.seq_lens_cpu
+        if self._pipelined or not running_batch.reqs or lens is None:
             lens = [req.kv.kv_committed_len for req in scheduler.running_reqs]
         return AdmissionBudget(
             self.counts,
@@ -138,14 +139,14 @@ class Admission:
             list_running=self._running.table,
             step=scheduler.forward_ct,
             num_waiting=len(queue),
-            crowded=self.slots is not None and self.slots.is_past_stock_cap(),
+            crowded=self._is_crowded(),
             running_lens=lens,
             decode_tokens=self.decode_tokens,
             output_ratio=max(new_token_ratio, _LEAST_RATIO),
             sliding_window=self._running.window,
         )
 
-    def takes(self, req: Any) -> bool:
+    def takes(self, req: Req) -> bool:
         """Whether `req` is for this pass to judge. While any request could not be resumed, SGLang judges them all."""
         if _is_unresumable(req):
             self._has_unresumable = True
@@ -153,13 +154,13 @@ class Admission:
         return not self._passing or req in self._passing
 
     def is_idle(self) -> bool:
-        scheduler = self._scheduler
+        scheduler = self.scheduler
         return not (scheduler.running_reqs or scheduler.prefill_launched_reqs or scheduler.chunked_reqs)
 
-    def note_start(self, req: Any, *, alone: bool) -> None:
-        req.fusedpool_started, self._lone = self._scheduler.forward_ct, req if alone else None
+    def note_start(self, req: Req, *, alone: bool) -> None:
+        req.fusedpool_started, self._lone = self.scheduler.forward_ct, req if alone else None
 
-    def note_refusal(self, req: Any, refusal: Refusal | None = None, refused: Refused | None = None) -> None:
+    def note_refusal(self, req: Req, refusal: Refusal | None = None, refused: Refused | None = None) -> None:
         """With no `refusal`, SGLang has refused for want of a page. `refused` comes with the budget's own."""
         if self._passing or self._refusal:
             return
@@ -173,8 +174,8 @@ class Admission:
         if not self._passing:
             self._refusal = self._refused = None
 
-    def _is_held(self, queue: Any, running_batch: Any) -> bool:
-        scheduler = self._scheduler
+    def _is_held(self, queue: Any, running_batch: Batch) -> bool:
+        scheduler = self.scheduler
         if scheduler.chunked_reqs or self._head not in queue or self._has_unresumable:
             return False
         if arrivals := self._arrivals:
@@ -189,8 +190,8 @@ class Admission:
 
     def _let_pass(self, ask_sglang: Callable[[], Plan], refused: Refused) -> Plan | None:
         """A second pass, for the requests that will be gone before the refused one could start."""
-        queue, head = self._scheduler.waiting_queue, self._head
-        self.line.note_head(head.rid, self._scheduler.forward_ct, refused.budget, refused.quote)
+        queue, head = self.scheduler.waiting_queue, self._head
+        self.line.note_head(head.rid, self.scheduler.forward_ct, refused.budget, refused.quote)
         self._passing = [req for req in islice(queue, NUM_PASSING) if req is not head and self._may_pass(req)]
         if not self._passing:
             return None
@@ -202,17 +203,17 @@ class Admission:
             places = {id(req): place for place, req in enumerate(order)}
             queue.reorder(sorted(queue, key=lambda req: places.get(id(req), len(order))))
 
-    def _may_pass(self, req: Any) -> bool:
+    def _may_pass(self, req: Req) -> bool:
         written, sampling = len(req.output_ids), req.sampling_params
         return req.priority == self._head.priority and self.line.may_pass(
             self._head.rid,
-            self._scheduler.forward_ct,
+            self.scheduler.forward_ct,
             written=written,
             left=sampling.max_new_tokens - written,
             ignores_eos=sampling.ignore_eos,
         )
 
 
-def _is_unresumable(req: Any) -> bool:
+def _is_unresumable(req: Req) -> bool:
     """SGLang aborts a beam search that is retracted, and a request with `input_embeds` once it has sent a token."""
     return req.beam_group is not None or req.input_embeds is not None

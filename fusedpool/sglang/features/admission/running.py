@@ -7,12 +7,13 @@ from sglang.srt.mem_cache.kv.alloc.demand import retained_window_tokens, window_
 from sglang.srt.runtime_context import get_schedule
 
 from fusedpool.admission.counts import Ints, as_table, column
-from fusedpool.sglang.features.admission.counts import ServerCounts
-from fusedpool.sglang.features.fused_step.eviction import keeps_only_window, num_decoded
+from fusedpool.sglang.counts import ServerCounts
+from fusedpool.sglang.features.reclaim import keeps_only_window, num_decoded
+from fusedpool.sglang.protocols import Req, Scheduler
 
 
 class Running:
-    def __init__(self, scheduler: Any, counts: ServerCounts) -> None:
+    def __init__(self, scheduler: Scheduler, counts: ServerCounts) -> None:
         self._scheduler, cache = scheduler, scheduler.tree_cache
         self.shares: bool = cache.supports_prefix_sharing()
         reclaims = "unified" not in counts.pools  # window pages that are not due yet, before anyone is retracted
@@ -52,7 +53,7 @@ class Running:
             cached[place] = reqs[place].kv.kv_allocated_len - 1
         return table
 
-    def _window_of(self, req: Any, length: int) -> tuple[int, int]:
+    def _window_of(self, req: Req, length: int) -> tuple[int, int]:
         """Where its window pages begin, and where the window ends that the prefix cache has locked for it."""
         kv = req.kv
         start = max(kv.get_evicted_seqlen(self._window_name), kv.cache_protected_len)

@@ -1,1 +1,1 @@
-"""The disaggregation feature."""
+"""Prefill and decode workers: a pass's allocations share one launch and one read, and recovery minds the transfers."""

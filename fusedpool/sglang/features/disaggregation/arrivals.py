@@ -15,12 +15,13 @@ from sglang.srt.disaggregation.decode import DecodeReqToTokenPool
 from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
 
 from fusedpool.sglang.allocators.storage import WINDOW
+from fusedpool.sglang.protocols import Allocator, Req, Scheduler
 
 Ids = npt.NDArray[Any]
 
 
 class Arrival(NamedTuple):
-    req: Any
+    req: Req
     row: int
     start: int  # The positions from here up to `end` are to be sent.
     end: int
@@ -33,7 +34,7 @@ class Destination(NamedTuple):
     states: list[Any]  # for each of SGLang's state types
 
 
-def knows_states(allocator: Any, state_types: list[Any]) -> bool:
+def knows_states(allocator: Allocator, state_types: list[Any]) -> bool:
     """Whether all that is sent beside the full pages is a Mamba slot or the window's pages."""
     known = {StateType.MAMBA}
     if allocator.has_window_pool and allocator.get_kvcache().request_window is None:
@@ -44,17 +45,16 @@ def knows_states(allocator: Any, state_types: list[Any]) -> bool:
 class Arrivals:
     """`note_taken` is told the requests of each launch."""
 
-    def __init__(self, scheduler: Any, note_taken: Callable[[list[Any]], None]) -> None:
+    def __init__(self, scheduler: Scheduler, note_taken: Callable[[list[Any]], None]) -> None:
         self._allocator, self._requests = scheduler.token_to_kv_pool_allocator, scheduler.req_to_token_pool
         self._note_taken = note_taken
         self.in_pass = False
         self.publishing: Destination | None = None
         self._taken: list[Arrival] = []  # and not yet launched
-        self._stateless: list[Any] = []  # requests that have a row, and not yet their state slots
+        self._stateless: list[Req] = []  # requests that have a row, and not yet their state slots
         self._held: list[tuple[Any, dict[str, Any]]] = []  # calls to publish, until the pass ends
         self._unread: list[Arrival] = []
         self._destinations: dict[Any, Destination] = {}
-        self._requests.fusedpool_arrivals = self
         if type(self._requests) is DecodeReqToTokenPool:
             # Its own `write` does the same. But this one is hooked, and only with it does SGLang fuse a decode's write.
             self._requests.__class__ = type("DecodeTable", (DecodeReqToTokenPool,), {"write": ReqToTokenPool.write})
@@ -75,7 +75,7 @@ class Arrivals:
             queue.note_destinations_queued(len(held))  # They are in the transfer queue already.
         return outcome
 
-    def take(self, req: Any, start: int, end: int, window_tails: Mapping[str, int]) -> bool:
+    def take(self, req: Req, start: int, end: int, window_tails: Mapping[str, int]) -> bool:
         """Give `req` these positions, with window pages only for a tail that is named. False if they do not fit."""
         window_start = end - window_tails.get(WINDOW, end)
         if not self._allocator.pool.stage_growth(req.kv.req_pool_idx, start, end, window_start):
@@ -88,7 +88,7 @@ class Arrivals:
             self._launch()
         return True
 
-    def take_states(self, reqs: list[Any]) -> None:
+    def take_states(self, reqs: list[Req]) -> None:
         """Their slots are set aside, so that SGLang counts them as taken."""
         state = self._allocator.state
         needed = sum(state.pending_request_slots(self._requests, req) for req in reqs)
@@ -104,7 +104,7 @@ class Arrivals:
         decode_req.req.time_stats.set_decode_transfer_queue_entry_time()
         self._held.append((decode_req, arguments))
 
-    def destination_of(self, queue: Any, req: Any) -> Destination | None:
+    def destination_of(self, queue: Any, req: Req) -> Destination | None:
         """None where SGLang must read for itself: that read also orders other state, or must not wait."""
         if self._unread:
             state_types = queue.kv_manager.kv_args.state_types

@@ -16,14 +16,15 @@ from sglang.srt.mem_cache.base_prefix_cache import CacheRequestOutcome
 
 from fusedpool.pools.alarms import Alarm
 from fusedpool.sglang.features.pools.recovery import Recovery, Step, logger
+from fusedpool.sglang.protocols import Batch, Req
 
-LOST = "A fault in the server's memory pool may have spoilt this request's KV cache. Send the request again."
+LOST = "A fault in the server's memory pool may have corrupted this request's KV cache. Send the request again."
 
 
 class _BesideTransfers(Recovery):
     def _in_flight(self) -> bool:
         """A peer may still read or write the pages of a request that has not let go of them."""
-        holders = self._scheduler.invariant_checker._requests_owning_rows() if self._reset_due else self._spoilt
+        holders = self._scheduler.invariant_checker._requests_owning_rows() if self._reset_due else self._tainted
         return super()._in_flight() or any(req.kv.holds_kv for req in holders)
 
     def _log(self, num_resumed: int, num_aborted: int) -> None:
@@ -39,19 +40,19 @@ class _BesideTransfers(Recovery):
 class PrefillRecovery(_BesideTransfers):
     """A decode worker starts on a request only after its last chunk, which is sent as its result is processed."""
 
-    def keeps_result(self, batch: Any) -> bool:
+    def keeps_result(self, batch: Batch) -> bool:
         """SGLang cannot pass over one row of this result, so it is kept or dropped whole."""
         self._look(batch.forward_iter)
-        if self._reset_due or not self._spoilt.isdisjoint(batch.reqs):
-            self._spoilt.update(batch.reqs)
+        if self._reset_due or not self._tainted.isdisjoint(batch.reqs):
+            self._tainted.update(batch.reqs)
             return False
         return True
 
-    def _retract(self, batches: list[Any]) -> None:
+    def _retract(self, batches: list[Batch]) -> None:
         scheduler = self._scheduler
         scheduler.process_pending_chunked_abort()  # SGLang would forget it once the request had no row.
-        move([req for req in scheduler.chunked_reqs if req in self._spoilt], scheduler.prefill_launched_reqs)
-        reqs = [req for req in scheduler.prefill_launched_reqs if req in self._spoilt and not req.inflight_steps]
+        move([req for req in scheduler.chunked_reqs if req in self._tainted], scheduler.prefill_launched_reqs)
+        reqs = [req for req in scheduler.prefill_launched_reqs if req in self._tainted and not req.inflight_steps]
         # What has been sent may be padding, or may still be read from the pages that are about to be freed.
         lost = [req for req in reqs if is_aborted(req) or req.start_send_idx > req.disagg_decode_prefix_len]
         again = [req for req in reqs if req not in lost]
@@ -78,14 +79,14 @@ class PrefillRecovery(_BesideTransfers):
 class DecodeRecovery(_BesideTransfers):
     """A preallocation is a step too, which is looked at no later than the first forward pass after it."""
 
-    _lost: frozenset[Any] = frozenset()  # of the spoilt requests, those whose own KV or state is bad
+    _lost: frozenset[Req] = frozenset()  # of the tainted requests, those whose own KV or state is bad
 
-    def note_taken(self, reqs: Sequence[Any]) -> None:
+    def note_taken(self, reqs: Sequence[Req]) -> None:
         stamps, wait = [queue.tick() for queue in self._queues], self._queues[0].device.record_event()
         # Like a chunk, what arrives can be cached before it has been looked at.
         self._steps.append(Step(self._scheduler.forward_ct + 1, stamps, wait, reqs, chunked=True))
 
-    def before_scheduling(self, *batches: Any) -> None:
+    def before_scheduling(self, *batches: Batch | None) -> None:
         # A request may end with no forward pass. So look at preallocations too, unless one in flight may precede them.
         scheduler = self._scheduler
         self._look(scheduler.forward_ct + (1 if scheduler.last_batch is None else -1))
@@ -94,11 +95,11 @@ class DecodeRecovery(_BesideTransfers):
     def _unadmitted(self) -> list[Any]:
         return [*super()._unadmitted(), *self._scheduler.disagg_decode_prealloc_queue.queue]
 
-    def _spoil_steps(self, alarm: Alarm) -> None:
+    def _taint_steps(self, alarm: Alarm) -> None:
         scheduler = self._scheduler
         for step in self._steps:
             if alarm.first_stamp < step.stamps[0]:
-                self._spoilt.update(step.reqs)
+                self._tainted.update(step.reqs)
                 # A padded forward pass leaves the KV before its token as it was, but not a recurrent state.
                 if step.chunked or len(self._queues) > 1:
                     self._lost = self._lost.union(step.reqs)
@@ -110,25 +111,25 @@ class DecodeRecovery(_BesideTransfers):
             self._reset_due = True
         self._reset_due |= scheduler.enable_hierarchical_cache
 
-    def _advance(self, batches: list[Any]) -> None:
+    def _advance(self, batches: list[Batch]) -> None:
         super()._advance(batches)
         if self.under_way:
             self._diagnose()  # A padded row's release is counted as a free, and the other requests decode meanwhile.
         else:
             self._lost = frozenset()
 
-    def _retract(self, batches: list[Any]) -> None:
-        scheduler, spoilt = self._scheduler, self._spoilt
+    def _retract(self, batches: list[Batch]) -> None:
+        scheduler, tainted = self._scheduler, self._tainted
         retirer, receiving = scheduler.request_retirer, scheduler.disagg_decode_transfer_queue.queue
         queued = [*scheduler.waiting_queue, *scheduler.disagg_decode_prealloc_queue.retracted_queue]
         if self._reset_due:
-            spoilt.update(scheduler.running_reqs, receiving, queued)
-            self._lost = frozenset(spoilt)
+            tainted.update(scheduler.running_reqs, receiving, queued)
+            self._lost = frozenset(tainted)
         for batch in batches:
-            if not spoilt.isdisjoint(batch.reqs):
-                batch.filter_batch(keep_indices=[i for i, req in enumerate(batch.reqs) if req not in spoilt])
+            if not tainted.isdisjoint(batch.reqs):
+                batch.filter_batch(keep_indices=[i for i, req in enumerate(batch.reqs) if req not in tainted])
         num_resumed = num_aborted = 0
-        for req in [req for req in scheduler.running_reqs if req in spoilt]:
+        for req in [req for req in scheduler.running_reqs if req in tainted]:
             backs_up = req not in self._lost
             if retirer.retract(req, evict_for_req_count=0, offload_kv=backs_up) and backs_up:
                 scheduler._add_request_to_queue(req, is_retracted=True)

@@ -15,6 +15,7 @@ from sglang.srt.utils.device import async_d2h
 
 from fusedpool.sglang.allocators.storage import WINDOW
 from fusedpool.sglang.features.disaggregation.arrivals import knows_states
+from fusedpool.sglang.protocols import Req, Scheduler
 
 
 class Source(NamedTuple):
@@ -38,7 +39,7 @@ class PageIds:
 
 
 class Sends:
-    def __init__(self, scheduler: Any) -> None:
+    def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler, self._allocator = scheduler, scheduler.token_to_kv_pool_allocator
         kv_args = scheduler.disagg_prefill_bootstrap_queue.kv_manager.kv_args
         self._state_types: list[Any] = kv_args.state_types
@@ -48,10 +49,10 @@ class Sends:
         )
         self._held: list[Any] | None = None
         self.sending: Source | None = None
-        kv_args.fusedpool_sends = self._allocator.fusedpool_sends = self
+        kv_args.fusedpool_sends = self
 
     def after(self, process_result: Callable[[], None]) -> None:
-        reqs: list[Any] = []
+        reqs: list[Req] = []
         self._held = reqs
         try:
             process_result()
@@ -64,7 +65,7 @@ class Sends:
         finally:
             self.sending = None
 
-    def hold(self, req: Any) -> bool:
+    def hold(self, req: Req) -> bool:
         """False unless this is a request's last send, to a peer that is waiting for it."""
         if self._held is None or not self._covered or req.pending_bootstrap:
             return False
@@ -72,7 +73,7 @@ class Sends:
             self._held.append(req)
         return bool(holds)
 
-    def _read(self, reqs: Sequence[Any]) -> Sequence[Source | None]:
+    def _read(self, reqs: Sequence[Req]) -> Sequence[Source | None]:
         pool, requests, size = self._allocator.pool, self._scheduler.req_to_token_pool, self._allocator.page_size
         spans = [(req.kv.req_pool_idx, req.start_send_idx, len(req.origin_input_ids)) for req in reqs]
         if StateType.SWA in self._state_types:

@@ -10,13 +10,13 @@ from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 
 from fusedpool.kernels.ops import Index, Prefixes
 from fusedpool.sglang import Method
-from fusedpool.sglang.allocators.pages import Adapter
 from fusedpool.sglang.features.fused_step.decode import no_room
+from fusedpool.sglang.protocols import Batch
 
 
-def alloc_for_extend(original: Method, batch: Any) -> Any:
+def alloc_for_extend(original: Method, batch: Batch) -> Any:
     allocator, cache, reqs = batch.token_to_kv_pool_allocator, batch.tree_cache, batch.reqs
-    if not (isinstance(allocator, Adapter) and allocator.watch.writes(batch.req_to_token_pool)):
+    if not (hasattr(allocator, "fusedpool_decoder") and allocator.watch.writes(batch.req_to_token_pool)):
         return original(batch)
     pool, size, starts, ends = allocator.pool, allocator.page_size, batch.prefix_lens, batch.seq_lens_cpu.tolist()
     # A request that holds a row has its prefix there already.

@@ -12,6 +12,7 @@ from sglang.srt.runtime_context import get_exec, get_schedule, mamba_track_grid
 
 from fusedpool.pools.entries import NO_COLUMN, PING
 from fusedpool.runtime._native import find_multiples
+from fusedpool.sglang.protocols import Batch, Cache, Req
 
 Boundary = tuple[int, int]  # a place in the batch, and the empty position of that request's ping-pong buffer
 
@@ -19,18 +20,17 @@ Boundary = tuple[int, int]  # a place in the batch, and the empty position of th
 class Tracker:
     """Visits only the requests that are at a boundary."""
 
-    def __init__(self, cache: Any) -> None:
+    def __init__(self, cache: Cache) -> None:
         self._cache, self._device = cache, cache.token_to_kv_pool_allocator.watch.device
         self._interval: int = mamba_track_grid(cache.page_size)
         self._lazy: bool = get_exec().mamba.enable_mamba_extra_buffer_lazy
-        self._on_demand = getattr(cache.token_to_kv_pool_allocator, "on_demand", None)
         self._overlaps = bool(get_schedule().launches_before_result)
         slots = self._device.empty(len(cache.req_to_token_pool.req_to_token)).zero_()
         mask = slots.bool()
         self._blanks = lru_cache(64)(lambda count: (slots[:count], mask[:count]))  # Forward passes only read them.
 
-    def track(self, batch: Any, lens: torch.Tensor, num_decodes: list[int]) -> None:
-        """`lens` and `num_decodes` count this step."""
+    def track(self, batch: Batch, lens: torch.Tensor) -> None:
+        """`lens` count this step."""
         reqs, interval = batch.reqs, self._interval
         writing = find_multiples(lens, 0, interval)
         writing_next = find_multiples(lens, 1, interval) if self._overlaps else []
@@ -50,16 +50,16 @@ class Tracker:
             batch.mamba_track_mask = self._device.to_tensor(_mask_of(len(reqs), writing), torch.bool)
         batch.mamba_track_mask_cpu = _marked([False] * len(reqs), writing)
         batch.mamba_track_mask_next_cpu = _marked([False] * len(reqs), writing_next) if self._overlaps else None
-        batch.mamba_decode_batch_idx_cpu = num_decodes
+        batch.mamba_decode_batch_idx_cpu = [req.decode_batch_idx for req in reqs]
 
     @staticmethod
-    def forget(batch: Any) -> None:
+    def forget(batch: Batch) -> None:
         """Where decodes write no checkpoint: drop what the batch's prefill left."""
         batch.mamba_track_mask = batch.mamba_track_indices = batch.mamba_track_seqlens = None
         batch.mamba_track_mask_cpu = batch.mamba_track_mask_next_cpu = None
         batch.mamba_track_buffer_indices = batch.mamba_decode_batch_idx_cpu = None
 
-    def _boundaries(self, reqs: list[Any], places: list[int]) -> list[Boundary]:
+    def _boundaries(self, reqs: list[Req], places: list[int]) -> list[Boundary]:
         """Those of the requests at a boundary that may take a slot for a lazy checkpoint."""
         boundaries = []
         for place in places:
@@ -67,11 +67,11 @@ class Tracker:
             # Under overlap it may still be held, until the last boundary's result comes.
             if kv.mamba_ping_pong_empty[other := 1 - kv.mamba_next_track_idx]:
                 boundaries.append((place, other))
-        if boundaries and self._on_demand:
-            return list(compress(boundaries, self._on_demand.at_boundary([reqs[place] for place, _ in boundaries])))
+        if boundaries and (on_demand := getattr(self._cache.token_to_kv_pool_allocator, "fusedpool_slots", None)):
+            return list(compress(boundaries, on_demand.at_boundary([reqs[place] for place, _ in boundaries])))
         return boundaries
 
-    def _choose_slots(self, batch: Any, boundaries: list[Boundary]) -> list[Boundary]:
+    def _choose_slots(self, batch: Batch, boundaries: list[Boundary]) -> list[Boundary]:
         """Fill the boundaries' positions, and give the batch each request's slot. Returns those that were filled."""
         reqs = batch.reqs
         served = batch._alloc_tracking_slots([(reqs[place], position) for place, position in boundaries])
@@ -85,11 +85,11 @@ class Tracker:
 class StateTracker(Tracker):
     """On a `StatePool`, one `track` both takes the boundaries' slots and reads those of all the other requests."""
 
-    def __init__(self, cache: Any) -> None:
+    def __init__(self, cache: Cache) -> None:
         super().__init__(cache)
         self._slots = cache.token_to_kv_pool_allocator.state_slots
 
-    def _choose_slots(self, batch: Any, boundaries: list[Boundary]) -> list[Boundary]:
+    def _choose_slots(self, batch: Batch, boundaries: list[Boundary]) -> list[Boundary]:
         reqs, pool = batch.reqs, self._slots.pool
         positions = [req.kv.mamba_next_track_idx for req in reqs]
         if not self._lazy and None in positions:  # Under overlap, a request may have ended and given its slots back.

@@ -1,24 +1,24 @@
 """A decode step on unified memory. The prefix cache gives up just what it would in stock, and at the same step."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from sglang.srt.mem_cache.common import evict_from_tree_cache
 
+from fusedpool.sglang.allocators.unified.chain import ChainAdapter
 from fusedpool.sglang.features.fused_step.decode import Decoder, no_room
 from fusedpool.sglang.features.fused_step.tracking import Boundary, Tracker
+from fusedpool.sglang.protocols import Batch
 
 
 class ChainTracker(Tracker):
-    def _choose_slots(self, batch: Any, boundaries: list[Boundary]) -> list[Boundary]:
-        reqs, chain = batch.reqs, batch.token_to_kv_pool_allocator
+    def _choose_slots(self, batch: Batch, boundaries: list[Boundary]) -> list[Boundary]:
+        reqs = batch.reqs
         positions = [req.kv.mamba_next_track_idx for req in reqs]
         if not self._lazy and None in positions:  # Under overlap, a request may have ended and given its slots back.
             return super()._choose_slots(batch, boundaries)
         if boundaries:
             candidates = [(reqs[place], position) for place, position in boundaries]
-            boundaries = boundaries[: chain.storage.take_tracking_slots(candidates, self._cache)]
+            boundaries = boundaries[: self._cache.kv_storage().take_tracking_slots(candidates, self._cache)]
             for place, position in boundaries:
                 reqs[place].kv.mamba_next_track_idx = positions[place] = position
         table = batch.req_to_token_pool.req_index_to_mamba_ping_pong_track_buffer_mapping
@@ -35,12 +35,13 @@ class ChainTracker(Tracker):
 
 class ChainDecoder(Decoder):
     tracker_type = ChainTracker
+    _allocator: ChainAdapter
 
-    def fits(self, batch: Any) -> bool:
+    def fits(self, batch: Batch) -> bool:
         needed = self._fresh_tokens(batch)
         return self._allocator.pages_fit(needed // self._page_size) or self._makes_room(batch, needed)
 
-    def _grow(self, batch: Any, new_lens: torch.Tensor, num_rows: int) -> None:
+    def _grow(self, batch: Batch, new_lens: torch.Tensor, num_rows: int) -> None:
         chain, size = self._allocator, self._page_size
         if not chain.pages_fit(num_rows):  # SGLang keeps a page free for each row.
             evict_from_tree_cache(self._cache, num_rows * size)

@@ -20,7 +20,9 @@ from sglang.srt.runtime_context import get_parallel
 from fusedpool.kernels.layout import OPERATION_BITS, Fault
 from fusedpool.pools.alarms import Alarm
 from fusedpool.pools.faults import fault_of
-from fusedpool.sglang.allocators.watch import Watch
+from fusedpool.sglang.allocators import watches_of
+from fusedpool.sglang.protocols import Batch, Req, Scheduler
+from fusedpool.sglang.startup.status import STOP_ON_FAULT, switched_on
 
 logger = logging.getLogger("fusedpool")
 
@@ -31,41 +33,45 @@ class Step(NamedTuple):
     number: int  # SGLang's `forward_iter`
     stamps: list[int]  # for each pool, one above those of the calls that prepared this step
     wait: Callable[[], None]  # for those calls, which the forward pass comes after
-    reqs: Sequence[Any]
+    reqs: Sequence[Req]
     chunked: bool
 
 
 class Recovery:
-    def __init__(self, scheduler: Any, queues: Sequence[Watch], *, stop_on_fault: bool) -> None:
+    def __init__(self, scheduler: Scheduler) -> None:
         self.faults: Counter[str] = Counter()
         self.num_recomputed = self.num_resets = 0
         self.under_way = False  # No prefill starts meanwhile.
-        self._scheduler, self._queues, self._stop_on_fault = scheduler, queues, stop_on_fault
+        self._scheduler, self._watches = scheduler, watches_of(scheduler.token_to_kv_pool_allocator)
+        self._stop_on_fault = switched_on(STOP_ON_FAULT)
         self._pipelined = get_parallel().pp_size > 1
         self._steps: deque[Step] = deque()
-        self._spoilt: set[Any] = set()  # requests whose results are thrown away
+        self._tainted: set[Req] = set()  # requests whose results are thrown away
         self._reset_due = False
         self._idle_since = 0  # a step
         self._logged: set[tuple[str, str]] = set()
 
-    def tick(self, batch: Any) -> None:
+    def figures(self) -> dict[str, Any]:
+        return {"faults": dict(self.faults), "recomputed_requests": self.num_recomputed, "resets": self.num_resets}
+
+    def tick(self, batch: Batch) -> None:
         """Launch the queued frees, and close the step that is about to run. Call it on the scheduler's stream."""
-        stamps = [queue.tick() for queue in self._queues]
+        stamps = [watch.tick() for watch in self._watches]
         if batch.reqs:
             chunked = batch.chunked_req is not None and batch.forward_mode.is_extend()
-            step = self._scheduler.forward_ct + 1, stamps, self._queues[0].device.record_event(), batch.reqs, chunked
+            step = self._scheduler.forward_ct + 1, stamps, self._watches[0].device.record_event(), batch.reqs, chunked
             self._steps.append(tuple.__new__(Step, step))  # with no Python call
 
-    def rows_to_commit(self, batch: Any, rows: list[bool]) -> list[bool]:
+    def rows_to_commit(self, batch: Batch, rows: list[bool]) -> list[bool]:
         """Which `rows` of a step's result may be kept. The caller is about to wait for that forward pass."""
         self._look(batch.forward_iter)
         if not self.under_way:
             return rows
         return [
-            row and not self._reset_due and req not in self._spoilt for row, req in zip(rows, batch.reqs, strict=True)
+            row and not self._reset_due and req not in self._tainted for row, req in zip(rows, batch.reqs, strict=True)
         ]
 
-    def before_scheduling(self, *batches: Any) -> None:
+    def before_scheduling(self, *batches: Batch | None) -> None:
         """`batches` are those that the scheduler is about to build on."""
         self._look(0)
         if self.under_way:
@@ -75,10 +81,10 @@ class Recovery:
         """With nothing running: deal with a fault in the last frees, or with wrong counts. False if neither is so."""
         if self._idle_since != self._scheduler.forward_ct:
             self._idle_since = self._scheduler.forward_ct
-            for queue in self._queues:
-                queue.pool.apply_staged()
-                queue.device.record_event()()
-                leaks |= queue.alarms.raised_before(sys.maxsize)
+            for watch in self._watches:
+                watch.pool.apply_staged()
+                watch.device.record_event()()
+                leaks |= watch.alarms.raised_before(sys.maxsize)
         if leaks:
             self._diagnose()
             self.before_scheduling()
@@ -92,22 +98,22 @@ class Recovery:
         while steps and steps[0].number <= number:
             steps[0].wait()
             if any(
-                queue.alarms.raised_before(stamp) for queue, stamp in zip(self._queues, steps[0].stamps, strict=True)
+                watch.alarms.raised_before(stamp) for queue, stamp in zip(self._watches, steps[0].stamps, strict=True)
             ):
                 self._diagnose()
             steps.popleft()
 
     def _diagnose(self) -> None:
-        for index, queue in enumerate(self._queues):
-            queue.settle()
-            alarms = queue.alarms.take()
+        for index, queue in enumerate(self._watches):
+            watch.settle()
+            alarms = watch.alarms.take()
             for kind, alarm in alarms.items():
                 if not self._follows_padding(kind, alarm, alarms.get(Fault.EXHAUSTED)):
                     self._report(index, kind, alarm)
             self.under_way |= bool(alarms)
             harmful = alarms.keys() - {Fault.DOUBLE_FREE, Fault.OUT_OF_RANGE}
             if index == 0 and Fault.EXHAUSTED in harmful:
-                self._spoil_steps(alarms[Fault.EXHAUSTED])
+                self._taint_steps(alarms[Fault.EXHAUSTED])
                 harmful -= {Fault.EXHAUSTED, Fault.NOT_HELD}  # A row that grows on padding is not held.
             # State slots are taken between steps too, and pass from request to cache to request.
             self._reset_due |= bool(harmful)
@@ -121,10 +127,10 @@ class Recovery:
         step = alarm.first_stamp >> OPERATION_BITS
         return self.under_way or (exhausted is not None and exhausted.first_stamp >> OPERATION_BITS < step)
 
-    def _spoil_steps(self, alarm: Alarm) -> None:
+    def _taint_steps(self, alarm: Alarm) -> None:
         for step in self._steps:
             if alarm.first_stamp < step.stamps[0]:
-                self._spoilt.update(step.reqs)
+                self._tainted.update(step.reqs)
                 # SGLang caches a chunk, or a request that ends, without waiting for the step that writes its last slot.
                 self._reset_due |= step.chunked or any(req.finished() for req in step.reqs)
             if alarm.last_stamp < step.stamps[0]:
@@ -133,7 +139,7 @@ class Recovery:
             self._reset_due = True
         # A load-back puts its pages straight into the cache, and a retracted turn stays in its session.
         self._reset_due |= self._scheduler.enable_hierarchical_cache or any(
-            req.session is not None and req.session.streaming for req in self._spoilt
+            req.session is not None and req.session.streaming for req in self._tainted
         )
 
     def _report(self, pool_index: int, kind: Fault, alarm: Alarm) -> None:
@@ -148,15 +154,15 @@ class Recovery:
             self._logged.add(cause)
             logger.error("fusedpool met a fault in the %s pool: %s", "state" if pool_index else "KV", fault)
 
-    def _advance(self, batches: list[Any]) -> None:
+    def _advance(self, batches: list[Batch]) -> None:
         scheduler = self._scheduler
         if not self._reset_due:
             self._retract(batches)
-            if not any(req.kv.holds_kv for req in self._spoilt):
+            if not any(req.kv.holds_kv for req in self._tainted):
                 self._diagnose()  # Retracting a padded row is counted as a free, too.
                 self._reset_due |= not _books_balance(scheduler, self._unadmitted())
         if self._reset_due:
-            self._spoilt.update(scheduler.running_reqs, scheduler.prefill_launched_reqs, scheduler.chunked_reqs)
+            self._tainted.update(scheduler.running_reqs, scheduler.prefill_launched_reqs, scheduler.chunked_reqs)
             self._retract(batches)
         if self._in_flight():
             return
@@ -166,28 +172,28 @@ class Recovery:
             if scheduler.tree_cache.transfers_in_flight():
                 return
             self._reset()
-        self._spoilt.clear()
+        self._tainted.clear()
         self.under_way = self._reset_due = False
 
     def _in_flight(self) -> bool:
         # The other micro-batches of a pipeline drop their requests when their own turn comes.
         others = [*self._scheduler.running_mbs, *self._scheduler.last_mbs] if self._pipelined else []
-        return any(req.inflight_steps for req in self._spoilt) or any(
-            req in self._spoilt for batch in others if batch is not None for req in batch.reqs
+        return any(req.inflight_steps for req in self._tainted) or any(
+            req in self._tainted for batch in others if batch is not None for req in batch.reqs
         )
 
-    def _retract(self, batches: list[Any]) -> None:
-        scheduler, spoilt = self._scheduler, self._spoilt
+    def _retract(self, batches: list[Batch]) -> None:
+        scheduler, tainted = self._scheduler, self._tainted
         for batch in batches:
-            if not spoilt.isdisjoint(batch.reqs):
-                batch.filter_batch(keep_indices=[i for i, req in enumerate(batch.reqs) if req not in spoilt])
+            if not tainted.isdisjoint(batch.reqs):
+                batch.filter_batch(keep_indices=[i for i, req in enumerate(batch.reqs) if req not in tainted])
                 batch.batch_is_full = False
-        move([req for req in scheduler.chunked_reqs if req in spoilt], scheduler.prefill_launched_reqs)
+        move([req for req in scheduler.chunked_reqs if req in tainted], scheduler.prefill_launched_reqs)
         # A pipeline's later stages still need the rows of a step in flight.
         reqs = [
             req
             for req in (*scheduler.running_reqs, *scheduler.prefill_launched_reqs)
-            if req in spoilt and not (self._pipelined and req.inflight_steps)
+            if req in tainted and not (self._pipelined and req.inflight_steps)
         ]
         if not reqs:
             return
@@ -199,7 +205,7 @@ class Recovery:
             else:
                 scheduler._add_request_to_queue(req, is_retracted=True)
         scheduler.max_queued_requests = limit
-        scheduler.waiting_queue.reorder(sorted(scheduler.waiting_queue, key=lambda req: req not in spoilt))
+        scheduler.waiting_queue.reorder(sorted(scheduler.waiting_queue, key=lambda req: req not in tainted))
         self.num_recomputed += len(reqs) - len(lost)
         aborted = f", and aborted {len(lost)} that SGLang cannot resume" * bool(lost)
         logger.warning(
@@ -226,7 +232,7 @@ class Recovery:
         logger.warning("fusedpool emptied the pools and the prefix cache, which a fault may have reached")
 
 
-def _books_balance(scheduler: Any, unadmitted: Sequence[Any]) -> bool:
+def _books_balance(scheduler: Scheduler, unadmitted: Sequence[Req]) -> bool:
     """Whether what is free, cached and held by requests adds up to each pool, by SGLang's own sums."""
     checker, stats = scheduler.invariant_checker, scheduler.pool_stats_observer.get_pool_stats()
     full, windows = checker._get_total_uncached_sizes([window.sub_pool for window in stats.windows])

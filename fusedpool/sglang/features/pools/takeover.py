@@ -1,41 +1,55 @@
 """Replaces SGLang's allocators in two steps: all that can fail, and then a switch that cannot."""
 
+import os
 from typing import Any
 
 from sglang.srt.mem_cache.allocator.token import TokenToKVPoolAllocator
 from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 
-from fusedpool.pools.bands import BAND_OPERATIONS
 from fusedpool.pools.entries import STATE_OPERATIONS
 from fusedpool.pools.kv import PAGE_OPERATIONS, WINDOW_OPERATIONS
 from fusedpool.pools.pages import PagePool
 from fusedpool.pools.window import WindowPool
+from fusedpool.sglang.allocators.watch import TableWatch
 from fusedpool.sglang.allocators.mamba.slots import MambaPool
 from fusedpool.sglang.allocators.mamba.storage import StateAdapter
 from fusedpool.sglang.allocators.pages import PagedAdapter, TokenAdapter
 from fusedpool.sglang.allocators.swa import WindowAdapter
 from fusedpool.sglang.allocators.unpaired import unpaired_adapter
-from fusedpool.sglang.allocators.watch import TableWatch
+from fusedpool.sglang.features import Uncovered
+from fusedpool.sglang.protocols import Allocator, RequestTable
+from fusedpool.sglang.startup.status import BACKEND
 
 
-def operations_of(allocator: Any) -> set[str]:
+def operations_of(allocator: Allocator) -> set[str]:
     """The kernels of the pools that would take this allocator's place. A server compiles and checks no others."""
-    if allocator.pools_share_memory:
-        return set(BAND_OPERATIONS)
-    pages = WINDOW_OPERATIONS if _has_peers(allocator) else PAGE_OPERATIONS
-    return {*pages, *["sort_free"] * allocator.need_sort, *STATE_OPERATIONS * (allocator.state_slots is not None)}
+    operations = set(WINDOW_OPERATIONS if _has_peers(allocator) else PAGE_OPERATIONS)
+    if allocator.need_sort:
+        operations.add("sort_free")
+    if allocator.state_slots is not None:
+        operations.update(STATE_OPERATIONS)
+    return operations
 
 
-def _has_peers(allocator: Any) -> bool:
+def checked_backend(requests: RequestTable, operations: set[str]) -> str:
+    """The back end that is asked for, once its kernels for these operations have equalled the reference."""
+    backend = os.environ.get(BACKEND) or "auto"
+    if difference := check_backend(requests.req_to_token.device, backend, only=operations):
+        raise Uncovered(f"a kernel failed its check: {difference}")
+    return backend
+
+
+def _has_peers(allocator: Allocator) -> bool:
     return bool(allocator.has_window_pool and not unpaired_adapter(allocator))
 
 
 class Takeover:
     """Building one makes the pools and compiles their kernels. Nothing of SGLang's changes until `commit`."""
 
-    def __init__(self, allocator: Any, requests: Any, backend: str = "auto") -> None:
+    def __init__(self, allocator: Allocator, requests: RequestTable, backend: str = "auto") -> None:
         self._allocator, self._requests = allocator, requests
-        page_size, where = allocator.page_size, {"device": requests.req_to_token.device, "backend": backend}
+        page_size = allocator.page_size
+        where: dict[str, Any] = {"device": requests.req_to_token.device, "backend": backend}
         kv = {**where, "ordered": allocator.need_sort}  # as a prefill or decode worker asks
         self._kv: PagePool | WindowPool
         if _has_peers(allocator):

@@ -1,5 +1,6 @@
 """Admission where state slots are taken on demand, and SGLang's cap on the rows no longer sees to it that they fit."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cache
 from typing import Any
@@ -9,29 +10,32 @@ from sglang.srt.runtime_context import get_schedule
 
 from fusedpool.admission.counts import Refusal
 from fusedpool.admission.quote import Quote
+from fusedpool.sglang.counts import ServerCounts
 from fusedpool.sglang.features.admission.adder import BudgetAdder
+from fusedpool.sglang.features.admission.passes import Admission, Plan
 from fusedpool.sglang.features.state_slots.slots import StateSlots
+from fusedpool.sglang.protocols import Batch, Req, Scheduler
 
 _MOST_STEPS_OUTRANKING = 16
 
 
 class SlotsAdder(BudgetAdder):
-    slots: StateSlots  # These are set on a subclass for each scheduler.
-    scheduler: Any
+    admission: "SlotsAdmission"
     rem_chunk_tokens: int | None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self.slots, self.scheduler = self.admission.slots, self.admission.scheduler
         _count_slots(self.memory_budget, self.slots)
-        self._started: list[Any] = []
+        self._started: list[Req] = []
         self._set_aside = 0  # slots, when the last request was judged
         self._outranking: Any = None  # a request that may have the slots that are set aside
 
-    def add_chunked_req(self, req: Any, *args: Any, **kwargs: Any) -> Any:
+    def add_chunked_req(self, req: Req, *args: Any, **kwargs: Any) -> Any:
         self._keep_to_grid(req)
         return super().add_chunked_req(req, *args, **kwargs)
 
-    def add_one_req(self, req: Any, *args: Any, **kwargs: Any) -> Any:
+    def add_one_req(self, req: Req, *args: Any, **kwargs: Any) -> Any:
         """Where slots run short, checkpoints are given up, and then requests of a lower priority."""
         self._refusal = None
         self.slots.note_candidate(req)
@@ -53,18 +57,18 @@ class SlotsAdder(BudgetAdder):
             self.memory_budget.has_state_slots = True
         return result
 
-    def batch_is_full_after_rejection(self, req: Any) -> bool:
+    def batch_is_full_after_rejection(self, req: Req) -> bool:
         if self._lacks_slot():
             self.admission.note_refusal(req, Refusal(self.slots.pool, 1, for_growth=False))
         return super().batch_is_full_after_rejection(req)
 
-    def _more_slots(self, req: Any, asked: int, quote: Quote) -> int:
+    def _more_slots(self, req: Req, asked: int, quote: Quote) -> int:
         # The budget counts a slot for each request that has started. The pool counts those that are bound already.
         bound = sum(started.kv.holds_mamba for started in self._started)
         self._set_aside = 0 if req is self._outranking else self.slots.set_aside(req, len(self._started))
         return asked - quote.state_slots - bound + self._set_aside
 
-    def _makes_room(self, req: Any) -> bool:
+    def _makes_room(self, req: Req) -> bool:
         """Whether anything has changed that may let a refused request start."""
         refusal = self._refusal or (Refusal(self.slots.pool, 1, for_growth=False) if self._lacks_slot() else None)
         if refusal is None:
@@ -80,7 +84,7 @@ class SlotsAdder(BudgetAdder):
         with self._lock_node(req.last_node), host_hit:
             return self.preempt_to_schedule(req, self.scheduler.request_retirer)
 
-    def _claims_set_aside(self, req: Any) -> bool:
+    def _claims_set_aside(self, req: Req) -> bool:
         """A request of a higher priority gives others a few steps to end, before it takes a checkpoint's slot."""
         step = self.scheduler.forward_ct
         req.fusedpool_refused = first_refused = getattr(req, "fusedpool_refused", step)
@@ -91,14 +95,14 @@ class SlotsAdder(BudgetAdder):
         self._outranking = req
         return True
 
-    def _outranks_another(self, req: Any) -> bool:
+    def _outranks_another(self, req: Req) -> bool:
         if not self.scheduler.enable_priority_preemption:
             return False
         sign = -1 if get_schedule().schedule_low_priority_values_first else 1
         threshold = self.priority_scheduling_preemption_threshold
         return any(sign * (req.priority - other.priority) > threshold for other in self.running_batch.reqs)
 
-    def _keep_to_grid(self, req: Any) -> bool:
+    def _keep_to_grid(self, req: Req) -> bool:
         """A prefill can stop at a branch only if each chunk before it is whole blocks. False if not even one fits."""
         block, room = self.slots.prefixes.block_tokens, self.rem_chunk_tokens
         if room is None or (req.mamba_branching_seqlen or 0) <= req.prefix_len + room:
@@ -107,15 +111,46 @@ class SlotsAdder(BudgetAdder):
             self.rem_chunk_tokens = room // block * block
         return bool(room >= block)
 
-    def _has(self, req: Any) -> bool:
+    def _has(self, req: Req) -> bool:
         return bool(self.can_run_list) and self.can_run_list[-1] is req
 
     def _lacks_slot(self) -> bool:
         return bool(self.memory_budget.state_slots_exhausted())
 
 
+class SlotsAdmission(Admission):
+    """Admission that also tells the `StateSlots` of each arrival and each pass."""
+
+    adder_base = SlotsAdder
+
+    def __init__(self, scheduler: Scheduler, counts: ServerCounts, slots: StateSlots) -> None:
+        super().__init__(scheduler, counts)
+        self.slots = slots
+
+    def adder_class(self, stock: type) -> type:
+        adder = super().adder_class(stock)
+        return _with_sure_requests(stock, self.slots) if adder is stock else adder
+
+    def note_queued(self, req: Req, *, retracted: bool) -> None:
+        self.slots.prefixes.note_arrival(req)
+        super().note_queued(req, retracted=retracted)
+
+    def _run_pass(self, ask_sglang: Callable[[], Plan], running_batch: Batch) -> Plan:
+        scheduler, queue = self.scheduler, self.scheduler.waiting_queue
+        # SGLang looks at no request while its batch is full, unless it clears that flag first.
+        clears = scheduler.enable_priority_preemption or scheduler.is_hybrid_swa or not running_batch.reqs
+        if clears or not (queue and running_batch.batch_is_full):
+            self.slots.open_pass(len(queue))
+        plan = super()._run_pass(ask_sglang, running_batch)
+        self.slots.note_refusal(self._refusal)
+        return plan
+
+    def _is_crowded(self) -> bool:
+        return self.slots.is_past_stock_cap()
+
+
 @cache
-def with_sure_requests(stock: type, slots: StateSlots) -> type:
+def _with_sure_requests(stock: type, slots: StateSlots) -> type:
     """An adder that admits as `stock` does, up to the requests that are sure of their slots."""
 
     class Capped(stock):  # type: ignore[misc]
@@ -123,7 +158,7 @@ def with_sure_requests(stock: type, slots: StateSlots) -> type:
             super().__init__(*args, **kwargs)
             _count_slots(self.memory_budget, slots)
 
-        def add_one_req(self, req: Any, *args: Any, **kwargs: Any) -> Any:
+        def add_one_req(self, req: Req, *args: Any, **kwargs: Any) -> Any:
             if 0 < slots.sure_requests <= len(self.running_batch.reqs) + len(self.can_run_list):
                 return AddReqResult.NO_TOKEN
             return super().add_one_req(req, *args, **kwargs)

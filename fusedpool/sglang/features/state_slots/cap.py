@@ -1,7 +1,7 @@
 """Lifts SGLang's cap on a Mamba model's running requests, which prices each at up to five slots.
 
 The request table, the CUDA graphs and the drafts' scratch states are sized by the cap, so it is lifted while the pools
-are sized. If the plugin then steps aside, `restore` puts SGLang's cap back.
+are sized. If the feature is then turned off, `restore` puts SGLang's cap back.
 """
 
 from dataclasses import dataclass
@@ -14,8 +14,8 @@ from sglang.srt.mem_cache.kv_cache_configurator import host_only_mamba_checkpoin
 from sglang.srt.model_executor.cuda_graph_config import Backend
 from sglang.srt.runtime_context import get_context, get_exec, get_memory, get_schedule
 
-from fusedpool.sglang import Method
-from fusedpool.sglang.features.admission.passes import admission_serves
+from fusedpool.sglang import Hooks, Method, hooks_on
+from fusedpool.sglang.protocols import BuiltPools
 from fusedpool.sglang.startup.status import NAME
 
 _GIB = 1 << 30
@@ -37,26 +37,24 @@ class Cap:
 cap: Cap | None = None  # while it is lifted
 
 
-def may_lift(configurator: Any) -> bool:
-    """Slots on demand need fusedpool's admission, and checkpoints that SGLang writes to the state pool itself."""
-    mamba, memory = get_exec().mamba, get_memory()
-    if configurator.mambaish_config is None or memory.disable_radix_cache:  # Then a request has one slot already.
+def may_lift() -> bool:
+    """Slots on demand need checkpoints that SGLang writes to the state pool itself."""
+    mamba = get_exec().mamba
+    if get_memory().disable_radix_cache or mamba.disable_mamba_decode_tracking:
         return False
-    elsewhere = (
-        mamba.enable_int8_mamba_checkpoint or host_only_mamba_checkpoint() or mamba.disable_mamba_decode_tracking
-    )
-    return admission_serves() and not elsewhere
+    return not (mamba.enable_int8_mamba_checkpoint or host_only_mamba_checkpoint())
 
 
-def lift(configurator: Any) -> None:
+def lift(configurator: Any) -> Cap:
     """Call before the pools are sized, once `HOOKS` are installed."""
     global cap
     decode = get_exec().graph.cuda_graph_config.decode
     has_graphs = configurator.device != "cpu" and decode.backend != Backend.DISABLED and decode.max_bs
     cap = Cap(int(decode.max_bs) if has_graphs else _MOST_ROWS)
+    return cap
 
 
-def restore(built: Any) -> Any:
+def restore(built: BuiltPools) -> Any:
     """`built`, with no more rows in use than SGLang would have made."""
     global cap
     lifted, cap = cap, None
@@ -145,12 +143,8 @@ def size_plan(original: Method, plan: Any, inputs: Any, **options: Any) -> Any:
     return original(plan, msgspec.structs.replace(inputs, state_strategy=strategy, running_cap=most_rows), **options)
 
 
-HOOKS: dict[str, Method] = {
-    f"sglang.srt.{owner}.{hook.__name__}": hook
-    for owner, hook in (
-        ("mem_cache.kv_cache_configurator.KVCacheConfigurator", _calculate_mamba_ratio),
-        ("mem_cache.kv_cache_configurator.KVCacheConfigurator", _handle_max_mamba_cache),
-        ("mem_cache.kv_cache_configurator.KVCacheConfigurator", resolve_max_num_reqs),
-        ("mem_cache.kv.sizing", size_plan),
-    )
+_CONFIGURATOR = "mem_cache.kv_cache_configurator.KVCacheConfigurator"
+HOOKS: Hooks = {
+    **hooks_on(_CONFIGURATOR, _calculate_mamba_ratio, _handle_max_mamba_cache, resolve_max_num_reqs),
+    **hooks_on("mem_cache.kv.sizing", size_plan),
 }

@@ -8,12 +8,13 @@ from sglang.srt.mem_cache.kv.plan import TREE_STATE
 from sglang.srt.runtime_context import mamba_checkpoint_grid, mamba_track_grid
 
 from fusedpool.admission.checkpoints import CheckpointPolicy
+from fusedpool.sglang.protocols import Req, Scheduler
 
 _TOKEN_BYTES = 8
 
 
 class Prefixes:
-    def __init__(self, scheduler: Any, num_slots: int) -> None:
+    def __init__(self, scheduler: Scheduler, num_slots: int) -> None:
         self._scheduler, self._cache = scheduler, scheduler.tree_cache
         self._state = self._cache.slot_id(TREE_STATE)
         self.block_tokens: int = mamba_checkpoint_grid(self._cache.page_size)
@@ -33,7 +34,7 @@ class Prefixes:
         except KeyError:  # The node was evicted whole.
             return False
 
-    def note_arrival(self, req: Any) -> None:
+    def note_arrival(self, req: Req) -> None:
         if hasattr(req, "fusedpool_prompt"):  # It has been retracted.
             return
         # A streaming session resumes from its own slots. A prompt's last token is always prefilled.
@@ -42,21 +43,21 @@ class Prefixes:
         keys = [key := crc32(data[end - size : end], key) for end in range(size, len(data) + 1, size)]
         req.fusedpool_prompt = self.policy.note_arrival(array("I", keys), self.step)
 
-    def mark_branch(self, req: Any) -> None:
+    def mark_branch(self, req: Req) -> None:
         """Call once its prefix is matched. SGLang cuts its prefill at the branch, and caches the state there."""
         if req.mamba_branching_seqlen is None and req.bidir_prefix_len < 0 and not req.skip_radix_cache_insert:
             cached = req.prefix_len + req.host_hit_length
             req.mamba_branching_seqlen = self.policy.branch_point(req.fusedpool_prompt, cached)
 
-    def note_start(self, req: Any) -> None:
+    def note_start(self, req: Req) -> None:
         self.policy.note_start(req.fusedpool_prompt, req.prefix_len, self.step)
 
-    def note_cached(self, req: Any) -> None:
+    def note_cached(self, req: Req) -> None:
         """The prefix cache has taken a running request's checkpoint."""
         if (length := req.kv.cache_protected_len) == req.mamba_branching_seqlen:
             self.policy.note_shared(req.fusedpool_prompt, _key(req, length), length, req.last_node, self.step)
 
-    def note_finish(self, req: Any, cached_tokens: int) -> None:
+    def note_finish(self, req: Req, cached_tokens: int) -> None:
         """`cached_tokens` come before the checkpoint that it has left in the prefix cache, if it has left one."""
         if _is_streaming(req) or not hasattr(req, "fusedpool_prompt"):
             return
@@ -67,15 +68,15 @@ class Prefixes:
         self.policy.note_finish(req.fusedpool_prompt, _key(req, length), length, node, self.step)
 
 
-def _is_streaming(req: Any) -> bool:
+def _is_streaming(req: Req) -> bool:
     return req.session is not None and bool(req.session.streaming)
 
 
-def _namespace(req: Any) -> int:
+def _namespace(req: Req) -> int:
     return crc32(ascii((req.extra_key, req.cache_salt)).encode())
 
 
-def _key(req: Any, length: int) -> int:
+def _key(req: Req, length: int) -> int:
     tokens = array("q", req.origin_input_ids)
     tokens.extend(req.output_ids)
     return crc32(tokens[:length], _namespace(req))

@@ -18,11 +18,12 @@ from sglang.srt.runtime_context import get_exec, get_memory, get_schedule, mamba
 
 from fusedpool.admission.checkpoints import sure_requests
 from fusedpool.admission.counts import Refusal
-from fusedpool.sglang.features.admission.counts import ServerCounts
+from fusedpool.sglang.counts import ServerCounts
 from fusedpool.sglang.features.state_slots.prefixes import Prefixes
+from fusedpool.sglang.protocols import KvInfo, Req, RequestTable, Scheduler
 
 
-def make_lazy(requests: Any) -> None:
+def make_lazy(requests: RequestTable) -> None:
     """Call before anything else has seen SGLang's request table."""
     if not requests.enable_mamba_extra_buffer:
         return
@@ -37,7 +38,7 @@ def make_lazy(requests: Any) -> None:
 class StateSlots:
     """`stock_cap` is the most requests that SGLang would run. Up to there, every checkpoint is kept as it would be."""
 
-    def __init__(self, scheduler: Any, counts: ServerCounts, stock_cap: int) -> None:
+    def __init__(self, scheduler: Scheduler, counts: ServerCounts, stock_cap: int) -> None:
         self._scheduler, self._counts, self._stock_cap = scheduler, counts, stock_cap
         self._cache, allocator = scheduler.tree_cache, scheduler.token_to_kv_pool_allocator
         self._storage, self._slots = self._cache.kv_storage(), allocator.state_slots
@@ -58,7 +59,7 @@ class StateSlots:
         self._interval: int = mamba_track_grid(self._cache.page_size) if self._tracks else 0
         self._priced = False  # whether this pass weighs checkpoints, or keeps them all
         self._kept_nodes: list[Any] = []  # whose states are worth their slots, the best first
-        self._owed: set[Any] = set()  # requests that are to have a checkpoint, and have no slot for it yet
+        self._owed: set[Req] = set()  # requests that are to have a checkpoint, and have no slot for it yet
         self._is_short = False  # whether the last pass left a request waiting for this pool
         self.num_skipped = 0  # checkpoints that were not written, or were given up
 
@@ -75,19 +76,19 @@ class StateSlots:
     def is_past_stock_cap(self) -> bool:
         return self._num_running() >= self._stock_cap
 
-    def set_aside(self, req: Any, num_admitted: int) -> int:
+    def set_aside(self, req: Req, num_admitted: int) -> int:
         """The slots that are not to be had for `req`'s working state, though they are free or evictable."""
         if self._num_running() + num_admitted < self.sure_requests:
             return 0
         kept = len(self._kept_nodes) - (req.last_node in self._kept_nodes)  # The state that it resumes from is locked.
         return kept + len(self._owed) + self._is_owed(req)
 
-    def note_candidate(self, req: Any) -> None:
+    def note_candidate(self, req: Req) -> None:
         # The more requests start at once, the more of them would prefill a common prefix before any has ended.
         if self._priced or not self.is_static:
             self.prefixes.mark_branch(req)
 
-    def note_start(self, req: Any) -> None:
+    def note_start(self, req: Req) -> None:
         if req.last_node in self._kept_nodes:
             self._kept_nodes.remove(req.last_node)
         if self._is_owed(req):
@@ -128,7 +129,7 @@ class StateSlots:
 
     # Checkpoints
 
-    def before_prefill(self, reqs: Sequence[Any]) -> list[Any]:
+    def before_prefill(self, reqs: Sequence[Req]) -> list[Any]:
         """Make room for the requests' working slots and checkpoints. Returns those that are to write one."""
         self.prefixes.num_prefills += not (self._mixes and self._scheduler.running_reqs)  # A mixed pass decodes too.
         for req in reqs:
@@ -145,7 +146,7 @@ class StateSlots:
         self._evict_for(num_working + len(writing))
         return writing
 
-    def at_boundary(self, reqs: Sequence[Any]) -> list[bool]:
+    def at_boundary(self, reqs: Sequence[Req]) -> list[bool]:
         """Make room for the checkpoints that a decode is about to write. False for each that is skipped."""
         if self._priced and not (self._scheduler.waiting_queue or self.is_past_stock_cap()):
             self._keep_all()  # The crowd has gone, and no admission pass has come to say so.
@@ -153,14 +154,14 @@ class StateSlots:
         self._evict_for(sum(chosen))
         return chosen
 
-    def note_skip(self, req: Any) -> None:
+    def note_skip(self, req: Req) -> None:
         """With drafts, a request asks at each step that may cross the boundary. That counts once."""
         nearest = (req.kv.kv_committed_len + self._interval // 2) // self._interval
         boundary = nearest if req.decode_batch_idx else -1  # or its prompt's
         self.num_skipped += boundary != getattr(req, "fusedpool_skipped", None)
         req.fusedpool_skipped = boundary
 
-    def _choose(self, reqs: Sequence[Any], num_working: int) -> list[bool]:
+    def _choose(self, reqs: Sequence[Req], num_working: int) -> list[bool]:
         room = int(self._counts.unused(self.pool) / self._slot_size) - num_working
         is_short = self._is_short and len(self._scheduler.waiting_queue) > 0
         # Below the sure number, a request's own checkpoint comes before cached states, as it does in stock.
@@ -211,13 +212,13 @@ class StateSlots:
             elif not (req.cached_tokens or req.kv.cache_protected_len or _holds_checkpoint(req.kv)):
                 self._owed.add(req)
 
-    def _keeps(self, req: Any) -> bool:
+    def _keeps(self, req: Req) -> bool:
         if not self._priced or req.session is not None or req.bidir_prefix_len >= 0:
             return True
         branches = (req.mamba_branching_seqlen or 0) > req.kv.cache_protected_len and not req.output_ids
         return branches or self.prefixes.policy.keeps(req.fusedpool_prompt, _length(req))
 
-    def _is_owed(self, req: Any) -> bool:
+    def _is_owed(self, req: Req) -> bool:
         return self._tracks and not _holds_checkpoint(req.kv) and self._keeps(req)
 
     def _holders(self) -> list[Any]:
@@ -231,11 +232,11 @@ class StateSlots:
         scheduler = self._scheduler
         return len(scheduler.running_reqs) + len(scheduler.prefill_launched_reqs)
 
-    def _drop(self, req: Any) -> None:
+    def _drop(self, req: Req) -> None:
         forget = TrackingAdvance(boundary=None, forget_previous=True, release_positions=(req.kv.mamba_last_track_idx,))
         self._storage.advance(req, tracking=forget)
 
-    def _unlock_source(self, req: Any) -> bool:
+    def _unlock_source(self, req: Req) -> bool:
         """Let the prefix cache evict the state that `req` has resumed from. Its pages stay locked."""
         lock = req.lock
         if lock is None or lock.swa_released or self._state in lock.receipt.skipped_lock_components:
@@ -247,15 +248,15 @@ class StateSlots:
         return True
 
 
-def _length(req: Any) -> int:
+def _length(req: Req) -> int:
     return len(req.origin_input_ids) + len(req.output_ids)
 
 
-def _has_next_slot(kv: Any) -> bool:
+def _has_next_slot(kv: KvInfo) -> bool:
     return kv.mamba_ping_pong_empty is not None and not kv.mamba_ping_pong_empty[kv.mamba_next_track_idx]
 
 
-def _holds_checkpoint(kv: Any) -> bool:
+def _holds_checkpoint(kv: KvInfo) -> bool:
     """Whether it holds one checkpoint's slot, and no decode is writing a second."""
     empty, position = kv.mamba_ping_pong_empty, kv.mamba_last_track_idx
     return empty is not None and position == kv.mamba_next_track_idx and not empty[position] and empty[1 - position]

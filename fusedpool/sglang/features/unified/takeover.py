@@ -2,11 +2,7 @@
 
 from typing import Any
 
-import torch
-from sglang.srt.mem_cache.kv.alloc.band import Band, FloatBand
-from sglang.srt.mem_cache.kv.alloc.chain import ChainAllocator
-from sglang.srt.mem_cache.kv.requests import RequestTable
-from sglang.srt.mem_cache.kv.storage import KVStorage
+from sglang.srt.mem_cache.kv.alloc.band import FloatBand
 
 from fusedpool.runtime.backends import BackendChoice
 from fusedpool.sglang.allocators.unified.bands import EndBand, MiddleBand
@@ -14,28 +10,26 @@ from fusedpool.sglang.allocators.unified.chain import ChainAdapter
 from fusedpool.sglang.allocators.unified.pool import ChainPool
 from fusedpool.sglang.allocators.unified.storage import ChainStorage, WatchedTable
 from fusedpool.sglang.allocators.watch import TableWatch
+from fusedpool.sglang.features import Uncovered
+from fusedpool.sglang.features.pools.coverage import check_classes
+from fusedpool.sglang.protocols import RequestTable
 
-_COVERED_CLASSES = (ChainAllocator, KVStorage, RequestTable, Band, FloatBand)
+_COVERED_CLASSES = {"ChainAllocator", "KVStorage", "RequestTable", "Band", "FloatBand"}
 
 
-def uncovered_chain(chain: Any, requests: Any) -> str | None:
-    """Classes are compared exactly, since a subclass may keep state that an adapter would not."""
+def check_chain(chain: Any, requests: RequestTable) -> None:
+    check_classes((chain,), _COVERED_CLASSES)
+    check_classes((chain.storage, requests, *chain.members), _COVERED_CLASSES)
     if chain.request_allocators:
-        return "unified memory with speculative decoding is not covered"
-    if (kind := torch.device(chain.device).type) not in ("cpu", "cuda"):
-        return f"there are no kernels for {kind} devices"
-    for part in (chain, chain.storage, requests, *chain.members):
-        if type(part) not in _COVERED_CLASSES:
-            return f"there is no adapter for {type(part).__name__}"
+        raise Uncovered("unified memory with speculative decoding is not covered")
     if any(band._zero_pages_on_alloc and band.entry_bytes_per_page % 8 for band in chain.members):
-        return "a page of unified memory is not a whole number of 8-byte words"
-    return None
+        raise Uncovered("a page of unified memory is not a whole number of 8-byte words")
 
 
 class ChainTakeover:
     """Building one compiles the kernels. Nothing of SGLang's changes until `commit`."""
 
-    def __init__(self, chain: Any, requests: Any, backend: BackendChoice = "auto") -> None:
+    def __init__(self, chain: Any, requests: RequestTable, backend: BackendChoice = "auto") -> None:
         self._chain, self._requests = chain, requests
         self._pool = pool = ChainPool(chain, requests.req_to_token, backend)
         self._tables = [

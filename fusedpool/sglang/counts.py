@@ -4,15 +4,18 @@ from typing import Any
 
 from sglang.srt.mem_cache.allocator.swa import PureSWATokenToKVPoolAllocator, is_swa_req_ring
 from sglang.srt.mem_cache.base_prefix_cache import evictable_by_sub_pool
+from sglang.srt.mem_cache.base_swa_memory_pool import BaseSWAKVPool
 
 from fusedpool.admission.counts import PoolShape
-from fusedpool.sglang.allocators.storage import WINDOW
+from fusedpool.sglang.protocols import Allocator, Cache
+
+WINDOW: str = BaseSWAKVPool.WINDOW_SUB_POOL
 
 
 class ServerCounts:
-    """Pools of their own. Unless its slots are taken on demand, a state pool is left to SGLang's cap on the rows."""
+    """Static pools. A state pool counts only if its slots are taken on demand; otherwise SGLang's cap sees to it."""
 
-    def __init__(self, allocator: Any, cache: Any, *, slots_on_demand: bool = False) -> None:
+    def __init__(self, allocator: Allocator, cache: Cache, *, slots_on_demand: bool = False) -> None:
         self._allocator, self._cache, self.page_size = allocator, cache, allocator.page_size
         self.loading: tuple[int, int, int] = 0, 0, 0  # full tokens, window tokens and slots, beyond a candidate's quote
         self.pools, self.slots_per_request = self._shapes(), int(slots_on_demand)
@@ -55,7 +58,9 @@ class ServerCounts:
 class UnifiedCounts(ServerCounts):
     """One buffer, counted in full-attention tokens. SGLang may also cap how many of those it holds."""
 
-    def __init__(self, allocator: Any, cache: Any, **options: bool) -> None:
+    _allocator: Any  # SGLang's `ChainAllocator`
+
+    def __init__(self, allocator: Any, cache: Cache, **options: bool) -> None:
         self._token_bytes = allocator.full_attn_allocator.entry_bytes_per_page / allocator.page_size
         super().__init__(allocator, cache, **options)
         if allocator.mamba_allocator is not None:
@@ -85,6 +90,6 @@ class UnifiedCounts(ServerCounts):
         return float(band.entry_bytes_per_page / band.page_size / self._token_bytes)
 
 
-def counts_of(allocator: Any, cache: Any, *, slots_on_demand: bool = False) -> ServerCounts:
+def counts_of(allocator: Allocator, cache: Cache, *, slots_on_demand: bool = False) -> ServerCounts:
     kind = UnifiedCounts if allocator.pools_share_memory else ServerCounts
     return kind(allocator, cache, slots_on_demand=slots_on_demand)

@@ -1,0 +1,164 @@
+"""Decides which features serve on this rank. A feature that cannot is turned off with a reason, and stock serves."""
+
+import logging
+import pkgutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from fusedpool.sglang.features import Feature, Uncovered
+from fusedpool.sglang.startup import fingerprint, status
+from fusedpool.sglang.startup.catalog import FEATURES, Traits, features_used_by, with_dependents
+from fusedpool.sglang.startup.vote import Undecided, ask_other_ranks
+
+if TYPE_CHECKING:
+    from fusedpool.sglang.protocols import BuiltPools
+
+logger = logging.getLogger("fusedpool")
+
+
+class Selection:
+    """Nothing of SGLang's behaves differently until `commit`, but for the sizes that a feature has asked for."""
+
+    def __init__(self) -> None:
+        self.on: dict[str, Feature] = {}
+        self.off: dict[str, str] = {}  # the features that this server would use, each with the reason
+        self._used = features_used_by(Traits())
+
+    def choose(self, configurator: Any) -> None:
+        """Keep the features that cover this set-up and this release of SGLang, on every rank."""
+        with self._trying(*FEATURES):
+            if reason := status.ruled_out():
+                raise Uncovered(reason)
+            from fusedpool.sglang.startup import coverage
+
+            traits = coverage.traits_of(configurator)
+            self._used = features_used_by(traits)
+            if reason := status.changed_code(fingerprint.START_UP, traits):
+                raise Uncovered(reason)
+            coverage.check_set_up(configurator)
+            self.off = with_dependents(status.switched_off(), self._used)
+            for name in [name for name in self._used if name not in self.off]:
+                with self._trying(name):
+                    self._load(name, configurator, traits)
+        self._vote()
+
+    def prepare(self, built: "BuiltPools") -> None:
+        """Do all that can fail, and keep the features that came through it on every rank."""
+        if not self.on:
+            return
+        with self._trying(*FEATURES):
+            from fusedpool.sglang.startup import coverage
+
+            coverage.check_allocator(built.token_to_kv_pool_allocator)
+            for name, feature in list(self.on.items()):
+                if name in self.on:
+                    with self._trying(name):
+                        feature.prepare(built)
+            self._install_hooks()
+            for name, feature in list(self.on.items()):
+                if name in self.on and not status.is_tested(status.sglang_version()):
+                    with self._trying(name):
+                        feature.compare_with_stock()
+        self._vote()
+
+    def commit(self, built: "BuiltPools") -> None:
+        """Switch the features on, and say so in the log, `/server_info` and `/metrics`."""
+        if problem := self.unmet_demand():
+            raise RuntimeError(problem)
+        for feature in reversed(self.on.values()):  # State slots reshape the tables that the pools then adopt.
+            feature.commit(built)
+        self.log()
+        try:
+            from fusedpool.sglang.startup.rank import Rank
+
+            Rank(self.on, self.off, self._reason()).attach(built.token_to_kv_pool_allocator)
+        except Exception as error:  # A release that is ruled out may have none of what that needs, and must start.
+            if self.on:
+                raise
+            logger.warning("fusedpool cannot publish its status: %s", one_line(error))
+
+    def turn_all_off(self, reason: str) -> None:
+        self._turn_off(dict.fromkeys(FEATURES, reason))
+
+    def log(self) -> None:
+        unasked = self._unasked()
+        if not self.on:
+            logger.log(logging.WARNING if unasked else logging.INFO, "fusedpool inactive: %s", self._reason())
+            return
+        notes = [note for feature in self.on.values() if (note := feature.describe())]
+        logger.info("fusedpool active: %s", "; ".join([*notes, f"features {', '.join(self.on)}"]))
+        for name, reason in self.off.items():
+            logger.log(logging.WARNING if name in unasked else logging.INFO, "fusedpool %s is off: %s", name, reason)
+
+    def unmet_demand(self) -> str | None:
+        """Why the server must not start, if FUSEDPOOL_STRICT is set."""
+        if status.switched_on(status.STRICT) and (unasked := self._unasked()):
+            return f"{status.STRICT} is set, and fusedpool cannot serve in full: {_joined(unasked)}"
+        return None
+
+    def _load(self, name: str, configurator: Any, traits: Traits) -> None:
+        if reason := status.objection(name, traits):
+            raise Uncovered(reason)
+        if (kind := feature_class(name)).applies():
+            self.on[name] = kind(configurator, traits)
+        else:
+            self._used.remove(name)
+
+    def _install_hooks(self) -> None:
+        from fusedpool.sglang.startup.hooks import install
+        from fusedpool.sglang.startup.rank import rank_hooks
+
+        hooks = {name: feature.hooks() for name, feature in self.on.items()}
+        common = rank_hooks() if hooks else {}
+        for target in install(*hooks.values(), common):
+            users = [name for name in hooks if target in hooks[name] or target in common]
+            self._turn_off(dict.fromkeys(users, f"the hook on {target} did not take"))
+
+    @contextmanager
+    def _trying(self, *names: str) -> Iterator[None]:
+        """Turn these features off if the block fails."""
+        try:
+            yield
+        except Uncovered as uncovered:
+            self._turn_off(dict.fromkeys(names, str(uncovered)))
+        except Exception as error:  # a compiler, a driver, memory: stock needs none of what has failed
+            logger.debug("fusedpool could not start", exc_info=True)
+            self._turn_off(dict.fromkeys(names, f"start-up failed: {one_line(error)}"))
+
+    def _vote(self) -> None:
+        try:
+            self._turn_off(ask_other_ranks(self.off, all_off=not self.on))
+        except Undecided:
+            raise
+        except Exception as error:
+            self.turn_all_off(f"the ranks could not compare notes: {one_line(error)}")
+
+    def _turn_off(self, reasons: dict[str, str]) -> None:
+        self.off = with_dependents(reasons | self.off, self._used)
+        self.on = {name: self.on[name] for name in self.on if name not in self.off}
+
+    def _unasked(self) -> dict[str, str]:
+        """The features that are off although the user has not switched them off."""
+        asked = with_dependents(status.switched_off(), self._used)
+        return {name: reason for name, reason in self.off.items() if name not in asked}
+
+    def _reason(self) -> str | None:
+        """Why no feature serves, or None."""
+        return None if self.on else _joined(self.off)
+
+
+def feature_class(name: str) -> type[Feature]:
+    """A feature is imported only once it is wanted, since its imports from SGLang may fail."""
+    kind: type[Feature] = pkgutil.resolve_name(f"fusedpool.sglang.features.{name}.hooks:FEATURE")
+    return kind
+
+
+def _joined(reasons: dict[str, str]) -> str:
+    if len(set(reasons.values())) == 1 and len(reasons) > 1:
+        return next(iter(reasons.values()))
+    return "; ".join(f"{name}: {reason}" for name, reason in reasons.items())
+
+
+def one_line(error: Exception) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())[:300]
