@@ -3,11 +3,11 @@
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Annotated, Any
 
 import typer
 
-from fusedpool import BackendError
+from fusedpool import BackendError, __version__
 from fusedpool.cli._machine import describe_failure, drop_unwritable_output
 from fusedpool.cli._terminal import InputError, print_error, warn
 from fusedpool.cli.bench import bench
@@ -27,9 +27,17 @@ app.add_typer(profile, name="profile", short_help="Capture or summarize a timeli
 _UsageError: Any = typer.BadParameter.__base__
 
 
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"fusedpool {__version__}")
+        raise typer.Exit
+
+
 @app.callback()
-def _root() -> None:
-    """KV page and sliding-window pools for LLM servers, on fused device kernels.
+def _root(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Show the version and exit.")] = False,
+) -> None:
+    """KV page, sliding-window and Mamba state pools for LLM servers, on fused device kernels.
 
     \b
     Example:

@@ -31,14 +31,17 @@ def server_arguments(flags: str) -> dict[str, Any]:
     return server
 
 
-def _from_flags(flags: str) -> dict[str, Any]:
+def split_flags(flags: str) -> list[str]:
     try:
-        words = shlex.split(flags)
+        return shlex.split(flags)
     except ValueError as error:
         raise InputError(f"--server-flags cannot be split into words: {error}") from None
+
+
+def _from_flags(flags: str) -> dict[str, Any]:
     given: dict[str, list[str]] = {}
     values = None
-    for word in words:
+    for word in split_flags(flags):
         if word.startswith("--"):
             flag, equals, text = word[2:].partition("=")
             name = flag.replace("-", "_")

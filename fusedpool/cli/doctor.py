@@ -1,8 +1,11 @@
 """`fusedpool doctor`."""
 
 import difflib
+import json
 import os
 import platform
+import subprocess
+import sys
 from dataclasses import asdict, dataclass
 from typing import Annotated
 
@@ -11,7 +14,17 @@ import typer
 from typer import Option
 
 import fusedpool
-from fusedpool.cli._terminal import JsonFlag, open_device_option, print_error, print_json, print_lines, progress
+from fusedpool.bench.scheduler.failures import exception_in
+from fusedpool.cli._server_flags import split_flags
+from fusedpool.cli._terminal import (
+    InputError,
+    JsonFlag,
+    open_device_option,
+    print_error,
+    print_json,
+    print_lines,
+    progress,
+)
 from fusedpool.kernels.ops import OPERATIONS
 from fusedpool.pools.selfcheck import check_backend
 from fusedpool.profiles.ranges import SWITCH
@@ -47,6 +60,11 @@ def doctor(
     device: Annotated[
         str | None, Option(metavar="NAME", help="Check only this one: cpu, cuda or cuda:N.  [default: all]")
     ] = None,
+    model: Annotated[
+        str | None,
+        Option(metavar="PATH", help="Say which features would serve this model: a folder, or a Hugging Face id."),
+    ] = None,
+    server_flags: Annotated[str, Option(metavar="FLAGS", help="With --model: SGLang's other flags, in quotes.")] = "",
     as_json: JsonFlag = False,
 ) -> None:
     """Show what is installed, and check every back end that can run here against the reference.
@@ -54,9 +72,13 @@ def doctor(
     Exits with 1 if one differs from it or fails, or if the environment asks for what a server would not do.
 
     \b
-    Example:
+    Examples:
       fusedpool doctor --json > doctor.json
+      fusedpool doctor --model openai/gpt-oss-20b --server-flags "--tp 2 --enable-hierarchical-cache"
     """
+    if server_flags and model is None:
+        raise InputError("--server-flags needs --model")
+    features = status.describe_features() if model is None else _survey(model, server_flags)
     num_gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     names = ["cpu", *(f"cuda:{index}" for index in range(num_gpus))] if device is None else [device]
     devices = [open_device_option(name) for name in names]
@@ -74,15 +96,31 @@ def doctor(
         for name, check in report.backends.items()
         if check.status == "failed"
     ]
-    unmet, features = _unmet_settings(devices), status.describe_features()
+    unmet = _unmet_settings(devices)
+    off = {name: reason for name, reason in features.items() if reason}
+    if model is not None and not unmet and (demand := status.unmet_demand(off)):
+        unmet.append(demand)
     if as_json:
         found = {"versions": _versions(), "sglang": status.describe(), "features": features, "unmet_settings": unmet}
         print_json({"ok": not failures and not unmet, **found, "devices": [asdict(report) for report in reports]})
     else:
         _print(reports, features)
-    if problems := [f"a check failed for {'; '.join(failures)}"] * bool(failures) + unmet:
+    if problems := [*(f"a check failed for {failure}" for failure in failures), *unmet]:
         print_error("; ".join(problems))
         raise typer.Exit(1)
+
+
+def _survey(model: str, flags: str) -> dict[str, str | None]:
+    """SGLang reads the flags, in a process of its own."""
+    if reason := status.not_loaded():
+        raise InputError(f"no feature would serve {model}: {reason}")
+    command = [sys.executable, "-m", "fusedpool.bench.survey", model, *split_flags(flags)]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        cause = exception_in(done.stderr) or "".join(done.stderr.splitlines()[-1:])
+        raise InputError(f"SGLang would not start with this model and these flags: {cause}")
+    features: dict[str, str | None] = json.loads(done.stdout)
+    return features
 
 
 def _unmet_settings(devices: list[Device]) -> list[str]:

@@ -26,7 +26,7 @@ def register() -> None:
         selection = Selection()
         selection.turn_all_off(status.ruled_out() or f"the start-up hook did not take: {one_line(error)}")
         selection.log()
-        if problem := selection.unmet_demand():
+        if problem := status.unmet_demand(selection.off):
             raise SystemExit(problem) from error
 
 

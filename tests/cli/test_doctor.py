@@ -64,7 +64,7 @@ def beside_sglang(monkeypatch):
     [
         ("FUSEDPOOL_STRICT=1 SGLANG_PLUGINS=other", "FUSEDPOOL_STRICT asks for the plugin, but the plugin is left out"),
         ("FUSEDPOOL_STOP_ON_FAULT=1 SGLANG_PLUGINS=other", "FUSEDPOOL_STOP_ON_FAULT asks for the plugin"),
-        ("FUSEDPOOL_STRICT=1 SGLANG_DEBUG_MEMORY_POOL=1", "asks for pools, but SGLANG_DEBUG_MEMORY_POOL"),
+        ("FUSEDPOOL_STRICT=1 SGLANG_DEBUG_MEMORY_POOL=1", "serve in full: pools: SGLANG_DEBUG_MEMORY_POOL"),
         ("FUSEDPOOL_DISABLE_FEATURES=pools,admision", "names 'admision', and the features are admission, pools"),
         ("FUSEDPOOL_STRICT=1 FUSEDPOOL_DISABLE=1", "turned off by FUSEDPOOL_DISABLE"),
         ("FUSEDPOOL_BACKEND=cudaa", "FUSEDPOOL_BACKEND: there is no back end 'cudaa'"),
@@ -88,3 +88,13 @@ def test_strict_needs_an_sglang_that_the_plugin_serves(doctor, monkeypatch, vers
     monkeypatch.setattr(plugin_status, "sglang_version", lambda: version)
     monkeypatch.setenv("FUSEDPOOL_STRICT", "1")
     assert doctor().status == 1
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [("--server-flags=--tp=2", "--server-flags needs --model"), ("--model tiny", "tiny: SGLang is not installed")],
+)
+def test_a_model_cannot_be_judged_without_sglang_nor_flags_without_a_model(doctor, monkeypatch, words, message):
+    monkeypatch.setattr(plugin_status, "sglang_version", lambda: None)
+    status, _, err = doctor(words)
+    assert status == 2 and message in err

@@ -8,6 +8,7 @@ import pytest
 import torch
 import typer
 
+import fusedpool
 from fusedpool.cli import app, main
 from fusedpool.cli._terminal import progress
 
@@ -120,3 +121,7 @@ def test_a_bug_keeps_its_traceback(run, monkeypatch):
     app.command("work")(lambda: fail(RuntimeError("shapes differ")))
     with pytest.raises(RuntimeError, match="shapes differ"):
         run("work")
+
+
+def test_the_version_is_printed_with_no_command(run):
+    assert run("--version") == (0, f"fusedpool {fusedpool.__version__}\n", "")

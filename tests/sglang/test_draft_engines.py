@@ -18,19 +18,21 @@ V4_ADAPTERS = {"paged": "WindowAdapter", "ring": "RingAdapter", "replay": "Paged
 
 
 def watch_the_worker():
-    """It must find the queued frees launched, and leave the pools and the request table as they are."""
+    """It must find the staged frees launched, and leave the pools and the request table as they are."""
     from sglang.srt.managers.scheduler import Scheduler
 
     from fusedpool.sglang.allocators import watches_of
 
     def watching(run_event_loop, scheduler):
-        queues = watches_of(scheduler.token_to_kv_pool_allocator)
+        watches = watches_of(scheduler.token_to_kv_pool_allocator)
 
         def books():
-            return [(queue.available(), watch.pool.stats().launches) for watch in queues], queues[0].table.tolist()
+            return [(watch.pool.available(), watch.pool.stats().launches) for watch in watches], watches[
+                0
+            ].table.tolist()
 
         def forward(forward_batch_generation, *args, **kwargs):
-            assert not queues[0].pending
+            assert not watches[0].pool.has_staged
             before, result = books(), forward_batch_generation(*args, **kwargs)
             assert books() == before
             return result

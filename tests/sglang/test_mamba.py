@@ -221,7 +221,8 @@ def test_a_reset_takes_back_the_slot_that_a_waiting_request_kept(server, recover
     ours = Server("lazy", 8, 2)
     waiting = SimpleNamespace(kv=ReqKvInfo(mamba_pool_idx=ours.slots.alloc(1)[0]))
     scheduler = MagicMock(
-        waiting_queue=[waiting] * (recovery is Recovery), token_to_kv_pool_allocator=SimpleNamespace(state_slots=None, clear=ours.slots.clear)
+        waiting_queue=[waiting] * (recovery is Recovery),
+        token_to_kv_pool_allocator=SimpleNamespace(state_slots=None, clear=ours.slots.clear),
     )
     scheduler.disagg_decode_prealloc_queue.queue = [waiting] * (recovery is DecodeRecovery)
     recovery(scheduler)._reset()

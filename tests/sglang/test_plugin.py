@@ -230,7 +230,7 @@ def test_a_failure_after_the_kv_pool_is_built_leaves_stock_whole(start, monkeypa
     def no_memory(*args, **kwargs):
         raise MemoryError("no room for\nthe state pool")
 
-    monkeypatch.setattr(takeover, "StatePool", no_memory)
+    monkeypatch.setattr(takeover, "MambaPool", no_memory)
     start.only_admits("start-up failed: MemoryError: no room for the state pool")
 
 

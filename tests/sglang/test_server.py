@@ -83,7 +83,9 @@ def test_an_unchanged_launch_server_serves_from_fusedpool(tmp_path):
 
 
 def test_under_strict_a_server_that_would_step_aside_does_not_start():
-    with pytest.raises(Died, match="FUSEDPOOL_STRICT is set, and fusedpool cannot serve in full: pools: SGLANG_DEBUG_MEMORY_POOL"):
+    with pytest.raises(
+        Died, match="FUSEDPOOL_STRICT is set, and fusedpool cannot serve in full: pools: SGLANG_DEBUG_MEMORY_POOL"
+    ):
         serve("dense", env={"FUSEDPOOL_STRICT": "1", "SGLANG_DEBUG_MEMORY_POOL": "1"})
 
 

@@ -47,12 +47,16 @@ class _NoLayers(torch.nn.Module):
 def install(*, unified: bool) -> None:
     DummyModelLoader.load_model = lambda _, *, model_config, device_config: _NoLayers(model_config)
     EagleDraftWorker.init_lm_head = lambda _: None
-    around(AutoConfig, "from_pretrained", _read_config)
+    read_any_config()
     around(TokenizerManager, "init_tokenizer_and_processor", _without_processor)
     around(KVCacheConfigurator, "configure", _with_untouched_memory)
     # Unified memory does write its pages, as it hands them out, so both sides' pools must fit the machine.
     room = os.sysconf("SC_PHYS_PAGES") * mmap.PAGESIZE // 3 if unified else 1 << 44
     devices.get_free_cpu_memory = lambda: room
+
+
+def read_any_config() -> None:
+    around(AutoConfig, "from_pretrained", _read_config)
 
 
 def _read_config(from_pretrained: Any, path: str, **options: Any) -> Any:

@@ -58,7 +58,7 @@ def prepare(server: Mapping[str, Any], *, counting: bool) -> dict[str, Any]:
 
 
 @contextmanager
-def _as_on_h100() -> Iterator[None]:
+def as_on_h100() -> Iterator[None]:
     with (
         override_platform(**_H100, device_capability=_H100_CAPABILITY),
         patch.object(torch.cuda, "get_device_capability", return_value=_H100_CAPABILITY),
@@ -71,11 +71,11 @@ def _as_on_h100() -> Iterator[None]:
 def _resolve(resolve_once: Any, arguments: Any) -> None:
     """SGLang picks the page size, the KV type and the Mamba strategy by the model and by the GPU."""
     if not getattr(arguments, "_resolution_finished", False):
-        with _as_on_h100():
+        with as_on_h100():
             resolve_once(arguments)
         declare_resolution(arguments, "fusedpool bench", **_ON_THE_CPU)
 
 
 def _build_pools(configure: Any, *args: Any, **kwargs: Any) -> Any:
-    with _as_on_h100():
+    with as_on_h100():
         return configure(*args, **kwargs)

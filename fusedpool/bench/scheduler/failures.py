@@ -36,6 +36,12 @@ def cause_in(logs: Sequence[Path]) -> str:
     return "it was killed, perhaps for want of memory"
 
 
+def exception_in(text: str) -> str | None:
+    """The last exception whose traceback is in `text`."""
+    raised = list(_RAISED.finditer(text))
+    return _describe(raised[-1]) if raised else None
+
+
 def _describe(raised: re.Match[str]) -> str:
     error = raised["error"].strip()
     if ": " not in error and raised["code"]:  # The exception has no message.

@@ -80,10 +80,14 @@ def _end_with_caller() -> None:
     os.killpg(0, signal.SIGKILL)
 
 
-def _preload() -> None:
-    """Import SGLang for a CPU, whichever build of its kernel library is installed."""
+def hide_kernel_library() -> None:
+    """Have SGLang import for a CPU, whichever build of its kernel library is installed."""
     sys.meta_path.insert(0, _NO_KERNELS)
     vars(torch.ops)["sgl_kernel"] = _NoCpuOperators("sgl_kernel")
+
+
+def _preload() -> None:
+    hide_kernel_library()
     logging.disable(logging.WARNING)  # SGLang warns of each model that cannot run on a CPU.
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -64,7 +64,7 @@ class Selection:
 
     def commit(self, built: "BuiltPools") -> None:
         """Switch the features on, and say so in the log, `/server_info` and `/metrics`."""
-        if problem := self.unmet_demand():
+        if problem := status.unmet_demand(self.off):
             raise RuntimeError(problem)
         for feature in reversed(self.on.values()):  # State slots reshape the tables that the pools then adopt.
             feature.commit(built)
@@ -82,7 +82,7 @@ class Selection:
         self._turn_off(dict.fromkeys(FEATURES, reason))
 
     def log(self) -> None:
-        unasked = self._unasked()
+        unasked = status.unasked(self.off)
         if not self.on:
             logger.log(logging.WARNING if unasked else logging.INFO, "fusedpool inactive: %s", self._reason())
             return
@@ -90,12 +90,6 @@ class Selection:
         logger.info("fusedpool active: %s", "; ".join([*notes, f"features {', '.join(self.on)}"]))
         for name, reason in self.off.items():
             logger.log(logging.WARNING if name in unasked else logging.INFO, "fusedpool %s is off: %s", name, reason)
-
-    def unmet_demand(self) -> str | None:
-        """Why the server must not start, if FUSEDPOOL_STRICT is set."""
-        if status.switched_on(status.STRICT) and (unasked := self._unasked()):
-            return f"{status.STRICT} is set, and fusedpool cannot serve in full: {_joined(unasked)}"
-        return None
 
     def _load(self, name: str, configurator: Any, traits: Traits) -> None:
         if reason := status.objection(name, traits):
@@ -138,26 +132,15 @@ class Selection:
         self.off = with_dependents(reasons | self.off, self._used)
         self.on = {name: self.on[name] for name in self.on if name not in self.off}
 
-    def _unasked(self) -> dict[str, str]:
-        """The features that are off although the user has not switched them off."""
-        asked = with_dependents(status.switched_off(), self._used)
-        return {name: reason for name, reason in self.off.items() if name not in asked}
-
     def _reason(self) -> str | None:
         """Why no feature serves, or None."""
-        return None if self.on else _joined(self.off)
+        return None if self.on else status.joined(self.off)
 
 
 def feature_class(name: str) -> type[Feature]:
     """A feature is imported only once it is wanted, since its imports from SGLang may fail."""
     kind: type[Feature] = pkgutil.resolve_name(f"fusedpool.sglang.features.{name}.hooks:FEATURE")
     return kind
-
-
-def _joined(reasons: dict[str, str]) -> str:
-    if len(set(reasons.values())) == 1 and len(reasons) > 1:
-        return next(iter(reasons.values()))
-    return "; ".join(f"{name}: {reason}" for name, reason in reasons.items())
 
 
 def one_line(error: Exception) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from importlib import metadata, util
 from pathlib import Path
 
@@ -31,6 +32,25 @@ def switched_off() -> dict[str, str]:
     if switched_on(DISABLE_RESERVE):
         off["admission"] = f"{DISABLE_RESERVE} is set"
     return off
+
+
+def unasked(off: Mapping[str, str]) -> dict[str, str]:
+    """Of the features that are `off`, those that the user has not turned off, nor one that they need."""
+    asked = with_dependents(switched_off(), off)
+    return {name: reason for name, reason in off.items() if name not in asked}
+
+
+def unmet_demand(off: Mapping[str, str]) -> str | None:
+    """Why a server must not start with these features off, if FUSEDPOOL_STRICT is set."""
+    if switched_on(STRICT) and (missing := unasked(off)):
+        return f"{STRICT} is set, and fusedpool cannot serve in full: {joined(missing)}"
+    return None
+
+
+def joined(reasons: Mapping[str, str]) -> str:
+    if len(set(reasons.values())) == 1 and len(reasons) > 1:
+        return next(iter(reasons.values()))
+    return "; ".join(f"{name}: {reason}" for name, reason in reasons.items())
 
 
 def misspelt_feature() -> str | None:
@@ -110,7 +130,7 @@ def describe() -> str:
 
 def describe_features() -> dict[str, str | None]:
     """Why each feature is off in some or all of the servers that use it, or None. Empty if the plugin cannot load."""
-    if _not_loaded():
+    if not_loaded():
         return {}
     off = {name: why for name in FEATURES if (why := objection(name, ALL_TRAITS, most_named=None))} | switched_off()
     # A feature of some servers takes others with it only there, so just what every server uses is followed.
@@ -122,9 +142,9 @@ def unmet_settings() -> list[str]:
     """What the environment asks of the plugin that a server would not do."""
     if problem := misspelt_feature():
         return [problem]
-    if (reason := _not_loaded()) is None:
-        demanded = [name for name in features_used_by(Traits()) if switched_on(STRICT) and name not in switched_off()]
-        return [f"{STRICT} asks for {name}, but {why}" for name in demanded if (why := objection(name, Traits()))]
+    if (reason := not_loaded()) is None:
+        off = {name: why for name in features_used_by(Traits()) if (why := objection(name, Traits()))}
+        return [demand] if (demand := unmet_demand(off)) else []
     asks = {STRICT: switched_on(STRICT)}
     if not switched_on(DISABLE):  # That is meant to override the rest, but for a demand that the plugin serve.
         asks[STOP_ON_FAULT], asks[BACKEND] = switched_on(STOP_ON_FAULT), bool(os.environ.get(BACKEND))
@@ -150,7 +170,7 @@ def _allowed_plugins() -> list[str]:
     return [name.strip() for name in os.environ.get("SGLANG_PLUGINS", "").split(",") if name.strip()]
 
 
-def _not_loaded() -> str | None:
+def not_loaded() -> str | None:
     return "SGLang is not installed" if sglang_version() is None else untested(sglang_version()) or _kept_out()
 
 

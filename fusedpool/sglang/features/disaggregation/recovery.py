@@ -82,7 +82,7 @@ class DecodeRecovery(_BesideTransfers):
     _lost: frozenset[Req] = frozenset()  # of the tainted requests, those whose own KV or state is bad
 
     def note_taken(self, reqs: Sequence[Req]) -> None:
-        stamps, wait = [queue.tick() for queue in self._queues], self._queues[0].device.record_event()
+        stamps, wait = [watch.tick() for watch in self._watches], self._watches[0].device.record_event()
         # Like a chunk, what arrives can be cached before it has been looked at.
         self._steps.append(Step(self._scheduler.forward_ct + 1, stamps, wait, reqs, chunked=True))
 
@@ -101,7 +101,7 @@ class DecodeRecovery(_BesideTransfers):
             if alarm.first_stamp < step.stamps[0]:
                 self._tainted.update(step.reqs)
                 # A padded forward pass leaves the KV before its token as it was, but not a recurrent state.
-                if step.chunked or len(self._queues) > 1:
+                if step.chunked or len(self._watches) > 1:
                     self._lost = self._lost.union(step.reqs)
                 if not scheduler.tree_cache.disable:
                     self._reset_due |= step.chunked or any(req.finished() for req in step.reqs)

@@ -1,8 +1,8 @@
 """A decode step under speculative decoding: one launch releases and evicts, and one takes the drafts' room."""
 
+from collections.abc import Sequence
 from typing import Any
 
-from collections.abc import Sequence
 import torch
 from sglang.srt.mem_cache.allocation_sizing import get_decode_ahead
 from sglang.srt.mem_cache.common import evict_from_tree_cache

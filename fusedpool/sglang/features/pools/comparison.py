@@ -11,7 +11,7 @@ def compare_allocators() -> None:
     stock, ours = Scratch(), Scratch()
     Takeover(ours.allocator, ours.table, "cpu").commit()
     require_same("the free and cached tokens", _serve(stock), _serve(ours))
-    (queue,) = watches_of(ours.allocator)
+    (watch,) = watches_of(ours.allocator)
     watch.settle()
     require_same("the faults", [], [fault.name.lower() for fault in watch.alarms.take()])
     watch.pool.audit()

@@ -4,11 +4,11 @@ from typing import Any
 
 from fusedpool.sglang import Hooks, Method, hooks_on
 from fusedpool.sglang.allocators import watches_of
-from fusedpool.sglang.allocators.watch import WRITTEN
 from fusedpool.sglang.allocators.pages import Adapter
 from fusedpool.sglang.allocators.storage import release_row
 from fusedpool.sglang.allocators.swa import WindowAdapter
 from fusedpool.sglang.allocators.unpaired import AllWindowAdapter, would_cache_freed_slots
+from fusedpool.sglang.allocators.watch import WRITTEN
 from fusedpool.sglang.features import Feature, reclaim
 from fusedpool.sglang.features.pools import coverage, mamba
 from fusedpool.sglang.features.pools.recovery import Recovery

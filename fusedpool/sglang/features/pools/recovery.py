@@ -55,7 +55,7 @@ class Recovery:
         return {"faults": dict(self.faults), "recomputed_requests": self.num_recomputed, "resets": self.num_resets}
 
     def tick(self, batch: Batch) -> None:
-        """Launch the queued frees, and close the step that is about to run. Call it on the scheduler's stream."""
+        """Apply the staged work, and close the step that is about to run. Call it on the scheduler's stream."""
         stamps = [watch.tick() for watch in self._watches]
         if batch.reqs:
             chunked = batch.chunked_req is not None and batch.forward_mode.is_extend()
@@ -98,13 +98,13 @@ class Recovery:
         while steps and steps[0].number <= number:
             steps[0].wait()
             if any(
-                watch.alarms.raised_before(stamp) for queue, stamp in zip(self._watches, steps[0].stamps, strict=True)
+                watch.alarms.raised_before(stamp) for watch, stamp in zip(self._watches, steps[0].stamps, strict=True)
             ):
                 self._diagnose()
             steps.popleft()
 
     def _diagnose(self) -> None:
-        for index, queue in enumerate(self._watches):
+        for index, watch in enumerate(self._watches):
             watch.settle()
             alarms = watch.alarms.take()
             for kind, alarm in alarms.items():

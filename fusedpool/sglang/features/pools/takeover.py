@@ -11,11 +11,13 @@ from fusedpool.pools.kv import PAGE_OPERATIONS, WINDOW_OPERATIONS
 from fusedpool.pools.pages import PagePool
 from fusedpool.pools.window import WindowPool
 from fusedpool.sglang.allocators.watch import TableWatch
+from fusedpool.pools.selfcheck import check_backend
 from fusedpool.sglang.allocators.mamba.slots import MambaPool
 from fusedpool.sglang.allocators.mamba.storage import StateAdapter
 from fusedpool.sglang.allocators.pages import PagedAdapter, TokenAdapter
 from fusedpool.sglang.allocators.swa import WindowAdapter
 from fusedpool.sglang.allocators.unpaired import unpaired_adapter
+from fusedpool.sglang.allocators.watch import TableWatch
 from fusedpool.sglang.features import Uncovered
 from fusedpool.sglang.protocols import Allocator, RequestTable
 from fusedpool.sglang.startup.status import BACKEND
