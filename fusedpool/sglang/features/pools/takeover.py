@@ -9,9 +9,8 @@ from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 from fusedpool.pools.entries import STATE_OPERATIONS
 from fusedpool.pools.kv import PAGE_OPERATIONS, WINDOW_OPERATIONS
 from fusedpool.pools.pages import PagePool
-from fusedpool.pools.window import WindowPool
-from fusedpool.sglang.allocators.watch import TableWatch
 from fusedpool.pools.selfcheck import check_backend
+from fusedpool.pools.window import WindowPool
 from fusedpool.sglang.allocators.mamba.slots import MambaPool
 from fusedpool.sglang.allocators.mamba.storage import StateAdapter
 from fusedpool.sglang.allocators.pages import PagedAdapter, TokenAdapter
