@@ -90,6 +90,12 @@ KIMI |= {
         "short_conv_kernel_size": 3,
     },
 }
+_MXFP4 = {"format": "mxfp4-pack-quantized", "weights": {"num_bits": 4, "type": "float", "group_size": 32}}
+K3_QUANTIZATION = {
+    "quant_method": "compressed-tensors",
+    "format": "mxfp4-pack-quantized",
+    "config_groups": {"group_0": _MXFP4 | {"targets": ["Linear"]}},
+}
 SHAPES = {
     "phi3": {"rope_scaling": None},
     "mixtral": {"num_local_experts": 8, "num_experts_per_tok": 2},

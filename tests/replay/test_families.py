@@ -11,7 +11,7 @@ from fusedpool.replay.plan.gpus import GB, find_gpu
 from fusedpool.replay.plan.server import Server
 from fusedpool.replay.trace import ReplayError
 from tests.replay.model_configs import REAL, real_config, save
-from tests.replay.small_configs import KIMI, small
+from tests.replay.small_configs import K3_QUANTIZATION, KIMI, small
 
 PLAN = "replay --burst 4x500x8 --fit --json --model-config"
 
@@ -69,6 +69,13 @@ def test_only_the_routed_experts_of_an_fp8_checkpoint_are_in_fp4_where_it_says_s
     saved_in_a_layer = 8 * 3 * 1536 * 640 * (8 - 4.25) / 8
     assert size(small("deepseek_v4", expert_dtype="fp8")) - size(small("deepseek_v4")) == 12 * saved_in_a_layer
     assert size(small("mimo_v2")) - size(small("mimo_v2"), store_dtype="mxfp4") == 11 * saved_in_a_layer
+
+
+@pytest.mark.parametrize(("gpu", "on_marlin"), [("H200", True), ("A100-80GB", True), ("B200", False)])
+def test_kimi_k3s_experts_stay_in_mxfp4_and_are_padded_to_128_columns(tmp_path, gpu, on_marlin):
+    server = server_of(tmp_path, small("kimi_k3", quantization_config=K3_QUANTIZATION), gpu, tp=2)
+    assert server.padding_bytes == 11 * 8 * 3 * 768 * (384 - 320) * 4.25 / 8
+    assert ("--moe-runner-backend marlin" in server.flags({})) == on_marlin
 
 
 def test_a_gemma_4_that_transformers_has_saved_reads_like_googles(tmp_path):

@@ -14,7 +14,7 @@ from fusedpool.replay.models.families import ARCHITECTURES
 from fusedpool.replay.plan.gpus import GB, find_gpu
 from fusedpool.replay.plan.server import DRIVER_BYTES
 from tests.replay.model_configs import REAL, real_config, save
-from tests.replay.small_configs import small
+from tests.replay.small_configs import K3_QUANTIZATION, small
 from tests.sglang.sizing import (
     assert_sized_as_by_sglang,
     free_memory,
@@ -87,6 +87,14 @@ def test_a_layer_that_shares_an_earlier_index_keeps_no_keys(tmp_path, sharing):
     assert_sized_as_by_sglang(folder, server)
 
 
+@pytest.mark.parametrize("gpu", ["H200", "B200"])
+def test_the_flags_name_kernels_for_kimi_k3s_experts_just_where_sglang_chooses_none(tmp_path, gpu):
+    server = server_of(save(tmp_path, small("kimi_k3", quantization_config=K3_QUANTIZATION)), gpu=find_gpu(gpu))
+    with sglang(tmp_path, server.gpu, []) as sizer:
+        chooses_none = resolved_view(sizer.server_args).moe_runner_backend == "auto"
+    assert ("--moe-runner-backend marlin" in server.flags({})) == chooses_none
+
+
 def tensor_bytes(*roots):
     """Of all the tensors that these pools hold."""
     seen, storages, todo = set(), {}, list(roots)
@@ -130,6 +138,12 @@ def test_the_tensors_of_sglangs_pools_grow_by_the_planned_bytes(tmp_path, model_
 
 
 @pytest.mark.parametrize("model_type", LAYOUTS)
+def test_with_dp_attention_a_gpu_caches_its_share_of_its_groups_heads(tmp_path, model_type):
+    server, folder = both(tmp_path, small(model_type), gpu=find_gpu("H200"), tp=8, attn_dp=4)
+    assert_sized_as_by_sglang(folder, server)
+
+
+@pytest.mark.parametrize("model_type", LAYOUTS)
 def test_the_flags_give_sglang_a_familys_planned_pools_in_the_planned_memory(tmp_path, capsys, model_type):
     values = small(model_type) | ({"vision_config": VISION} if model_type in ("gemma4", "kimi_k3") else {})
     config, gpu = save(tmp_path, values), find_gpu("H100")
@@ -149,8 +163,9 @@ def test_the_flags_give_sglang_a_familys_planned_pools_in_the_planned_memory(tmp
         assert made.max_running_requests == pools["max_running"]
 
 
-@pytest.mark.parametrize(("gpu", "tp"), [("H200", 1), ("H200", 4), ("H100", 8)])
+@pytest.mark.parametrize(("gpu", "tp", "attn_dp"), [("H200", 1, 1), ("B200", 8, 1), ("H200", 8, 4)])
 @pytest.mark.parametrize("name", REAL)
-def test_a_published_config_has_sglangs_bytes(tmp_path, name, gpu, tp):
-    server, folder = both(tmp_path, json.loads(real_config(name).read_text()), gpu=find_gpu(gpu), tp=tp)
+def test_a_published_config_has_sglangs_bytes(tmp_path, name, gpu, tp, attn_dp):
+    config = json.loads(real_config(name).read_text())
+    server, folder = both(tmp_path, config, gpu=find_gpu(gpu), tp=tp, attn_dp=attn_dp)
     assert_sized_as_by_sglang(folder, server)

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from fusedpool.admission.counts import whole_pages
 from fusedpool.replay.config import Config, context_length, context_needs, least_sizes
+from fusedpool.replay.plan.choices import unpacks_mxfp4
 from fusedpool.replay.plan.gpus import GB, Gpu, find_gpu
 from fusedpool.replay.plan.running import RunningServer
 from fusedpool.replay.plan.server import DECODE_BATCH, DRIVER_BYTES, EFFICIENCY, Server
@@ -61,7 +62,7 @@ def longest_context(server: Server, trace: Trace, config: Config, needs: Mapping
 def assumptions(server: Server, trace: Trace, config: Config) -> list[str]:
     """With the options that replace them."""
     notes = [_clock(config, server.clock()), f"the weights are {server.weights.source} (--weights-gb)"]
-    if server.gpu and not server.gpu.runs_mxfp4 and server.padding_bytes:
+    if server.padding_bytes and unpacks_mxfp4(server.model, server.gpu):
         notes.append(f"SGLang unpacks the MXFP4 experts on this GPU, which adds {server.padding_bytes / GB:,.1f} GB")
     elif server.padding_bytes:
         notes.append(f"MXFP4 kernels pad the experts by {server.padding_bytes / GB:,.1f} GB on each GPU")

@@ -86,13 +86,28 @@ def in_mxfp4(model: Model) -> bool:
     return method_of(quantization_of(model)) == "mxfp4"
 
 
+def has_mxfp4_experts(model: Model) -> bool:
+    """Whether its experts go to gpt-oss's kernels. Kimi K3's do, from a checkpoint in another format."""
+    packed = quantization_of(model).get("format", "") == "mxfp4-pack-quantized"
+    return in_mxfp4(model) or (packed and model.family.layout == "kimi")
+
+
+def needs_marlin(model: Model, platform: str) -> bool:
+    """SGLang chooses kernels for Kimi K3's MXFP4 experts only on Blackwell. Without any, it unpacks the experts."""
+    return model.family.layout == "kimi" and has_mxfp4_experts(model) and platform not in ("blackwell", "amd")
+
+
+def unpacks_mxfp4(model: Model, gpu: Gpu | None) -> bool:
+    return gpu is not None and not gpu.runs_mxfp4 and not needs_marlin(model, gpu.platform)
+
+
 def mxfp4_padding_bytes(model: Model, gpu: Gpu | None, tp: int, ep: int) -> int:
     """What MXFP4 experts take of each GPU beyond their share of the checkpoint.
 
     The kernels pad both sides of each matrix. A GPU without such kernels unpacks the experts to 16 bits.
     """
-    hidden, padding_bits = model.config.count("hidden_size"), 0.0
-    if gpu and not gpu.runs_mxfp4:
+    hidden, padding_bits = model.config.count("moe_latent_size", "hidden_size"), 0.0
+    if unpacks_mxfp4(model, gpu):
         hidden_step, width_step, bits = 1, 64, PLAIN.bits
     else:
         hidden_step, width_step, bits = 256, 256 if gpu and gpu.platform == "amd" else 128, MXFP4.bits

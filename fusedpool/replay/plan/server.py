@@ -16,8 +16,10 @@ from fusedpool.replay.plan.choices import (
     attention_choices,
     default_batches,
     default_fraction,
+    has_mxfp4_experts,
     in_mxfp4,
     mxfp4_padding_bytes,
+    needs_marlin,
     sees_images,
 )
 from fusedpool.replay.plan.drafts import Drafts
@@ -200,7 +202,7 @@ class Server:
     @property
     def padding_bytes(self) -> int:
         """What the kernels add to the weights."""
-        return mxfp4_padding_bytes(self.model, self.gpu, self.tp, self.ep) if in_mxfp4(self.model) else 0
+        return mxfp4_padding_bytes(self.model, self.gpu, self.tp, self.ep) if has_mxfp4_experts(self.model) else 0
 
     @property
     def draft_bytes(self) -> int:
@@ -263,6 +265,8 @@ class Server:
             flags.append(f"--mamba-ssm-dtype {self.mamba_ssm_dtype}")
         if self.loses_window_pool:
             flags.append("--attention-backend triton")
+        if needs_marlin(self.model, self._platform):
+            flags.append("--moe-runner-backend marlin")
         if self.kind != self.model.kind:
             flags.append("--disable-hybrid-swa-memory")
         return flags + self.drafts.flags() if self.drafts else flags
