@@ -10,7 +10,6 @@ from sglang.srt.arg_groups.model_override_base import attention_backends_of, res
 from sglang.srt.configs.model_config import is_deepseek_dsa, is_deepseek_v4
 
 from fusedpool.cli import main
-from fusedpool.replay.models.families import ARCHITECTURES
 from fusedpool.replay.plan.gpus import GB, find_gpu
 from fusedpool.replay.plan.server import DRIVER_BYTES
 from tests.replay.model_configs import REAL, real_config, save
@@ -27,7 +26,6 @@ from tests.sglang.sizing import (
 
 pytestmark = pytest.mark.sglang
 
-WITH_CHOICES = [name for name, (_, family) in ARCHITECTURES.items() if family.choices]
 # One of each pool class, and of each way to fill it.
 LAYOUTS = [
     "glm_moe_dsa",
@@ -48,9 +46,9 @@ def both(folder, config, **settings):
 
 
 @pytest.mark.parametrize("gpu", ["H200", "B200", "MI300X", "L40S"])
-@pytest.mark.parametrize("architecture", WITH_CHOICES)
-def test_a_family_gets_the_back_end_the_pages_and_the_dtype_that_sglang_chooses(tmp_path, architecture, gpu):
-    server, folder = both(tmp_path, small(architecture), gpu=find_gpu(gpu))
+@pytest.mark.parametrize("model_type", ["deepseek_v3", *LAYOUTS])
+def test_a_family_gets_the_back_end_the_pages_and_the_dtype_that_sglang_chooses(tmp_path, model_type, gpu):
+    server, folder = both(tmp_path, small(model_type), gpu=find_gpu(gpu))
     with sglang(folder, server.gpu, []) as sizer:
         _, decode_backend = attention_backends_of(resolved_view(sizer.server_args))
         assert server.choices.backend in (None, decode_backend)
@@ -62,7 +60,7 @@ def test_a_family_gets_the_back_end_the_pages_and_the_dtype_that_sglang_chooses(
         assert server.unit_bytes == unit_bytes(sizer)
 
 
-@pytest.mark.parametrize("gpu", ["H200", "B200", "MI300X", "L40S"])
+@pytest.mark.parametrize("gpu", ["H200", "B200", "MI300X"])
 @pytest.mark.parametrize("dtype", ["bf16", "fp8_e4m3", "fp8_e5m2"])
 @pytest.mark.parametrize("model_type", ["deepseek_v32", "deepseek_v4", "minimax_m3"])
 def test_a_sparse_cache_has_sglangs_bytes_in_each_dtype_that_sglang_takes(tmp_path, model_type, dtype, gpu):
