@@ -143,17 +143,17 @@ def _rows(pool: PagePool, table: torch.Tensor, states: StatePool) -> Script:
     pool.step(table, rows, ones, release=(rows, zeros, ones))
     yield "step", decoding + PER_ROW_ROWS * 20
     pool.release(table, rows, zeros, ones)
-    # Each row's number, entries and newest bit are 32 bytes; a slot taken or freed is 8, and so is a result.
-    for name, verb, more in [
-        ("acquire", states.acquire, 16),
-        ("track", states.track, 16),
-        ("commit", states.commit, 8),
-        ("held", states.held, 0),
-        ("donate", states.donate, 12),
-        ("release_states", states.release, 8),
+    # An entry is 16 bytes with its row and column. A slot that is taken or freed is 8, and so is a result.
+    for name, verb, row_bytes in [
+        ("acquire", states.acquire, 2 * 32),
+        ("track", states.track, 32),
+        ("commit", states.commit, 24),
+        ("held", states.held, 3 * 16),
+        ("donate", states.donate, 28),
+        ("release_states", states.release, 24),
     ]:
         verb(rows)
-        yield name, PER_ROW_ROWS * (32 + more)
+        yield name, PER_ROW_ROWS * row_bytes
     states.clear()
 
 

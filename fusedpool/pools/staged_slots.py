@@ -131,7 +131,7 @@ class StagingStatePool(EntryPool):
     def vacate(self, row: int) -> None:
         """A request has left `row`. Any of its slots that is not freed before the next launch has gone to a cache."""
         if row in self._refs:
-            if any(ref.staged for ref in self._refs[row].values()):
+            if self._taken and any(ref.staged for ref in self._refs[row].values()):
                 self._apply()
             self._vacated_rows.add(row)
             self._unclaimed_rows.add(row)

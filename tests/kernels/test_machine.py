@@ -202,11 +202,10 @@ class Machine(RuleBasedStateMachine):
     @rule(
         verb=st.sampled_from(["acquire", "track", "commit", "donate", "release", "held"]),
         rows=some_rows,
-        copy=st.booleans(),
     )
-    def state_verb(self, verb, rows, copy):
+    def state_verb(self, verb, rows):
         rows = [row for row in rows if row in self.tracked or verb != "commit"]
-        result = self.call_states(verb, rows, **{"rows_device": torch.tensor(rows, dtype=torch.int32)} if copy else {})
+        result = self.call_states(verb, rows)
         if verb == "track" and result is not None:
             self.tracked.update(rows)
         elif verb in ("commit", "release"):

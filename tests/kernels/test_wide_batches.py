@@ -8,9 +8,10 @@ import torch
 from fusedpool import PagePool, StatePool, WindowPool
 from fusedpool.kernels.ops import OPERATIONS, STATELESS
 from fusedpool.pools.selfcheck import check_backend
+from fusedpool.pools.staged_slots import StagingStatePool
 from tests.kernels.test_bands import exercise_bands
 from tests.rig.targets import COMPILED, CPU, DEVICE, Rig, Target, params, small_unified
-from tests.rig.twins import TABLE, Twins
+from tests.rig.twins import TABLE, Twins, settle_fault
 
 
 def rows_for(rig):
@@ -110,7 +111,7 @@ def exercise_states(rig, policy):
 
     fill_with_pages()
     assert twins.call("states.acquire", rows[::3]) and twins.call("states.acquire", rows)
-    assert twins.call("states.track", rows[::2], rows_device=torch.tensor(rows[::2]))
+    assert twins.call("states.track", rows[::2])
     twins.call("states.commit", rows[::4])
     twins.call("states.free", torch.tensor(twins.call("states.donate", rows[::3])))
     assert twins.call("states.held", rows) > num_rows
@@ -147,25 +148,26 @@ def test_every_triton_kernel_passes_the_start_up_check():
     rig.check_guards()
 
 
-@pytest.mark.parametrize("num_slots", [9, 40])
-@pytest.mark.parametrize("verb", ["acquire", "track", "commit", "release"])
+@pytest.mark.parametrize("verb", ["commit", "release"])
 @pytest.mark.parametrize("rig", params(), indirect=True)
-def test_state_verbs_match_the_reference_on_a_wrong_copy_and_on_overwritten_entries(rig, verb, num_slots):
-    twins, rows = Twins(rig, StatePool, num_slots, 6, policy="lazy"), [3, 0, 2]
-    if verb != "acquire":
-        twins.call("acquire", rows)
-    if verb in ("commit", "release"):
-        twins.call("track", rows)
-    twins.call(verb, rows, rows_device=torch.tensor([3, 6, 2]))
-    assert twins.call("settle")[0] == "bad_copy"
-    if verb in ("commit", "release"):
-        twins.call("clear")
-        twins.call("acquire", rows)
-        twins.call("track", rows)
-        for pool in twins.pools:
-            pool.slots[0, 1], pool.slots[2, 1] = pool.slots[3, 1], num_slots + 1
-        twins.call(verb, rows)
-        assert twins.call("settle")[:2] == ("double_free", 2)
+def test_state_frees_match_the_reference_on_overwritten_entries(rig, verb):
+    twins, rows = Twins(rig, StatePool, 9, 6, policy="lazy"), [3, 0, 2]
+    twins.call("acquire", rows)
+    twins.call("track", rows)
+    for pool in twins.pools:
+        pool.slots[0, 1], pool.slots[2, 1] = pool.slots[3, 1], 10
+    twins.call(verb, rows)
+    assert twins.call("settle")[:2] == ("double_free", 2)
+
+
+@pytest.mark.parametrize(("row", "column"), [(6, 1), (-1, 1), (0, 3), (0, -1)])
+@pytest.mark.parametrize("rig", params(), indirect=True)
+def test_a_track_passes_over_an_entry_that_the_pool_lacks(rig, row, column):
+    pool = rig.build(StagingStatePool, 9, rig.tensor([0] * 6, torch.int32))
+    columns, empty = rig.tensor([1, column, 2], torch.int32), [(0, 3, 1), (1, 0, 1), (2, 2, 2)]
+    slots, _ = pool.track(rig.tensor([3, row, 2]), columns, empty)
+    assert (slots.tolist(), pool.slots.nonzero().tolist()) == ([1, 0, 2], [[2, 2], [3, 1]])
+    assert settle_fault(pool) == ("bad_copy", 0, "track")
 
 
 @pytest.mark.parametrize("wrong", [[3, 2, 5], [4, 2, 5], [3, 2, 9], [3, 0, 5]])

@@ -35,14 +35,17 @@ class BatchingStorage(StaticKVStorage):  # type: ignore[misc]
         self._allocator.pool.apply_staged()  # as in `acquire`
         return super().take_rows(num_rows)
 
+    # A tree node's slots are int64. Any others may be a view of the int32 table, and so are not ours to keep.
+
     def free_units(self, sub_pool: str, ids: torch.Tensor, *, rotation_base: int | None = None) -> None:
-        self._free_node(Target.PEERS if sub_pool == WINDOW else Target.FULL, ids)
+        target = Target.PEERS if sub_pool == WINDOW else Target.FULL
+        self._allocator.pool.stage_run(target, ids, owned=ids.dtype is torch.int64)
 
     def free_token_rows(self, ids: torch.Tensor, *, rotation_base: int | None = None) -> None:
-        self._free_node(Target.BOTH if self._allocator.has_window_pool else Target.FULL, ids)
+        self._allocator.pool.stage_run(Target.BOTH, ids, owned=ids.dtype is torch.int64)
 
     def free_owner_rows(self, ids: torch.Tensor) -> None:
-        self._free_node(Target.FULL, ids)
+        self._allocator.pool.stage_run(Target.FULL, ids, owned=ids.dtype is torch.int64)
 
     def free_state_slots(self, sub_pool: str, slots: torch.Tensor) -> None:
         self._allocator.state_slots.free(slots, owned=True)
@@ -137,28 +140,26 @@ class BatchingStorage(StaticKVStorage):  # type: ignore[misc]
             **limits,
         )
 
-    def _free_node(self, target: Target, slots: torch.Tensor) -> None:
-        # Tree values are int64. Anything else may be a view of the int32 table.
-        self._allocator.pool.stage_run(target, slots, owned=slots.dtype is torch.int64)
-
 
 def release_row(watch: TableWatch, kv: Any, ranges: list[tuple[int, int]]) -> bool:
     """Stage these ranges of a request's row. False, with nothing staged, if a bound is not one that stock accepts."""
-    pool, width = watch.pool, watch.width
-    page_size = pool.page_size
-    if len(ranges) > 1:
-        ranges = coalesce_ranges(ranges)
-    if not (ranges := [(start, end) for start, end in ranges if start < end]):
+    page_size, nonempty = watch.page_size, []
+    for start, end in coalesce_ranges(ranges) if len(ranges) > 1 else ranges:
+        if start < end:
+            if start % page_size or end > watch.width:
+                return False
+            nonempty.append((start, end))
+    if not nonempty:
         return True
     # The request itself has evicted the peers from `gone_from` up to `gone_to`.
     gone_from = gone_to = 0
     if (evicted := kv.get_evicted_seqlen(WINDOW)) and evicted > (floor := kv.window_dead_lo(page_size)):
         gone_from, gone_to = floor, evicted
-    if gone_from % page_size or gone_to % page_size or any(start % page_size or end > width for start, end in ranges):
+    if gone_from % page_size or gone_to % page_size:
         return False
-    for start, end in ranges:
+    for start, end in nonempty:
         if start < gone_from:
-            pool.stage_release(kv.req_pool_idx, start, min(end, gone_from))
+            watch.pool.stage_release(kv.req_pool_idx, start, min(end, gone_from))
         if end > gone_from:
-            pool.stage_release(kv.req_pool_idx, max(start, gone_from), end, gone_to)
+            watch.pool.stage_release(kv.req_pool_idx, max(start, gone_from), end, gone_to)
     return True

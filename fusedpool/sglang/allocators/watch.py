@@ -53,7 +53,7 @@ class TableWatch(Watch):
     def __init__(self, pool: Any, requests: Any) -> None:
         super().__init__(pool)
         self.requests, self.table = requests, requests.req_to_token
-        self.width = self.table.shape[1]
+        self.width, self.page_size = self.table.shape[1], pool.page_size
         self.due_lens = array("q", [0]) * len(self.table)  # by row: no eviction falls due at a shorter length
         self._insert: _Insert | None = None
 
