@@ -26,7 +26,7 @@ class Match(NamedTuple):
 
 
 class PrefixCache:
-    """A request holds its prefix's pages and last window until it leaves, and the checkpoint until that is copied."""
+    """A request holds its prefix's pages, last window and checkpoint until it leaves or unlocks them."""
 
     def __init__(self, trace: Trace, config: Config, memory: Memory) -> None:
         self._trace, self._config, self._memory = trace, config, memory
@@ -83,8 +83,6 @@ class PrefixCache:
         if prefix.state:
             self.load_backs += prefix.state.slots is None
             self._memory.restore_state(one, prefix)
-            prefix.state_users.discard(request)
-            self.evictor.update(prefix)
         return True
 
     def insert(self, one: Batch, end: int) -> Prefix | None:
@@ -112,6 +110,12 @@ class PrefixCache:
         """Give a prefix the request's checkpoint, for which a slot must be free."""
         if not prefix.state:
             prefix.state = self._memory.new_state(request, prefix.end)
+            self.evictor.update(prefix)
+
+    def unlock_state(self, request: int) -> None:
+        """Let the checkpoint that the request has resumed from be evicted."""
+        if (prefix := self._held.get(request)) and request in prefix.state_users:
+            prefix.state_users.discard(request)
             self.evictor.update(prefix)
 
     def locks_window(self, request: int) -> bool:

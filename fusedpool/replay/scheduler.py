@@ -338,6 +338,7 @@ class Scheduler:
         self._unlock_prompts(alone, alone.lens - alone.starts >= self._config.window)
         self._memory.evict(alone, alone.lens - self._config.window)
         self._memory.locked_checkpoints.discard(int(alone.rows[0]))
+        self.cache.unlock_state(int(alone.ids[0]))
 
     # Leaving
 

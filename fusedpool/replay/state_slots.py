@@ -49,7 +49,13 @@ class StateSlots:
             front = map(self._prompts.__getitem__, waiting.first(self._num_slots) if self._cache.is_on else ())
             kept = self._policy.reprice(self.step, [self._prompts[request] for request in ids], front, len(waiting))
             self._kept = kept if self._chooses_victims else []
-        self._num_keeping = sum(map(self.keeps, ids, running.lens.tolist())) + num_idle
+        keeps = np.array(list(map(self.keeps, ids, running.lens.tolist())), bool)
+        # Until a request has written a checkpoint, it keeps the cached one that it resumed from, and needs no slot.
+        borrows = keeps & (running.starts > 0) & (running.checkpoints <= running.starts)
+        self._num_keeping = int((keeps & ~borrows).sum()) + num_idle
+        if self._priced and self._cache.is_on:
+            for request in running.ids[~borrows & (running.lens > running.prefill_lens)].tolist():
+                self._cache.unlock_state(request)
         self._cache.evictor.evict_last(self._kept[::-1])
 
     def is_past_stock_cap(self) -> bool:

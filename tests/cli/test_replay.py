@@ -88,6 +88,24 @@ def test_fit_reports_the_replay_at_its_sizes_and_the_flags(run, report):
     assert f"SGLang: {flags}\n" in run(f"{SMALL} --fit --max-wait 9").out
 
 
+def test_a_replay_and_its_flags_agree_on_whether_prefixes_are_cached(report, tmp_path):
+    rows = [{"timestamp": at, "input_length": 1030, "output_length": 2, "hash_ids": [1, 2, 3]} for at in (0, 5000)]
+    (tmp_path / "log").write_text("\n".join(map(json.dumps, rows)))
+    for option, is_on in [("", True), ("--no-prefix-cache", False)]:
+        result = report(f"replay --fit {option}", tmp_path / "log")
+        assert (result["prefix_cache"], result["cache_hit_rate"] > 0.4) == (is_on, is_on)
+        assert ("--disable-radix-cache" not in result["fit"]["sglang_flags"]) == is_on
+
+
+def test_a_sessions_whole_prompts_are_replayed_unless_its_rows_are_said_to_be_whole(report, tmp_path):
+    first = {"session_id": 1, "timestamp": 0, "input_length": 700, "output_length": 9, "hash_ids": [1, 2]}
+    second = {"session_id": 1, "delay": 4000, "input_length": 100, "output_length": 2, "hash_ids": [3]}
+    (tmp_path / "log").write_text("\n".join(map(json.dumps, [first, second])))
+    new, whole = (report(f"replay {option}", tmp_path / "log") for option in ("", "--turn-prompts whole"))
+    assert (new["input_tokens"], whole["input_tokens"]) == (700 + 809, 700 + 100)
+    assert new["cache_hit_rate"] == 704 / 1509 and 4.25 < new["modelled_seconds"] < 4.35
+
+
 def test_the_manual_describes_every_option_and_json_key(run, report):
     manual = "".join(
         (Path(__file__).parents[2] / f"docs/{page}.md").read_text() for page in ("replay", "planning", "logs")

@@ -58,6 +58,11 @@ def test_a_mamba_prefill_stops_at_a_branch_for_one_more_pass():
     assert related.steps == strangers.steps + 1
 
 
+def test_a_running_request_keeps_the_checkpoint_that_it_resumed_from():
+    trace = trace_of((0, 522, 2, "a"), (5, 522, 200, "a"), *[(6 + n / 2, 522, 2, text) for n, text in enumerate("bcdefa")])
+    assert hit_blocks(replay(trace, model="mamba", state_slots=8, decode_reserve=False)) == 2
+
+
 def test_a_mamba_prompt_is_cached_only_when_its_request_ends():
     trace = trace_of((0, 1040, 50, "ab"), (0.2, 1040, 50, "ab"))
     assert [hit_blocks(replay(trace, model=model)) for model in ("dense", "mamba")] == [2, 0]

@@ -20,6 +20,14 @@ def test_passes_peak_running_and_retractions_agree(seed):
     assert not disagreements(replayed, real), (replayed, real)
 
 
+@pytest.mark.parametrize(
+    ("traffic", "seed"), [("prefixes", 4), ("prefixes", 22), ("conversations", 6), ("conversations", 9)]
+)
+def test_requests_that_share_prefixes_agree_in_their_cache_hits_too(traffic, seed):
+    replayed, real = compare(*draw(seed, traffic))
+    assert not disagreements(replayed, real) and real.percent_cached > 20, (replayed, real)
+
+
 @pytest.mark.parametrize("seed", [1021, 1141], ids=["a token read after a prefill", "a window less a token"])
 def test_stocks_admission_agrees_where_one_token_decides(seed):
     trace, config, sizes = draw(seed)
