@@ -59,7 +59,9 @@ def test_a_mamba_prefill_stops_at_a_branch_for_one_more_pass():
 
 
 def test_a_running_request_keeps_the_checkpoint_that_it_resumed_from():
-    trace = trace_of((0, 522, 2, "a"), (5, 522, 200, "a"), *[(6 + n / 2, 522, 2, text) for n, text in enumerate("bcdefa")])
+    trace = trace_of(
+        (0, 522, 2, "a"), (5, 522, 200, "a"), *[(6 + n / 2, 522, 2, text) for n, text in enumerate("bcdefa")]
+    )
     assert hit_blocks(replay(trace, model="mamba", state_slots=8, decode_reserve=False)) == 2
 
 
