@@ -47,7 +47,8 @@ def sglang_flags(trace: Trace, config: Config, report: Report, *, attn_dp: int =
         words.append(f"--mamba-radix-cache-strategy {_STRATEGIES[config.policy]}")
         if TRACK_TOKENS % page:  # SGLang starts only if its checkpoints are whole pages apart.
             words.append(f"--mamba-track-interval {math.lcm(TRACK_TOKENS, page)}")
-    if config.prefix_cache is False:
+    # Without its cache, SGLang ignores the ratio and sizes the window pool for the worst case, which may not fit.
+    if config.prefix_cache is False and not config.windowed:
         words.append("--disable-radix-cache")
     return " ".join(words)
 

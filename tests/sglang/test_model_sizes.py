@@ -93,6 +93,7 @@ def test_what_is_not_given_takes_sglangs_default_for_the_gpu(tmp_path, name, gpu
     [
         *((name, "") for name in PUBLISHED),
         ("gemma-3-27b", "--model dense"),
+        ("gemma-3-27b", "--no-prefix-cache"),
         ("qwen3-next-80b", "--policy eager --mamba-ssm-dtype bfloat16"),
         ("qwen3-next-80b", "--unified"),
     ],

@@ -92,6 +92,8 @@ def running_assumptions(server: RunningServer, trace: Trace, config: Config) -> 
     notes = [_clock(config, None), "you keep the server's other flags"]
     if not server.is_priced and len(server.replayed_sizes) > 1:
         notes.append("the split stays as it is, since the file does not show what a token takes (--model-config)")
+    if config.windowed and server.arguments.get("disable_radix_cache", False):
+        notes.append("SGLang sizes the window pool itself if it has --disable-radix-cache and --max-running-requests")
     if config.stateful and server.arguments.get("mamba_radix_cache_strategy", "") == "no_buffer":
         notes.append("a request has the state slots of extra_buffer_lazy, since the replay has no no_buffer")
     return notes + _traffic(trace, config, server.schedulers)
