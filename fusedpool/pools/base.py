@@ -6,16 +6,16 @@ A scheduler frees and takes memory request by request, but a launch costs about 
 So a pool can *stage* such calls: the host counts each at once, and one launch later does them all. `staged_pages.py`
 and `staged_slots.py` have the calls. Until the work is *applied*, `available()` is right and the device is behind:
 
-    who looks at the device              what applies the staged work first
-    an operation of the pool             `pool_call`, by itself
-    the next decode step                 `advance` takes the staged ranges into its own launch
-    a forward pass                       `end_step()`, which the server calls before each
-    the server, writing a row of the     `TableWatch.before_write`, if a staged free has yet to read that row
-      request table
-    the server, reading the mapping,     `apply_staged()`
-      the entries or a slot's tensor
+    who is about to look at the device                  what applies the staged work first
+    an operation of the pool                            `pool_call`, by itself
+    a server's decode step                              `advance`, which takes staged ranges into its own launch
+    a forward pass                                      `end_step()`
+    the server, to write a row of the request table     `TableWatch.before_write`
+    the server, to read a table or a slot's tensor      `apply_staged()`
 
-The pool cannot see the last three coming. They are the only calls that a server must remember.
+The pool cannot see the last three coming, so those are the calls that a server must remember. Staged work is applied
+in a fixed order, whatever order it came in: evictions, frees of slots, releases and growths for pages; donations, frees
+and takes for state slots. So whatever is given back is free by the time that anything is taken.
 """
 
 import functools

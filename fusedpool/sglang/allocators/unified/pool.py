@@ -102,8 +102,6 @@ class ChainPool(BandPool):
             self.unstage()
             self.unbind([band.freeing(runs) for band, runs in staged.items()], entries, released)
 
-    _apply_for_forward = _apply
-
     def _runs_of(self, band: Any) -> Runs:
         if (runs := self._runs.get(band)) is None:
             runs = self._runs[band] = Runs()
