@@ -32,7 +32,7 @@ class Batch:
     locked: Ints  # of its window tokens, those that stand for its prompt's window; see windows.py
     over: Ints  # 1 if it had written its last token when this step began
     hits: Ints  # tokens that it found in the prefix cache
-    branches: Ints  # where a shared prefix ends that it is to make a later prompt's start; or 0
+    branches: Ints  # the end of a shared prefix that it is to cache a window or a checkpoint for; or 0
     checkpoints: Ints  # where its last Mamba checkpoint was written; or 0
     prompt_lens: Ints  # from here on, the fields of its `Turn`
     prefill_lens: Ints

@@ -86,7 +86,7 @@ class PrefixCache:
         return True
 
     def insert(self, one: Batch, end: int) -> Prefix | None:
-        """Take over a request's pages up to `end`, which the request goes on using. Return the prefix, if it is new.
+        """Take over a request's pages up to `end`, which the request goes on using. Return their prefix, or None.
 
         The prefix keeps one window of window pages. Where the tree has the same tokens already, one copy is freed.
         """
@@ -95,7 +95,7 @@ class PrefixCache:
         if not self.is_on or request in self.barred or end <= one.starts[0]:
             return None
         named_len = self.named_len(request)
-        if config.turns > 1 and end > named_len:
+        if config.turns > 1 and end > named_len:  # A session keeps its later turns to itself.
             return None
         if config.windowed:
             self._memory.evict(one, np.array([end - config.window]))

@@ -13,7 +13,7 @@ from fusedpool.runtime.backends import BackendChoice
 class Markers:
     """A token's marker names the request that wrote it and its position.
 
-    A request's state slots hold its marker for position 0, and a donated checkpoint that for where it was taken.
+    A request's state slots hold its marker for position 0. A cached checkpoint holds the marker for its own position.
     """
 
     def __init__(self, pools: Pools, table: torch.Tensor, backend: BackendChoice) -> None:
@@ -44,10 +44,10 @@ class Markers:
 
     def save_tokens(self, run: Batch) -> list[torch.Tensor]:
         """Move a cached run's contents to the host, per side."""
-        return [self._save(buffer, slots) for buffer, slots in self._places(run)]
+        return [self._save(buffer, slots) for buffer, slots in self._sides(run)]
 
     def load_tokens(self, run: Batch, saved: list[torch.Tensor]) -> None:
-        for (buffer, slots), contents in zip(self._places(run), saved, strict=True):
+        for (buffer, slots), contents in zip(self._sides(run), saved, strict=True):
             self._load(buffer, slots, contents)
 
     def write_states(self, slots: torch.Tensor, ids: Ints, positions: Ints | int = 0) -> None:
@@ -80,11 +80,12 @@ class Markers:
     def _load(self, buffer: torch.Tensor, slots: torch.Tensor, contents: torch.Tensor) -> None:
         buffer.index_copy_(0, slots, contents.to(buffer.device))
 
-    def _places(self, run: Batch) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        places = [(self._buffers[0], self._expected(run, run.starts, run.lens)[0].long())]
+    def _sides(self, run: Batch) -> list[tuple[torch.Tensor, torch.Tensor]]:
+        """The buffer and the run's slots, in the full pool and in any window pool."""
+        sides = [(self._buffers[0], self._expected(run, run.starts, run.lens)[0].long())]
         if isinstance(self._pool, WindowPool):
-            places.append((self._buffers[1], self._pool.translate(self._expected(run, run.evicted, run.lens)[0])))
-        return places
+            sides.append((self._buffers[1], self._pool.translate(self._expected(run, run.evicted, run.lens)[0])))
+        return sides
 
     def _state_markers(self, slots: torch.Tensor, ids: Ints, positions: Ints | int) -> torch.Tensor:
         return self._on_device((self._first_markers(ids) + positions).repeat(slots.numel() // len(ids)))

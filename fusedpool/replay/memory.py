@@ -22,7 +22,7 @@ class Stalled(Exception):
 
 
 class Room(NamedTuple):
-    """Tokens of each side, and state slots."""
+    """An amount of memory: tokens of the full pool, tokens of the window pool, and state slots."""
 
     full: int = 0
     window: int = 0
@@ -156,6 +156,7 @@ class Memory:
     # Sessions
 
     def park(self, batch: Batch) -> None:
+        """Keep what the requests hold until their next turns."""
         for request, holding in batch.holdings().items():
             self.sessions.park(request, holding)
 
@@ -246,7 +247,7 @@ class Memory:
     # Accounts
 
     def free(self) -> list[int]:
-        """Per pool. Exact, because every free that is made here is one that the host can count."""
+        """The free tokens or slots of each pool. They are exact, since the host can count every free made here."""
         free = [ring.available() for ring in self._rings]
         if self._config.unified:
             slot = self._config.slot_tokens
@@ -254,7 +255,7 @@ class Memory:
         return free
 
     def spare(self, evictable: Room) -> Room:
-        """What is free or `evictable`. Of a unified pool, all as `full` tokens."""
+        """The memory that is free or `evictable`. A unified pool counts all of it as `full` tokens."""
         free = dict(zip(self._capacities, self.free(), strict=True))
         if "unified" in free:
             return Room(free["unified"] + self._in_tokens(evictable))
@@ -262,12 +263,13 @@ class Memory:
         return Room(free["full"] + full, free.get("window", 0) + window, free.get("state", 0) + slots)
 
     def growth(self, batch: Batch, ends: Ints) -> Room:
+        """The new pages that the requests need to grow to `ends`."""
         page = self.pool.page_size
         tokens = int((whole_pages(ends, page) - whole_pages(batch.lens, page)).sum())
         return Room(tokens, tokens if self._config.windowed else 0)
 
     def short_of(self, needed: Room) -> str | None:
-        """The first pool that lacks so much."""
+        """The name of the first pool that has less free than is `needed`, or None."""
         wants = {"full": needed.full, "window": needed.window, "state": needed.slots}
         wants["unified"] = self._in_tokens(needed)
         pools = zip(self._capacities, self.free(), strict=True)

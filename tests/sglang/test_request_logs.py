@@ -43,8 +43,9 @@ def serve_and_log(folder, enable_metrics):
         sent = time.time()
         ask(port, "generate", body)
         spans.append((sent, time.time()))
+    ask(port, "generate", {"input_ids": [6] * 8, "sampling_params": {"max_new_tokens": 3, "beam_width": 2}})
     # The exporter writes after the response has gone.
-    wait_until(lambda: sum(file.read_text().count("\n") for file in (folder / "metrics").iterdir()) == len(REQUESTS))
+    wait_until(lambda: sum(file.read_text().count("\n") for file in (folder / "metrics").iterdir()) > len(REQUESTS))
     return spans
 
 
@@ -53,7 +54,10 @@ def test_a_servers_logs_give_the_requests_that_it_was_sent(tmp_path, enable_metr
     spans, printed = run_forked(serve_and_log, tmp_path, enable_metrics)
     (tmp_path / "printed").write_text(printed)
     for log in ["requests", "printed", *["metrics"] * enable_metrics]:
-        trace = read_trace(str(tmp_path / log))
+        with pytest.warns(UserWarning) as caught:
+            trace = read_trace(str(tmp_path / log))
+        assert "left out 1 request with beam search" in str(caught[0].message)
+        assert len(set(trace.prefixes[0].tolist()) & set(trace.prefixes[1].tolist())) == 19  # all but the last token
         assert (trace.prompts.tolist(), trace.outputs.tolist()) == ([37, 20, 9], [1, 1, 6])
         assert trace.caps.tolist() == [380, 50, 6]
         for arrival, (sent, answered) in zip(trace.arrivals, spans, strict=True):

@@ -52,7 +52,7 @@ def gives_new_tokens(trace: Trace, sessions: Sequence[Session], hash_ids: Sequen
 
 
 def link_turns(trace: Trace, sessions: Sequence[Session], *, every_turn: bool) -> Trace:
-    """Make each turn that has a delay for a time, or else `every_turn`, wait for the answer to the turn before."""
+    """Make turns wait for the answer to the turn before: those without a time, or with `every_turn` all."""
     assert trace.delays is not None
     arrivals, follows = trace.arrivals.copy(), np.full(len(trace), -1)
     for session in sessions:
