@@ -48,12 +48,14 @@ class Results:
         config, memory = self._config, self._memory
         prefilled = np.minimum(batch.lens, batch.prefill_lens)
         whole_pages = prefilled // config.page_size * config.page_size
-        for index in np.flatnonzero(batch.starts < whole_pages) if self._cache.is_on else ():
-            one = batch[index : index + 1]
-            if not config.stateful:
-                self._cache_pages(one, int(prefilled[index]))
-            elif config.windowed or one.checkpoints[0] == one.branches[0]:
-                self._cache_checkpoint(one)
+        is_due = batch.starts < (np.minimum(batch.checkpoints, whole_pages) if config.stateful else whole_pages)
+        if config.stateful and not config.windowed:  # With a window, SGLang caches each of a prompt's checkpoints.
+            is_due &= batch.checkpoints == batch.branches
+        for index in np.flatnonzero(is_due) if self._cache.is_on else ():
+            if config.stateful:
+                self._cache_checkpoint(batch[index : index + 1])
+            else:
+                self._cache_pages(batch[index : index + 1], int(prefilled[index]))
         if config.windowed:
             batch.locked[:] = np.minimum(batch.locked, np.maximum(whole_pages - batch.starts, 0))
             memory.evict(batch, windows.evictable(config, batch) * (batch.lens <= batch.prefill_lens + 1))
@@ -97,7 +99,7 @@ class Results:
     def _cache_checkpoint(self, one: Batch) -> None:
         """The request runs on, so the cache's checkpoint takes one more slot."""
         request, cache = int(one.ids[0]), self._cache
-        if one.checkpoints[0] <= one.starts[0] or not cache.evictor.make_room(Room(slots=1)):
+        if not cache.evictor.make_room(Room(slots=1)):
             return
         if prefix := cache.insert(one, self._checkpoint_len(one)):
             cache.add_state(prefix, request)
