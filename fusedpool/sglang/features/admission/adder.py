@@ -16,7 +16,7 @@ from fusedpool.admission.quote import Quote
 from fusedpool.sglang.counts import ServerCounts
 from fusedpool.sglang.protocols import Allocator, Batch, Cache, Req
 
-_TWIN_TOKENS = 32
+_TWIN_TOKENS = 32  # Two prefills of one pass are twins if they begin with these many equal tokens.
 
 
 class Refused(NamedTuple):
@@ -52,7 +52,7 @@ class BudgetAdder(PrefillAdder):  # type: ignore[misc]
         self._num_repeated = 0  # of those tokens
         self._is_twin = False
         self._refusal: Refusal | None = None  # of the last request that the budget judged
-        # SGLang leaves a page of its own.
+        # Keep the running requests' next decode out of SGLang's own check, which already leaves one page spare.
         memory, next_decode = self.memory_budget, max(self._budget.next_decode_tokens - page_size, 0)
         memory.total_offset += next_decode
         if allocator.pools_share_memory:
@@ -72,7 +72,7 @@ class BudgetAdder(PrefillAdder):  # type: ignore[misc]
         return False
 
     def preempt_to_schedule(self, req: Req, *args: Any) -> bool:
-        """SGLang would make room for all that `req` asks for, and take back a charge that was not made here."""
+        """Preempt only for what `req` needs now. SGLang also credits a charge that we never made: undo that."""
         if not self.admission.takes(req):
             return False
         memory, offset = self.memory_budget, self.memory_budget.total_offset
@@ -83,7 +83,7 @@ class BudgetAdder(PrefillAdder):  # type: ignore[misc]
             memory.total_offset = offset
 
     def _get_running_request_total_token_offset(self, req: Req) -> int:
-        """What preempting it gives back."""
+        """The tokens that preempting `req` gives back."""
         return int(max(req.kv.kv_allocated_len - req.cached_tokens, 0))
 
     def _swa_new_tokens(self, req: Req) -> int:
@@ -97,7 +97,7 @@ class BudgetAdder(PrefillAdder):  # type: ignore[misc]
 
     @property
     def _opens_batch(self) -> bool:
-        """A batch's last request is never retracted for another of its own, so the first is charged as SGLang does."""
+        """Whether no request runs or is admitted yet. The first is charged as in stock: it may end up alone."""
         return not (self.can_run_list or self.running_batch.reqs)
 
     def _update_prefill_budget(self, prefix: int, extend: int, output: int, *args: Any, **kwargs: Any) -> None:
@@ -135,13 +135,13 @@ class BudgetAdder(PrefillAdder):  # type: ignore[misc]
         return max(asked - quote.state_slots, 0)
 
     def _admits(self, req: Req, quote: Quote, held: int, *, fits: bool) -> bool:
-        # A preemption must not be for nothing, and with nothing running, somebody must start.
+        # The forecast refuses neither the first request on an idle server, nor one that has preempted others.
         alone = not self.can_run_list and self.admission.is_idle()
         self._refusal = refusal = None if alone or self.preempt_list else self._budget.refusal(quote)
         if refusal or not fits:
             self.admission.note_refusal(req, refusal, Refused(self._budget, quote))
             return False
-        # Where memory is short, a prefix that is not cached yet is not prefilled over and over. It soon will be.
+        # Where memory is short, a twin waits until its prefix is cached, and is not prefilled a second time.
         self._num_repeated += (repeated := self._repeats(req, held))
         self._is_twin = repeated > 0 and self._num_repeated > TOKENS_PER_PASS and not self._budget.covers_asks(quote)
         if not self._is_twin:

@@ -1,4 +1,8 @@
-"""Admission for one scheduler: what its `AdmissionBudget`s are told, and when its queue is looked at."""
+"""Admission for one scheduler.
+
+A *pass* is one look at the waiting queue by SGLang, with our adder. After a pass that refuses a request, the `Line`
+holds the queue until enough memory should be back. A second pass may let short requests go ahead of the refused one.
+"""
 
 import logging
 from collections.abc import Callable
@@ -46,13 +50,14 @@ class Admission:
         self.line = Line(self.forecaster, counts)
         self.decode_tokens: int = get_decode_ahead()
         self._adder = type(self.adder_base.__name__, (self.adder_base,), {"admission": self})
-        self._pipelined, self._has_unresumable = get_parallel().pp_size > 1, False
-        self._refusal: Refusal | None = None  # in this pass
-        self._refused: Refused | None = None  # if it was the budget's
-        self._passing: list[Req] = []
-        self._head: Any = None  # that the line is held for
-        self._arrivals: list[Req] = []  # while it is held
-        self._lone: Any = None  # a request that started with nothing running, if nobody has started since
+        self._pipelined = get_parallel().pp_size > 1
+        self._has_unresumable = False  # While a request could not be resumed after a retraction, SGLang admits.
+        self._head: Any = None  # the refused request that the line is held for
+        self._refusal: Refusal | None = None  # why this pass refused the head
+        self._refused: Refused | None = None  # the head's budget and quote, if the budget refused it
+        self._passing: list[Req] = []  # the requests that the second pass may admit
+        self._arrivals: list[Req] = []  # those queued while the line is held
+        self._lone: Req | None = None  # a request that started on an idle server, until another one starts
 
     def adder_class(self, stock: type) -> type:
         return self._adder if stock is PrefillAdder and not self._has_unresumable else stock
@@ -81,7 +86,7 @@ class Admission:
             self._arrivals.append(req)
 
     def reprieve(self, doomed: list[Req], ending: list[Req]) -> list[Any]:
-        """Take from `doomed` the requests that are to be retracted instead of aborted, unless they were `ending`.
+        """Take from `doomed` the requests that can be retracted instead of aborted. Those `ending` anyway stay.
 
         SGLang aborts a batch's last request if its decode does not fit. But other micro-batches, a half-prefilled
         request or sessions may hold the memory. A request is lost only if it has had the server to itself.
@@ -94,6 +99,7 @@ class Admission:
         return saved
 
     def plan_prefill(self, ask_sglang: Callable[[], Plan], running_batch: Batch) -> Plan:
+        """`ask_sglang` runs a pass."""
         scheduler, queue = self.scheduler, self.scheduler.waiting_queue
         if self._has_unresumable:
             self._has_unresumable = any(map(_is_unresumable, chain(queue, self._running.reqs())))
@@ -161,7 +167,7 @@ class Admission:
         req.fusedpool_started, self._lone = self.scheduler.forward_ct, req if alone else None
 
     def note_refusal(self, req: Req, refusal: Refusal | None = None, refused: Refused | None = None) -> None:
-        """With no `refusal`, SGLang has refused for want of a page. `refused` comes with the budget's own."""
+        """Note the pass's first refusal. With no `refusal`, SGLang made it, for want of a page."""
         if self._passing or self._refusal:
             return
         if refusal is None:
@@ -175,6 +181,7 @@ class Admission:
             self._refusal = self._refused = None
 
     def _is_held(self, queue: Any, running_batch: Batch) -> bool:
+        """Whether to skip this step's pass. An arrival that might go ahead of the head ends the hold."""
         scheduler = self.scheduler
         if scheduler.chunked_reqs or self._head not in queue or self._has_unresumable:
             return False
@@ -200,8 +207,8 @@ class Admission:
             return ask_sglang()
         finally:
             self._passing = []
-            places = {id(req): place for place, req in enumerate(order)}
-            queue.reorder(sorted(queue, key=lambda req: places.get(id(req), len(order))))
+            indices = {id(req): index for index, req in enumerate(order)}
+            queue.reorder(sorted(queue, key=lambda req: indices.get(id(req), len(order))))
 
     def _may_pass(self, req: Req) -> bool:
         written, sampling = len(req.output_ids), req.sampling_params

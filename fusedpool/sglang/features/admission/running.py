@@ -16,7 +16,7 @@ class Running:
     def __init__(self, scheduler: Scheduler, counts: ServerCounts) -> None:
         self._scheduler, cache = scheduler, scheduler.tree_cache
         self.shares: bool = cache.supports_prefix_sharing()
-        reclaims = "unified" not in counts.pools  # window pages that are not due yet, before anyone is retracted
+        reclaims = "unified" not in counts.pools  # see `reclaim`
         self.unlocks_prompts = reclaims and keeps_only_window(cache)
         self.window: int | None = None
         self.kept_tokens: int | None = None
@@ -32,7 +32,7 @@ class Running:
         return [*scheduler.running_reqs, *scheduler.prefill_launched_reqs, *scheduler.chunked_reqs]
 
     def table(self) -> Ints:
-        """A row of `Request`'s fields for each."""
+        """The requests that hold memory, each as a row of `Request`'s fields."""
         reqs = [req for req in self.reqs() if req.kv.holds_kv]
         fields: list[int] = []
         for req in reqs:
@@ -49,8 +49,8 @@ class Running:
         repeated = max(total - self._scheduler.tree_cache.protected_size(), 0) if self.shares else 0
         cached[:] = cached * repeated // max(total, 1)
         # A streaming session keeps what its turn holds.
-        for place in [place for place, req in enumerate(reqs) if req.session is not None and req.session.streaming]:
-            cached[place] = reqs[place].kv.kv_allocated_len - 1
+        for index in [index for index, req in enumerate(reqs) if req.session is not None and req.session.streaming]:
+            cached[index] = reqs[index].kv.kv_allocated_len - 1
         return table
 
     def _window_of(self, req: Req, length: int) -> tuple[int, int]:

@@ -43,14 +43,14 @@ def knows_states(allocator: Allocator, state_types: list[Any]) -> bool:
 
 
 class Arrivals:
-    """`note_taken` is told the requests of each launch."""
+    """Holds a pass's requests until its launch. `note_taken` is told the requests of each launch."""
 
     def __init__(self, scheduler: Scheduler, note_taken: Callable[[list[Any]], None]) -> None:
         self._allocator, self._requests = scheduler.token_to_kv_pool_allocator, scheduler.req_to_token_pool
         self._note_taken = note_taken
         self.in_pass = False
         self.publishing: Destination | None = None
-        self._taken: list[Arrival] = []  # and not yet launched
+        self._taken: list[Arrival] = []  # counted, and not yet launched
         self._stateless: list[Req] = []  # requests that have a row, and not yet their state slots
         self._held: list[tuple[Any, dict[str, Any]]] = []  # calls to publish, until the pass ends
         self._unread: list[Arrival] = []
@@ -89,7 +89,7 @@ class Arrivals:
         return True
 
     def take_states(self, reqs: list[Req]) -> None:
-        """Their slots are set aside, so that SGLang counts them as taken."""
+        """Set the requests' state slots aside, so that SGLang counts them as taken."""
         state = self._allocator.state
         needed = sum(state.pending_request_slots(self._requests, req) for req in reqs)
         self._stateless += reqs
@@ -105,7 +105,7 @@ class Arrivals:
         self._held.append((decode_req, arguments))
 
     def destination_of(self, queue: Any, req: Req) -> Destination | None:
-        """None where SGLang must read for itself: that read also orders other state, or must not wait."""
+        """The pages of `req`, from the shared read. None where SGLang's own read has other effects, and must run."""
         if self._unread:
             state_types = queue.kv_manager.kv_args.state_types
             if knows_states(self._allocator, state_types) and not queue.enable_staging:
@@ -145,5 +145,5 @@ class Arrivals:
             # After a fault a row may have no slot, and the prefill worker must then write to padding.
             working = self._requests.req_index_to_mamba_index_mapping.cpu().numpy().clip(min=0)
             payloads[StateType.MAMBA] = [[np.asarray(working[arrival.row])] for arrival in self._unread]
-        for place, arrival in enumerate(self._unread):
-            self._destinations[arrival.req] = Destination(pages[place], [payloads[kind][place] for kind in state_types])
+        for index, arrival in enumerate(self._unread):
+            self._destinations[arrival.req] = Destination(pages[index], [payloads[kind][index] for kind in state_types])

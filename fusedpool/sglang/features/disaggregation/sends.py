@@ -66,7 +66,7 @@ class Sends:
             self.sending = None
 
     def hold(self, req: Req) -> bool:
-        """False unless this is a request's last send, to a peer that is waiting for it."""
+        """Hold a request's last send, if its peer is waiting for it. False for any other send."""
         if self._held is None or not self._covered or req.pending_bootstrap:
             return False
         if holds := req.extend_end >= len(req.origin_input_ids):
@@ -82,11 +82,11 @@ class Sends:
                 (row, max(req.disagg_decode_prefix_len, end - kept) // size * size, end)
                 for req, (row, _, end) in zip(reqs, spans, strict=True)
             ]
-        places = [np.arange(start, end, size) + row * pool.table.stride(0) for row, start, end in spans]
-        places += [np.array([req.kv.req_pool_idx]) for req in reqs]
-        lengths, count = [len(each) for each in places], len(reqs)
+        cells = [np.arange(start, end, size) + row * pool.table.stride(0) for row, start, end in spans]
+        cells += [np.array([req.kv.req_pool_idx]) for req in reqs]
+        lengths, count = [len(each) for each in cells], len(reqs)
         num_pages, num_cells = sum(lengths[:count]), sum(lengths[:-count])
-        index = pool.link.to_tensor(np.concatenate(places).tobytes(), torch.int64)
+        index = pool.link.to_tensor(np.concatenate(cells).tobytes(), torch.int64)
         ids = pool.table.new_empty(len(index))
         slots = torch.index_select(pool.table.view(-1), 0, index[:num_cells], out=ids[:num_cells])
         if StateType.SWA in self._state_types:
@@ -97,10 +97,10 @@ class Sends:
         unhurried = all(_waits_itself(req.disagg_kv_sender) for req in reqs)
         parts = (async_d2h(ids) if unhurried else ids.cpu()).split(lengths)
 
-        def payload(kind: Any, place: int) -> Any:
-            return parts[count + place].numpy() if kind == StateType.SWA else [parts[place - count][0].numpy()]
+        def payload(kind: Any, nth: int) -> Any:
+            return parts[count + nth].numpy() if kind == StateType.SWA else [parts[nth - count][0].numpy()]
 
-        return [Source(parts[place], [payload(kind, place) for kind in self._state_types]) for place in range(count)]
+        return [Source(parts[nth], [payload(kind, nth) for kind in self._state_types]) for nth in range(count)]
 
 
 def _waits_itself(sender: Any) -> bool:

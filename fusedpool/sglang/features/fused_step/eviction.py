@@ -1,4 +1,4 @@
-"""Window eviction for a whole decode batch: SGLang's rule, with all that is the same for every request asked once."""
+"""Window eviction for a whole decode batch: SGLang's rule, with what is the same for every request worked out once."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,7 @@ from fusedpool.sglang.protocols import Cache, Req
 
 
 class Evictor:
-    """Queues the pages behind the window of each request that is `interval` tokens past it."""
+    """Stages the pages behind the window of each request that is `interval` tokens past it."""
 
     def __init__(self, watch: TableWatch, cache: Cache, interval: int) -> None:
         self._watch, self._cache, self._page_size = watch, cache, watch.pool.page_size
@@ -22,17 +22,16 @@ class Evictor:
         self._due_after: int = self._window + interval
 
     def evict_due(self, reqs: Sequence[Req], rows: HostInts, lens: HostInts) -> None:
-        """`evict`, for the requests that have reached the length at which they were last seen to fall due."""
+        """`evict`, but visiting only the requests that have reached the length at which they next fall due."""
         due_lens, count = self._watch.due_lens, len(reqs)
         # Beam search adds rows after the requests'.
-        if due := [reqs[place] for place in find_reached(lens, rows, due_lens) if place < count]:
+        if due := [reqs[index] for index in find_reached(lens, rows, due_lens) if index < count]:
             self.evict(due)
             for req in due:
                 if (kv := req.kv).req_pool_idx is not None:
                     due_lens[kv.req_pool_idx] = kv.window_evicted_seqlens.get(self._name, 0) + self._due_after
 
-    def evict(self, reqs: Sequence[Req]) -> bool:
-        """True if there were any pages."""
+    def evict(self, reqs: Sequence[Req]) -> None:
         name, page_size, due_after, spans = self._name, self._page_size, self._due_after, []
         for req in reqs:
             kv = req.kv
@@ -49,9 +48,9 @@ class Evictor:
             cursors[name] = start
         if spans:
             self._watch.pool.stage_evictions(spans)
-        return bool(spans)
 
     def _end(self, req: Req, start: int) -> int:
+        """Where eviction stops for a request that keeps more than its window."""
         ((_, _, floor),) = self._cache.window_retention(req)
         end: int = window_retire_to(
             start,

@@ -10,7 +10,7 @@ from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 
 from fusedpool.kernels.ops import Index, Prefixes
 from fusedpool.sglang import Method
-from fusedpool.sglang.features.fused_step.decode import no_room
+from fusedpool.sglang.features.fused_step.trimming import no_room, spare_tokens
 from fusedpool.sglang.protocols import Batch
 
 
@@ -19,20 +19,21 @@ def alloc_for_extend(original: Method, batch: Batch) -> Any:
     if not (hasattr(allocator, "fusedpool_decoder") and allocator.watch.writes(batch.req_to_token_pool)):
         return original(batch)
     pool, size, starts, ends = allocator.pool, allocator.page_size, batch.prefix_lens, batch.seq_lens_cpu.tolist()
-    # A request that holds a row has its prefix there already.
-    cached = {place: req for place, req in enumerate(reqs) if req.prefix_len and not req.kv.holds_kv}
-    if any(req.prefix_len % size or req.prefix_len != starts[place] for place, req in cached.items()):
+    # The launch copies these requests' cached prefixes to their rows. One that holds a row has its prefix there.
+    cached = {index: req for index, req in enumerate(reqs) if req.prefix_len and not req.kv.holds_kv}
+    if any(req.prefix_len % size or req.prefix_len != starts[index] for index, req in cached.items()):
         return original(batch)
     batch.maybe_evict_swa()
-    prefixes = {place: cache.prefix_device_indices(req).long().contiguous() for place, req in cached.items()}
+    prefixes = {index: cache.prefix_device_indices(req).long().contiguous() for index, req in cached.items()}
     rows = alloc_req_slots(kv_storage_of(batch.req_to_token_pool, allocator), allocator.state, reqs, cache)
-    evict_from_tree_cache(cache, batch.extend_num_tokens + len(reqs) * size * (size > 1))  # as much as SGLang does
+    evict_from_tree_cache(cache, batch.extend_num_tokens + spare_tokens(len(reqs), size))
 
+    # One upload holds three columns: the rows, where each starts to grow, and the address of its prefix, or 0.
     count, words = len(reqs), array("q", [*rows, *starts, *[0] * len(reqs)])
-    for place, prefix in prefixes.items():
-        words[2 * count + place] = prefix.data_ptr()
+    for index, prefix in prefixes.items():
+        words[2 * count + index] = prefix.data_ptr()
     rows_device, starts_device, addresses = pool.link.to_tensor(words.tobytes(), torch.int64).view(3, count)
-    copied = Prefixes(Index(addresses.data_ptr(), 8 | 1), sum(starts[place] for place in cached))
+    copied = Prefixes(Index(addresses.data_ptr(), 8 | 1), sum(starts[index] for index in cached))  # int64, packed
     slots = pool.extend_rows((rows, starts, ends), rows_device, starts_device, batch.seq_lens, prefixes=copied)
     if slots is None:
         raise no_room(f"prefill {batch.extend_num_tokens} tokens", cache)

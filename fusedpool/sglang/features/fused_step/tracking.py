@@ -14,11 +14,11 @@ from fusedpool.pools.entries import NO_COLUMN, PING
 from fusedpool.runtime._native import find_multiples
 from fusedpool.sglang.protocols import Batch, Cache, Req
 
-Boundary = tuple[int, int]  # a place in the batch, and the empty position of that request's ping-pong buffer
+Boundary = tuple[int, int]  # a request's index in the batch, and the empty position of its ping-pong buffer
 
 
 class Tracker:
-    """Visits only the requests that are at a boundary."""
+    """A request writes a checkpoint at a *boundary*, a multiple of the track interval. Only those there are visited."""
 
     def __init__(self, cache: Cache) -> None:
         self._cache, self._device = cache, cache.token_to_kv_pool_allocator.watch.device
@@ -34,15 +34,15 @@ class Tracker:
         reqs, interval = batch.reqs, self._interval
         writing = find_multiples(lens, 0, interval)
         writing_next = find_multiples(lens, 1, interval) if self._overlaps else []
-        if batch.has_bidir_reqs:  # Those keep the checkpoint of their prompt.
+        if batch.has_bidir_reqs:  # A bidirectional request keeps the checkpoint of its prompt.
             writing, writing_next = (
-                [k for k in places if reqs[k].bidir_prefix_len < 0] for places in (writing, writing_next)
+                [k for k in indices if reqs[k].bidir_prefix_len < 0] for indices in (writing, writing_next)
             )
         batch.mamba_track_mask = None
         if not self._lazy:
             self._choose_slots(batch, [])
         elif boundaries := self._boundaries(reqs, writing):
-            writing = [place for place, _ in self._choose_slots(batch, boundaries)]
+            writing = [index for index, _ in self._choose_slots(batch, boundaries)]
         else:  # Nobody writes, so there is nothing to launch or upload.
             writing, batch.mamba_track_buffer_indices = [], [req.kv.mamba_next_track_idx for req in reqs]
             batch.mamba_track_indices, batch.mamba_track_mask = self._blanks(len(reqs))
@@ -59,25 +59,25 @@ class Tracker:
         batch.mamba_track_mask_cpu = batch.mamba_track_mask_next_cpu = None
         batch.mamba_track_buffer_indices = batch.mamba_decode_batch_idx_cpu = None
 
-    def _boundaries(self, reqs: list[Req], places: list[int]) -> list[Boundary]:
+    def _boundaries(self, reqs: list[Req], indices: list[int]) -> list[Boundary]:
         """Those of the requests at a boundary that may take a slot for a lazy checkpoint."""
         boundaries = []
-        for place in places:
-            kv = reqs[place].kv
-            # Under overlap it may still be held, until the last boundary's result comes.
+        for index in indices:
+            kv = reqs[index].kv
+            # Under overlap the other position may still be held, until the last boundary's result comes.
             if kv.mamba_ping_pong_empty[other := 1 - kv.mamba_next_track_idx]:
-                boundaries.append((place, other))
+                boundaries.append((index, other))
         if boundaries and (on_demand := getattr(self._cache.token_to_kv_pool_allocator, "fusedpool_slots", None)):
-            return list(compress(boundaries, on_demand.at_boundary([reqs[place] for place, _ in boundaries])))
+            return list(compress(boundaries, on_demand.at_boundary([reqs[index] for index, _ in boundaries])))
         return boundaries
 
     def _choose_slots(self, batch: Batch, boundaries: list[Boundary]) -> list[Boundary]:
         """Fill the boundaries' positions, and give the batch each request's slot. Returns those that were filled."""
         reqs = batch.reqs
-        served = batch._alloc_tracking_slots([(reqs[place], position) for place, position in boundaries])
+        served = batch._alloc_tracking_slots([(reqs[index], position) for index, position in boundaries])
         boundaries = list(compress(boundaries, served))
-        for place, position in boundaries:
-            reqs[place].kv.mamba_next_track_idx = position
+        for index, position in boundaries:
+            reqs[index].kv.mamba_next_track_idx = position
         set_mamba_track_indices_from_reqs(batch)
         return boundaries
 
@@ -99,32 +99,32 @@ class StateTracker(Tracker):
                 self._cache.evict_for_alloc(KVDemand(state_slots=len(boundaries)))
             boundaries = boundaries[: max(pool.available(), 0)]
         taking = []
-        for place, position in boundaries:
-            kv = reqs[place].kv
-            kv.mamba_next_track_idx = positions[place] = position
+        for index, position in boundaries:
+            kv = reqs[index].kv
+            kv.mamba_next_track_idx = positions[index] = position
             kv.mamba_ping_pong_empty[position] = False
-            taking.append((place, kv.req_pool_idx, PING + position))
+            taking.append((index, kv.req_pool_idx, PING + position))
         if self._lazy:  # Only the boundaries write. Any other request may hold no checkpoint.
             entries = array("i", [NO_COLUMN]) * len(reqs)
-            for place, _, entry in taking:
-                entries[place] = entry
-            mask = _mask_of(len(reqs), [place for place, _ in boundaries])
+            for index, _, entry in taking:
+                entries[index] = entry
+            mask = _mask_of(len(reqs), [index for index, _ in boundaries])
             uploaded = self._device.to_tensor(entries.tobytes() + mask, torch.bool)
             batch.mamba_track_mask = uploaded[-len(reqs) :]
         else:
             uploaded = self._device.to_tensor(array("i", [PING + position for position in positions]).tobytes())
         batch.mamba_track_indices, taken = pool.track(batch.req_pool_indices, uploaded, taking)
         batch.mamba_track_buffer_indices = positions
-        for (place, position), slot in zip(boundaries, taken, strict=True):
-            reqs[place].kv.mamba_ping_pong_track_buffer[position] = slot
+        for (index, position), slot in zip(boundaries, taken, strict=True):
+            reqs[index].kv.mamba_ping_pong_track_buffer[position] = slot
         return boundaries
 
 
-def _mask_of(count: int, places: list[int]) -> bytes:
-    return bytes(_marked(bytearray(count), places))
+def _mask_of(count: int, indices: list[int]) -> bytes:
+    return bytes(_marked(bytearray(count), indices))
 
 
-def _marked(mask: Any, places: list[int]) -> Any:
-    for place in places:
-        mask[place] = True
+def _marked(mask: Any, indices: list[int]) -> Any:
+    for index in indices:
+        mask[index] = True
     return mask

@@ -2,11 +2,11 @@
 
 import numpy as np
 import torch
-from sglang.srt.mem_cache.common import evict_from_tree_cache
 
 from fusedpool.sglang.allocators.unified.chain import ChainAdapter
-from fusedpool.sglang.features.fused_step.decode import Decoder, no_room
+from fusedpool.sglang.features.fused_step.decode import Decoder
 from fusedpool.sglang.features.fused_step.tracking import Boundary, Tracker
+from fusedpool.sglang.features.fused_step.trimming import no_room
 from fusedpool.sglang.protocols import Batch
 
 
@@ -17,16 +17,16 @@ class ChainTracker(Tracker):
         if not self._lazy and None in positions:  # Under overlap, a request may have ended and given its slots back.
             return super()._choose_slots(batch, boundaries)
         if boundaries:
-            candidates = [(reqs[place], position) for place, position in boundaries]
+            candidates = [(reqs[index], position) for index, position in boundaries]
             boundaries = boundaries[: self._cache.kv_storage().take_tracking_slots(candidates, self._cache)]
-            for place, position in boundaries:
-                reqs[place].kv.mamba_next_track_idx = positions[place] = position
+            for index, position in boundaries:
+                reqs[index].kv.mamba_next_track_idx = positions[index] = position
         table = batch.req_to_token_pool.req_index_to_mamba_ping_pong_track_buffer_mapping
         entries = batch.req_pool_indices_cpu.numpy() * table.shape[1] + np.frombuffer(bytes(positions), np.uint8)
         if self._lazy:
             # Only the boundaries write. Any other request may hold no checkpoint, and reads the padding row.
             writes = np.zeros_like(entries)
-            writes[[place for place, _ in boundaries]] = 1
+            writes[[index for index, _ in boundaries]] = 1
             entries *= writes
         batch.mamba_track_indices = table.take(self._device.to_tensor(entries.tobytes(), torch.int64))
         batch.mamba_track_buffer_indices = positions
@@ -38,14 +38,15 @@ class ChainDecoder(Decoder):
     _allocator: ChainAdapter
 
     def fits(self, batch: Batch) -> bool:
-        needed = self._fresh_tokens(batch)
-        return self._allocator.pages_fit(needed // self._page_size) or self._makes_room(batch, needed)
+        needed = self._tokens_in_new_pages(batch)
+        return self._allocator.pages_fit(needed // self._page_size) or self._trimmer.makes_room(batch, needed)
 
     def _grow(self, batch: Batch, new_lens: torch.Tensor, num_rows: int) -> None:
         chain, size = self._allocator, self._page_size
         if not chain.pages_fit(num_rows):  # SGLang keeps a page free for each row.
-            evict_from_tree_cache(self._cache, num_rows * size)
-        if (slots := chain.decode(batch.req_pool_indices, batch.seq_lens, self._fresh_tokens(batch) // size)) is None:
+            self._trimmer.trim(num_rows * size)
+        num_pages = self._tokens_in_new_pages(batch) // size
+        if (slots := chain.decode(batch.req_pool_indices, batch.seq_lens, num_pages)) is None:
             raise no_room(f"decode {num_rows} requests", self._cache)
         batch.out_cache_loc, batch.seq_lens, batch.orig_seq_lens = slots, batch.seq_lens + 1, batch.orig_seq_lens + 1
 

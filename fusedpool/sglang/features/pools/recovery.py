@@ -2,8 +2,9 @@
 
 The host counts a free before the device has checked it. After a double free it may therefore spend pages that do not
 exist, and that step runs on padding. Each step's alarms are looked at as its result is processed, before any of its
-tokens is committed. The requests of a padded step are then retracted. If the padding may have spread further, or the
-books do not balance afterwards, every request is retracted and the pools and the prefix cache start afresh.
+tokens is committed. The requests of a padded step are *tainted*, and are retracted. If the padding may have spread
+further, or the books do not balance afterwards, every request is retracted, and the pools and the prefix cache are
+emptied.
 """
 
 import logging
@@ -32,9 +33,9 @@ class Step(NamedTuple):
 
     number: int  # SGLang's `forward_iter`
     stamps: list[int]  # for each pool, one above those of the calls that prepared this step
-    wait: Callable[[], None]  # for those calls, which the forward pass comes after
+    wait: Callable[[], None]  # waits for those calls to finish
     reqs: Sequence[Req]
-    chunked: bool
+    chunked: bool  # whether it prefills a chunk, which SGLang caches before the result is in
 
 
 class Recovery:
@@ -46,9 +47,9 @@ class Recovery:
         self._stop_on_fault = switched_on(STOP_ON_FAULT)
         self._pipelined = get_parallel().pp_size > 1
         self._steps: deque[Step] = deque()
-        self._tainted: set[Req] = set()  # requests whose results are thrown away
+        self._tainted: set[Req] = set()  # Their results are thrown away.
         self._reset_due = False
-        self._idle_since = 0  # a step
+        self._idle_since = 0  # the step after which the server last fell idle
         self._logged: set[tuple[str, str]] = set()
 
     def figures(self) -> dict[str, Any]:
@@ -59,8 +60,8 @@ class Recovery:
         stamps = [watch.tick() for watch in self._watches]
         if batch.reqs:
             chunked = batch.chunked_req is not None and batch.forward_mode.is_extend()
-            step = self._scheduler.forward_ct + 1, stamps, self._watches[0].device.record_event(), batch.reqs, chunked
-            self._steps.append(tuple.__new__(Step, step))  # with no Python call
+            wait = self._watches[0].device.record_event()
+            self._steps.append(Step(self._scheduler.forward_ct + 1, stamps, wait, batch.reqs, chunked))
 
     def rows_to_commit(self, batch: Batch, rows: list[bool]) -> list[bool]:
         """Which `rows` of a step's result may be kept. The caller is about to wait for that forward pass."""
@@ -78,7 +79,7 @@ class Recovery:
             self._advance([batch for batch in batches if batch is not None])
 
     def look_when_idle(self, *, leaks: bool) -> bool:
-        """With nothing running: deal with a fault in the last frees, or with wrong counts. False if neither is so."""
+        """Deal with a fault in the last frees, or with the `leaks` that SGLang has found. True if there was either."""
         if self._idle_since != self._scheduler.forward_ct:
             self._idle_since = self._scheduler.forward_ct
             for watch in self._watches:
@@ -91,7 +92,7 @@ class Recovery:
         return leaks
 
     def _look(self, number: int) -> None:
-        """At the alarms of the steps up to `number`."""
+        """Look at the alarms of the steps up to `number`."""
         steps = self._steps
         if self._scheduler.enable_hicache_storage and steps:
             number = steps[-1].number  # What has gone to storage cannot be taken back, so look before it is cached.
@@ -104,6 +105,7 @@ class Recovery:
             steps.popleft()
 
     def _diagnose(self) -> None:
+        """Wait for the device, report each fault, and decide how far the damage may have spread."""
         for index, watch in enumerate(self._watches):
             watch.settle()
             alarms = watch.alarms.take()
@@ -128,6 +130,7 @@ class Recovery:
         return self.under_way or (exhausted is not None and exhausted.first_stamp >> OPERATION_BITS < step)
 
     def _taint_steps(self, alarm: Alarm) -> None:
+        """Taint the requests of the steps that were prepared while the pool was exhausted."""
         for step in self._steps:
             if alarm.first_stamp < step.stamps[0]:
                 self._tainted.update(step.reqs)
@@ -155,6 +158,7 @@ class Recovery:
             logger.error("fusedpool met a fault in the %s pool: %s", "state" if pool_index else "KV", fault)
 
     def _advance(self, batches: list[Batch]) -> None:
+        """Take a recovery as far as the steps in flight allow. It is called before each step until it is over."""
         scheduler = self._scheduler
         if not self._reset_due:
             self._retract(batches)
@@ -207,7 +211,7 @@ class Recovery:
         scheduler.max_queued_requests = limit
         scheduler.waiting_queue.reorder(sorted(scheduler.waiting_queue, key=lambda req: req not in tainted))
         self.num_recomputed += len(reqs) - len(lost)
-        aborted = f", and aborted {len(lost)} that SGLang cannot resume" * bool(lost)
+        aborted = f", and aborted {len(lost)} that SGLang cannot resume" if lost else ""
         logger.warning(
             "fusedpool retracted %d requests after a fault, to compute them again%s", len(reqs) - len(lost), aborted
         )

@@ -19,15 +19,15 @@ from fusedpool.sglang.protocols import BuiltPools
 from fusedpool.sglang.startup.status import NAME
 
 _GIB = 1 << 30
-_MOST_ROWS = 4096  # that SGLang makes unless it is asked for more
+_MOST_ROWS = 4096  # the rows that SGLang makes, unless it is asked for more
 
 
 @dataclass
 class Cap:
-    graph_rows: int  # A batch that no CUDA graph holds could be slower than SGLang's smaller one.
+    graph_rows: int  # the largest batch with a CUDA graph. A larger one could be slower than SGLang's smaller one.
     ratio: int | None = None  # slots for each row of the request table; None leaves that to SGLang
     stock: int = 0  # the most requests that SGLang would run
-    safe: int = _MOST_ROWS  # the most that it could, in slots that have given way to the drafts' scratch states
+    safe: int = _MOST_ROWS  # the most that SGLang could run in the slots that the drafts' scratch states have left
 
     @property
     def most_rows(self) -> int:

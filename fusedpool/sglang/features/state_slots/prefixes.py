@@ -58,7 +58,7 @@ class Prefixes:
             self.policy.note_shared(req.fusedpool_prompt, _key(req, length), length, req.last_node, self.step)
 
     def note_finish(self, req: Req, cached_tokens: int) -> None:
-        """`cached_tokens` come before the checkpoint that it has left in the prefix cache, if it has left one."""
+        """`cached_tokens` is the length at which `req` has left a checkpoint in the prefix cache, or 0."""
         if _is_streaming(req) or not hasattr(req, "fusedpool_prompt"):
             return
         num_prompt = len(req.origin_input_ids)

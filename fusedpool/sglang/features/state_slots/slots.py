@@ -55,10 +55,10 @@ class StateSlots:
         self._mixes: bool = get_schedule().enable_mixed_chunk
         self.prefixes = Prefixes(scheduler, self._num_slots)
         state_chunk = getattr(scheduler.model_config.hf_text_config, "mamba_chunk_size", 64)
-        self._shortest_checkpointed: int = min(mamba_cache_chunk_size(), state_chunk)  # prefill, in tokens
+        self._shortest_checkpointed: int = min(mamba_cache_chunk_size(), state_chunk)  # the shortest prefill, in tokens
         self._interval: int = mamba_track_grid(self._cache.page_size) if self._tracks else 0
-        self._priced = False  # whether this pass weighs checkpoints, or keeps them all
-        self._kept_nodes: list[Any] = []  # whose states are worth their slots, the best first
+        self._priced = False  # whether this pass weighs checkpoints against waiting requests, or keeps them all
+        self._kept_nodes: list[Any] = []  # cache nodes whose states are worth their slots, the best first
         self._owed: set[Req] = set()  # requests that are to have a checkpoint, and have no slot for it yet
         self._is_short = False  # whether the last pass left a request waiting for this pool
         self.num_skipped = 0  # checkpoints that were not written, or were given up
@@ -77,7 +77,7 @@ class StateSlots:
         return self._num_running() >= self._stock_cap
 
     def set_aside(self, req: Req, num_admitted: int) -> int:
-        """The slots that are not to be had for `req`'s working state, though they are free or evictable."""
+        """How many free or evictable slots are kept for checkpoints, and so cannot hold `req`'s working state."""
         if self._num_running() + num_admitted < self.sure_requests:
             return 0
         kept = len(self._kept_nodes) - (req.last_node in self._kept_nodes)  # The state that it resumes from is locked.
@@ -155,16 +155,17 @@ class StateSlots:
         return chosen
 
     def note_skip(self, req: Req) -> None:
-        """With drafts, a request asks at each step that may cross the boundary. That counts once."""
+        """Count a skipped checkpoint. With drafts a request asks at each step near a boundary, which counts once."""
         nearest = (req.kv.kv_committed_len + self._interval // 2) // self._interval
-        boundary = nearest if req.decode_batch_idx else -1  # or its prompt's
+        boundary = nearest if req.decode_batch_idx else -1  # -1 is the checkpoint of its prompt.
         self.num_skipped += boundary != getattr(req, "fusedpool_skipped", None)
         req.fusedpool_skipped = boundary
 
     def _choose(self, reqs: Sequence[Req], num_working: int) -> list[bool]:
+        """Which requests get a slot for a checkpoint, once `num_working` slots have gone to working states."""
         room = int(self._counts.unused(self.pool) / self._slot_size) - num_working
         is_short = self._is_short and len(self._scheduler.waiting_queue) > 0
-        # Below the sure number, a request's own checkpoint comes before cached states, as it does in stock.
+        # Up to `sure_requests`, a request's own checkpoint comes before cached states, as it does in stock.
         kept = len(self._kept_nodes) if self._num_running() + num_working > self.sure_requests else 0
         chosen = []
         for req in reqs:
@@ -185,7 +186,7 @@ class StateSlots:
         return chosen
 
     def _evict_for(self, num_slots: int) -> None:
-        """The prefix cache evicts its oldest states, so those that are worth more are locked meanwhile."""
+        """Free so many slots. The prefix cache evicts its oldest states, so those worth more are locked meanwhile."""
         if not self.chooses_victims or (lacking := num_slots - self._slots.available_size()) <= 0:
             return
         cache, self._kept_nodes = self._cache, list(filter(self.prefixes.has_state, self._kept_nodes))
@@ -199,6 +200,7 @@ class StateSlots:
         self._priced, self._is_short, self._kept_nodes, self._owed = False, False, [], set()
 
     def _reprice(self) -> None:
+        """Ask the policy which cached states and which running requests' checkpoints are worth a slot."""
         scheduler, self._priced = self._scheduler, True
         running, queue = list(scheduler.running_reqs), scheduler.waiting_queue
         front = (req.fusedpool_prompt for req in islice(queue, self._num_slots))
