@@ -34,7 +34,10 @@ def survey(model: str, flags: list[str]) -> dict[str, str | None]:
         config, selection = model_config_of(arguments), Selection()
         selection.choose(
             SimpleNamespace(
-                model_config=config, is_hybrid_swa=config.is_hybrid_swa, mambaish_config=mambaish_config(config)
+                device="cuda",
+                model_config=config,
+                is_hybrid_swa=config.is_hybrid_swa,
+                mambaish_config=mambaish_config(config),
             )
         )
     return {**dict.fromkeys(selection.on), **selection.off}

@@ -116,7 +116,7 @@ def _survey(model: str, flags: str) -> dict[str, str | None]:
         raise InputError(f"no feature would serve {model}: {reason}")
     command = [sys.executable, "-m", "fusedpool.bench.survey", model, *split_flags(flags)]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    if done.returncode:
+    if done.returncode or not done.stdout:
         cause = exception_in(done.stderr) or "".join(done.stderr.splitlines()[-1:])
         raise InputError(f"SGLang would not start with this model and these flags: {cause}")
     features: dict[str, str | None] = json.loads(done.stdout)

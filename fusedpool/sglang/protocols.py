@@ -18,6 +18,7 @@ class KvInfo(Protocol):
     kv_committed_len: int
     kv_allocated_len: int  # With drafts, this runs ahead of what is committed.
     cache_protected_len: int  # The prefix cache owns the slots before this.
+    window_evict_floor: int
     window_evicted_seqlens: dict[str, int]
     get_evicted_seqlen: Callable[[str], int]
     set_evicted_seqlen: Callable[[str, int], None]

@@ -21,7 +21,9 @@ from tests.sglang.objects import NO_BEAMS, add_states, make_cache, make_decode_b
 @cache
 def install_every_hook():
     """A target is hooked only once in a process, so it gets the hooks of every set-up that has no event loop."""
-    features = [feature_class(name)(None, ALL_TRAITS - {"pipeline"}) for name in FEATURES if name != "disaggregation"]
+    features = [
+        feature_class(name)(configurator(), ALL_TRAITS - {"pipeline"}) for name in FEATURES if name != "disaggregation"
+    ]
     assert hooks.install(*(feature.hooks() for feature in features)) == []
 
 
@@ -37,7 +39,7 @@ def objection(check, *args):
 def configurator(**model):
     """For a dense model."""
     config = SimpleNamespace(is_encoder_decoder=False, hf_config=SimpleNamespace(architectures=["Tiny"]))
-    defaults = {"is_draft_worker": False, "is_hybrid_swa": False, "mambaish_config": None}
+    defaults = {"is_draft_worker": False, "is_hybrid_swa": False, "mambaish_config": None, "device": "cpu"}
     return SimpleNamespace(model_config=config, **defaults | model)
 
 

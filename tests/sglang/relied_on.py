@@ -19,14 +19,17 @@ PLUGIN = fingerprint.STORED.parent.parent
 # The classes, under `sglang.srt`, of the objects that the plugin is handed: each with the trait of servers that have
 # one, and the words that the plugin's source calls it by.
 HANDED = """
-arg_groups.fields.disagg.Disagg always get_disagg disagg
+arg_groups.fields.disagg.Disagg always get_disagg disagg config_leaf
+arg_groups.fields.exec_.ExecDllm always config_leaf
+arg_groups.fields.exec_.ExecFeatures always config_leaf
+arg_groups.fields.exec_.ExecMoe always config_leaf
 arg_groups.fields.exec_.ExecMamba always mamba
-arg_groups.fields.memory.Memory always get_memory
+arg_groups.fields.memory.Memory always get_memory config_leaf
 arg_groups.fields.observability.Observability always get_observability
 arg_groups.fields.parallel.Parallel always get_parallel parallel
 arg_groups.fields.schedule.Schedule always get_schedule
 arg_groups.fields.serving.Serving always get_serving
-arg_groups.fields.spec.Spec always get_spec
+arg_groups.fields.spec.Spec always get_spec config_leaf
 beam_search.coordinator.BeamCoordinator always beams
 configs.model_config.ModelConfig always model model_config
 constrained.grammar_manager.GrammarManager always grammar_manager
@@ -55,13 +58,24 @@ mem_cache.memory_pool.HybridReqToTokenPool mamba requests table req_to_token_poo
 mem_cache.memory_pool.ReqToTokenPool always requests req_to_token_pool
 mem_cache.prefill_budget.ChainPrefillBudget unified memory memory_budget
 mem_cache.prefill_budget.PrefillBudget always memory memory_budget
+mem_cache.unified_cache.unified_tree_core_interface.UnifiedTreeCoreInterface mamba tree_core
 mem_cache.unified_radix_cache.UnifiedRadixCache always cache tree_cache
 model_executor.forward_batch_info.ForwardMode always forward_mode
 runtime_context.RuntimeContext always get_context
+runtime_context._ConfigBag mamba mamba
 sampling.sampling_params.SamplingParams always sampling sampling_params
 session.session_controller.Session always session
 speculative.base_spec_worker.BaseSpecWorker drafts draft_worker
 """
+# The files and folders of the plugin whose code runs only in servers with a trait.
+TRAIT_OF = {
+    "unified": "unified",
+    "mamba": "mamba",
+    "tracking": "mamba",
+    "drafts": "drafts",
+    "swa": "window",
+    "eviction": "window",
+}
 _DOTTED = re.compile(r"\w+(\.\w+)+")
 
 
@@ -108,6 +122,9 @@ class Source:
         A module stands for all that it defines. An inherited member also stands in its class, where an override could
         appear.
         """
+        dotted, bracket, cut = dotted.partition("[")
+        if cut:
+            return {place + bracket + cut for place in self.listed(dotted)}
         place = self.find(f"sglang.srt.{dotted}")
         assert place, f"{dotted} is not there"
         file, name, rest = place
@@ -160,6 +177,8 @@ class Usage:
                 names = self._define(hooks) | {text[1:] for text in texts if text.startswith(".")}
                 self.named.add(owner)
                 self.members[owner if owner.startswith("sglang.") else f"sglang.srt.{owner}"] |= names
+            if any(_word_for(node) == "config_leaf" for node in nodes):  # It takes an option's name.
+                self.members["config_leaf"] |= texts
             for node in nodes:
                 self._note(node, imported)
 
@@ -235,7 +254,14 @@ def record_of(source, folder, plugin):
         assert set(traits.split()) <= {fingerprint.ALWAYS, *catalog.ALL_TRAITS}, f"{traits} is no trait"
         places = {place for names in reasons.values() for name in names.split() for place in source.listed(name)}
         fingerprints[traits] = source.describe(places, fingerprint.fingerprint_of)
-    return {"fingerprints": fingerprints, "signatures": signatures(source, Usage(sources_of(folder, plugin)))}
+    groups, tables = defaultdict(list), defaultdict(dict)
+    for path in sources_of(folder, plugin):
+        parts = path.relative_to(plugin).with_suffix("").parts
+        groups[next((TRAIT_OF[part] for part in parts if part in TRAIT_OF), fingerprint.ALWAYS)].append(path)
+    for own_trait, paths in sorted(groups.items()):
+        for trait, table in signatures(source, Usage(paths)).items():
+            tables[" ".join(sorted({own_trait, trait} - {fingerprint.ALWAYS})) or fingerprint.ALWAYS] |= table
+    return {"fingerprints": fingerprints, "signatures": dict(sorted(tables.items()))}
 
 
 def derive(package, plugin=PLUGIN):

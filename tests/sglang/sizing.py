@@ -146,5 +146,5 @@ def sized_with_the_plugin(sizer, before):
     assert hooks.install(cap.HOOKS) == []
     with mock.patch.object(cap, "cap", None):
         if sizer.mambaish_config and cap.may_lift():
-            cap.lift(sizer)
+            cap.lift(cap.Cap(cap.graph_rows(sizer.device)))
         return sizer._resolve_memory_pool_config(before)[0]

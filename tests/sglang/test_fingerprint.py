@@ -78,6 +78,14 @@ def test_only_a_change_in_what_the_named_code_does_shows(old, new, changed):
     assert [name for name in NAMES if before[name] != after[name]] == ([changed] if changed else [])
 
 
+@pytest.mark.parametrize(
+    ("old", "new", "shows"), [("slot > 0", "slot", True), ("owned=", "mine=", True), ("one", "two", False)]
+)
+def test_a_fingerprint_of_a_functions_beginning_overlooks_the_rest(old, new, shows):
+    modules = (fingerprint.parse(source.encode()) for source in (SOURCE, SOURCE.replace(old, new)))
+    assert len({fingerprint.fingerprint_of(module, "Pool.free[:1]") for module in modules}) == 1 + shows
+
+
 def test_every_python_gives_the_digests_that_were_stored_by_another():
     """Python 3.10 to 3.14 each gave this."""
     assert fingerprint.digest(json.dumps(fingerprints_of(SOURCE)).encode()) == "a9936a9471d632f7"
@@ -167,11 +175,14 @@ def test_a_build_whose_source_is_not_found_is_refused(monkeypatch):
     assert status.untested("1.0.2").endswith("its source was not found")
 
 
-def test_a_reason_names_a_few_changes_and_the_doctor_all(pool_file):
+def test_a_reason_names_a_few_changes_and_the_doctor_all(pool_file, monkeypatch):
     pool_file.write_text("class Pool:\n def unused(self): ...")
     assert status.changed_code("pools", frozenset()).endswith("Pool.free and 3 more, which `fusedpool doctor` lists")
     features = status.describe_features()
     assert features["pools"].endswith("pool.py:Pool.size, pool.py:helper")
+    pool_file.write_text(SOURCE.replace("0.5", "0.25"))
+    monkeypatch.setattr(status, "with_dependents", lambda off, used: off)
+    assert status.describe_features()["fused_step"].startswith("in some servers, SGLang 1.0.2 has changed")
     assert (features["admission"], features["state_slots"]) == (None, "it needs pools, which is off")
 
 

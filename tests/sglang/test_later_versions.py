@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 
 from fusedpool.sglang.startup import fingerprint, status
-from fusedpool.sglang.startup.catalog import ALL_TRAITS, FEATURES
+from fusedpool.sglang.startup.catalog import ALL_TRAITS, FEATURES, features_used_by
 from tests.sglang import relied_on, traffic, unified_runs, upgrade, workers
 from tests.sglang.forked import run_forked
 from tests.sglang.runs import DRAFTS, LAZY, features_off, serve
@@ -91,7 +91,8 @@ def test_the_stored_fingerprints_are_up_to_date():
 
 def test_a_dense_server_and_admission_rely_on_few_fingerprints():
     assert len(fingerprinted([fingerprint.START_UP, "admission", "pools", "fused_step"], {"static"})) <= 150
-    assert len(fingerprinted([fingerprint.START_UP, "admission"], ALL_TRAITS)) <= 25
+    for traits in ALL_TRAITS - {"static"}, ALL_TRAITS - {"unified"}:
+        assert len(fingerprinted([fingerprint.START_UP, "admission"], traits)) <= 25
 
 
 @pytest.mark.usefixtures("server")
@@ -99,11 +100,30 @@ def test_a_dense_server_and_admission_rely_on_few_fingerprints():
 def test_every_hooks_target_is_checked(name):
     from fusedpool.sglang.features.disaggregation import hooks
     from fusedpool.sglang.startup.selection import feature_class
+    from tests.sglang.parts import configurator
 
-    source, checked = relied_on.Source(INSTALLED), STORED["features"][name]["signatures"]["always"]
-    targets = {*feature_class(name)(None, ALL_TRAITS - {"pipeline"}).hooks()}
+    source, checked = (
+        relied_on.Source(INSTALLED),
+        fingerprint.for_traits(STORED["features"][name]["signatures"], ALL_TRAITS),
+    )
+    targets = {*feature_class(name)(configurator(), ALL_TRAITS - {"pipeline"}).hooks()}
     for target in targets | (hooks._PREFILL_HOOKS.keys() if name == "disaggregation" else set()):
         assert source.listed(target.removeprefix("sglang.srt.")) & checked.keys(), target
+
+
+@pytest.mark.parametrize(
+    ("file", "old", "traits", "features"),
+    [
+        ("mem_cache/kv/alloc/chain.py", "def _settle_state_free_group", "static window mamba", set()),
+        ("mem_cache/kv/alloc/chain.py", "def _settle_state_free_group", "unified", {"unified", "fused_step"}),
+        ("arg_groups/fields/memory.py", "    enable_flexkv", "static", {fingerprint.START_UP}),
+        ("runtime_context.py", "def _set", "static mamba", {"state_slots"}),
+    ],
+)
+def test_a_renamed_member_counts_where_it_is_used(nightly, file, old, traits, features):
+    nightly.write(f"srt/{file}", (INSTALLED / "srt" / file).read_text().replace(old, f"{old}_renamed"))
+    used = fingerprint.START_UP, *features_used_by(frozenset(traits.split()))
+    assert {name for name in used if fingerprint.changes(nightly.package, name, traits.split())} == features
 
 
 def test_a_dense_server_keeps_every_feature_where_other_code_has_changed(nightly):

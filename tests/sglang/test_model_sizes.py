@@ -168,7 +168,7 @@ def test_after_stepping_aside_no_more_run_than_sglang_allows_in_the_slots_that_d
     flags = [DRAFTS, "--tp-size 2 --mamba-radix-cache-strategy extra_buffer"]
     assert hooks.install(cap.HOOKS) == []
     with sglang(tmp_path / "sglang", find_gpu("H100"), flags) as sizer, mock.patch.object(cap, "cap", None):
-        cap.lift(sizer)
+        cap.lift(cap.Cap(cap.graph_rows(sizer.device)))
         sizer._handle_max_mamba_cache(30.0)
         fields = dict.fromkeys(kv_cache_configurator.KVCacheConfigResult.__struct_fields__, mock.Mock())
         built = kv_cache_configurator.KVCacheConfigResult(**fields | {"max_running_requests": 256})

@@ -138,6 +138,7 @@ def test_admission_serves_where_the_environment_keeps_the_pools_out(start, monke
 def test_a_feature_with_nothing_to_do_is_not_reported(start, monkeypatch):
     start.configurator.mambaish_config = object()
     monkeypatch.setattr(StateSlotsFeature, "applies", lambda: False)
+    monkeypatch.setattr(status, "objection", lambda name, traits: "changed" if name == "state_slots" else None)
     assert start.off() == {}
 
 

@@ -20,6 +20,7 @@ from sglang.srt.runtime_context import get_context
 from sglang.srt.sampling.sampling_params import SamplingParams
 
 from fusedpool.sglang.allocators.storage import WINDOW
+from fusedpool.sglang.features import reclaim
 from fusedpool.sglang.features.disaggregation.hooks import DisaggregationFeature
 from fusedpool.sglang.features.pools import coverage
 from fusedpool.sglang.features.pools.takeover import Takeover
@@ -56,6 +57,8 @@ class Unpaired(Parts):
             kv_storage_of(self.requests, allocator).bind_window_retention(WINDOW_SIZE, None)
             params = CacheInitParams(disable, self.requests, allocator, 1, sliding_window_size=WINDOW_SIZE)
             self.cache = PureSWARadixCache(params)
+        if ours:
+            reclaim.start(self.as_scheduler())
 
     def start(self, prompt, keep_prompt=False):
         """A request that has had its prefill, or None."""
@@ -147,6 +150,16 @@ def test_slots_that_left_the_window_are_not_cached_as_stock_caches_them(ours, ca
     parts.finish(reqs, checkpoint=True)
     assert parts.cache.evictable_size() == cached
     assert (parts.allocator.available_size() + cached == 60) is ours
+
+
+def test_slots_that_admission_takes_back_from_stocks_allocator_are_not_cached():
+    parts = Unpaired("all-window", 50, ours=False)
+    reclaim.start(parts.as_scheduler())
+    reqs = [parts.start([token] * 5) for token in (1, 2)]
+    parts.decode(reqs, 20)
+    assert parts.batch(reqs).check_decode_mem()
+    parts.finish(reqs[:1], checkpoint=True)
+    assert not {*parts.allocator.swa_attn_allocator.free_pages.tolist()} & {*parts.cache.all_values_flatten().tolist()}
 
 
 def test_an_all_window_request_that_lost_no_slot_is_cached_whole():

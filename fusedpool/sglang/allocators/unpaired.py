@@ -13,7 +13,6 @@ from sglang.srt.mem_cache.allocator.swa import PureSWATokenToKVPoolAllocator, SW
 from fusedpool.pools.pages import PagePool
 from fusedpool.pools.staged_pages import Span, Target
 from fusedpool.sglang.allocators.pages import Adapter, PagedAdapter, TokenAdapter
-from fusedpool.sglang.allocators.storage import WINDOW
 from fusedpool.sglang.allocators.watch import TableWatch
 
 
@@ -71,14 +70,6 @@ class RingAdapter(UnpairedAdapter, SWATokenToKVPoolAllocator):  # type: ignore[m
 
     def free_full_segment(self, free_index: torch.Tensor, *, start_pos: int) -> None:
         self.free_segment(free_index, start_pos=start_pos)
-
-
-def would_cache_freed_slots(kv: Any) -> bool:
-    """Whether an all-window row has lost slots that SGLang would still put in the prefix cache, to have two owners.
-
-    SGLang stops short of them only for a model that keeps its prompts out of the window's reach.
-    """
-    return bool(not kv.window_evict_floor and kv.get_evicted_seqlen(WINDOW) > kv.cache_protected_len)
 
 
 def unpaired_adapter(allocator: Any) -> type[UnpairedAdapter] | None:

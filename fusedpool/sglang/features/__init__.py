@@ -24,7 +24,7 @@ class Feature:
         return True
 
     def __init__(self, configurator: Any, traits: Traits) -> None:
-        self.configurator, self.traits = configurator, traits
+        self.traits = traits
 
     def before_sizing(self) -> None:
         """Change how SGLang sizes its pools. This must not fail."""

@@ -16,8 +16,12 @@ from fusedpool.sglang.startup.catalog import Traits
 
 
 def hooks(traits: Traits) -> Hooks:
-    applies = traits >= {"window", "static"}
-    return hooks_on("managers.schedule_batch.ScheduleBatch", check_decode_mem) if applies else {}
+    if not traits >= {"window", "static"}:
+        return {}
+    return {
+        **hooks_on("managers.schedule_batch.ScheduleBatch", check_decode_mem),
+        **hooks_on("mem_cache.pure_swa_radix_cache.PureSWARadixCache", checkpoint),
+    }
 
 
 def start(scheduler: Scheduler) -> None:
@@ -32,6 +36,16 @@ def check_decode_mem(original: Method, batch: Batch, *args: Any, **kwargs: Any) 
     if evict_windows(batch) and original(batch, *args, **kwargs):
         return True
     return unlock_prompts(batch.tree_cache, batch.reqs) and original(batch, *args, **kwargs)
+
+
+def checkpoint(original: Method, cache: Cache, req: Req, **kwargs: Any) -> None:
+    """Cache no all-window row that has lost slots. SGLang would cache the freed slots too, and give them two owners.
+
+    SGLang stops short of those slots only for a model that keeps its prompts out of the window's reach.
+    """
+    has_lost_slots = not req.kv.window_evict_floor and req.kv.get_evicted_seqlen(WINDOW) > req.kv.cache_protected_len
+    if not (has_lost_slots and getattr(cache.token_to_kv_pool_allocator, "fusedpool_reclaims", False)):
+        original(cache, req, **kwargs)
 
 
 def evict_windows(batch: Batch) -> bool:

@@ -6,6 +6,7 @@ its *fingerprint*, a digest of its syntax tree. All else that the feature names 
 """
 
 import ast
+import copy
 import hashlib
 import json
 import warnings
@@ -77,13 +78,20 @@ def parse(source: bytes) -> ast.Module:
 
 
 def find(module: ast.Module, name: str) -> list[ast.AST]:
-    """The statements that define a top-level name, or a `Class.member`."""
+    """The statements that define a top-level name, or a `Class.member`. `name[:N]` cuts a body to N statements."""
+    name, _, count = name.removesuffix("]").partition("[:")
     outer, _, member = name.partition(".")
     nodes = definitions(module.body).get(outer, [])
-    if not member:
-        return nodes
-    bodies = (statement for node in nodes if isinstance(node, ast.ClassDef) for statement in node.body)
-    return definitions(bodies).get(member, [])
+    if member:
+        bodies = (statement for node in nodes if isinstance(node, ast.ClassDef) for statement in node.body)
+        nodes = definitions(bodies).get(member, [])
+    return [_beginning(node, int(count)) for node in nodes] if count else nodes
+
+
+def _beginning(node: Any, count: int) -> Any:
+    node = copy.copy(node)
+    node.body = [statement for statement in getattr(node, "body", ()) if not _does_nothing(statement)][:count]
+    return node
 
 
 def fingerprint_of(module: ast.Module, name: str) -> str:

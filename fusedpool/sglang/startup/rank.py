@@ -5,7 +5,7 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_observability
 
-from fusedpool.sglang import Hooks, Method, hooks_on
+from fusedpool.sglang import Method, hooks_on
 from fusedpool.sglang.counts import counts_of
 from fusedpool.sglang.features import Feature
 from fusedpool.sglang.protocols import Allocator, Scheduler
@@ -33,6 +33,8 @@ class Rank:
         install(hooks_on(_SCHEDULER, get_internal_state))
         if get_observability().enable_metrics:
             publish_status(self._reason, self._reasons)
+            if self._features and (missed := install(hooks_on(_SCHEDULER, process_batch_result, maybe_sleep_on_idle))):
+                raise RuntimeError(f"the hook on {missed[0]} did not take")
 
     def start(self, scheduler: Scheduler) -> None:
         for feature in self._features:
@@ -106,7 +108,4 @@ def maybe_sleep_on_idle(original: Method, scheduler: Scheduler, *args: Any, **kw
     return original(scheduler, *args, **kwargs)
 
 
-def rank_hooks() -> Hooks:
-    """The hooks that every feature needs."""
-    for_metrics = (process_batch_result, maybe_sleep_on_idle) if get_observability().enable_metrics else ()
-    return hooks_on(_SCHEDULER, run_event_loop, *for_metrics)
+HOOKS = hooks_on(_SCHEDULER, run_event_loop)  # Every feature needs this one.

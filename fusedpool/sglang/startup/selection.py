@@ -3,7 +3,7 @@
 import logging
 import pkgutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 from fusedpool.sglang.features import Feature, Uncovered
@@ -38,9 +38,10 @@ class Selection:
                 raise Uncovered(reason)
             coverage.check_set_up(configurator)
             self.off = with_dependents(status.switched_off(), self._used)
-            for name in [name for name in self._used if name not in self.off]:
-                with self._trying(name):
-                    self._load(name, configurator, traits)
+            for name in list(self._used):
+                if name not in self.off:
+                    with self._trying(name):
+                        self._load(name, configurator, traits)
         self._vote()
 
     def prepare(self, built: "BuiltPools") -> None:
@@ -74,8 +75,6 @@ class Selection:
 
             Rank(self.on, self.off, self._reason()).attach(built.token_to_kv_pool_allocator)
         except Exception as error:  # A release that is ruled out may have none of what that needs, and must start.
-            if self.on:
-                raise
             logger.warning("fusedpool cannot publish its status: %s", one_line(error))
 
     def turn_all_off(self, reason: str) -> None:
@@ -92,19 +91,21 @@ class Selection:
             logger.log(logging.WARNING if name in unasked else logging.INFO, "fusedpool %s is off: %s", name, reason)
 
     def _load(self, name: str, configurator: Any, traits: Traits) -> None:
-        if reason := status.objection(name, traits):
-            raise Uncovered(reason)
-        if (kind := feature_class(name)).applies():
-            self.on[name] = kind(configurator, traits)
-        else:
-            self._used.remove(name)
+        objection = status.objection(name, traits)
+        with suppress(ImportError):  # It is raised again below, unless the objection says more.
+            if not feature_class(name).applies():
+                self._used.remove(name)
+                return
+        if objection:
+            raise Uncovered(objection)
+        self.on[name] = feature_class(name)(configurator, traits)
 
     def _install_hooks(self) -> None:
         from fusedpool.sglang.startup.hooks import install
-        from fusedpool.sglang.startup.rank import rank_hooks
+        from fusedpool.sglang.startup.rank import HOOKS as RANK_HOOKS
 
         hooks = {name: feature.hooks() for name, feature in self.on.items()}
-        common = rank_hooks() if hooks else {}
+        common = RANK_HOOKS if hooks else {}
         for target in install(*hooks.values(), common):
             users = [name for name in hooks if target in hooks[name] or target in common]
             self._turn_off(dict.fromkeys(users, f"the hook on {target} did not take"))

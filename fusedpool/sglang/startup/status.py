@@ -12,6 +12,7 @@ from fusedpool.sglang.startup.catalog import ALL_TRAITS, FEATURES, Traits, featu
 TESTED_VERSIONS = ("1.0.1",)
 GROUP = "sglang.srt.plugins"
 NAME = "fusedpool"
+_PLAIN = Traits({"static"})  # a dense server's
 _MOST_NAMED = 3  # changes, in a reason that is a log line and a metric's label
 
 DISABLE, STRICT, BACKEND = "FUSEDPOOL_DISABLE", "FUSEDPOOL_STRICT", "FUSEDPOOL_BACKEND"
@@ -129,13 +130,17 @@ def describe() -> str:
 
 
 def describe_features() -> dict[str, str | None]:
-    """Why each feature is off in some or all of the servers that use it, or None. Empty if the plugin cannot load."""
+    """Why each feature is off, in every server or in some, or None. Empty if the plugin cannot load."""
     if not_loaded():
         return {}
-    off = {name: why for name in FEATURES if (why := objection(name, ALL_TRAITS, most_named=None))} | switched_off()
-    # A feature of some servers takes others with it only there, so just what every server uses is followed.
-    off |= with_dependents(off, [*features_used_by(Traits()), "state_slots"])
-    return {name: off.get(name) for name in FEATURES}
+    off = _objections(_PLAIN) | switched_off()
+    off |= with_dependents(off, [*features_used_by(_PLAIN), "state_slots"])
+    in_some = {name: f"in some servers, {why}" for name, why in _objections(ALL_TRAITS).items()}
+    return {name: off.get(name) or in_some.get(name) for name in FEATURES}
+
+
+def _objections(traits: Traits) -> dict[str, str]:
+    return {name: why for name in FEATURES if (why := objection(name, traits, most_named=None))}
 
 
 def unmet_settings() -> list[str]:
@@ -143,8 +148,8 @@ def unmet_settings() -> list[str]:
     if problem := misspelt_feature():
         return [problem]
     if (reason := not_loaded()) is None:
-        off = {name: why for name in features_used_by(Traits()) if (why := objection(name, Traits()))}
-        return [demand] if (demand := unmet_demand(off)) else []
+        demand = unmet_demand(with_dependents(_objections(_PLAIN), features_used_by(_PLAIN)))
+        return [demand] if demand else []
     asks = {STRICT: switched_on(STRICT)}
     if not switched_on(DISABLE):  # That is meant to override the rest, but for a demand that the plugin serve.
         asks[STOP_ON_FAULT], asks[BACKEND] = switched_on(STOP_ON_FAULT), bool(os.environ.get(BACKEND))

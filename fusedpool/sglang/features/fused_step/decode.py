@@ -53,9 +53,9 @@ class Decoder:
             self._window_space = IdSpaceKind.SLIDING_WINDOW, id(allocator.get_kvcache())
 
     def fits(self, batch: Batch) -> bool:
-        """Whether the step fits, once the prefix cache has made what room it can. SGLang would ask each request."""
+        """Whether the step fits, once the prefix cache has made what room it can."""
         reqs, free = batch.reqs, self._allocator.available_size()
-        needed = len(reqs) * self._page_size  # at most
+        needed = len(reqs) * self._page_size  # A page for each row is a bound. Count exactly only if that fails.
         if self._beams._num_live_groups:  # Beam search has pages of one token, and rows beyond its requests'.
             needed += num_beam_member_rows(reqs)
         elif free < needed:
@@ -82,7 +82,7 @@ class Decoder:
 
         # Launch. The new lengths are a new tensor, since a forward pass may still read the old ones.
         lens = _host_vector(num_rows := old_lens.numel())
-        add_one(old_lens, lens.data_ptr())
+        add_one(old_lens, lens.data_ptr())  # lens = old_lens + 1, without torch's dispatch
         self._grow(batch, lens, num_rows)
         batch.seq_lens_cpu = lens
 
@@ -100,10 +100,12 @@ class Decoder:
     def _grow(self, batch: Batch, new_lens: torch.Tensor, num_rows: int) -> None:
         """Give each row a slot, and the batch its new lengths on the device."""
         arguments = batch.req_pool_indices, new_lens, batch.seq_lens, batch.orig_seq_lens
-        if self._trimmer.is_due or (results := self._pool.advance(*arguments)) is None:
+        results = None if self._trimmer.is_due else self._pool.advance(*arguments)
+        if results is None:
             self._trimmer.trim(num_rows * self._page_size)
-            if (results := self._pool.advance(*arguments)) is None:
-                raise no_room(f"decode {num_rows} requests", self._cache)
+            results = self._pool.advance(*arguments)
+        if results is None:
+            raise no_room(f"decode {num_rows} requests", self._cache)
         slots, window_slots, batch.seq_lens, batch.orig_seq_lens = results
         if self._window_space:  # Cache the window slots on the tensor, where the `_window_in` hook reads them.
             slots.translated = self._window_space, window_slots

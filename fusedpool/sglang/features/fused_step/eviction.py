@@ -12,7 +12,10 @@ from fusedpool.sglang.protocols import Cache, Req
 
 
 class Evictor:
-    """Stages the pages behind the window of each request that is `interval` tokens past it."""
+    """Stages a request's eviction once `interval` tokens have slid out of its window.
+
+    The watch's `due_lens[row]` is the length at which that can next happen.
+    """
 
     def __init__(self, watch: TableWatch, cache: Cache, interval: int) -> None:
         self._watch, self._cache, self._page_size = watch, cache, watch.pool.page_size
@@ -22,7 +25,7 @@ class Evictor:
         self._due_after: int = self._window + interval
 
     def evict_due(self, reqs: Sequence[Req], rows: HostInts, lens: HostInts) -> None:
-        """`evict`, but visiting only the requests that have reached the length at which they next fall due."""
+        """`evict`, but visiting only the requests that have reached their due lengths."""
         due_lens, count = self._watch.due_lens, len(reqs)
         # Beam search adds rows after the requests'.
         if due := [reqs[index] for index in find_reached(lens, rows, due_lens) if index < count]:

@@ -7,13 +7,19 @@ from fusedpool.sglang.features import Feature
 from fusedpool.sglang.features.fused_step.decode import Decoder
 from fusedpool.sglang.features.fused_step.drafts import DraftDecoder
 from fusedpool.sglang.features.fused_step.prefill import alloc_for_extend
-from fusedpool.sglang.features.fused_step.unified import ChainDecoder
-from fusedpool.sglang.protocols import Batch, Cache, RequestTable, Scheduler
+from fusedpool.sglang.protocols import Batch, BuiltPools, Cache, RequestTable, Scheduler
 
 _BATCH = "managers.schedule_batch.ScheduleBatch"
 
 
 class FusedStepFeature(Feature):
+    def prepare(self, built: BuiltPools) -> None:
+        self._kind: type[Decoder] = DraftDecoder if "drafts" in self.traits else Decoder
+        if "unified" in self.traits:  # No other server imports the code of unified memory.
+            from fusedpool.sglang.features.fused_step.unified import ChainDecoder
+
+            self._kind = ChainDecoder
+
     def hooks(self) -> Hooks:
         hooks = hooks_on(_BATCH, check_decode_mem, prepare_for_decode)
         if "static" in self.traits:
@@ -27,21 +33,26 @@ class FusedStepFeature(Feature):
         return hooks
 
     def start(self, scheduler: Scheduler) -> None:
-        allocator, prepares = scheduler.token_to_kv_pool_allocator, not scheduler.model_config.is_encoder_decoder
-        kind: type[Decoder] = ChainDecoder
-        if "static" in self.traits:
-            kind = DraftDecoder if "drafts" in self.traits else Decoder
-            prepares = prepares and allocator.watch.writes(scheduler.req_to_token_pool)
-        allocator.fusedpool_decoder = kind(scheduler.tree_cache, scheduler.beam_coordinator, prepares=prepares)
+        allocator = scheduler.token_to_kv_pool_allocator
+        is_plain = "unified" in self.traits or allocator.watch.writes(scheduler.req_to_token_pool)
+        writes_table = is_plain and not scheduler.model_config.is_encoder_decoder
+        allocator.fusedpool_decoder = self._kind(
+            scheduler.tree_cache, scheduler.beam_coordinator, prepares=writes_table
+        )
 
 
 FEATURE = FusedStepFeature
 
 
 def check_decode_mem(original: Method, batch: Batch, selected_indices: list[int] | None = None) -> Any:
-    """The decoder answers for a whole batch that fits. Whatever may lead to a retraction is left to SGLang."""
+    """The decoder answers for a whole batch that fits.
+
+    Otherwise SGLang checks again, `reclaim` frees what window pages it can, and SGLang decides whom to retract.
+    """
     decoder = getattr(batch.token_to_kv_pool_allocator, "fusedpool_decoder", None)
-    return (decoder and selected_indices is None and decoder.fits(batch)) or original(batch, selected_indices)
+    if decoder and selected_indices is None and decoder.fits(batch):
+        return True
+    return original(batch, selected_indices)
 
 
 def prepare_for_decode(original: Method, batch: Batch) -> None:

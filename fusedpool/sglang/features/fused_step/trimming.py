@@ -24,12 +24,12 @@ class Trimmer:
         shares = cache.supports_prefix_sharing()
         self._has_one_pool = shares and isinstance(allocator, TokenAdapter | PagedAdapter)
         self._has_two_pools = shares and isinstance(allocator, WindowAdapter)
-        self.is_due = False  # whether the pool has run short since the last `trim`
+        self.is_due = False  # whether the next allocation must first `trim` to a spare page for each row
 
     def makes_room(self, batch: Batch, num_tokens: int) -> bool:
         """Evict enough for the tokens that a decode needs. True if they then fit."""
         self.is_due = self._allocator.page_size > 1  # At page size 1, this makes all the room that SGLang would.
-        if not self.is_due and (self._has_one_pool or self._has_two_pools):
+        if self._allocator.page_size == 1 and (self._has_one_pool or self._has_two_pools):
             self._evict_ahead(num_tokens)
             if self._allocator.available_size() >= num_tokens:
                 return True

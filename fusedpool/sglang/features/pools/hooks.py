@@ -7,7 +7,6 @@ from fusedpool.sglang.allocators import watches_of
 from fusedpool.sglang.allocators.pages import Adapter
 from fusedpool.sglang.allocators.storage import release_row
 from fusedpool.sglang.allocators.swa import WindowAdapter
-from fusedpool.sglang.allocators.unpaired import AllWindowAdapter, would_cache_freed_slots
 from fusedpool.sglang.allocators.watch import WRITTEN
 from fusedpool.sglang.features import Feature, reclaim
 from fusedpool.sglang.features.pools import coverage, mamba
@@ -49,7 +48,6 @@ class PoolsFeature(Feature):
             hooks |= hooks_on("mem_cache.memory_pool.ReqToTokenPool", write)
         if self.traits >= {"static", "window"}:
             hooks |= hooks_on("mem_cache.unified_cache.components.swa.SWAComponent", free_out_of_window_slots)
-            hooks |= hooks_on("mem_cache.pure_swa_radix_cache.PureSWARadixCache", checkpoint)
         if self.traits >= {"static", "mamba"}:
             hooks |= mamba.HOOKS
         return hooks
@@ -155,9 +153,3 @@ def free_out_of_window_slots(original: Method, component: Any, req: Req, pre_len
     original(component, req, pre_len, insert_params)
     if isinstance(allocator := component.cache.token_to_kv_pool_allocator, WindowAdapter):
         allocator.watch.expect_insert(req.kv.req_pool_idx, insert_params)
-
-
-def checkpoint(original: Method, cache: Cache, req: Req, **kwargs: Any) -> None:
-    """Keep freed slots out of an all-window model's cache, where stock stores them."""
-    if not (isinstance(cache.token_to_kv_pool_allocator, AllWindowAdapter) and would_cache_freed_slots(req.kv)):
-        original(cache, req, **kwargs)

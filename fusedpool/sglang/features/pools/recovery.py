@@ -74,7 +74,7 @@ class Recovery:
 
     def before_scheduling(self, *batches: Batch | None) -> None:
         """`batches` are those that the scheduler is about to build on."""
-        self._look(0)
+        self._look(0)  # This looks at steps only with a storage back end, which is about to be given their pages.
         if self.under_way:
             self._advance([batch for batch in batches if batch is not None])
 

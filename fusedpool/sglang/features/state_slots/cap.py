@@ -45,13 +45,16 @@ def may_lift() -> bool:
     return not (mamba.enable_int8_mamba_checkpoint or host_only_mamba_checkpoint())
 
 
-def lift(configurator: Any) -> Cap:
+def graph_rows(device: str) -> int:
+    decode = get_exec().graph.cuda_graph_config.decode
+    has_graphs = device != "cpu" and decode.backend != Backend.DISABLED and decode.max_bs
+    return int(decode.max_bs) if has_graphs else _MOST_ROWS
+
+
+def lift(lifted: Cap) -> None:
     """Call before the pools are sized, once `HOOKS` are installed."""
     global cap
-    decode = get_exec().graph.cuda_graph_config.decode
-    has_graphs = configurator.device != "cpu" and decode.backend != Backend.DISABLED and decode.max_bs
-    cap = Cap(int(decode.max_bs) if has_graphs else _MOST_ROWS)
-    return cap
+    cap = lifted
 
 
 def restore(built: BuiltPools) -> Any:

@@ -30,11 +30,12 @@ class StateSlotsFeature(Feature):
 
     def __init__(self, configurator: Any, traits: Traits) -> None:
         super().__init__(configurator, traits)
+        self._cap = cap.Cap(cap.graph_rows(configurator.device))
         if missed := install(cap.HOOKS):
             raise Uncovered(f"the hook on {missed[0]} did not take")
 
     def before_sizing(self) -> None:
-        self._cap = cap.lift(self.configurator)
+        cap.lift(self._cap)
 
     def hooks(self) -> Hooks:
         batch = "managers.schedule_batch.ScheduleBatch"
