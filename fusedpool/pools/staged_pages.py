@@ -136,11 +136,12 @@ class StagingPool(KVPool):
         if num_original != count:
             raise ValueError(f"original_lens has {num_original} entries, but lens has {count}")
         grown, grown_original = self._empty(count), self._empty_int32(count)
-        lengths = tuple.__new__(Lengths, (old, old_original, grown.data_ptr(), grown_original.data_ptr(), count))
+        lengths = Lengths(old, old_original, grown.data_ptr(), grown_original.data_ptr(), count)
         release, evict = self._parts_for_step() if self._core.staged else (None, None)
-        args = self.table, release, evict, (DECODE, None, new_lens, rows, grown), lengths, self._claims
+        decode = DECODE, None, new_lens, rows, grown  # The host has no rows, and the device has both columns.
+        args = self.table, release, evict, decode, lengths, self._claims
         slots = ranges.within("step", count, self._step, *args) if ranges.active else self._step(*args)
-        return slots and (*slots, grown, grown_original)
+        return None if slots is None else (*slots, grown, grown_original)
 
     def step_rows(self, rows: HostInts, new_lens: HostInts) -> tuple[torch.Tensor, torch.Tensor] | None:
         """`advance`, for rows that are on the host. Gives just the new slots and their window slots."""

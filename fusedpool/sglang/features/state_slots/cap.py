@@ -46,8 +46,10 @@ def may_lift() -> bool:
 
 
 def graph_rows(device: str) -> int:
+    if device == "cpu":
+        return _MOST_ROWS
     decode = get_exec().graph.cuda_graph_config.decode
-    has_graphs = device != "cpu" and decode.backend != Backend.DISABLED and decode.max_bs
+    has_graphs = decode.backend != Backend.DISABLED and decode.max_bs
     return int(decode.max_bs) if has_graphs else _MOST_ROWS
 
 
