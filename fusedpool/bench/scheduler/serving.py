@@ -24,6 +24,7 @@ from fusedpool.bench.scheduler.job import Job, Run
 from fusedpool.bench.scheduler.set_ups import STOP, request_id
 from fusedpool.bench.scheduler.stubs import Stage
 from fusedpool.sglang.allocators import watches_of
+from fusedpool.sglang.startup.rank import rank_of
 
 _STEPS_PER_TURN = 32
 _SERVER = {
@@ -117,7 +118,7 @@ class _Probe:
     def _start(self, scheduler: Any) -> None:
         """By now the plugin has applied its hooks, so these wrappers stand outside them."""
         pools = [watch.pool for watch in watches_of(scheduler.token_to_kv_pool_allocator)]
-        if bool(pools) != (self._side == "ours"):
+        if self._side == "ours" and rank_of(scheduler) is None:  # A plugin that has loaded is strict.
             raise RunFailed("SGLang did not load the plugin; `fusedpool doctor` says why")
         clock, self._pools = self._clock, _describe_pools(scheduler)
         if self._counter:
