@@ -84,8 +84,12 @@ def _print_pools(plan: Plan) -> None:
     totals = [_number(pools.total_gb, 2) for pools in columns.values()]
     if not plan.running:
         rows.append(["total", "", *(cell for total in totals for cell in ("", total))])
-    for label in ("running limit", "wait p99 / max", "retractions"):
-        rows.append([label, "", *(cell for pools in columns.values() for cell in (_outcome(pools)[label], ""))])
+    # A running server may be on either side, so how its pools do is never shown without saying on which.
+    if plan.best_split or not plan.running:
+        for label in ("running limit", "wait p99 / max", "retractions"):
+            rows.append([label, "", *(cell for pools in columns.values() for cell in (_outcome(pools)[label], ""))])
+    if plan.best_split and plan.running:
+        rows[0][0] = "with the plugin" if plan.flags_for == "plugin" else "without the plugin"
     if plan.running:  # Three sets of pools leave no room for the columns of bytes.
         rows = [row[::2] for row in rows]
         if all(totals):

@@ -154,6 +154,29 @@ def test_gpus_that_cannot_hold_the_context_get_no_flags_to_deploy_until_a_shorte
     assert not report("gemma-3-27b", f"{options} --context-length {longest + 2048}")["plan"]["best_split"]
 
 
+def test_gpus_that_cannot_hold_the_context_still_compare_both_sides_at_one_running_limit(report):
+    plan = report("gemma-3-27b", "--gpu H100 --mem-fraction-static 0.72 --fit")["plan"]
+    assert plan["best_split"] is None
+    assert plan["without_plugin"]["max_running"] == plan["with_plugin"]["max_running"] > 1
+
+
+def test_the_context_that_is_said_to_fit_allows_for_the_running_requests(report):
+    options = "--gpu H100 --tp 4 --mem-fraction-static 0.5 --fit --draft-tokens 3 --max-wait 0.1"
+    traffic = "replay --burst 12x100x8"
+    shorter = report("qwen3-next-80b", options, traffic)["plan"]["would_fit"][-1]
+    assert shorter.startswith("--context-length")
+    assert report("qwen3-next-80b", f"{options} {shorter}", traffic)["plan"]["fits"]
+
+
+def test_beside_a_long_context_the_request_table_leaves_the_window_pool_its_headroom(report):
+    plan = report("gpt-oss-120b", "--gpu H100 --tp 8 --mem-fraction-static 0.119 --fit", "replay --burst 6x200x8")[
+        "plan"
+    ]
+    least, best = plan["pools"], plan["best_split"]
+    headroom = best["sizes"]["window"] / least["sizes"]["window"]
+    assert headroom > best["max_running"] / least["max_running"] / 2 > 1
+
+
 def test_a_long_context_takes_its_request_table_out_of_the_pools(report):
     options = "--gpu H100 --tp 4 --fit --max-running 256"
     long, short = (report("qwen3-next-80b", f"{options} --context-length {n}")["plan"] for n in (262144, 2048))

@@ -93,6 +93,13 @@ def test_the_servers_pools_are_replayed_with_the_plugin_and_without(command, rep
     assert "with the plugin" in command(info()).out
 
 
+def test_a_running_servers_waits_are_shown_only_under_the_name_of_their_side(command):
+    sizes, _ = command(info()).out.split("with the plugin")
+    assert "4,096" in sizes and "wait" not in sizes
+    out = command(info(), "--fit --no-decode-reserve").out
+    assert out.index("without the plugin") < out.index("wait p99")
+
+
 def test_the_flags_keep_the_servers_context_its_limits_and_its_drafts(report):
     drafts = {"speculative_algorithm": "EAGLE", "speculative_num_draft_tokens": 4}
     flags = report(info(attn_dp_size=2, running=48, **drafts), "--fit")["plan"]["best_split"]["sglang_flags"]

@@ -15,7 +15,7 @@ from fusedpool.replay.plan.split import best_split, cost
 from fusedpool.replay.report import Report, run_replay
 from fusedpool.replay.trace import Trace
 
-_SPARE_ROWS_SHARE = 0.1  # the most of the free memory that goes to room for more running requests
+_SPARE_ROWS_SHARE = 0.1  # of the pools' memory beyond one context: the most that goes to more running requests
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,22 +81,24 @@ class Planner:
 
     def _for_config(self, server: Server, asked_tp: int) -> Plan:
         least, needs, best = _capacities(self.report), self._needs(), None
-        server = replace(server, max_running_requests=self.config.max_running or self.report.max_running)
+        rows = least_rows = self.config.max_running or self.report.max_running
+        server = replace(server, max_running_requests=rows)
         if self.fit and server.gpu:
             rows = self.config.max_running or self._rows(server, needs)
-            server, needs = replace(server, max_running_requests=rows), replace(needs, max_running=rows)
-            best = best_split(self.trace, self.config, server, needs, self.on_progress)
+            server, start = replace(server, max_running_requests=rows), replace(needs, max_running=rows)
+            best = best_split(self.trace, self.config, server, start, self.on_progress)
         if best:
-            other = best_split(self.trace, self._other_side, server, self._for_other_side(needs), self.on_progress)
+            other = best_split(self.trace, self._other_side, server, self._for_other_side(start), self.on_progress)
         else:
             other = self._replay(self._other_side, replace(needs, capacities=least))
-        asked = replace(server, tp=asked_tp)
+        # GPUs that are too small get a lower limit on running requests, but the least pools need their own.
+        asked = replace(server, tp=asked_tp, max_running_requests=max(rows, least_rows))
         fits = asked.holds(least) if asked.gpu else None
         would_fit = what_would_fit(asked, least) if fits is False else []
         floors = least_sizes(self.trace, self.config)
         longest = longest_context(server, self.trace, self.config) if server.gpu and not server.holds(floors) else None
         if self.fit and asked_tp == server.tp and longest:
-            shorter = longest_context(server, self.trace, self.config, needs.capacities)
+            shorter = longest_context(asked, self.trace, self.config, needs.capacities)
             if shorter:
                 would_fit.append(f"--context-length {shorter}")
         assert other
@@ -181,12 +183,23 @@ class Planner:
         used = max(round(size * self.report.peak_usage[name]), 1)
         return replace(sizes, capacities=sizes.capacities | {name: used})
 
+    def _growth(self, server: Server, needs: Sizes) -> float:
+        """How many times the memory holds `needs`. The first pool takes a whole context, however little it needs."""
+        rows_bytes = needs.max_running * server.request_bytes
+        first_bytes, *others_bytes = server.pool_bytes(needs.capacities).values()
+        memory, rest_bytes = server.free_bytes + rows_bytes, sum(others_bytes) + rows_bytes
+        return min(memory / (first_bytes + rest_bytes), (memory - self._context_bytes(server)) / rest_bytes)
+
+    def _context_bytes(self, server: Server) -> int:
+        """What one request of the whole context takes of the first pool."""
+        return next(iter(server.pool_bytes(least_sizes(self.trace, self.config)).values()))
+
     def _rows(self, server: Server, needs: Sizes) -> int:
         """The limit on running requests. It grows with the pools, and on to SGLang's default while that is cheap."""
-        rows_bytes = needs.max_running * server.request_bytes
-        growth = (server.free_bytes + rows_bytes) / (sum(server.pool_bytes(needs.capacities).values()) + rows_bytes)
-        grown = max(int(needs.max_running * growth), 1)
+        grown = max(int(needs.max_running * self._growth(server, needs)), 1)
         fewest = replace(server, max_running_requests=min(needs.max_running, grown))
+        pools_bytes = fewest.free_bytes - max(grown - needs.max_running, 0) * server.request_bytes
+        spare_bytes = _SPARE_ROWS_SHARE * max(pools_bytes - self._context_bytes(server), 0)
         kept = _capacities(self.report)
         if not server.holds(kept):
             kept = least_sizes(self.trace, self.config)
@@ -194,7 +207,7 @@ class Planner:
         def too_many(rows: int) -> bool:
             more = replace(server, max_running_requests=rows)
             grown_bytes = max(min(rows, grown) - needs.max_running, 0) * server.request_bytes
-            return not more.holds(kept) or more.free_bytes + grown_bytes < (1 - _SPARE_ROWS_SHARE) * fewest.free_bytes
+            return not more.holds(kept) or more.free_bytes + grown_bytes < fewest.free_bytes - spare_bytes
 
         usual = replace(server, max_running_requests=None).graph_batch
         most = min(max(grown, usual, needs.max_running), DEFAULT_MAX_RUNNING, MAX_TABLE_ENTRIES // needs.max_len)
