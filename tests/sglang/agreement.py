@@ -10,7 +10,6 @@ import sys
 import tempfile
 from collections import defaultdict
 from dataclasses import replace
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -147,15 +146,7 @@ def serve(trace, config, flags):
         rows_held.append(rows.size - rows.available_size())
         return run_batch(scheduler, *args, **kwargs)
 
-    def holding_first(ingest, scheduler, *args, **kwargs):
-        """The plugin's hook wraps the stage's, and would learn of each prompt before the prompt arrives."""
-        if "_add_request_to_queue" not in vars(scheduler):
-            add_to_queue = type(scheduler)._add_request_to_queue
-            scheduler._add_request_to_queue = partial(stage._hold, add_to_queue, scheduler)
-        return ingest(scheduler, *args, **kwargs)
-
     around(Scheduler, "run_batch", counting_rows)
-    around(Scheduler, "ingest_requests", holding_first)
     model, shape = {
         "dense": ("dense", {}),
         "swa": ("swa", {"sliding_window": config.window}),

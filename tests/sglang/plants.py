@@ -13,6 +13,13 @@ def _at(nth, every=False):
     return lambda: (call := next(calls)) == nth or (every and call > nth)
 
 
+def _once_serving(owner, name, wrapper):
+    """`around`, but not for the scratch pools of the start-up check."""
+    from sglang.srt.managers.scheduler import Scheduler
+
+    around(Scheduler, "run_event_loop", lambda run, scheduler: around(owner, name, wrapper) or run(scheduler))
+
+
 def evict_twice(nth, every=False):
     """The prefix cache frees an evicted node's pages twice."""
     from fusedpool.sglang.allocators.storage import BatchingStorage
@@ -35,7 +42,7 @@ def release_twice(nth):
         for _ in range(1 + (start < end and due())):
             release(pool, row, start, end, *evicted)
 
-    around(StagingPool, "stage_release", faulty)
+    _once_serving(StagingPool, "stage_release", faulty)
 
 
 def slide_twice(nth, every=False):
@@ -44,7 +51,9 @@ def slide_twice(nth, every=False):
 
     due = _at(nth, every)
     for owner in (StagingPool, AllWindowPool):
-        around(owner, "stage_evictions", lambda evict, pool, spans: evict(pool, spans * (1 + (bool(spans) and due()))))
+        _once_serving(
+            owner, "stage_evictions", lambda evict, pool, spans: evict(pool, spans * (1 + (bool(spans) and due())))
+        )
 
 
 def free_state_twice(nth):

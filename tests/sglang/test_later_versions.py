@@ -6,7 +6,6 @@
 import ast
 import json
 import os
-import shutil
 import subprocess
 import sys
 from dataclasses import replace
@@ -42,12 +41,19 @@ class Copy:
 
     def __init__(self, root):
         self.root, self.package = root, root / "sglang"
-        shutil.copytree(INSTALLED, self.package, copy_function=os.symlink)
+        self.package.symlink_to(INSTALLED)
         (root / f"sglang-{NIGHTLY}.dist-info").mkdir()
         (root / f"sglang-{NIGHTLY}.dist-info/METADATA").write_text(f"Name: sglang\nVersion: {NIGHTLY}\n")
         self.env = {"PYTHONPATH": os.pathsep.join([str(root), *sys.path])}
 
     def write(self, file, text):
+        for folder in reversed(Path(file).parents):
+            for own in folder, folder / "__pycache__":  # Python must write no compiled file into the installed one.
+                if (self.package / own).is_symlink():
+                    (self.package / own).unlink()
+                    (self.package / own).mkdir()
+                    for entry in (INSTALLED / own).iterdir():
+                        (self.package / own / entry.name).symlink_to(entry)
         (self.package / file).unlink()
         (self.package / file).write_text(text)
 
@@ -219,7 +225,7 @@ def test_an_upgrade_shows_each_features_changes_and_runs_its_tests(nightly, caps
     said = capsys.readouterr().out
     found = [said.index(words) for words in ("== admission", "+    unused = 1", "== unified", "-def take_new_pages")]
     assert found == sorted(found) and said.endswith("admission: its tests pass\nunified: its tests FAIL\n")
-    assert runs == [(True, nightly.package), (False, nightly.package)]
+    assert runs == [(True, nightly.package.resolve()), (False, nightly.package.resolve())]
 
 
 def test_every_test_that_an_upgrade_names_is_there():

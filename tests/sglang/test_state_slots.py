@@ -2,6 +2,7 @@
 
 import json
 import re
+import tempfile
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -10,6 +11,7 @@ from unittest import mock
 
 import pytest
 
+from fusedpool.admission.checkpoints import CheckpointPolicy
 from tests.sglang import plants
 from tests.sglang.engines import around, model_path
 from tests.sglang.forked import run_forked
@@ -18,6 +20,7 @@ from tests.sglang.runs import DRAFTS, HOST_CACHE, TWO_RANKS, serve
 from tests.sglang.state_grid import EAGER, LAZY, NO_BUFFER, compare_with_best, draw
 from tests.sglang.test_admission import figures_while_serving
 from tests.sglang.traffic import Traffic
+from tests.sglang.traffic import serve as serve_stubbed
 
 pytestmark = pytest.mark.sglang
 
@@ -44,6 +47,24 @@ def test_over_twice_the_requests_run_in_the_same_slots(traffic):
     stock, ours = compare(traffic)
     assert ours["running"] > 2 * stock["running"] and ours["work"] < 0.75 * stock["work"]
     assert not shortfalls(stock, ours) and not ours["retractions"]
+
+
+def test_the_plugin_learns_of_a_conversations_next_turn_only_when_it_arrives():
+    steps, _ = run_forked(steps_at_arrival, replace(TALKS, count=8, clients=4, turns=2, prompt=100, new=8))
+    assert len(steps) == 8 and max(steps[:4]) == 0 < min(steps[4:])
+
+
+def steps_at_arrival(traffic):
+    with tempfile.TemporaryFile("w+", buffering=1) as noted:
+
+        def noting(note_arrival, policy, keys, step):
+            print(step, file=noted)
+            return note_arrival(policy, keys, step)
+
+        around(CheckpointPolicy, "note_arrival", noting)
+        serve_stubbed(traffic)
+        noted.seek(0)
+        return list(map(int, noted))
 
 
 def test_long_conversations_keep_their_hits():
@@ -109,7 +130,7 @@ FULL = {
 @pytest.mark.parametrize("name", FULL)
 def test_a_model_gives_the_right_tokens_with_every_slot_in_use(name):
     run = serve("gdn", "crowd", "turns", count=10, new=40, **FEW | FULL[name])
-    assert run.lines[0].endswith(f"up to 6 requests at once, where SGLang would run {2 if name == 'no buffer' else 1}")
+    assert f"up to 6 requests at once, where SGLang would run {2 if name == 'no buffer' else 1};" in run.lines[0]
     assert run.cached and {rank["peak_slots"] for rank in run.ranks} == {6}
     assert all(rank["peak_batch"] >= 3 and rank["max_running_requests"] == 6 for rank in run.ranks)
     assert len({rank["skipped_checkpoints"] for rank in run.ranks}) == 1
@@ -200,4 +221,4 @@ def test_sglangs_own_cap_holds_and_admission_serves_if_the_pools_fail_on_any_ran
     run = serve("gdn", "crowd", "flush", "crowd", count=6, new=8, off=off, env=TWO_RANKS, **server)
     assert [(rank["peak_batch"], rank["free_rows"]) for rank in run.ranks] == [(2, 2)] * 2
     assert set(re.findall(r"max_running_requests=(\d+), context_len", run.log)) == {"2"}
-    assert run.log.count("fusedpool pools is off: planted (rank 1)") == 2
+    assert run.log.count("fusedpool pools is off: planted") == 2 and "planted (rank 1)" in run.log

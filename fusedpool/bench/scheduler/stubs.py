@@ -2,6 +2,7 @@
 
 import heapq
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -52,7 +53,6 @@ class Stage:
         EAGLEWorkerV2.forward_batch_generation = clock.billed(UNBILLED, _draft_and_verify)
         around(Scheduler, "run_batch", run_batch)
         around(RequestRetirer, "release", release)
-        around(Scheduler, "_add_request_to_queue", self._hold)
         around(Scheduler, "ingest_requests", self._let_in)
 
     def _note_batch(self, scheduler: Any, batch: Any) -> None:
@@ -80,10 +80,10 @@ class Stage:
             if follower := self._followers.pop(req.rid.partition("-")[0], None):
                 heapq.heappush(self._due, (self._now, int(follower.rid.partition("-")[0]), follower))
 
-    def _hold(self, add_to_queue: Any, scheduler: Any, req: Any, *args: Any, **kwargs: Any) -> None:
+    def _hold(self, add_to_queue: Any, req: Any, *args: Any, **kwargs: Any) -> None:
         """Hold requests back until all have come, so that no step depends on how fast they were sent."""
         if not self._missing:
-            add_to_queue(scheduler, req, *args, **kwargs)
+            add_to_queue(req, *args, **kwargs)
             return
         self._missing -= 1
         index, arrival, _ = req.rid.split("-")
@@ -93,6 +93,9 @@ class Stage:
             heapq.heappush(self._due, (int(arrival), int(index), req))
 
     def _let_in(self, ingest: Any, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
+        if "_add_request_to_queue" not in vars(scheduler):
+            # The hold must stand outside the plugin's hook, which would learn of each prompt before it arrives.
+            scheduler._add_request_to_queue = partial(self._hold, scheduler._add_request_to_queue)
         received, due = ingest(scheduler, *args, **kwargs), self._due
         if due and not self._missing:
             if scheduler.is_fully_idle():
