@@ -114,7 +114,7 @@ def lose_the_last_release(num_requests):
         pool.table[row] += (bounds[0] < bounds[1] and due()) << 20
         release(pool, row, *bounds)
 
-    around(StagingPool, "stage_release", faulty)
+    _once_serving(StagingPool, "stage_release", faulty)
 
 
 def _run_dry(watch):
