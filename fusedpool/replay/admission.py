@@ -1,13 +1,14 @@
 """Who may start in a replay: the plugin's admission, or SGLang's own without the decode reserve."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 
 import numpy as np
 
 from fusedpool import AdmissionBudget, Forecaster, PoolShape, Quote
 from fusedpool.admission.counts import Refusal, Request, whole_pages
 from fusedpool.admission.line import NUM_PASSING, Line
+from fusedpool.admission.outlook import TOKENS_PER_PASS
 from fusedpool.replay import windows
 from fusedpool.replay.batch import Batch
 from fusedpool.replay.cache import PrefixCache
@@ -18,16 +19,17 @@ from fusedpool.replay.stock_budget import Candidate, OutputShare, StockBudget
 from fusedpool.replay.trace import Ints
 from fusedpool.replay.waiting import Waiting
 
+_TWIN_TOKENS = 32  # The plugin compares two prefills if they begin with these many equal tokens.
+
 
 class ReplayCounts:
     """The pools as the plugin counts them. `room` tells what is free or evictable."""
 
     def __init__(self, config: Config, sizes: Sizes, room: Callable[[], Room], slots_per_request: int) -> None:
         self.page_size, self.room = config.page_size, room
-        self.taking = Room()  # what the requests of this pass take besides their prefills
+        self.taking = Room()  # what the pools do not count: a pass's needs besides its prefills, or checkpoints
         self.slots_per_request = slots_per_request if config.unified or config.slots_on_demand else 0
-        # Alignment can cost unified memory a page of each kind.
-        self._lost = (config.slot_tokens + config.page_size * (1 + config.windowed)) if config.unified else 0
+        self._lost = config.uncounted_tokens
         units = {
             "full": (1, 0, 0),
             "window": (0, 1, 0),
@@ -70,6 +72,7 @@ class Admission:
     def budget(self, running: Batch, chunked: Batch, *, step: int, num_read: int) -> StockBudget:
         """For one pass. The scheduler has read the newest token of the first `num_read` running requests."""
         self._line.release()
+        self.counts.taking = Room()
         seen_lens = running.lens + (np.arange(len(running)) < num_read)
         if self.config.decode_reserve:
             return PluginBudget(self, running, chunked, seen_lens, step, len(self._waiting))
@@ -93,7 +96,7 @@ class Admission:
             written, stopped = turn.final_len - turn.prompt_len, turn.final_len < turn.cap_len
             self.forecaster.note_finish(started=started, written=written, stopped=stopped, ignores_eos=turn.ignores_eos)
 
-    def is_held(self, step: int, num_running: int) -> bool:
+    def is_held(self, step: int, running: Batch) -> bool:
         """Whether the last refusal still stands."""
         waiting = self._waiting
         if not self._line.refusal:
@@ -102,7 +105,8 @@ class Admission:
             arrivals, self._num_waiting = waiting.first(NUM_PASSING)[self._num_waiting :], len(waiting)
             if any(self._may_pass(request, step) or not self._line.knows(waiting.head) for request in arrivals):
                 return False
-        return self._line.is_held(step, num_running, len(waiting))
+        self.counts.taking = Room(slots=running.num_checkpoints if self.on_demand else 0)
+        return self._line.is_held(step, len(running), len(waiting))
 
     def passers(self, budget: StockBudget, step: int) -> list[int]:
         """The waiting requests that may pass a refused first in line, since they will end before it could start."""
@@ -112,9 +116,10 @@ class Admission:
         self._line.note_head(head, step, budget.budget, budget.refused)
         return [request for request in others if self._may_pass(request, step)]
 
-    def end_pass(self, budget: StockBudget, step: int) -> None:
+    def end_pass(self, budget: StockBudget, step: int, running: Batch) -> None:
         """Call once the admitted requests have their memory."""
-        self.counts.taking, self._num_waiting = Room(), len(self._waiting)
+        self.counts.taking = Room(slots=running.num_checkpoints if self.on_demand else 0)
+        self._num_waiting = len(self._waiting)
         refusal = budget.refusal if isinstance(budget, PluginBudget) else None
         if refusal and self._waiting:
             self._line.hold(step + bool(budget.admitted), refusal)
@@ -151,25 +156,31 @@ class PluginBudget(StockBudget):
         self._reserved = max(self.budget.next_decode_tokens - self._page, 0)  # SGLang leaves a page of its own.
         self._window_reserved = int(self._reserved) if config.windowed else 0
         self._anyone_runs = bool(running)
+        self._beginnings: dict[Hashable, int] = {}  # this pass's requests, by where and how their prefills begin
+        self._num_repeated = 0  # tokens that several of them prefill
         self.refusal: Refusal | None = None  # why the first in line must wait
         self.refused: Quote | None = None  # that request's quote, if it lacks memory
 
+    def defers(self, new: Candidate) -> bool:
+        """Where memory is short, a request also waits for a prefix that another of this pass is about to cache."""
+        if super().defers(new):
+            return True
+        self._num_repeated += (repeated := self._repeats(new))
+        is_costly = repeated > 0 and self._num_repeated > TOKENS_PER_PASS
+        return is_costly and not self.budget.covers_asks(self._quote(new, self.room))
+
     def admit(self, new: Candidate) -> int | None:
-        turn, limit, counts = new.turn, self._limit(new), self._counts
-        quote = self.budget.quote(
-            prompt_tokens=turn.prefill_len,
-            max_new_tokens=math.ceil((turn.cap_len - turn.prefill_len) * self._config.output_ratio),
-            held_tokens=new.held.length,
-            chunk_tokens=limit or self.room,
-            written_tokens=turn.prefill_len - turn.prompt_len,
-            ignore_eos=turn.ignores_eos,
-        )
+        limit, counts = self._limit(new), self._counts
+        quote = self._quote(new, limit or self.room)
         # The quote has the state slots of a new row. A session brings its own.
         before, extra = counts.taking, new.extra._replace(slots=new.extra.slots - quote.state_slots)
         taking, on_demand = Room(*map(sum, zip(before, extra, strict=True))), self._admission.on_demand
-        set_aside = on_demand.set_aside(new.request, turn.prefill_len) if on_demand else 0
-        counts.taking = taking._replace(slots=taking.slots + set_aside)
-        refusal = self.budget.refusal(quote) if self._anyone_runs or self.admitted else None
+        while True:
+            set_aside = on_demand.set_aside(new) if on_demand else 0
+            counts.taking = taking._replace(slots=taking.slots + set_aside)
+            refusal = self.budget.refusal(quote) if self._anyone_runs or self.admitted else None
+            if not (refusal and on_demand and on_demand.shed_for(refusal)):
+                break
         counts.taking = taking
         if refusal or not limit:
             counts.taking = before
@@ -177,10 +188,32 @@ class PluginBudget(StockBudget):
                 self.refusal, self.refused = refusal, quote if refusal.lacking else None
             return None
         self.budget.debit(quote)
+        self._beginnings.setdefault(self._beginning(new), new.request)
         if on_demand:
-            on_demand.note_start(new.request, turn.prefill_len, new.held.start)
+            on_demand.note_start(new)
         self._admission.started[new.request] = self._step
         return self._take(new, limit)
+
+    def _quote(self, new: Candidate, chunk_tokens: int) -> Quote:
+        turn = new.turn
+        return self.budget.quote(
+            prompt_tokens=turn.prefill_len,
+            max_new_tokens=math.ceil((turn.cap_len - turn.prefill_len) * self._config.output_ratio),
+            held_tokens=new.held.length,
+            chunk_tokens=chunk_tokens,
+            written_tokens=turn.prefill_len - turn.prompt_len,
+            ignore_eos=turn.ignores_eos,
+        )
+
+    def _repeats(self, new: Candidate) -> int:
+        """How many tokens `new` would prefill that the first request of this pass with the same beginning does."""
+        if (beginning := self._beginning(new)) not in self._beginnings:
+            return 0
+        return max(self._admission.cache.common_len(self._beginnings[beginning], new.request) - new.held.length, 0)
+
+    def _beginning(self, new: Candidate) -> Hashable:
+        key = self._admission.cache.key_at(new.request, new.held.length + _TWIN_TOKENS - 1)
+        return new.request if key is None else (new.held.length, key)
 
     def _asked(self, new: Candidate) -> int:
         return min(new.turn.cap_len - new.turn.prefill_len, 1 + self._config.draft_tokens)

@@ -47,6 +47,11 @@ class Batch:
         columns = list(np.array(table, np.int64).reshape(-1, 5 + len(Turn._fields)).T.copy())
         return cls(*columns[:5], *np.zeros((5, len(table)), np.int64), *columns[5:])
 
+    @property
+    def num_checkpoints(self) -> int:
+        """How many of the requests have a Mamba checkpoint that the prefix cache lacks."""
+        return int(np.count_nonzero(self.checkpoints > self.starts))
+
     def holdings(self) -> dict[Any, Holding]:
         """By request."""
         fields = (field.tolist() for field in (self.ids, self.rows, self.lens, self.starts, self.evicted))

@@ -52,6 +52,20 @@ class PrefixCache:
             num_blocks = min(num_blocks, int(trace.prompts[request]) // config.turns // trace.block_tokens)
         return num_blocks * trace.block_tokens // config.page_size * config.page_size
 
+    def key_at(self, request: int, position: int) -> int | None:
+        """The key of a request's token, if it has one. Requests with the same key are the same up to that token."""
+        if position >= self.named_len(request):
+            return None
+        return int(self._keys[request][position // self._trace.block_tokens])
+
+    def common_len(self, request: int, other: int) -> int:
+        """How many tokens two requests begin with alike, in whole pages."""
+        block, page = self._trace.block_tokens, self._config.page_size
+        end = min(self.named_len(request), self.named_len(other))
+        num_blocks = cdiv(end, block)
+        num_same = int(np.count_nonzero(self._keys[request][:num_blocks] == self._keys[other][:num_blocks]))
+        return min(num_same * block, end) // page * page
+
     def held_by(self, request: int) -> Prefix | None:
         return self._held.get(request)
 
@@ -64,7 +78,9 @@ class PrefixCache:
         self._hold(request, shared)  # Like SGLang's, a match makes all that it passes recently used.
         prefix = next(filter(self._can_resume_from, shared.chain()), self._root)
         self._hold(request, prefix)
+        self.evictor.touch_window(prefix)
         if prefix.state:
+            self.evictor.evict_last([prefix])
             prefix.state_users.add(request)
             self.evictor.update(prefix)
         away = [link for link in prefix.chain() if link.pages.slots is None]
@@ -104,6 +120,7 @@ class PrefixCache:
             stop = min(end, named_len) if prefix.end < named_len else end
             prefix = self._take_over(one, prefix, stop, is_named=prefix.end < named_len)
         self._hold(request, prefix)
+        self.evictor.touch_window(prefix)
         return prefix
 
     def add_state(self, prefix: Prefix, request: int) -> None:
@@ -166,6 +183,9 @@ class PrefixCache:
         """Take the request's next pages after `parent`, up to `end` at most, and return their node."""
         request = int(one.ids[0])
         child = self._shared_child(parent, request, end) if is_named else None
+        if child and max(child.start, one.evicted[0]) < child.window_start < child.end:
+            # The window pages that the request brings back are a node of their own, which is locked and evicted alone.
+            child = self._shared_child(parent, request, child.window_start)
         if child:
             end = child.end
         window_start = min(int(one.evicted[0]), end) if self._config.windowed else end

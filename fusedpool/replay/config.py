@@ -85,6 +85,19 @@ class Config:
         return max(self.state_tokens, self.page_size)
 
     @property
+    def unified_shortfall(self) -> int:
+        """SGLang's unified buffer is some pages and one request's slots, so it ends short of the pool's last page."""
+        return -(self.stock_slots_per_row * self.slot_tokens) % self.page_size
+
+    @property
+    def uncounted_tokens(self) -> int:
+        """What the plugin does not count on in a unified pool: a slot in whole pages, and a page of each other kind."""
+        if not self.unified:
+            return 0
+        page = self.page_size
+        return whole_pages(self.slot_tokens, page) + page * (1 + self.windowed) + self.unified_shortfall
+
+    @property
     def kept_tokens(self) -> int:
         return whole_pages(self.window, self.page_size)
 

@@ -68,7 +68,8 @@ class Prefix:
         if pages.slots is not None:
             front.slots, pages.slots = pages.slots[: counts[0]], pages.slots[counts[0] :]
         parent = replace(self, window_start=window_start, end=position, pages=front, state=None, state_users=set())
-        parent.children, parent.users, parent.window_users = {name: self}, set(self.users), set(self.window_users)
+        parent.children, parent.users = {name: self}, set(self.users)
+        parent.window_users = set(self.window_users) if window_start < position else set()
         self.parent.children[self.name] = parent
         self.parent, self.name, self.start, self.window_start = parent, name, position, max(self.window_start, position)
         return parent

@@ -31,7 +31,11 @@ class Results:
         if config.windowed:
             windows.lock_prompts(config, chunk, starts)
         if config.stateful:
-            ends = np.where(starts < chunk.branches, np.minimum(chunk.branches, chunk.lens), chunk.lens) // grid * grid
+            # A chunk writes one checkpoint, the last that it can. A branch has it instead if a later chunk writes one.
+            ends = starts + (chunk.lens - starts) // grid * grid
+            ends -= ends % config.page_size
+            at_branch = (starts < chunk.branches) & (chunk.branches < ends) & ((chunk.branches - starts) % grid == 0)
+            ends = np.where(at_branch & (chunk.prefill_lens - chunk.lens >= grid), chunk.branches, ends)
             self._write_checkpoints(chunk, ends, ends > starts)
 
     def note_decode(self, running: Batch, old_lens: Ints) -> None:
@@ -42,6 +46,8 @@ class Results:
             if (is_due := ends > old_lens).any():
                 self._write_checkpoints(running, ends, is_due)
                 self.fit_checkpoints(running)
+            elif self._config.unified and self._cache.is_on:
+                self.fit_checkpoints(running, for_tokens=True)
 
     def cache_prompts(self, batch: Batch) -> None:
         """Cache what the requests have prefilled, and free the window pages that have left their windows."""
@@ -70,7 +76,9 @@ class Results:
         for index, request in enumerate(batch.ids.tolist()) if cache.is_on else ():
             one = batch[index : index + 1]
             if self._config.stateful:
-                left[request] = cache.insert(one, self._checkpoint_len(one))
+                # With no checkpoint of its own, it leaves the one that it resumed from, if that is still there.
+                resumed = held if (held := cache.held_by(request)) and held.state else None
+                left[request] = cache.insert(one, self._checkpoint_len(one)) or resumed
             else:
                 computed = max(one.final_lens[0] - 1, one.prompt_lens[0])  # The last output token has no slot.
                 self._cache_pages(one, int(min(one.lens[0], computed)))
@@ -82,13 +90,25 @@ class Results:
                 self._on_demand.note_finish(request, length, prefix)
             cache.let_go(request)
 
-    def fit_checkpoints(self, running: Batch) -> None:
-        """On demand, leave a slot free for each checkpoint of a running request, or give the checkpoint up."""
+    def fit_checkpoints(self, running: Batch, *, for_tokens: bool = False) -> None:
+        """On demand, leave a slot free for each checkpoint of a running request, or give the checkpoint up.
+
+        `for_tokens` says that new tokens have taken the room, in a unified pool, so that cached pages go first.
+        """
         if self._on_demand:
-            spare = self._memory.spare(self._cache.evictor.evictable())
-            num_unused = spare.full // self._config.slot_tokens if self._config.unified else spare.slots
+            if for_tokens and running.num_checkpoints > self._num_unused():
+                self._on_demand.unlock_sources(running)
+            num_unused = self._num_unused(0 if for_tokens else self._config.uncounted_tokens)
             self._record.skipped_checkpoints += self._on_demand.shed(running, num_unused)
-            self._cache.evictor.make_room(Room(slots=int((running.checkpoints > running.starts).sum())))
+            count = running.num_checkpoints
+            self._cache.evictor.make_room(Room(count * self._config.slot_tokens) if for_tokens else Room(slots=count))
+
+    def _num_unused(self, uncounted_tokens: int = 0) -> int:
+        """The state slots that are free or evictable."""
+        spare = self._memory.spare(self._cache.evictor.evictable())
+        if self._config.unified:
+            return max(spare.full - uncounted_tokens, 0) // self._config.slot_tokens
+        return spare.slots
 
     def _cache_pages(self, one: Batch, end: int) -> None:
         """Each insert keeps the window that ends there, so a later prompt can resume at any of these places."""

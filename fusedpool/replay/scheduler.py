@@ -30,7 +30,9 @@ class Scheduler:
         self._trace, self._config, self._memory, self._record = trace, config, memory, record
         self._waiting = Waiting(trace, config, sizes)
         self.cache = cache = PrefixCache(trace, config, memory)
-        self._on_demand = StateSlots(trace, config, sizes, cache, self._waiting) if config.slots_on_demand else None
+        self._on_demand = None
+        if config.slots_on_demand:
+            self._on_demand = StateSlots(trace, config, sizes, cache, self._waiting, record)
         self._admission = Admission(config, sizes, memory, cache, self._waiting, self._on_demand)
         self._results = Results(config, memory, cache, self._on_demand, record)
         self._random = np.random.default_rng(0)
@@ -126,10 +128,10 @@ class Scheduler:
             if self._is_full or not waiting or (self.running and not self._has_row(waiting.head)):
                 return None
         self._memory.flush()
-        if not self._chunked and admission.is_held(step, len(self.running)):
+        if not self._chunked and admission.is_held(step, self.running):
             return None
         if self._on_demand:
-            self._on_demand.open_pass(self.running + self._chunked, len(self._memory.idle()))
+            self._on_demand.open_pass(self.running, self._chunked, len(self._memory.idle()))
         budget = admission.budget(self.running, self._chunked, step=step, num_read=num_read)
         if self._chunked and not self._resume(budget):
             return None
@@ -140,7 +142,7 @@ class Scheduler:
             if not (budget.room and self._has_row(request) and self._claim(budget, request, alone=False)):
                 break
         num_tokens = self._start(budget) if budget.admitted else None
-        admission.end_pass(budget, step)
+        admission.end_pass(budget, step, self.running)
         return num_tokens
 
     def _resume(self, budget: StockBudget) -> bool:
@@ -197,12 +199,14 @@ class Scheduler:
             new = Candidate(request, memory.idle()[request], self._waiting.turn(request), Room())
         else:
             new = self._new_candidate(request)
-        if budget.admit(new) is None:
+        starts = not budget.defers(new)
+        if starts and budget.admit(new) is None:
             self._refuse()
-            if not alone or budget.force(new) is None:
-                if not in_session:
-                    self.cache.let_go(request)
-                return False
+            starts = alone and budget.force(new) is not None
+        if not starts:
+            if not in_session:
+                self.cache.let_go(request)
+            return False
         if in_session:
             memory.sessions.resume(request)
         else:
@@ -255,8 +259,8 @@ class Scheduler:
             raise Stalled("the pools refused a prefill that the budget admitted")
         self._results.note_prefill(chunk, starts)
         self._chunked = self._nobody
-        if chunk.lens[-1] < chunk.prefill_lens[-1]:
-            chunk, self._chunked, self._is_full = chunk[:-1], chunk[-1:], False
+        if (is_cut := chunk.lens < chunk.prefill_lens).any():
+            chunk, self._chunked, self._is_full = chunk[~is_cut], chunk[is_cut], False
         self.running += chunk
         self._num_started = len(chunk)
         self._results.fit_checkpoints(self.running)
@@ -307,6 +311,8 @@ class Scheduler:
             return
         if config.windowed and not config.stateful:  # The plugin does this before anyone is retracted.
             self._unlock_prompts(self.running, self.running.lens - self.running.prefill_lens >= config.window)
+        if config.unified and self._on_demand:
+            self._on_demand.unlock_sources(self.running)
         while not decodes_after_early_eviction():
             running = self.running
             if self._close_oldest():

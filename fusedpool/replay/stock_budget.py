@@ -67,6 +67,7 @@ class StockBudget:
         self._page = config.page_size
         self.room = config.prefill_tokens  # the tokens that this step may still prefill
         self.admitted: list[tuple[Candidate, int]] = []  # each with the tokens that it prefills now
+        self.is_cut = False  # whether one of those stays half prefilled
         self.taken = Room()  # Memory that admitted requests take now. Their spare pages count in `_reserved`.
         expected = np.minimum(running.cap_lens - self._seen_lens, MOST_ASKED) * config.output_ratio
         known = float(expected @ running.ignore_eos)
@@ -82,13 +83,22 @@ class StockBudget:
 
     def resume(self, chunked: Candidate) -> int | None:
         """Debit the next chunk of a half-prefilled request. The chunk leaves the running requests their share."""
+        self.room = self._room_on_grid(chunked) or self.room
         full, window = self._left(chunked.extra)
         if self._config.unified:  # A unified pool has set the whole prompt aside, and cuts no chunk short.
             fits = (self._pages(min(chunked.rest, self.room)) + self._page) * (1 + self._config.windowed) <= full
             limit = self.room if fits else 0
         else:
             limit = int(min(self.room, full - self._reserved, window - self._page))
-        return self._debit(chunked, min(limit, chunked.rest, self._to_branch(chunked))) if limit > 0 else None
+        return self._debit(chunked, min(limit, self._to_branch(chunked, limit))) if limit > 0 else None
+
+    def defers(self, new: Candidate) -> bool:
+        """Fit the pass's room to `new`, before `admit`. True if `new` is left for the next pass, whatever is free."""
+        room = self._room_on_grid(new)
+        if not room and self.admitted:
+            return True
+        self.room = room or self.room
+        return self.is_cut and self._pages(new.rest) > self.room  # Only one request can be half prefilled.
 
     def admit(self, new: Candidate) -> int | None:
         return self._take(new, limit) if (limit := self._limit(new)) else None
@@ -99,27 +109,33 @@ class StockBudget:
         full, window = self._left(new.extra)
         charge = (self._pages(new.rest) if config.unified else new.rest) + self._asked(new) * config.output_ratio + page
         if config.unified:
-            # SGLang's buffer is some pages and one request's slots, so it ends short of this pool's last page.
-            lacking = -(config.stock_slots_per_row * config.slot_tokens) % page
-            fits = self._pages(math.ceil(charge + self._reserved)) <= full - lacking
+            fits = self._pages(math.ceil(charge + self._reserved)) <= full - config.unified_shortfall
         elif self._follows_to_end(new):
             fits = self._outputs_fit(new, full)
         else:
             fits = charge < full - self._reserved
         if not fits:
             return 0
-        return self._window_limit(new, window - charge * config.unified) if config.windowed else self.room
+        limit = self._window_limit(new, window - charge * config.unified) if config.windowed else self.room
+        return 0 if self.is_cut and limit < self._pages(new.rest) else limit
 
     def _take(self, new: Candidate, limit: int) -> int:
         count = new.rest if self._pages(new.rest) <= limit else limit // self._page * self._page
-        return self._debit(new, min(count, self._to_branch(new)))
+        return self._debit(new, min(count, self._to_branch(new, limit)))
 
-    def _to_branch(self, new: Candidate) -> int:
-        """A prefill writes one Mamba checkpoint. So it stops at a branch, if the prompt's end needs another."""
+    def _to_branch(self, new: Candidate, limit: int) -> int:
+        """A prefill writes one Mamba checkpoint. So it stops at a branch, if it would also reach the prompt's last."""
+        grid, count = self._config.checkpoint_grid, new.branch - new.held.length
+        is_ahead = 0 < count <= new.rest - grid and count % grid == 0
+        stops = self._config.stateful and is_ahead and new.rest - limit < grid and not self.is_cut
+        return count if stops else new.rest
+
+    def _room_on_grid(self, new: Candidate) -> int:
+        """The plugin keeps the chunks before a branch to the checkpoints' grid, so that a later one can stop there."""
         config = self._config
-        if config.stateful and new.held.length < new.branch <= new.turn.prefill_len - config.checkpoint_grid:
-            return new.branch - new.held.length
-        return new.rest
+        if config.slots_on_demand and new.branch > new.held.length + self.room:
+            return self.room // config.checkpoint_grid * config.checkpoint_grid
+        return self.room
 
     def force(self, alone: Candidate) -> int | None:
         """With nothing else running, a request starts on whatever memory there is, SGLang's margins aside."""
@@ -176,13 +192,14 @@ class StockBudget:
         config, turn, pages = self._config, new.turn, self._pages(count)
         asked = self._charged(new)
         output, whole = asked * config.output_ratio, count == new.rest
-        self._reserved += self._page + (output + self._pages(new.rest - count) if whole or config.unified else 0)
+        pays_all = whole or config.unified or (config.stateful and new.held.length + count == new.branch)
+        self._reserved += self._page + (output + self._pages(new.rest - count) if pays_all else 0)
         self._guessed += 0 if turn.ignores_eos else output
         if config.windowed:  # SGLang's own guess at growth, for this pass only
             self._window_reserved += self._window_charge(pages, pages + asked * whole) - pages
         fresh = self._pages(new.held.length + count) - self._pages(new.held.length)
         self.taken = Room(*map(sum, zip(self.taken, new.extra, (fresh, fresh * config.windowed, 0), strict=True)))
-        self.room = max(self.room - pages, 0) if whole else 0  # Only one request can be half prefilled.
+        self.room, self.is_cut = max(self.room - pages, 0), self.is_cut or not whole
         self.admitted.append((new, count))
         return count
 

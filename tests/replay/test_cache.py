@@ -28,6 +28,13 @@ def hit_blocks(report):
     return round(report.cache_hit_rate * report.input_tokens) / 512
 
 
+def cache_after(trace, **options):
+    scheduler, _, _ = build(trace, Config(**options))
+    while not scheduler.done:
+        scheduler.step()
+    return scheduler.cache
+
+
 def spilling(layout):
     """Room for one prompt of two blocks, and then none for another."""
     sizes = {"full_tokens": 1152, "window_tokens": 1152, "state_slots": 4, "host_tokens": 10_000}
@@ -56,6 +63,47 @@ def test_a_shared_start_is_hit_by_the_second_prompt_if_dense_and_otherwise_once_
 def test_a_mamba_prefill_stops_at_a_branch_for_one_more_pass():
     related, strangers = (replay(prompts("abc", text), model="mamba") for text in ("abd", "xyz"))
     assert related.steps == strangers.steps + 1
+
+
+def test_a_prefill_that_stops_at_a_branch_leaves_the_rest_of_its_pass_to_whole_prompts():
+    trace = trace_of((0, 1546, 2, "abc"), (10, 1546, 2, "abd"), (10, 1600, 2, "xyz"), (10, 8000, 2, ""))
+    scheduler, _, _ = build(trace, Config(model="mamba"))
+    while scheduler.now < 10:
+        scheduler.step()
+    assert scheduler.running.ids.tolist() == [2]
+
+
+def test_a_prompt_that_cannot_stop_at_its_branch_writes_its_checkpoint_at_its_end():
+    trace = trace_of((0, 1034, 2, "ab"), (1, 1034, 2, "cd"), (10, 1034, 9, "ax"), (10, 1034, 9, "cx"))
+    scheduler, _, _ = build(trace, Config(model="mamba"))
+    while scheduler.now < 10:
+        scheduler.step()
+    assert (scheduler.running.branches.tolist(), scheduler.running.checkpoints.tolist()) == ([512], [1024])
+
+
+def test_the_chunks_before_a_branch_are_whole_checkpoints_apart():
+    trace = trace_of((0, 1546, 2, "abc"), (10, 100, 2, ""), (10, 1546, 2, "abd"))
+    scheduler, _, record = build(trace, Config(model="mamba", page_size=1, chunk_tokens=256))
+    while scheduler.now < 10:
+        before = record.computed_tokens
+        scheduler.step()
+    assert record.computed_tokens - before == 100 + 128
+
+
+@pytest.mark.parametrize(("full_tokens", "blocks"), [(32768, 0), (8192, 4)])
+def test_where_memory_is_short_a_request_waits_for_a_prefix_that_its_pass_is_caching(full_tokens, blocks):
+    trace = trace_of(*[(0, 1030, 9, "ab")] * 4)
+    assert hit_blocks(replay(trace, full_tokens=full_tokens, max_new_tokens=4000)) == blocks
+
+
+def test_checkpoints_that_are_not_worth_their_slots_go_as_soon_as_a_request_must_wait_for_unified_memory():
+    options = {"model": "mamba", "unified": True, "state_tokens": 16, "full_tokens": 4096, "state_slots": 4}
+    scheduler, _, _ = build(trace_of(*[(n / 10, 70, 400, "") for n in range(20)]), Config(**options))
+    held = []
+    while scheduler.now < 2:
+        scheduler.step()
+        held.append(scheduler.running.num_checkpoints)
+    assert max(held) > 4 and held[-1] == 0
 
 
 def test_a_running_request_keeps_the_checkpoint_that_it_resumed_from():
@@ -103,11 +151,36 @@ def test_tokens_without_keys_push_a_shared_prefix_out():
     assert (hits(300), hits(700)) == (1, 0)
 
 
-def test_a_short_window_pool_evicts_cached_windows_and_keeps_their_full_pages():
+def test_a_short_window_pool_evicts_cached_windows():
     options = {"model": "swa", "window": 400, "full_tokens": 8192}
     reports = [replay(prompts("a", "b", "c", "a"), window_tokens=size, **options) for size in (4096, 1200)]
     assert [hit_blocks(report) for report in reports] == [1, 0]
-    assert reports[1].peak_usage["full"] > reports[0].peak_usage["full"]
+
+
+@pytest.mark.parametrize(("model", "pool"), [("swa", "window"), ("mamba", "state")])
+@pytest.mark.parametrize(("second", "pages_left"), [("b", 512), ("ab", 1024)])
+def test_pages_go_with_their_window_or_checkpoint_unless_a_longer_prefix_needs_them(model, pool, second, pages_left):
+    evictor = cache_after(prompts("a", second), model=model, window=400).evictor
+    assert evictor.evict(pool) and evictor.evictable().full == pages_left
+
+
+@pytest.mark.parametrize(("model", "pool"), [("swa", "window"), ("mamba", "state")])
+def test_a_window_or_checkpoint_ages_from_its_match_even_while_it_is_locked(model, pool):
+    cache = cache_after(prompts("b", "a"), model=model, window=400)
+    for request in (1, 0):
+        cache.match(request, 512)
+    for request in (0, 1):
+        cache.let_go(request)
+    cache.evictor.evict(pool)
+    assert [cache.match(request, 512).cached_len for request in (0, 1)] == [512, 0]
+
+
+def test_window_pages_that_a_branch_brings_back_are_not_locked_by_the_request_that_had_lost_them():
+    trace = trace_of((0, 1030, 99, "ab"), (0.1, 1400, 99, "a"))
+    scheduler, _, _ = build(trace, Config(model="swa", window=768))
+    for _ in range(10):
+        scheduler.step()
+    assert (len(scheduler.running), scheduler.cache.evictor.evictable().window) == (2, 256)
 
 
 def test_a_prompt_that_is_cached_whole_still_prefills_its_last_token():

@@ -236,3 +236,9 @@ def test_a_cache_hit_is_matched_to_its_conversation_or_to_the_same_hit(read):
     longest = [max((shared_tokens(trace, one, other) for other in range(one)), default=0) for one in range(7)]
     assert longest == [0, 320, 0, 992, 528, 320, 0]
     assert [shared_tokens(trace, *pair) for pair in [(0, 3), (1, 4), (3, 4), (1, 5)]] == [992, 528, 320, 320]
+
+
+@pytest.mark.filterwarnings("error")
+def test_cache_hits_that_are_under_a_hundredth_of_the_prompts_are_matched_without_a_warning(read):
+    trace = read("timestamp_s,prompt_tokens,completion_tokens,cached_tokens\n0,5000,9,0\n1,5000,9,64\n2,5000,9,1\n")
+    assert shared_tokens(trace, 0, 1) == 64

@@ -8,7 +8,7 @@ import json
 import random
 import sys
 import tempfile
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ from fusedpool.replay.report import run_replay
 from fusedpool.replay.trace import Trace
 from fusedpool.replay.traces.reader import read_trace
 from tests.sglang.engines import around, running_engine
-from tests.sglang.forked import run_forked
+from tests.sglang.forked import Died, run_forked
 
 KINDS = ("dense", "window", "mamba", "unified")
 # "fitted" is what --fit gives. "tight" is a share of that, so that requests queue for long and may be retracted.
@@ -31,6 +31,7 @@ ROOMS = ("fitted", "tight", "roomy")
 TRAFFIC = ("unrelated", "prefixes", "conversations")
 _BLOCK_TOKENS = 16
 _IGNORES_EOS = 1 << 20  # stands for a cap of 0 in a log, where 0 means no limit
+_MOST_IDLE_LOOKS, _STALL = 500, "SGLang stalled: requests wait, and it runs no pass"
 TOLERANCE = 0.1
 PASSES = {"step_ms": 1000, "token_us": 0}  # A modelled second is a forward pass.
 # With these heads, a state is 37,376 bytes, and a token's KV 256.
@@ -139,14 +140,20 @@ def serve(trace, config, flags):
 
     from fusedpool.bench.scheduler.stubs import Stage
 
-    stage, rows_held = Stage(len(trace), Clock()), [0]
+    stage, rows_held, idle_looks = Stage(len(trace), Clock()), [0], Counter()
 
     def counting_rows(run_batch, scheduler, *args, **kwargs):
         rows = scheduler.req_to_token_pool
         rows_held.append(rows.size - rows.available_size())
         return run_batch(scheduler, *args, **kwargs)
 
+    def ending_a_stall(ingest, scheduler, *args, **kwargs):
+        idle_looks[stage.load.passes] += bool(scheduler.waiting_queue)
+        assert idle_looks[stage.load.passes] < _MOST_IDLE_LOOKS, _STALL
+        return ingest(scheduler, *args, **kwargs)
+
     around(Scheduler, "run_batch", counting_rows)
+    around(Scheduler, "ingest_requests", ending_a_stall)
     model, shape = {
         "dense": ("dense", {}),
         "swa": ("swa", {"sliding_window": config.window}),
@@ -221,7 +228,13 @@ def main():
     print(f"{'workload':20}" + "".join(f"{name:>15}" for name in Counts._fields))
     agreed = 0
     for seed in range(options.first, options.first + options.count):
-        replayed, real = compare(*draw(seed, options.traffic))
+        try:
+            replayed, real = compare(*draw(seed, options.traffic))
+        except Died as error:
+            if _STALL not in str(error):
+                raise
+            print(f"{describe(seed):20}  DIFFERS: {_STALL}", flush=True)
+            continue
         pairs = "".join(f"{ours:9} {theirs:5}" for ours, theirs in zip(replayed, real, strict=True))
         apart = disagreements(replayed, real)
         print(f"{describe(seed):20}{pairs}" + "".join(f"  DIFFERS: {name}" for name in apart), flush=True)

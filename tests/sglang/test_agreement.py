@@ -28,6 +28,12 @@ def test_requests_that_share_prefixes_agree_in_their_cache_hits_too(traffic, see
     assert not disagreements(replayed, real) and real.percent_cached > 20, (replayed, real)
 
 
+@pytest.mark.parametrize("seed", [3001, 3018, 3019], ids=describe)
+def test_shared_prefixes_agree_where_the_cache_and_the_running_requests_compete_for_memory(seed):
+    replayed, real = compare(*draw(seed, "prefixes"))
+    assert not disagreements(replayed, real), (replayed, real)
+
+
 @pytest.mark.parametrize("seed", [1021, 1141], ids=["a token read after a prefill", "a window less a token"])
 def test_stocks_admission_agrees_where_one_token_decides(seed):
     trace, config, sizes = draw(seed)

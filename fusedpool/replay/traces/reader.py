@@ -23,6 +23,7 @@ from fusedpool.replay.traces.units import SECONDS_PER_UNIT, infer_unit
 
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")
 _BAD_CAP = "the output of {} is over its limit, so taking no limit, the worst case; if not, pass --max-new-tokens"
+_NOTABLE_HIT_RATE = 0.01  # Below it, a hit that is matched to the wrong request changes too little to speak of.
 _MATCHED_HITS = (
     "cached_tokens do not say whose prefix a request shared, so matching each hit to an earlier request by its "
     "length; to replay without hits, pass --no-prefix-cache"
@@ -141,7 +142,8 @@ class _Table:
         order = kept[np.lexsort([key[kept] for key in ties])]
         trace = trace.take(order)
         if trace.prefixes is None and cached[order].any():
-            self._notes[_MATCHED_HITS] += 1
+            if cached[order].sum() >= _NOTABLE_HIT_RATE * trace.prompts.sum():
+                self._notes[_MATCHED_HITS] += 1
             return with_cache_hits(trace, cached[order], np.asarray(self._latencies)[order])
         return trace
 
