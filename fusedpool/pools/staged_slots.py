@@ -237,7 +237,8 @@ class StagingStatePool(EntryPool):
 
     def _take(self, fills: Operation, refs: list[SlotRef]) -> None:
         """One launch for the slots that go into entries, and one for each run of those that do not."""
-        out, self._ids = self._ids.data_ptr(), self._ids[len(refs) :]
+        ids = self._ids
+        out, self._ids = ids.data_ptr(), ids[len(refs) :]
         if count := len(refs) - [ref.row for ref in refs].count(NO_ROW):
             self._launch_named(fills, [(ref.row, ref.column) for ref in refs], count, out, claims=self._claims)
         if count < len(refs):

@@ -12,7 +12,7 @@ from tests.rig.targets import COMPILED, CPU, REFERENCE, Rig, params
 
 
 def served(rig, num_slots, num_rows):
-    working = rig.tensor([0] * num_rows, torch.int32)
+    working = rig.share(rig.tensor([0] * num_rows, torch.int32))
     return rig.build(StagingStatePool, num_slots, working), working
 
 

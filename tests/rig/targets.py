@@ -151,6 +151,12 @@ class Rig:
     def tensor(self, values, dtype=torch.int64):
         return self.place(torch.tensor(values, dtype=dtype))
 
+    def share(self, tensor):
+        """Tell the sanitizers of a tensor that a pool keeps, and that no call names."""
+        if self._tracked:
+            self._tracked.share([tensor])
+        return tensor
+
     def table(self, num_rows=4, width=32):
         return self.place(torch.zeros(num_rows, width, dtype=torch.int32))
 
