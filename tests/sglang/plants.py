@@ -51,9 +51,7 @@ def slide_twice(nth, every=False):
 
     due = _at(nth, every)
     for owner in (StagingPool, AllWindowPool):
-        _once_serving(
-            owner, "stage_evictions", lambda evict, pool, spans: evict(pool, spans * (1 + (bool(spans) and due())))
-        )
+        around(owner, "stage_evictions", lambda evict, pool, spans: evict(pool, spans * (1 + (bool(spans) and due()))))
 
 
 def free_state_twice(nth):
