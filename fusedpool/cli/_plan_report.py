@@ -99,9 +99,18 @@ def _print_pools(plan: Plan) -> None:
 
 def _print_sides(plan: Plan) -> None:
     memory = "the server's pools" if plan.running else "the best split's memory" if plan.best_split else "these pools"
-    ours, theirs = _outcome(plan.with_plugin), _outcome(plan.without_plugin)
-    rows = [(label, ours[label], theirs[label]) for label in ours]
-    print_table((f"in {memory}", "with the plugin", "without"), rows)
+    if not plan.best_case:
+        _print_pair(f"in {memory}", plan.with_plugin, plan.without_plugin)
+        return
+    print_lines(f"the log does not tell all the requests' output limits, so here are both ends, in {memory}", "")
+    _print_pair("if they ask for just their output", **plan.best_case)
+    print_lines()
+    _print_pair("if they set no limit", plan.with_plugin, plan.without_plugin)
+
+
+def _print_pair(title: str, with_plugin: Pools, without_plugin: Pools) -> None:
+    ours, theirs = _outcome(with_plugin), _outcome(without_plugin)
+    print_table((title, "with the plugin", "without"), [(label, ours[label], theirs[label]) for label in ours])
 
 
 def _outcome(pools: Pools) -> dict[str, str]:

@@ -24,7 +24,7 @@ def print_report(trace: Trace, config: Config, report: Report, fit: Fit | None, 
 def report_json(trace: Trace, config: Config, report: Report, fit: Fit | None) -> dict[str, Any]:
     flags = sglang_flags(trace, config, report) if fit else None
     fitted = {"max_wait": fit.max_wait, "replays": fit.replays, "sglang_flags": flags} if fit else None
-    return asdict(report) | {"fit": fitted}
+    return asdict(report) | {"fit": fitted, "max_new_tokens": _asking(trace, config)}
 
 
 def print_summary(trace: Trace, config: Config, report: Report, fit: Fit | None) -> None:

@@ -50,10 +50,10 @@ from fusedpool.cli._traffic import (
 from fusedpool.replay.config import MAX_POOL_TOKENS, MAX_STATE_SLOTS, Config
 from fusedpool.replay.fit import fit_sizes
 from fusedpool.replay.plan.answers import Planner, PoolsFailed
-from fusedpool.replay.plan.requests import first_share, within_context
+from fusedpool.replay.plan.requests import first_share, with_unknown_caps, within_context
 from fusedpool.replay.plan.running import RunningServer
 from fusedpool.replay.report import run_replay
-from fusedpool.replay.trace import MAX_TOKENS, ReplayError
+from fusedpool.replay.trace import MAX_TOKENS, NO_LIMIT, ReplayError
 
 
 class Model(Choice):
@@ -154,6 +154,9 @@ def replay(
         int | None,
         Option(min=1, max=MAX_TOKENS, metavar="N", help="The output limit of requests that have none in the log."),
     ] = None,
+    ignore_eos: Annotated[
+        bool, Option("--ignore-eos", help="Requests whose limit the log does not tell ask for just their output.")
+    ] = False,
     chunk_tokens: Annotated[
         int, Option(min=1, max=MAX_TOKENS, metavar="N", help="Most tokens in a prefill step; --gpu sets it.")
     ] = Config.chunk_tokens,
@@ -263,6 +266,10 @@ def replay(
 
         check_plot_path(plot)
     requests = load_traffic(trace, burst_shape, limit, time_unit, block_tokens, turn_prompts)
+    if ignore_eos and max_new_tokens:
+        raise InputError("--ignore-eos and --max-new-tokens each say what requests ask for; give one")
+    if ignore_eos or fit or server:  # Sizes to deploy must hold for the worst that the log allows.
+        requests = with_unknown_caps(requests, 0 if ignore_eos else NO_LIMIT)
     if config.context_tokens:
         requests = within_context(requests, config, config.context_tokens)
     if server:

@@ -33,6 +33,7 @@ class Trace:
     prefixes: Sequence[Ints] | None = None
     block_tokens: int = BLOCK_TOKENS
     caps: Ints | None = None  # each request's max_new_tokens, or NO_LIMIT, or 0 where the log does not tell
+    unknown_caps: Bools | None = None  # the requests whose limit the log hides or does not record, if there are any
     # A conversation's next turn is sent `delays` seconds after the answer that it follows, and not before `arrivals`.
     follows: Ints | None = None  # the id of the turn before, or -1
     delays: NDArray[np.float64] | None = None
@@ -51,6 +52,7 @@ class Trace:
             outputs=self.outputs[ids],
             prefixes=None if self.prefixes is None else [self.prefixes[request] for request in ids.tolist()],
             caps=None if self.caps is None else self.caps[ids],
+            unknown_caps=None if self.unknown_caps is None else self.unknown_caps[ids],
             follows=None if self.follows is None else new_ids[self.follows[ids]],
             delays=None if self.delays is None else self.delays[ids],
         )

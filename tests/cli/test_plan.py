@@ -137,6 +137,46 @@ def test_an_assumption_is_named_until_its_option_is_given(command):
     assert note in command("gpt-oss-120b", "").out and note not in command("gpt-oss-120b", "--max-new-tokens 50").out
 
 
+@pytest.fixture
+def chat(tmp_path):
+    """The words that replay 40 short requests, from a table with these further columns and cells."""
+
+    def chat(columns="", cells=""):
+        path = tmp_path / f"chat{columns}.csv"
+        path.write_text(f"timestamp_s,prompt_tokens,completion_tokens{columns}\n" + f"0,200,20{cells}\n" * 40)
+        return f"replay {path}"
+
+    return chat
+
+
+@pytest.mark.parametrize("planned", [True, False])
+def test_pools_for_a_log_without_limits_are_sized_for_requests_that_set_none(run, chat, tmp_path, planned):
+    def sizes(traffic, option=""):
+        model = f"--model-config {save(tmp_path, LLAMA_3_8B)} --context-length 1024" if planned else ""
+        words = f"{traffic} --fit --max-wait 0.5 --no-decode-reserve --json {model} {option}"
+        return json.loads(run(words).out)["pool_tokens"]
+
+    assert sizes(chat()) == sizes(chat(",max_tokens", ",-1")) != sizes("replay --burst 40x200x20")
+    assert sizes(chat(), "--ignore-eos") == sizes("replay --burst 40x200x20")
+
+
+def test_where_limits_are_not_known_the_sides_are_compared_at_both_ends(command, report, chat):
+    options = "--full-tokens 16384"
+    plan, exact = (report("llama-3-8b", f"{options} {option}", chat())["plan"] for option in ("", "--ignore-eos"))
+    assert plan["without_plugin"]["peak_running"] < 10 and exact["without_plugin"]["peak_running"] == 40
+    assert plan["best_case"] == {side: exact[side] for side in ("with_plugin", "without_plugin")}
+    text = command("llama-3-8b", options, chat()).out
+    assert "if they set no limit" in text and "if they ask for just their output" in text
+    for traffic in chat(",max_tokens", ",-1"), f"{chat()} --max-new-tokens 99", f"{chat()} --ignore-eos", SMALL:
+        assert report("llama-3-8b", options, traffic)["plan"]["best_case"] is None
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_limit_that_the_log_hides_is_not_known_either(report):
+    log = Path(__file__).parents[1] / "replay/logs/sglang-requests-level-0.txt"
+    assert report("llama-3-8b", "", f"replay {log}")["plan"]["best_case"]
+
+
 @pytest.mark.parametrize(("option", "context"), [("", 131072), ("--context-length 4096", 4096)])
 def test_all_flags_keep_the_models_context_unless_less_is_asked_for(report, option, context):
     plan = report("gpt-oss-120b", f"--gpu H100 --tp 2 --fit {option}")["plan"]

@@ -20,9 +20,8 @@ METRICS, PLAIN_METRICS, EVENTS, BENCHMARK = (
     (Path(__file__).parent / "logs" / f"sglang-{name}.txt").read_text()
     for name in ("metrics", "metrics-plain", "requests-level-0", "benchmark")
 )
-# Prompt, output and cap. Besides these there were a health check, a prompt that was too long and an abort in the queue.
+# Prompt, output and cap. There were also the warm-up, a health check, a prompt that was too long and a queued abort.
 SERVED = [
-    (6, 8, 8),  # the server's warm-up
     (37, 20, 20),
     (47, 30, 30),  # streamed
     *[(10, 4, 4), (11, 5, 5)],  # one batch
@@ -88,8 +87,26 @@ def aiperf(second, phase="profiling", error=None, **metrics):
 def test_exported_metrics_give_what_the_server_served(read):
     requests, warned = read(METRICS)
     assert [request[1:] for request in requests] == SERVED
-    assert requests[-1][0] == 8.784353
+    assert requests[-1][0] == 7.051893
     assert "left out 1 request aborted in the queue" in warned
+
+
+@pytest.mark.parametrize(
+    ("prompt", "sampling", "is_warm_up"),
+    [
+        ({"text": "The capital city of France is"}, {}, True),
+        ({"text": ["The capital city of France is"] * 2}, {}, True),
+        ({"text": "<|user|><image>Describe the image.<|assistant|>"}, {}, True),
+        ({"input_ids": [10, 11, 12]}, {}, True),
+        ({"text": "The capital city of France is"}, {"max_new_tokens": 9}, False),
+        ({"text": "The capital city of France is"}, {"top_p": 1}, False),
+        ({"text": "The capital city of Peru is"}, {}, False),
+        ({}, {}, False),
+    ],
+)
+def test_the_servers_warm_up_is_told_by_its_prompt_and_its_sampling_together(read, prompt, sampling, is_warm_up):
+    event = finished(0) | {"obj": prompt | {"sampling_params": {"temperature": 0, "max_new_tokens": 8} | sampling}}
+    assert len(read(event, finished(60))[0]) == 2 - is_warm_up
 
 
 def test_without_enable_metrics_an_arrival_is_the_response_less_the_latency(read):
@@ -117,7 +134,8 @@ def test_an_embedding_has_no_output(read):
 
 def test_logged_requests_give_the_times_at_which_the_server_received_them(read):
     requests, warned = read(EVENTS)
-    assert sorted(request[1] for request in requests) == sorted(prompt for prompt, _, _ in SERVED)
+    warm_up = 6  # which cannot be told at this level, since its text is not logged
+    assert sorted(request[1] for request in requests) == sorted([warm_up, *(prompt for prompt, _, _ in SERVED)])
     events = [json.loads(line.partition("] ")[2]) for line in EVENTS.splitlines()]
     received = {
         str(event["rid"]): datetime.fromisoformat(event["timestamp"])

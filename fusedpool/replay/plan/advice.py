@@ -9,6 +9,7 @@ from fusedpool.admission.counts import whole_pages
 from fusedpool.replay.config import Config, context_length, context_needs, least_sizes
 from fusedpool.replay.plan.choices import unpacks_mxfp4
 from fusedpool.replay.plan.gpus import GB, Gpu, find_gpu
+from fusedpool.replay.plan.requests import has_guessed_caps
 from fusedpool.replay.plan.running import RunningServer
 from fusedpool.replay.plan.server import DECODE_BATCH, DRIVER_BYTES, EFFICIENCY, Server
 from fusedpool.replay.trace import Trace
@@ -112,7 +113,11 @@ def _traffic(trace: Trace, config: Config, schedulers: int) -> list[str]:
     notes = [f"the pools must hold one request of {context_length(trace, config):,} tokens (--context-length)"]
     if schedulers > 1:
         notes.append(f"each of {schedulers} schedulers gets the requests in turn; the figures are the first one's")
-    if not config.caps(trace).all():
+    if has_guessed_caps(trace, config):
+        notes.append(
+            "a request whose limit is not in the log sets none, the worst case (--max-new-tokens, --ignore-eos)"
+        )
+    elif not config.caps(trace).all():
         notes.append(
             "a request with no max_new_tokens in the log asks for just its output, the best case (--max-new-tokens)"
         )

@@ -9,6 +9,7 @@ from fusedpool.replay.fit import Fit
 from fusedpool.replay.flags import sglang_flags
 from fusedpool.replay.plan.advice import assumptions, longest_context, running_assumptions, what_would_fit
 from fusedpool.replay.plan.gpus import GB
+from fusedpool.replay.plan.requests import has_guessed_caps, with_unknown_caps
 from fusedpool.replay.plan.running import RunningServer
 from fusedpool.replay.plan.server import Server
 from fusedpool.replay.plan.split import best_split, cost
@@ -52,6 +53,7 @@ class Plan:
     flags_for: str  # "plugin" or "stock"
     with_plugin: Pools
     without_plugin: Pools
+    best_case: dict[str, Pools] | None  # those two, if requests whose limits are not known ask for just their output
     fits: bool | None  # whether the GPUs that were asked for hold the weights and `pools`
     longest_context: int | None = None  # that they hold, if that is less than `context_tokens`
     would_fit: list[str]
@@ -116,6 +118,7 @@ class Planner:
             flags_for=self._flags_for,
             with_plugin=with_plugin,
             without_plugin=without_plugin,
+            best_case=self._best_case(server, with_plugin, without_plugin),
             fits=fits,
             longest_context=longest,
             would_fit=would_fit,
@@ -145,6 +148,7 @@ class Planner:
             flags_for=self._flags_for,
             with_plugin=with_plugin,
             without_plugin=without_plugin,
+            best_case=self._best_case(server, with_plugin, without_plugin),
             fits=fits,
             would_fit=[],
             assumptions=running_assumptions(server, self.trace, self.config),
@@ -170,6 +174,18 @@ class Planner:
         """With the plugin, and without."""
         ours, theirs = (own, other) if self.config.decode_reserve else (other, own)
         return self._pools(server, ours), self._pools(server, theirs)
+
+    def _best_case(self, server: Server | RunningServer, ours: Pools, stock: Pools) -> dict[str, Pools] | None:
+        """The plugin gains most where requests set no limit, so a guess of that is shown beside its opposite."""
+        if not has_guessed_caps(self.trace, self.config):
+            return None
+        best_case, sides = replace(self, trace=with_unknown_caps(self.trace, 0)), {}
+        for name, pools in ("with_plugin", ours), ("without_plugin", stock):
+            sizes = replace(self._needs(), capacities=pools.sizes, max_running=pools.max_running)
+            sides[name] = self._pools(
+                server, best_case._replay(replace(self.config, decode_reserve=pools is ours), sizes)
+            )
+        return sides
 
     def _replay(self, config: Config, sizes: Sizes) -> Report:
         return run_replay(self.trace, replace(config, verify=False), sizes=sizes, on_progress=self.on_progress)[0]

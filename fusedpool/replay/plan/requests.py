@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from fusedpool.replay.config import Config, context_needs
 from fusedpool.replay.report import Timeline
-from fusedpool.replay.trace import ReplayError, Trace
+from fusedpool.replay.trace import NO_LIMIT, ReplayError, Trace
 
 _NEAR_PEAK = 0.7
 
@@ -25,6 +25,18 @@ def within_context(trace: Trace, config: Config, limit: int) -> Trace:
     if not kept.all():
         warnings.warn(f"{(~kept).sum():,} of {len(trace):,} requests are left out, being {cause}", stacklevel=2)
     return only(trace, kept)
+
+
+def with_unknown_caps(trace: Trace, cap: int) -> Trace:
+    """Give `cap` to the requests whose limit the log does not tell: NO_LIMIT at worst, or 0 for just their output."""
+    if trace.unknown_caps is None:
+        return trace
+    return replace(trace, caps=np.where(trace.unknown_caps, cap, 0 if trace.caps is None else trace.caps))
+
+
+def has_guessed_caps(trace: Trace, config: Config) -> bool:
+    """Whether some requests are replayed with no limit only because the log does not tell theirs."""
+    return trace.unknown_caps is not None and bool((config.caps(trace)[trace.unknown_caps] == NO_LIMIT).any())
 
 
 def first_share(trace: Trace, schedulers: int) -> Trace:

@@ -32,6 +32,8 @@ _UNIT = re.compile(
     re.IGNORECASE,
 )
 
+HIDDEN = "hidden"  # the cell of a limit that a request may have set, but that its log leaves out
+
 # Warnings for the end of a read. Each counts the requests that it is about, and that count replaces its {}.
 Notes = Counter[str]
 

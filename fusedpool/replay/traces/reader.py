@@ -15,12 +15,13 @@ from fusedpool.replay.trace import MAX_REQUESTS, NO_LIMIT, Ints, ReplayError, Tr
 from fusedpool.replay.traces.blocks import infer_block_tokens
 from fusedpool.replay.traces.cache_hits import with_cache_hits
 from fusedpool.replay.traces.cells import parse_cap, parse_cell, parse_delay, parse_prefixes, parse_time, parse_tokens
-from fusedpool.replay.traces.columns import Layout, Notes, Row, key_of
+from fusedpool.replay.traces.columns import HIDDEN, Layout, Notes, Row, key_of
 from fusedpool.replay.traces.formats import read_rows
 from fusedpool.replay.traces.lines import Lines
 from fusedpool.replay.traces.sessions import find_sessions, gives_new_tokens, link_turns, with_history
 from fusedpool.replay.traces.units import SECONDS_PER_UNIT, infer_unit
 
+_UNKNOWN_CAP = -2
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")
 _BAD_CAP = "the output of {} is over its limit, so taking no limit, the worst case; if not, pass --max-new-tokens"
 _NOTABLE_HIT_RATE = 0.01  # Below it, a hit that is matched to the wrong request changes too little to speak of.
@@ -118,8 +119,10 @@ class _Table:
         block_tokens = infer_block_tokens(prompts, counts, block_tokens, self._notes)
         counts = np.minimum(counts, prompts // block_tokens)
         prefixes = [keys[:count] for keys, count in zip(self._hash_ids, counts, strict=True)] if counts.any() else None
-        caps = np.asarray(self._caps) if self._has_caps else None
-        return Trace(name, arrivals, prompts, np.asarray(self._outputs), prefixes, block_tokens, caps)
+        unknown = (np.asarray(self._caps) == _UNKNOWN_CAP) | (not self._has_caps)
+        caps = np.where(unknown, NO_LIMIT, self._caps) if self._has_caps else None
+        trace = Trace(name, arrivals, prompts, np.asarray(self._outputs), prefixes, block_tokens, caps)
+        return replace(trace, unknown_caps=unknown) if unknown.any() else trace
 
     def with_sessions(self, trace: Trace, turn_prompts: str | None) -> Trace:
         if not (sessions := find_sessions(self._sessions.values(), trace)):
@@ -173,10 +176,12 @@ class _Table:
         if row.cap is None:
             return NO_LIMIT
         self._has_caps = True
+        if row.cap == HIDDEN:
+            return _UNKNOWN_CAP
         if row.cap == "0" and not output:  # such as an embedding
             return 0
         cap = parse_cell(parse_cap, "the output limit", row.cap, row.decimal)
         if cap == NO_LIMIT or cap >= output:
             return cap
         self._notes[_BAD_CAP] += 1
-        return NO_LIMIT
+        return _UNKNOWN_CAP

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from fusedpool.replay.trace import ReplayError
 from fusedpool.replay.traces.cells import parse_cell, parse_time
-from fusedpool.replay.traces.columns import Layout, Notes, Row
+from fusedpool.replay.traces.columns import HIDDEN, Layout, Notes, Row
 from fusedpool.replay.traces.records import Record, cell_of, decode, part
 
 # The logger puts the time before each event, and a container's log may put more. In a text log, all after "obj=" is
@@ -24,6 +24,8 @@ _HIDDEN_CAP = (
     "no max_new_tokens for {}, so taking no limit, the worst case; log at --log-requests-level 1, or pass "
     "--max-new-tokens"
 )
+# For a text model, a vision model and a server without a tokenizer. With data parallelism, it is a list of them.
+_WARM_UP_PROMPT = re.compile(r"^(\[')?The capital city of France is('|$)|Describe the image\.|\['10', '11', '12'\]")
 _ZONE_STEP = 900  # seconds; every time zone is a whole number of these from UTC
 
 
@@ -82,7 +84,7 @@ class _Requests:
         self._ranks: set[str] = set()
 
     def can_replay(self, request: Record, meta: Record) -> bool:
-        if cell_of(request.get("rid")).startswith("HEALTH_CHECK"):
+        if cell_of(request.get("rid")).startswith("HEALTH_CHECK") or _is_warm_up(request):
             return False
         if "prompt_tokens" not in meta and part(meta, "finish_reason").get("type") == "abort":
             self._notes["left out {} aborted in the queue, for which SGLang logs no prompt length"] += 1
@@ -101,7 +103,7 @@ class _Requests:
             # It is null for a chat request without max_tokens, which has no limit.
             cap = cell_of(part(request, "sampling_params").get("max_new_tokens", _DEFAULT_CAP))
         else:
-            cap = ""
+            cap = HIDDEN
             self._notes[_HIDDEN_CAP] += 1
         prompt, cached = cell_of(meta.get("prompt_tokens")), cell_of(meta.get("cached_tokens"))
         latency = _seconds(meta, "e2e_latency") if "e2e_latency" in meta else 0.0
@@ -130,6 +132,13 @@ class _LocalClock:
             self._first_offset = offset
         self._change = offset - self._first_offset
         return unix + self._first_offset
+
+
+def _is_warm_up(request: Record) -> bool:
+    """Whether the server sent the request to itself as it started. A log without prompts does not show that."""
+    if request.get("sampling_params") not in [{"temperature": "0", "max_new_tokens": cap} for cap in ("8", "1")]:
+        return False
+    return bool(_WARM_UP_PROMPT.search(str(request.get("text") or request.get("input_ids"))))
 
 
 def _unix_arrival(request: Record, meta: Record) -> float | None:
