@@ -2,22 +2,16 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
+from fusedpool.profiles.readers import kineto, nsys, rocprof_csv, rocprof_db, rocprof_json
 from fusedpool.profiles.readers.database import SQLITE_MAGIC, open_database
-from fusedpool.profiles.readers.document import load_document
-from fusedpool.profiles.readers.kineto import is_kineto, read_kineto
-from fusedpool.profiles.readers.nsys import is_nsys, read_nsys
-from fusedpool.profiles.readers.rocprof_csv import read_rocprof_csv, run_of
-from fusedpool.profiles.readers.rocprof_db import is_rocpd, read_rocpd
-from fusedpool.profiles.readers.rocprof_json import is_rocprof_json, read_rocprof_json
-from fusedpool.profiles.readers.text import read_lines
+from fusedpool.profiles.readers.text import read_json, read_lines
 from fusedpool.profiles.repeats import Repeats
 from fusedpool.profiles.summary import Summary, Tally
-from fusedpool.profiles.timeline import NotAProfile, ProfileError, Timeline
+from fusedpool.profiles.timeline import Event, NotAProfile, ProfileError
 
 _SUFFIXES = (".sqlite", ".db", ".csv", ".json", ".json.gz")
 _JSON = re.compile(r"\s*(\{|\[\s*[][{])")  # how JSON begins, unlike a CSV whose title is in brackets
@@ -29,42 +23,38 @@ _REPORTS = {
     ".otf2": f"is an OTF2 trace; {_ROCPROF_FORMATS}",
 }
 
-_Reader = Callable[[Path], tuple[str, list[Timeline]]]  # gives the tool's name too
+_Reader = Callable[[Path], tuple[str, list[Event]]]  # gives the tool's name too
 
 
 def summarize_paths(paths: Sequence[Path], on_progress: Callable[[float], None] = lambda share: None) -> Summary:
     """One summary of all the profiles in `paths`, which must come from one tool."""
     tally, repeats = Tally(), Repeats()
     tools: dict[Path, str] = {}  # of the files that have been read
-    originals: dict[Path, Path] = {}  # of the files that repeat others
     try:
         files = sorted({file.resolve(): file for path in paths for file in _files_in(path)}.values())
-        named = {path.resolve() for path in paths}
-        num_seen = 0
-        for reader, group in _groups(files):
-            timelines: list[Timeline] = []
+        named, groups = {path.resolve() for path in paths}, list(_groups(files))
+        for num_done, (reader, group) in enumerate(groups, 1):
+            events = []
             for file in group:
                 try:
-                    tools[file], timelines = reader(file)
+                    tools[file], found = reader(file)
+                    _check_one_tool(tools)
+                    events += found
                 except NotAProfile:
                     if file.resolve() in named:
                         raise
-                _check_one_tool(tools)
-                num_seen += 1
-                on_progress(num_seen / len(files))
-            for timeline in timelines:
-                source = next(file for file in group if file in tools)
-                if original := repeats.drop(source, timeline):
-                    originals.setdefault(source, original)
-                tally.add(timeline)
+            # A copy such as "out_kernel_trace (1).csv" is in its original's group.
+            for timeline in _by_process(dict.fromkeys(events) if reader is _read_csv else events):
+                tally.add(repeats.not_yet_counted(next(file for file in group if file in tools), timeline))
+            on_progress(num_done / len(groups))
     except OSError as error:
         raise ProfileError(f"cannot read {error.filename or paths[0]}: {error.strerror or error}") from None
     if not tools:
         raise NotAProfile(f"{paths[0]} holds no nsys SQLite export, rocprofv3 trace or torch trace")
     summary = tally.summary(next(iter(tools.values())), [str(file) for file in tools])
-    if originals:
-        repeat, original = next(iter(originals.items()))
-        more = f", and {len(originals) - 1} more repeat others" if len(originals) > 1 else ""
+    if repeats.originals:
+        (repeat, original), *others = repeats.originals.items()
+        more = f", and {len(others)} more repeat others" if others else ""
         summary.warnings.append(f"{repeat} repeats {original}{more}; each event is counted once")
     return summary
 
@@ -91,37 +81,41 @@ def _groups(files: Sequence[Path]) -> Iterator[tuple[_Reader, list[Path]]]:
         elif _JSON.match("".join(islice(filter(str.strip, read_lines(path)), 2))):
             yield _read_document, [path]
         else:
-            runs[run_of(path)].append(path)
+            runs[rocprof_csv.run_of(path)].append(path)
     for group in runs.values():
-        yield partial(_read_csv, defaultdict(Timeline)), group
+        yield _read_csv, group
 
 
-def _read_database(path: Path) -> tuple[str, list[Timeline]]:
+def _read_database(path: Path) -> tuple[str, list[Event]]:
     with open_database(path) as database:
-        if is_nsys(database):
-            return "nsys", [read_nsys(database)]
-        if is_rocpd(database):
-            return "rocprofv3", read_rocpd(database)
+        if nsys.recognizes(database):
+            return "nsys", list(nsys.read(database))
+        if rocprof_db.recognizes(database):
+            return "rocprofv3", list(rocprof_db.read(database))
     raise NotAProfile(f"{path} is SQLite, but not an Nsight Systems export or rocprofv3's database")
 
 
-def _read_document(path: Path) -> tuple[str, list[Timeline]]:
-    document = load_document(path)
-    if is_kineto(document):
-        return "torch", read_kineto(path, document)
-    if is_rocprof_json(document):
-        return "rocprofv3", read_rocprof_json(path, document)
+def _read_document(path: Path) -> tuple[str, list[Event]]:
+    document = read_json(path)
+    if kineto.recognizes(document):
+        return "torch", list(kineto.read(path, document))
+    if rocprof_json.recognizes(document):
+        return "rocprofv3", rocprof_json.read(path, document)
     raise NotAProfile(f"{path} is JSON, but not a torch trace, which has a list of traceEvents, or rocprofv3's")
 
 
-def _read_csv(processes: defaultdict[str, Timeline], path: Path) -> tuple[str, list[Timeline]]:
-    """Gives all that this file and the earlier ones of its run hold."""
-    read_rocprof_csv(path, processes)
-    return "rocprofv3", list(processes.values())
+def _read_csv(path: Path) -> tuple[str, list[Event]]:
+    return "rocprofv3", list(rocprof_csv.read(path))
+
+
+def _by_process(events: Iterable[Event]) -> Iterable[list[Event]]:
+    timelines = defaultdict(list)
+    for event in events:
+        timelines[event.process].append(event)
+    return timelines.values()
 
 
 def _check_one_tool(tools: dict[Path, str]) -> None:
-    if tools:
-        first, last = next(iter(tools)), next(reversed(tools))
-        if tools[first] != tools[last]:
-            raise ProfileError(f"{first} is from {tools[first]} and {last} from {tools[last]}; name one tool's files")
+    first, last = next(iter(tools)), next(reversed(tools))
+    if tools[first] != tools[last]:
+        raise ProfileError(f"{first} is from {tools[first]} and {last} from {tools[last]}; name one tool's files")

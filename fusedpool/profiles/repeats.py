@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from fusedpool.profiles.timeline import Event, Timeline
+from fusedpool.profiles.timeline import Event
 
 _Keys = NDArray[np.int64]
 
@@ -18,27 +18,23 @@ class Repeats:
     """
 
     def __init__(self) -> None:
+        self.originals: dict[Path, Path] = {}  # of the files that repeat others
         self._seen: list[tuple[Path, _Keys]] = []
 
-    def drop(self, path: Path, timeline: Timeline) -> Path | None:
-        """Take out what has been counted already. Gives the file that it came from, if there is any."""
-        keys = np.unique(np.fromiter(map(_key, timeline.events()), np.int64))
-        if not keys.size:
-            return None
-        earlier = [(source, seen) for source, seen in self._seen if source != path and _one_holds_other(keys, seen)]
+    def not_yet_counted(self, path: Path, timeline: list[Event]) -> list[Event]:
+        keys = np.unique([_key(event) for event in timeline])
+        counted: set[int] = set()
+        for source, seen in self._seen:
+            if source != path and _one_holds_other(keys, seen):
+                self.originals.setdefault(path, source)
+                counted.update(seen.tolist())
         self._seen.append((path, keys))
-        if not earlier:
-            return None
-        counted = set(np.concatenate([seen for _, seen in earlier]).tolist())
-        timeline.keep(lambda event: _key(event) not in counted)
-        if not timeline.events():
-            timeline.warnings.clear()  # The other file has filled or reported this copy's gaps.
-        return earlier[0][0]
+        return [event for event in timeline if _key(event) not in counted]
 
 
 def _key(event: Event) -> int:
     """An event's identity, less what formats disagree on: names, sizes, and a start's last digits."""
-    return hash((event.start / 1000, event.end - event.start, getattr(event, "thread", 0), getattr(event, "link", 0)))
+    return hash((event.start / 1000, event.duration, event.thread, event.link))
 
 
 def _one_holds_other(first: _Keys, second: _Keys) -> bool:

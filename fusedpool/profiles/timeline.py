@@ -1,12 +1,23 @@
-"""What a profile holds, whichever tool wrote it. Times are in nanoseconds."""
+"""What a profile holds, whichever tool wrote it: a timeline of events for each process. Times are in nanoseconds."""
 
 import re
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from decimal import Decimal
+from typing import NamedTuple
 
 PREFIX = "fusedpool."
+MAX_NUMBER = 1 << 63
 _LABEL = re.compile(r"fusedpool\.([\w.]+)(?:\s+size=([0-9]{1,19})\b)?(?:\s.*)?", re.DOTALL)
+_DIGITS = re.compile(r"([0-9]{1,20})(\.0+)?")
+
+# The kinds of event. The first four are on a host thread, and the others on the device.
+RANGE = "range"  # one of fusedpool's, whose name is the operation
+OTHER_RANGE = "other range"
+CALL = "call"  # to CUDA or HIP
+READ = "read"  # a torch operator that brings a tensor's values to the host
+KERNEL = "kernel"
+COPY = "copy"
+GRAPH = "graph"  # a whole CUDA graph, recorded in place of its kernels
 
 
 class ProfileError(Exception):
@@ -17,73 +28,20 @@ class NotAProfile(ProfileError):
     """A file is sound, but of another kind. In a folder, it is passed over."""
 
 
-class Range(NamedTuple):
-    operation: str
-    start: int
-    end: int
-    thread: Hashable
-    size: int | None
-
-
-class Call(NamedTuple):
-    """A call from the host to CUDA or HIP."""
-
+class Event(NamedTuple):
+    kind: str
     name: str
     start: int
     end: int
-    thread: Hashable
-    link: Hashable  # shared with the work that it started; None if unknown
+    thread: Hashable = None
+    link: Hashable = None  # joins a call to the work that it started; None if unknown
+    size: int | None = None  # a range's size, or a copy's bytes
+    to_pageable: bool = False  # A copy from the device to unpinned memory holds the host, even in an `Async` call.
+    process: Hashable = None  # Threads and links can be compared only within one process.
 
-
-class Kernel(NamedTuple):
-    name: str
-    start: int
-    end: int
-    link: Hashable
-
-
-class Copy(NamedTuple):
-    start: int
-    end: int
-    link: Hashable
-    num_bytes: int | None
-    to_pageable: bool  # from the device to unpinned memory, which holds the host even in an `Async` call
-
-
-Event = Range | Call | Kernel | Copy
-
-
-@dataclass(slots=True)
-class Timeline:
-    """Events whose threads and links can be compared with each other."""
-
-    ranges: list[Range] = field(default_factory=list)
-    calls: list[Call] = field(default_factory=list)
-    kernels: list[Kernel] = field(default_factory=list)
-    copies: list[Copy] = field(default_factory=list)
-    reads: list[Call] = field(default_factory=list)  # torch operators that bring a tensor's values to the host
-    other_ranges: list[Range] = field(default_factory=list)
-    warnings: set[str] = field(default_factory=set)  # of what the profile is known to lack
-
-    def add_range(self, text: str, start: int, end: int, thread: Hashable, size: object = None) -> None:
-        if match := _LABEL.fullmatch(text):
-            self.ranges.append(Range(match[1], start, end, thread, int(match[2]) if match[2] else as_count(size)))
-        else:
-            self.other_ranges.append(Range("", start, end, thread, None))
-
-    def events(self) -> list[Event]:
-        return [event for kind in self._kinds() for event in kind]
-
-    def keep(self, wanted: Callable[[Event], bool]) -> None:
-        for kind in self._kinds():
-            kind[:] = filter(wanted, kind)
-
-    def drop_duplicates(self) -> None:
-        for kind in self._kinds():
-            kind[:] = dict.fromkeys(kind)
-
-    def _kinds(self) -> tuple[list[Any], ...]:
-        return self.ranges, self.other_ranges, self.calls, self.kernels, self.copies, self.reads
+    @property
+    def duration(self) -> int:
+        return self.end - self.start
 
 
 def label(name: str, size: int | None) -> str:
@@ -91,5 +49,17 @@ def label(name: str, size: int | None) -> str:
     return name if size is None else f"{name} size={size}"
 
 
+def range_event(text: str, start: int, end: int, thread: Hashable, size: object, process: Hashable = None) -> Event:
+    """A range, whose size is in its label or else in `size`."""
+    if match := _LABEL.fullmatch(text):
+        return Event(RANGE, match[1], start, end, thread, size=as_count(match[2] or size), process=process)
+    return Event(OTHER_RANGE, text, start, end, thread, process=process)
+
+
 def as_count(value: object) -> int | None:
-    return value if type(value) is int and 0 <= value < 1 << 63 else None
+    """`value` as a count, or None. A tool that rewrites a file may spell 7 as 7.0."""
+    if isinstance(value, str):
+        return int(match[1]) if (match := _DIGITS.fullmatch(value)) else None
+    if isinstance(value, int | Decimal) and not isinstance(value, bool) and 0 <= value < MAX_NUMBER:
+        return int(value) if value == int(value) else None
+    return None

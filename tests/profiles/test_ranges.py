@@ -12,9 +12,9 @@ from fusedpool import PagePool, Sessions, profile_ranges
 from fusedpool.kernels.ops import OPERATIONS
 from fusedpool.profiles import ranges, sinks
 from fusedpool.profiles.files import summarize_paths
-from fusedpool.profiles.readers.document import load_document
-from fusedpool.profiles.readers.kineto import read_kineto
-from fusedpool.profiles.timeline import label
+from fusedpool.profiles.readers import kineto
+from fusedpool.profiles.readers.text import read_json
+from fusedpool.profiles.timeline import RANGE, label
 from tests.profiles.calls import RANGES, make_every_call
 from tests.rig.tools import ROOT, package, program
 
@@ -72,9 +72,8 @@ def test_torchs_profiler_shows_every_operation_and_its_size(tmp_path):
     with torch.autograd.profiler.profile(use_kineto=True, record_shapes=True) as profiler, profile_ranges():
         make_every_call()
     profiler.export_chrome_trace(str(path := tmp_path / "trace.json"))
-    (timeline,) = read_kineto(path, load_document(path))
-    found = sorted(timeline.ranges, key=lambda entry: entry.start)
-    assert [(entry.operation, entry.size) for entry in found] == RANGES
+    found = sorted(kineto.read(path, read_json(path)), key=lambda event: event.start)
+    assert [(event.name, event.size) for event in found if event.kind == RANGE] == RANGES
 
 
 def test_with_no_gpu_a_read_of_a_tensor_inside_a_range_is_flagged(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 
 from fusedpool.profiles.files import summarize_paths
 from fusedpool.profiles.summary import Tally
-from fusedpool.profiles.timeline import Call, Copy, Kernel, Range, Timeline
+from fusedpool.profiles.timeline import CALL, COPY, KERNEL, RANGE, Event
 from tests.profiles.samples import ORIGIN, WRITERS, shared_sample
 
 
@@ -18,9 +18,12 @@ def summary(request, tmp_path):
     return summary
 
 
-def add_up(**events):
+FREE = Event(RANGE, "free", 0, 9, thread=1)
+
+
+def add_up(*events):
     tally = Tally()
-    tally.add(Timeline(**events))
+    tally.add(list(events))
     return tally.summary("", [])
 
 
@@ -62,26 +65,25 @@ def test_only_calls_that_hold_the_host_are_syncs():
     waits = "cuCtxSynchronize cuMemcpyDtoH_v2 cudaStreamSynchronize_ptsz_v7000 hipMemcpyWithStream hipFree cudaFreeHost"
     others = "cuMemcpyHtoDAsync_v2 cudaFreeAsync cudaEventQuery hipStreamWaitEvent cuLaunchKernelEx hipEventRecord"
     for name in f"{waits} {others}".split():
-        summary = add_up(ranges=[Range("free", 0, 9, 1, None)], calls=[Call(name, 1, 2, 1, None)])
+        summary = add_up(FREE, Event(CALL, name, 1, 2, thread=1))
         assert summary.host_syncs == (name in waits.split()), name
 
 
 def test_an_async_copy_to_pageable_memory_is_a_sync():
-    calls = [Call("cudaMemcpyAsync", 1, 2, 1, "pinned"), Call("cudaMemcpyAsync", 3, 7, 1, "pageable")]
-    copies = [Copy(8, 9, "pinned", 8, False), Copy(4, 5, "pageable", 8, True)]
-    (row,) = add_up(ranges=[Range("free", 0, 9, 1, None)], calls=calls, copies=copies).by_sync
+    calls = [Event(CALL, "cudaMemcpyAsync", 1, 2, 1, "pinned"), Event(CALL, "cudaMemcpyAsync", 3, 7, 1, "pageable")]
+    copies = [Event(COPY, "", 8, 9, link="pinned"), Event(COPY, "", 4, 5, link="pageable", to_pageable=True)]
+    (row,) = add_up(FREE, *calls, *copies).by_sync
     assert (row.calls, row.host_time_ns) == (1, 4)
 
 
 def test_the_drivers_half_of_a_wait_is_not_a_second_sync():
-    calls = [Call("cuStreamSynchronize", 2, 6, 1, None), Call("cudaStreamSynchronize", 1, 7, 1, None)]
-    summary = add_up(ranges=[Range("free", 0, 9, 1, None)], calls=calls)
+    summary = add_up(FREE, Event(CALL, "cuStreamSynchronize", 2, 6, 1), Event(CALL, "cudaStreamSynchronize", 1, 7, 1))
     assert [row.call for row in summary.by_sync] == ["cudaStreamSynchronize"]
 
 
 def test_a_graphs_kernels_share_its_launch_time():
-    kernels = [Kernel("a", 91, 92, 5), Kernel("a", 92, 93, 5), Kernel("b", 93, 94, 5)]
-    summary = add_up(calls=[Call("cudaGraphLaunch", 0, 90, 1, 5)], kernels=kernels)
+    kernels = [Event(KERNEL, name, start, start + 1, link=5) for start, name in enumerate("aab", 91)]
+    summary = add_up(Event(CALL, "cudaGraphLaunch", 0, 90, 1, 5), *kernels)
     assert [(row.name, row.host_time_ns) for row in summary.by_kernel] == [("a", 60), ("b", 30)]
 
 

@@ -1,85 +1,75 @@
 """Reads a `torch.profiler` trace, as its Kineto library writes it: Chrome's JSON format."""
 
-from collections import defaultdict
+from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
-from fusedpool.profiles.readers.document import MAX_NUMBER, as_written, whole_number
-from fusedpool.profiles.timeline import PREFIX, Call, Copy, Kernel, NotAProfile, ProfileError, Timeline
+from fusedpool.profiles import timeline
+from fusedpool.profiles.readers.text import as_written
+from fusedpool.profiles.timeline import CALL, COPY, KERNEL, RANGE, READ, Event, NotAProfile, ProfileError, as_count
 
-# Categories, in lower case. The last of several is what older releases wrote. HIP's calls go by CUDA's names.
-_CALLS = ("cuda_runtime", "cuda_driver", "runtime")
-_COPIES = ("gpu_memcpy", "memcpy")
+# By category, in lower case. The last of several is what older releases wrote. HIP's calls go by CUDA's names.
+_KINDS = {
+    **dict.fromkeys(("cuda_runtime", "cuda_driver", "runtime"), CALL),
+    **dict.fromkeys(("gpu_memcpy", "memcpy"), COPY),
+    "kernel": KERNEL,
+    "user_annotation": RANGE,  # A range's shadow on the GPU's row, `gpu_user_annotation`, is left out.
+}
 _OPERATORS = ("cpu_op", "operator")
-_COUNTED = {*_CALLS, *_COPIES, "kernel", "user_annotation"}
-_KNOWN = {*_COUNTED, *_OPERATORS, "trace", "python_function"}
+_KNOWN = {*_KINDS, *_OPERATORS, "trace", "python_function"}
 _READS = {
     f"aten::{name}"
     for name in ("_local_scalar_dense", "nonzero", "masked_select", "_unique2", "unique_consecutive", "equal")
 }
 
 
-def is_kineto(document: Any) -> bool:
+def recognizes(document: Any) -> bool:
     if isinstance(document, list):
-        return any(isinstance(event, dict) and "ph" in event for event in document)
+        return any(isinstance(entry, dict) and "ph" in entry for entry in document)
     return isinstance(document, dict) and isinstance(document.get("traceEvents"), list)
 
 
-def read_kineto(path: Path, document: Any) -> list[Timeline]:
-    """One timeline for each rank, since every rank numbers its calls alike."""
-    ranks: dict[str, Timeline] = defaultdict(Timeline)
+def read(path: Path, document: Any) -> Iterator[Event]:
     categories = set()
-    for number, event in enumerate(document["traceEvents"] if isinstance(document, dict) else document, 1):
+    for number, entry in enumerate(document["traceEvents"] if isinstance(document, dict) else document, 1):
         try:
-            if not isinstance(event, dict):
-                raise ValueError(f"{event!r:.40} is not an object")
-            if event.get("ph") == "X":
-                categories.add(category := str(event.get("cat", "")).lower())
-                _add(event, category, ranks)
+            if not isinstance(entry, dict):
+                raise ValueError(f"{entry!r:.40} is not an object")
+            if entry.get("ph") == "X":
+                category, name = str(entry.get("cat", "")).lower(), str(entry.get("name", ""))
+                categories.add(category)
+                if kind := _kind_of(category, name):
+                    yield _event(kind, name, entry)
         except ValueError as error:
             raise ProfileError(f"{path}, event {number}: {error}") from None
     if categories and not categories & _KNOWN:
         raise NotAProfile(f"{path} is a Chrome trace, but not torch.profiler's: no event has one of its categories")
-    for timeline in ranks.values():
-        if timeline.calls:
-            timeline.reads.clear()  # The calls show which of them really waited.
-    return list(ranks.values())
 
 
-def _add(event: dict[str, Any], category: str, ranks: dict[str, Timeline]) -> None:
-    name = str(event.get("name", ""))
-    # Older releases file a range as an operator. Its shadow on the GPU's row, `gpu_user_annotation`, is left out.
-    is_range = category == "user_annotation" or (category in _OPERATORS and name.startswith(PREFIX))
-    if not (is_range or category in _COUNTED or name in _READS):
-        return
-    start, duration = _nanoseconds(event, "ts"), _nanoseconds(event, "dur")
-    if duration < 0:
-        raise ValueError(f"dur is {event['dur']}, which is negative")
-    args = event["args"] if isinstance(event.get("args"), dict) else {}
-    rank, _, pid = str(event.get("pid")).rpartition("] ")  # SGLang's merged trace has pids like "[TP01-DP00] 901".
-    timeline, end = ranks[rank], start + duration
-    thread, link = (pid, str(event.get("tid"))), whole_number(args.get("correlation"))
-    if is_range:
-        timeline.add_range(name, start, end, thread, _size(args.get("Concrete Inputs")))
-    elif category == "kernel":
-        timeline.kernels.append(Kernel(name, start, end, link))
-    elif category in _COPIES:
-        timeline.copies.append(Copy(start, end, link, whole_number(args.get("bytes")), "Device -> Pageable" in name))
-    elif category in _CALLS:
-        timeline.calls.append(Call(name, start, end, thread, link))
-    else:
-        timeline.reads.append(Call(name, start, end, thread, None))
+def _kind_of(category: str, name: str) -> str | None:
+    if category in _OPERATORS and name.startswith(timeline.PREFIX):  # Older releases file a range as an operator.
+        return RANGE
+    return _KINDS.get(category, READ if name in _READS else None)
 
 
-def _size(inputs: object) -> int | None:
-    """A range's one argument, which torch writes as text."""
-    text = str(inputs[0]) if isinstance(inputs, list) and inputs else ""
-    return int(text) if text.isdecimal() and len(text) < 20 else None
+def _event(kind: str, name: str, entry: dict[str, Any]) -> Event:
+    start = _nanoseconds(entry, "ts")
+    if (end := start + _nanoseconds(entry, "dur")) < start:
+        raise ValueError(f"dur is {entry['dur']}, which is negative")
+    args = entry["args"] if isinstance(entry.get("args"), dict) else {}
+    rank, _, pid = str(entry.get("pid")).rpartition("] ")  # SGLang's merged trace has pids like "[TP01-DP00] 901".
+    thread = None if kind in (KERNEL, COPY) else (pid, str(entry.get("tid")))
+    if kind == RANGE:
+        inputs = args.get("Concrete Inputs")  # The size is a range's one argument.
+        size = inputs[0] if isinstance(inputs, list) and inputs else None
+        return timeline.range_event(name, start, end, thread, size, rank)
+    link, num_bytes = as_count(args.get("correlation")), as_count(args.get("bytes"))
+    return Event(kind, name, start, end, thread, link, num_bytes, "Device -> Pageable" in name, rank)
 
 
-def _nanoseconds(event: dict[str, Any], key: str) -> int:
-    value: Any = event.get(key)
-    if type(value) not in (int, Decimal) or not -MAX_NUMBER < value < MAX_NUMBER:
+def _nanoseconds(entry: dict[str, Any], key: str) -> int:
+    value: Any = entry.get(key)
+    if type(value) not in (int, Decimal) or not -timeline.MAX_NUMBER < value < timeline.MAX_NUMBER:
         raise ValueError(f"{key} is {as_written(value)}, not a number of microseconds")
     return round(Decimal(value) * 1000)

@@ -2,19 +2,17 @@
 
 import csv
 import re
-from collections import defaultdict
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
-from fusedpool.profiles.readers.rocprof import add_kernel, add_region
+from fusedpool.profiles.readers.rocprof import Span, number_in, times_in
 from fusedpool.profiles.readers.text import read_lines
-from fusedpool.profiles.timeline import Copy, NotAProfile, ProfileError, Timeline
+from fusedpool.profiles.timeline import Event, NotAProfile, ProfileError
 
 _START, _END = "Start_Timestamp", "End_Timestamp"
 _COLUMNS = (_START, _END, "Kernel_Name", "Direction", "Domain", "Function", "Thread_Id", "Correlation_Id", "Guid")
 _TRACE_NAME = re.compile(r"(.*?)(kernel|hip_[a-z]+|marker_api|regions|memory_copy)_trace.*", re.IGNORECASE)
-_WHOLE_NUMBER = re.compile(r"([0-9]{1,20})(\.0+)?")
 _HEADER_LINES = 20
 
 
@@ -24,39 +22,10 @@ def run_of(path: Path) -> tuple[Path, str]:
     return path.resolve().parent, match[1] if match else ""
 
 
-def read_rocprof_csv(path: Path, processes: defaultdict[str, Timeline]) -> None:
-    """Add one file to its run. rocprofv3 writes a run for each process, and `rocpd convert` one for all, by Guid."""
+def read(path: Path) -> Iterator[Event]:
     if not path.stat().st_size:
         raise NotAProfile(f"{path} is empty")
-    for line, row in _rows(path, read_lines(path)):
-        try:
-            _add(row, processes[row.get("Guid", "").lower()])
-        except ValueError as error:
-            raise ProfileError(f"{path}, line {line}: {error}") from None
-    for timeline in processes.values():
-        timeline.drop_duplicates()  # A copy such as "out_kernel_trace (1).csv" joins its original's run.
-
-
-def _add(row: dict[str, str], timeline: Timeline) -> None:
-    start, end = _number(row, _START), _number(row, _END)
-    if end < start:
-        raise ValueError(f"{_END} {end} is before {_START} {start}")
-    link = (_number(row, "Correlation_Id") or None) if "Correlation_Id" in row else None
-    if "Kernel_Name" in row:
-        add_kernel(timeline, row["Kernel_Name"], start, end, link)
-    elif "Direction" in row:
-        timeline.copies.append(Copy(start, end, link, None, False))
-    else:
-        add_region(timeline, row["Domain"], row["Function"], start, end, _number(row, "Thread_Id"), link)
-
-
-def _number(row: dict[str, str], column: str) -> int:
-    if match := _WHOLE_NUMBER.fullmatch(row[column]):
-        return int(match[1])
-    raise ValueError(f"{column} is {row[column]!r:.40}, not a whole number; use the file as rocprofv3 wrote it")
-
-
-def _rows(path: Path, lines: Iterator[str]) -> Iterator[tuple[int, dict[str, str]]]:
+    lines = read_lines(path)
     header_line, delimiter, header = _find_header(path, lines)
     keys = [_key(cell) for cell in header]
     columns = {name: keys.index(_key(name)) for name in _COLUMNS if _key(name) in keys}
@@ -65,14 +34,25 @@ def _rows(path: Path, lines: Iterator[str]) -> Iterator[tuple[int, dict[str, str
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     try:
         for cells in reader:
-            line = header_line + reader.line_num
             if not "".join(cells).strip(" \t\x1a") or _key(cells[min(columns[_START], len(cells) - 1)]) == _key(_START):
                 continue  # an empty row, or the header again
             if len(cells) < width or "".join(cells[len(keys) :]).strip():
-                raise ProfileError(f"{path}, line {line}: the row has {len(cells)} cells, but the header has {width}")
-            yield line, {name: cells[index].strip() for name, index in columns.items()}
-    except csv.Error as error:
+                raise ValueError(f"the row has {len(cells)} cells, but the header has {width}")
+            yield from _events({name: cells[index].strip() for name, index in columns.items()})
+    except (ValueError, csv.Error) as error:
         raise ProfileError(f"{path}, line {header_line + reader.line_num}: {error}") from None
+
+
+def _events(row: dict[str, str]) -> Iterator[Event]:
+    """rocprofv3 writes a run for each process, and `rocpd convert` one run for all, with a Guid for each."""
+    link = number_in(row, "Correlation_Id") if "Correlation_Id" in row else None
+    span = Span(*times_in(row, _START, _END), row.get("Guid", "").lower(), link)
+    if "Kernel_Name" in row:
+        yield span.kernel(row["Kernel_Name"])
+    elif "Direction" in row:
+        yield span.copy()
+    else:
+        yield from span.region(row["Domain"], row["Function"], number_in(row, "Thread_Id"))
 
 
 def _check_columns(path: Path, keys: list[str], columns: dict[str, int]) -> None:

@@ -1,36 +1,33 @@
 """Reads rocprofv3's default output, a rocpd database, through the views that its schema's versions share."""
 
 import json
-from collections import defaultdict
+from collections.abc import Iterator
 from contextlib import suppress
 
 from fusedpool.profiles.readers.database import Database
-from fusedpool.profiles.readers.rocprof import add_kernel, add_region
-from fusedpool.profiles.timeline import Copy, ProfileError, Timeline, as_count
+from fusedpool.profiles.readers.rocprof import Span
+from fusedpool.profiles.timeline import Event, ProfileError
 
 _VIEWS = ("regions", "kernels", "memory_copies")
 
 
-def is_rocpd(database: Database) -> bool:
+def recognizes(database: Database) -> bool:
     return "rocpd_region" in database.tables or database.tables.issuperset(_VIEWS)
 
 
-def read_rocpd(database: Database) -> list[Timeline]:
-    """One timeline for each process, of which `rocpd merge` puts several in a file."""
+def read(database: Database) -> Iterator[Event]:
     if missing := [view for view in _VIEWS if view not in database.tables]:
         raise ProfileError(f"{database.path} is a rocpd database with no view named {missing[0]}")
-    processes: dict[object, Timeline] = defaultdict(Timeline)
-    linked = ("guid", "stack_id")  # `corr_id` is the program's own number, and mostly 0.
-    for start, end, guid, link, category, name, thread, extra in database.spans(
-        "regions", (*linked, "category", "name", "tid"), ("extdata",)
-    ):
+    # `rocpd merge` puts several processes in a file, each with its guid. `corr_id` is the program's own number.
+    linked = ("guid", "stack_id")
+    regions = database.spans("regions", (*linked, "category", "name", "tid"), ("extdata",))
+    for *span, category, name, thread, extra in regions:
         text = _message(extra) if str(category).startswith("MARKER") else None
-        add_region(processes[guid], str(category), str(text or name), start, end, thread, link)
-    for start, end, guid, link, name in database.spans("kernels", (*linked, "name")):
-        add_kernel(processes[guid], str(name), start, end, link)
-    for start, end, guid, link, size in database.spans("memory_copies", linked, ("size",)):
-        processes[guid].copies.append(Copy(start, end, link or None, as_count(size), False))
-    return list(processes.values())
+        yield from Span(*span).region(str(category), str(text or name), thread)
+    for *span, name in database.spans("kernels", (*linked, "name")):
+        yield Span(*span).kernel(str(name))
+    for *span, size in database.spans("memory_copies", linked, ("size",)):
+        yield Span(*span).copy(size)
 
 
 def _message(extra: str) -> object:

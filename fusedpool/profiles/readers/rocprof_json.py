@@ -4,60 +4,50 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from fusedpool.profiles.readers.document import as_written, whole_number
-from fusedpool.profiles.readers.rocprof import add_kernel, add_region
-from fusedpool.profiles.timeline import Copy, NotAProfile, ProfileError, Timeline
+from fusedpool.profiles.readers.rocprof import Span, number_in, times_in
+from fusedpool.profiles.timeline import Event, NotAProfile, ProfileError
 
 _ROOT = "rocprofiler-sdk-tool"
 
 
-def is_rocprof_json(document: Any) -> bool:
+def recognizes(document: Any) -> bool:
     return isinstance(document, dict) and _ROOT in document
 
 
-def read_rocprof_json(path: Path, document: Any) -> list[Timeline]:
-    """One timeline for each process."""
+def read(path: Path, document: Any) -> list[Event]:
+    events: list[Event] = []
     try:
-        timelines = [_timeline(process) for process in document[_ROOT] if "buffer_records" in process]
+        for index, process in enumerate(document[_ROOT]):
+            if "buffer_records" in process:
+                events += _events(index, process)
     except KeyError as error:
         raise ProfileError(f"{path} is rocprofv3's JSON, but it has no entry {error!s:.40}") from None
     except (ValueError, TypeError, IndexError, AttributeError) as error:
         raise ProfileError(f"{path} is not as rocprofv3 wrote it: {error}") from None
-    if not any(timeline.events() for timeline in timelines):
+    if not events:
         raise NotAProfile(f"{path} is rocprofv3's JSON, but holds no trace; run rocprofv3 with --kernel-trace")
-    return timelines
+    return events
 
 
-def _timeline(process: Any) -> Timeline:
-    timeline, strings, records = Timeline(), process["strings"], process["buffer_records"]
+def _events(index: int, process: Any) -> Iterator[Event]:
+    def spans(group: str) -> Iterator[tuple[Span, Any]]:
+        for record in process["buffer_records"].get(group, ()):
+            link = number_in(record["correlation_id"], "internal")
+            yield Span(*times_in(record, "start_timestamp", "end_timestamp"), index, link), record
+
     # The numbers of kinds and operations change between releases, so each file carries its own tables.
-    kinds = dict(enumerate(strings["buffer_records"]))
-    messages = {entry["key"]: entry["value"] for entry in strings.get("marker_api", ())}
+    kinds = dict(enumerate(process["strings"]["buffer_records"]))
+    messages = {entry["key"]: entry["value"] for entry in process["strings"].get("marker_api", ())}
     for group, texts in (("hip_api", {}), ("marker_api", messages)):
-        for record, start, end, link in _spans(records, group):
+        for span, record in spans(group):
             kind = kinds[record["kind"]]
-            name = texts.get(link) or kind["operations"][_number(record, "operation")]
-            add_region(timeline, str(kind["kind"]), str(name), start, end, _number(record, "thread_id"), link)
+            name = texts.get(span.link) or kind["operations"][number_in(record, "operation")]
+            yield from span.region(str(kind["kind"]), str(name), number_in(record, "thread_id"))
 
     symbols = {symbol["kernel_id"]: symbol for symbol in process.get("kernel_symbols", ())}
-    for record, start, end, link in _spans(records, "kernel_dispatch"):
+    for span, record in spans("kernel_dispatch"):
         symbol = symbols[record["dispatch_info"]["kernel_id"]]
-        add_kernel(timeline, str(symbol.get("formatted_kernel_name") or symbol["kernel_name"]), start, end, link)
+        yield span.kernel(str(symbol.get("formatted_kernel_name") or symbol["kernel_name"]))
 
-    for record, start, end, link in _spans(records, "memory_copy"):
-        timeline.copies.append(Copy(start, end, link or None, whole_number(record.get("bytes")), False))
-    return timeline
-
-
-def _spans(records: Any, group: str) -> Iterator[tuple[Any, int, int, int]]:
-    for record in records.get(group, ()):
-        start, end = _number(record, "start_timestamp"), _number(record, "end_timestamp")
-        if end < start:
-            raise ValueError(f"a record of {group} runs from {start} to {end}")
-        yield record, start, end, _number(record["correlation_id"], "internal")
-
-
-def _number(record: Any, key: str) -> int:
-    if (number := whole_number(record[key])) is None:
-        raise ValueError(f"{key} is {as_written(record[key])}, not a whole number")
-    return number
+    for span, record in spans("memory_copy"):
+        yield span.copy(record.get("bytes"))

@@ -1,10 +1,12 @@
-"""Turns a profile's bytes into text."""
+"""Turns a profile's bytes into text or JSON."""
 
 import json
 import os
 from collections.abc import Iterator
+from decimal import Decimal
 from io import BufferedReader, TextIOWrapper
 from pathlib import Path
+from typing import Any
 
 from xopen import xopen
 
@@ -23,3 +25,16 @@ def read_lines(path: Path) -> Iterator[str]:
                 yield from iter(lambda: text.readline(_LONGEST_LINE), "")
         except Exception as error:  # Each kind of compression has errors of its own.
             raise ProfileError(f"{path} is damaged or cut short: {error}") from None
+
+
+def read_json(path: Path) -> Any:
+    try:
+        # As a float, a timestamp would lose its nanoseconds.
+        return json.loads("".join(read_lines(path)), parse_float=Decimal, strict=False)
+    except (ValueError, ArithmeticError, RecursionError) as error:
+        raise ProfileError(f"{path} is not whole JSON: {error}") from None
+
+
+def as_written(value: object) -> str:
+    """`value` for an error message, in which the text "7" must not look like the number."""
+    return f"{value!r:.40}" if isinstance(value, str) else f"{value!s:.40}"
