@@ -1,7 +1,9 @@
 """Turns winners at a few sizes into settings for every size."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import pairwise
+from typing import NamedTuple
 
 from fusedpool.tuning.settings import ANY_WORK, Bucket, Setting, setting_for
 
@@ -43,3 +45,21 @@ def make_buckets(winners: Mapping[int, Winner], defaults: Sequence[Bucket]) -> t
             add(size * _REACH, setting, speedup)
     add_defaults(ANY_WORK)
     return tuple(buckets)
+
+
+class Change(NamedTuple):
+    """Calls of `min_work` to `max_work` items have another setting than before."""
+
+    operation: str
+    min_work: int
+    max_work: int | None  # None for any size
+    was: Setting
+    now: Setting
+    speedup: float | None  # over the default, if `now` is not that
+
+
+def changes_between(old: Sequence[Bucket], new: Sequence[Bucket], operation: str) -> Iterator[Change]:
+    for below, bound in pairwise(sorted({0, *(bucket.max_work for bucket in (*old, *new))})):
+        was, now = setting_for(old, bound), next(bucket for bucket in new if bound <= bucket.max_work)
+        if was != now.setting:
+            yield Change(operation, below + 1, None if bound == ANY_WORK else bound, was, now.setting, now.speedup)

@@ -2,35 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from statistics import fmean
 
 import torch
 
 from fusedpool.autotune.workloads import Workload, forms_of
 from fusedpool.pools.selfcheck import check_backend
-from fusedpool.profiles.timing import Calls, Effort, Repeated, Time, time_trials
+from fusedpool.profiles.timing import Calls, Effort, Repeated, Timing, time_trials
 from fusedpool.runtime.backends import first_line, load_kernel, why_unsound, with_settings
 from fusedpool.runtime.device import Device, open_device
 from fusedpool.runtime.launcher import Launcher
 from fusedpool.tuning.settings import ANY_WORK, Bucket, Setting
-
-
-@dataclass(frozen=True)
-class Score:
-    """Microseconds for one call, as the mean over the operation's forms."""
-
-    host: float
-    device: float  # 0 on the host, where the kernel's time is part of the call's
-    noise: float  # how far the total may be off, at about 95% confidence
-
-    @property
-    def total(self) -> float:
-        return self.host + self.device
-
-
-def _uncertainty(time: Time) -> float:
-    """How far a median may be off, at about 95% confidence: the notch of a box plot."""
-    return 1.57 * (time.p75 - time.p25) / math.sqrt(time.samples)
 
 
 class Contest:
@@ -72,8 +54,7 @@ class Contest:
             if [workload.observe() for workload in self._workloads] != self._expected:
                 self.dropped[setting] = f"differs from the reference at size {self._size:,}"
         except Exception as error:  # Each compiler and runtime has error types of its own.
-            self.dropped[setting] = f"{stage}: {first_line(error)}"
-            self._check_device(setting)
+            self._drop(setting, f"{stage}: {first_line(error)}")
         return setting not in self.dropped
 
     def vet(self, setting: Setting) -> bool:
@@ -81,31 +62,25 @@ class Contest:
         if setting not in self._vetted:
             self._vetted.add(setting)
             if difference := why_unsound(self._new_device(), self._variant, {self.operation: setting}, check_backend):
-                self.dropped[setting] = f"fails the self-check: {difference}"
-                self._check_device(setting)
+                self._drop(setting, f"fails the self-check: {difference}")
         return setting not in self.dropped
 
-    def time(self, settings: Sequence[Setting], effort: Effort) -> dict[Setting, Score]:
-        """Time the settings in turns, so that a change in the machine's speed falls on all alike."""
-        trials = [Repeated(self._calls(w, setting)) for setting in settings for w in self._workloads]
-        times, count = time_trials(trials, self._torch_device, effort), len(self._workloads)
-        scores = {}
-        for index, setting in enumerate(settings):
-            own = times[index * count : (index + 1) * count]
-            host, device = [time for time, _ in own], [time for _, time in own if time is not None]
-            scores[setting] = Score(
-                host=sum(time.median for time in host) / count,
-                device=sum(time.median for time in device) / count,
-                noise=math.hypot(*map(_uncertainty, host + device)) / count,
-            )
+    def time(self, settings: Sequence[Setting], effort: Effort) -> dict[Setting, Timing]:
+        """Each setting's time, as the mean over the operation's forms."""
+        trials = [Repeated(self._calls(workload, setting)) for setting in settings for workload in self._workloads]
+        times, scores = iter(time_trials(trials, self._torch_device, effort)), {}
+        for setting in settings:
+            host, device, noise = zip(*(next(times) for _ in self._workloads), strict=True)
+            scores[setting] = Timing(fmean(host), fmean(device), math.hypot(*noise) / len(noise))
         return scores
 
-    def _check_device(self, suspect: Setting) -> None:
-        """Raise if the device is unusable. After a bad address, a GPU would fail every later candidate too."""
+    def _drop(self, setting: Setting, reason: str) -> None:
+        """Raises if the device is unusable. After a bad address, a GPU would fail every later candidate too."""
+        self.dropped[setting] = reason
         try:
             torch.zeros(1, device=self._torch_device).cpu()
         except RuntimeError as error:
-            raise RuntimeError(f"{suspect} {self.dropped[suspect]}, and left the device unusable") from error
+            raise RuntimeError(f"{setting} {reason}, and left the device unusable") from error
 
     def _calls(self, workload: Workload, setting: Setting) -> Calls:
         while True:

@@ -8,9 +8,9 @@ from itertools import pairwise
 import torch
 
 from fusedpool.autotune.buckets import NEIGHBOURS, Winner, make_buckets
-from fusedpool.autotune.contest import Contest, Score
+from fusedpool.autotune.contest import Contest
 from fusedpool.autotune.space import candidates
-from fusedpool.profiles.timing import Effort
+from fusedpool.profiles.timing import Effort, Timing
 from fusedpool.runtime.device import Device
 from fusedpool.tuning.files import Choices
 from fusedpool.tuning.settings import Setting, default_buckets, setting_for
@@ -27,7 +27,7 @@ class Outcome:
     size: int
     default: Setting
     winner: Setting
-    scores: Mapping[Setting, Score]  # of all that were timed
+    scores: Mapping[Setting, Timing]  # of all that were timed
 
     @property
     def speedup(self) -> float | None:
@@ -44,11 +44,19 @@ class Tuned:
     dropped: Mapping[Setting, str]
 
     @property
-    def broken_defaults(self) -> list[Setting]:
-        return list(dict.fromkeys(outcome.default for outcome in self.outcomes if outcome.default in self.dropped))
+    def has_broken_default(self) -> bool:
+        return any(outcome.default in self.dropped for outcome in self.outcomes)
+
+    def speedups(self, backend: str) -> dict[int, float]:
+        """The gain over the default, at each size where the default was timed. It is 1 where the default stays."""
+        return {
+            outcome.size: outcome.speedup if outcome.speedup and outcome.winner not in self.dropped else 1.0
+            for outcome in self.outcomes
+            if outcome.backend == backend and outcome.default in outcome.scores
+        }
 
 
-def beats(challenger: Score, holder: Score) -> bool:
+def beats(challenger: Timing, holder: Timing) -> bool:
     """Whether the gain is more than the noise."""
     return holder.total - challenger.total > max(challenger.noise + holder.noise, LEAST_GAIN * holder.total)
 
@@ -66,17 +74,12 @@ def tune_operation(
     space = [setting for name in variants for setting in candidates(name, operation, amd=bool(torch.version.hip))]
     backends = {name: [name] for name in variants} | ({"auto": list(variants)} if len(variants) > 1 else {})
     found: dict[int, list[Outcome]] = {}
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)  # After setting a trial up, torch's other threads would spin through the timed call.
-    try:
-        for size in sizes:
-            found[size] = _measure(contest, size, space, backends, effort)
-            on_size()
-        while crossing := _next_crossing(found):
-            size, finalists = crossing
-            found[size] = _measure(contest, size, finalists, backends, effort)
-    finally:
-        torch.set_num_threads(threads)
+    for size in sizes:
+        found[size] = _measure(contest, size, space, backends, effort)
+        on_size()
+    while crossing := _next_crossing(found):
+        size, finalists = crossing
+        found[size] = _measure(contest, size, finalists, backends, effort)
 
     outcomes = [outcome for size in sorted(found) for outcome in found[size]]
     choices = {}
@@ -106,7 +109,7 @@ def _measure(
     return outcomes
 
 
-def _pick_winner(contest: Contest, default: Setting, scores: dict[Setting, Score], effort: Effort) -> Setting:
+def _pick_winner(contest: Contest, default: Setting, scores: dict[Setting, Timing], effort: Effort) -> Setting:
     """The fastest sound setting if it clearly beats the default, or else the default. This updates `scores`."""
     for setting in sorted(scores, key=lambda setting: scores[setting].total):
         if default not in scores:

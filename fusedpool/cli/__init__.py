@@ -8,13 +8,16 @@ from typing import Annotated, Any
 import typer
 
 from fusedpool import BackendError, __version__
+from fusedpool.autotune.store import StoreError
 from fusedpool.cli._machine import describe_failure, drop_unwritable_output
-from fusedpool.cli._terminal import InputError, print_error, warn
+from fusedpool.cli._terminal import CheckFailed, InputError, print_error, warn
 from fusedpool.cli.bench import bench
 from fusedpool.cli.doctor import doctor
 from fusedpool.cli.profile import profile
 from fusedpool.cli.replay import replay
 from fusedpool.cli.tune import tune
+from fusedpool.profiles.timeline import ProfileError
+from fusedpool.replay.trace import ReplayError
 
 app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
 app.command(short_help="Run a request trace through the real pools.")(replay)
@@ -69,9 +72,9 @@ def _run(args: Sequence[str]) -> int:
         except _UsageError as error:
             print_error(error.format_message())
             return 2
-        except (InputError, BackendError) as error:
+        except (CheckFailed, InputError, BackendError, ProfileError, ReplayError, StoreError) as error:
             print_error(str(error))
-            return 2
+            return 1 if isinstance(error, CheckFailed) else 2
         except typer.Abort:
             return 130
     return status if isinstance(status, int) else 0

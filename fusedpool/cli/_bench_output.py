@@ -1,17 +1,14 @@
 """What both modes of `fusedpool bench` share at the terminal: progress, failures, JSON and the form of a figure."""
 
-import itertools
 import math
 import platform
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-import typer
 
 from fusedpool.bench.harness import Harness, RunFailed, Spread
-from fusedpool.cli._terminal import print_error, print_json, progress
+from fusedpool.cli._terminal import CheckFailed, print_json, progress
 from fusedpool.runtime.identity import cpu_name
 
 Row = TypeVar("Row")
@@ -33,20 +30,19 @@ class Settings(NamedTuple):
 
     def measure(self, rows: Sequence[tuple[str, Callable[[Harness], Row]]], *, untimed_runs: int = 0) -> list[Row]:
         """Measure each named row. If a run fails, name its row and exit with 1, before any figure is printed."""
-        done, results = itertools.count(1), []
-        with progress("measuring", len(rows) * (self.repeats + untimed_runs)) as on_progress:
-            harness = Harness(self.repeats, lambda: on_progress(next(done)))
+        results = []
+        with progress("measuring", len(rows) * (self.repeats + untimed_runs)) as on_run:
+            harness = Harness(self.repeats, on_run)
             for name, measure_row in rows:
                 try:
                     results.append(measure_row(harness))
                 except RunFailed as error:
-                    print_error(f"{name}: {error}")
-                    raise typer.Exit(1) from None
+                    raise CheckFailed(f"{name}: {error}") from None
         return results
 
     def print_json(self, rows: Sequence[Any], **about: object) -> None:
         machine = {"device": str(self.device), "hardware": self.hardware}
-        print_json({**machine, **about, "repeats": self.repeats, "rows": [asdict(row) for row in rows]})
+        print_json({**machine, **about, "repeats": self.repeats, "rows": rows})
 
     def legend(self, baseline: str) -> str:
         runs = "1 timed run" if self.repeats == 1 else f"{self.repeats} timed runs"

@@ -14,9 +14,8 @@ from fusedpool.bench.scheduler.job import KINDS, Job, StepCounts
 from fusedpool.bench.scheduler.set_ups import BUILT_IN, TARGET_RUNNING, Request, SetUp
 from fusedpool.cli._bench_output import Settings, gain_cell, pair_cell, target_cell
 from fusedpool.cli._server_flags import server_arguments
-from fusedpool.cli._terminal import InputError, print_columns, print_lines
+from fusedpool.cli._terminal import InputError, choose_names, print_columns, print_lines
 from fusedpool.replay.config import Config
-from fusedpool.replay.trace import ReplayError
 from fusedpool.replay.traces.reader import read_trace
 from fusedpool.sglang.startup import status
 
@@ -76,18 +75,13 @@ def _server(options: Options, settings: Settings) -> dict[str, Any]:
 
 
 def _set_ups(options: Options, model: str | None) -> list[SetUp]:
-    for name in options.set_up or ():
-        if name not in BUILT_IN:
-            raise InputError(f"there is no set-up {name!r}; choose from {', '.join(BUILT_IN)}")
-    if model is not None and options.set_up:
-        raise InputError("--set-up names a built-in model, so it does not go with --model")
+    chosen = [BUILT_IN[name] for name in choose_names("set-up", options.set_up, BUILT_IN)]
     if model is not None:
+        if options.set_up:
+            raise InputError("--set-up names a built-in model, so it does not go with --model")
         chosen = [SetUp(model, {"model_path": model})]
-    elif options.set_up:
-        chosen = [BUILT_IN[name] for name in dict.fromkeys(options.set_up)]
-    else:  # Under other traffic, the set-up `chat` would repeat `dense-page-1`.
-        other_traffic = options.chat or options.trace is not None
-        chosen = [set_up for set_up in BUILT_IN.values() if not (set_up.chat and other_traffic)]
+    elif not options.set_up and (options.chat or options.trace is not None):
+        chosen.remove(BUILT_IN["chat"])  # Under other traffic, it would repeat `dense-page-1`.
     return [replace(set_up, chat=True) for set_up in chosen] if options.chat else chosen
 
 
@@ -107,10 +101,7 @@ def _traced_requests(options: Options, seed: int) -> list[Request] | None:
         return None
     if options.chat:
         raise InputError("--chat and --trace each name the traffic; give one")
-    try:
-        trace = read_trace(options.trace, limit=options.limit or TRACE_REQUESTS)
-    except ReplayError as error:
-        raise InputError(str(error)) from None
+    trace = read_trace(options.trace, limit=options.limit or TRACE_REQUESTS)
     return set_ups.trace_traffic(trace, Config.step_ms, seed)
 
 
@@ -126,7 +117,7 @@ def _print_rows(rows: Sequence[Comparison], settings: Settings, traffic: str) ->
     ):
         print_lines("")
         print_columns([["", "limit", *header], *([row.name, _limit(row), *cells(row)] for row in rows)], f"<>{aligns}")
-    if rows[0].stock.gpu_work:
+    if rows[0].stock["gpu_work"]:
         print_lines("")
         header = ["a step, mean (most)", "steps", *WORK, "more than stock"]
         print_columns([header, *(line for row in rows for line in _gpu_work_lines(row))], "<>>>>><")
@@ -144,7 +135,7 @@ def _limit(row: Comparison) -> str:
 
 
 def _pair(row: Comparison, figure: str, form: str = ",.0f") -> str:
-    return pair_cell(getattr(row.stock, figure), getattr(row.ours, figure), form)
+    return pair_cell(row.stock[figure], row.ours[figure], form)
 
 
 def _time_cells(row: Comparison) -> list[str]:
@@ -165,7 +156,7 @@ def _latency_cells(row: Comparison) -> list[str]:
 def _gpu_work_lines(row: Comparison) -> Iterator[list[str]]:
     yield [f"{row.name}, limit {_limit(row)}"]
     for kind in reversed(KINDS):
-        stock, ours = (side.gpu_work.get(kind, StepCounts()) for side in (row.stock, row.ours))
+        stock, ours = (side["gpu_work"].get(kind, StepCounts()) for side in (row.stock, row.ours))
         if stock.steps or ours.steps:
             cells = [
                 f"{stock.mean(work):.1f}/{ours.mean(work):.1f} ({stock.most[work]}/{ours.most[work]})" for work in WORK

@@ -3,11 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, astuple
 
-import typer
-
 from fusedpool.autotune.resources import Job, Resources, Target, compile_all, why_no_compiler
 from fusedpool.autotune.space import builds
-from fusedpool.cli._terminal import InputError, print_columns, print_error, print_json, print_lines, progress, warn
+from fusedpool.cli._terminal import CheckFailed, InputError, print_columns, print_json, print_lines, progress, warn
 from fusedpool.runtime.device import Device, GpuDevice
 from fusedpool.runtime.identity import key_of
 from fusedpool.tuning.files import describe_setting
@@ -31,7 +29,7 @@ def compile_candidates(target: Target, variant: str, operations: Sequence[str]) 
     with progress("compiling", len(jobs)) as on_progress:
         for job, result in zip(jobs, compile_all(target, jobs), strict=True):
             compiled[job] = result
-            on_progress(len(compiled))
+            on_progress()
     return compiled
 
 
@@ -53,10 +51,8 @@ def report_resources(target: Target, operations: Sequence[str], as_json: bool) -
         _print_table(target, compiled)
     if failed := [(job, result) for job, result in compiled.items() if isinstance(result, str)]:
         (operation, setting), cause = failed[0]
-        print_error(
-            f"{len(failed)} of {len(compiled)} kernels do not compile; the first, {operation} with {setting}: {cause}"
-        )
-        raise typer.Exit(1)
+        count = f"{len(failed)} of {len(compiled)}"
+        raise CheckFailed(f"{count} kernels do not compile; the first, {operation} with {setting}: {cause}")
 
 
 def _print_json(target: Target, skipped: Mapping[str, str], compiled: Compiled) -> None:

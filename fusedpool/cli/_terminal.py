@@ -2,8 +2,9 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from enum import Enum
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -41,6 +42,10 @@ class InputError(Exception):
     """Bad input. A command raises it; `main` prints it as one line and exits with status 2."""
 
 
+class CheckFailed(Exception):
+    """The command ran, and found something wrong. `main` prints it as one line and exits with status 1."""
+
+
 def open_device_option(name: str | None) -> Device:
     """What `--device` names, or else the GPU if there is one."""
     if name is None:
@@ -51,11 +56,12 @@ def open_device_option(name: str | None) -> Device:
         raise InputError(str(error)) from None
 
 
-def check_operations(named: Sequence[str] | None, known: Sequence[str]) -> None:
-    """Refuse an `--op` that is not known."""
-    for operation in named or ():
-        if operation not in known:
-            raise InputError(f"there is no operation {operation!r}; choose from {', '.join(known)}")
+def choose_names(noun: str, named: Sequence[str] | None, known: Collection[str]) -> list[str]:
+    """What a repeated option such as `--op` names, or else all that is `known`."""
+    for name in named or ():
+        if name not in known:
+            raise InputError(f"there is no {noun} {name!r}; choose from {', '.join(known)}")
+    return list(dict.fromkeys(named or known))
 
 
 def print_error(message: str) -> None:
@@ -77,8 +83,9 @@ def printable(text: str) -> str:
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
-def print_json(result: Mapping[str, Any]) -> None:
-    print(json.dumps(result, allow_nan=False))
+def print_json(result: Mapping[str, Any], describe: Callable[[Any], object] = asdict) -> None:
+    """`describe` gives the form of a value that JSON has none for."""
+    print(json.dumps(result, allow_nan=False, default=describe))
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -113,12 +120,12 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
 
 
 @contextmanager
-def progress(description: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Yield a function that takes how many of `total` are done. It draws a bar only at a terminal."""
+def progress(description: str, total: int) -> Iterator[Callable[..., None]]:
+    """Yield a function that takes how many of `total` are done, or else counts one. A terminal gets a bar."""
     if not sys.stderr.isatty():
-        yield lambda done: None
+        yield lambda done=None: None
         return
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
     with Progress(*columns, console=console(stderr=True), transient=True, redirect_stdout=False) as bar:
         task = bar.add_task(description, total=total)
-        yield lambda done: bar.update(task, completed=done)
+        yield lambda done=None: bar.update(task, advance=1, completed=done)

@@ -1,12 +1,13 @@
 """What `fusedpool tune` prints."""
 
+import statistics
 from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from fusedpool.autotune import search
-from fusedpool.autotune.summary import Change, Summary
+from fusedpool.autotune.buckets import Change
+from fusedpool.autotune.search import Outcome, Tuned
 from fusedpool.cli._terminal import print_columns, print_json, print_lines
 from fusedpool.pools.selfcheck import check_backend
 from fusedpool.runtime.backends import tables_for, variants_for
@@ -17,68 +18,76 @@ from fusedpool.tuning.lookup import choose, name_tables
 from fusedpool.tuning.settings import ANY_WORK
 
 
-def describe_tuned(tuned: search.Tuned) -> dict[str, Any]:
-    sizes = [
-        {
-            "backend": outcome.backend,
-            "size": outcome.size,
-            "default": describe_setting(outcome.default),
-            "winner": describe_setting(outcome.winner),
-            "speedup": outcome.speedup,
-            "candidates": [
-                describe_setting(setting) | {f"{name}_us": round(value, 3) for name, value in asdict(score).items()}
-                for setting, score in outcome.scores.items()
-            ],
+class Report(NamedTuple):
+    """A run of the tuner. Its changes and gains are those of `backend`."""
+
+    key: Key
+    path: Path
+    seconds: float
+    backend: str
+    results: Sequence[Tuned]
+    changes: Sequence[Change]
+
+    def print(self, as_json: bool) -> None:
+        gains = {
+            f"{tuned.operation} at size {size:,}": gain
+            for tuned in self.results
+            for size, gain in tuned.speedups(self.backend).items()
         }
-        for outcome in tuned.outcomes
+        mean = statistics.geometric_mean(gains.values()) if gains else None
+        if as_json:
+            self._print_json(mean and round(mean, 3))
+            return
+        self._print_tables()
+        if mean and mean > 1:
+            best = max(gains, key=gains.__getitem__)
+            print_lines(
+                f"Gain per call over the defaults: {mean:.2f}x (geometric mean of {len(gains)} timed), "
+                f"and at most {gains[best]:.2f}x ({best})."
+            )
+        else:
+            print_lines("No gain: nothing was clearly faster than a working default.")
+        print_lines(f"Saved to {self.path} after {self.seconds:,.1f} s. A running server uses it once restarted.")
+
+    def _print_json(self, mean_speedup: float | None) -> None:
+        operations = {
+            tuned.operation: {
+                "sizes": list(map(_describe, tuned.outcomes)),
+                "dropped": [describe_setting(setting) | {"reason": why} for setting, why in tuned.dropped.items()],
+            }
+            for tuned in self.results
+        }
+        summary = {"changes": [change._asdict() for change in self.changes], "mean_speedup": mean_speedup}
+        about = {"key": asdict(self.key), "table": str(self.path), "seconds": self.seconds}
+        print_json({**about, "operations": operations, "summary": summary}, describe_setting)
+
+    def _print_tables(self) -> None:
+        rows = [("operation", "size", "setting", "host us", "device us", "speed-up")]
+        for tuned in self.results:
+            for outcome in (outcome for outcome in tuned.outcomes if outcome.backend == self.backend):
+                host, device, _ = outcome.scores.get(outcome.winner, (0, 0, 0))
+                gain = "default" if outcome.winner == outcome.default else _gain(outcome.speedup)
+                rows.append((tuned.operation, f"{outcome.size:,}", str(outcome.winner), _us(host), _us(device), gain))
+        _print_key(self.key)
+        print_columns(rows, "<><>>>")
+        changed = len({change.operation for change in self.changes})
+        of_all = "1 operation" if len(self.results) == 1 else f"{len(self.results)} operations"
+        print_lines("", f"Changed {changed} of {of_all}:" if changed else f"Changed none of {of_all}.")
+        lines = [(f"  {c.operation}", _sizes(c), f"{c.was} -> {c.now}", _gain(c.speedup)) for c in self.changes]
+        print_columns(lines, "<<<>")
+
+
+def _describe(outcome: Outcome) -> dict[str, Any]:
+    candidates = [
+        describe_setting(setting) | {f"{name}_us": round(value, 3) for name, value in timing._asdict().items()}
+        for setting, timing in outcome.scores.items()
     ]
-    dropped = [describe_setting(setting) | {"reason": reason} for setting, reason in tuned.dropped.items()]
-    return {"sizes": sizes, "dropped": dropped}
-
-
-def print_tuned(key: Key, results: Sequence[search.Tuned], backend: str) -> None:
-    rows = [("operation", "size", "setting", "host us", "device us", "speed-up")]
-    for tuned in results:
-        for outcome in (outcome for outcome in tuned.outcomes if outcome.backend == backend):
-            score = outcome.scores.get(outcome.winner)
-            times = (f"{score.host:,.1f}", f"{score.device:,.1f}" if score.device else "-") if score else ("-", "-")
-            gain = "default" if outcome.winner == outcome.default else _gain(outcome.speedup)
-            rows.append((tuned.operation, f"{outcome.size:,}", str(outcome.winner), *times, gain))
-    _print_key(key)
-    print_columns(rows, "<><>>>")
-
-
-def describe_summary(summary: Summary) -> dict[str, Any]:
-    changes = [
-        asdict(change)
-        | {"max_work": None if change.max_work == ANY_WORK else change.max_work}
-        | {"was": describe_setting(change.was), "now": describe_setting(change.now)}
-        for change in summary.changes
-    ]
-    return {"changes": changes, "mean_speedup": summary.mean_speedup and round(summary.mean_speedup, 3)}
-
-
-def print_summary(summary: Summary, num_operations: int, path: Path, seconds: float) -> None:
-    tuned = "1 operation" if num_operations == 1 else f"{num_operations} operations"
-    if changes := summary.changes:
-        print_lines("", f"Changed {len({change.operation for change in changes})} of {tuned}:")
-        rows = [(f"  {c.operation}", _sizes(c), f"{c.was} -> {c.now}", _gain(c.speedup)) for c in changes]
-        print_columns(rows, "<<<>")
-    else:
-        print_lines("", f"Changed none of {tuned}.")
-    if (mean := summary.mean_speedup) is not None and mean > 1:
-        (operation, size), best = max(summary.speedups.items(), key=lambda item: item[1])
-        print_lines(
-            f"Gain per call over the defaults: {mean:.2f}x (geometric mean of {len(summary.speedups)} timed), "
-            f"and at most {best:.2f}x ({operation} at size {size:,})."
-        )
-    else:
-        print_lines("No gain: nothing was clearly faster than a working default.")
-    print_lines(f"Saved to {path} after {seconds:,.1f} s. A running server uses it once restarted.")
+    figures = {name: getattr(outcome, name) for name in ("backend", "size", "default", "winner", "speedup")}
+    return {**figures, "candidates": candidates}
 
 
 def _sizes(change: Change) -> str:
-    if change.max_work == ANY_WORK:
+    if change.max_work is None:
         return "any size" if change.min_work == 1 else f"sizes from {change.min_work:,}"
     return f"sizes {change.min_work:,} to {change.max_work:,}"
 
@@ -118,3 +127,7 @@ def _print_key(key: Key) -> None:
 
 def _gain(speedup: float | None) -> str:
     return f"{speedup:.2f}x" if speedup else "-"
+
+
+def _us(microseconds: float) -> str:
+    return f"{microseconds:,.1f}" if microseconds else "-"

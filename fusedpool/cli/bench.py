@@ -10,7 +10,7 @@ from fusedpool.bench.scheduler.set_ups import BUILT_IN, TARGET_RUNNING
 from fusedpool.cli._bench_operations import bench_operations
 from fusedpool.cli._bench_output import Settings
 from fusedpool.cli._bench_scheduler import TRACE_REQUESTS, Options, bench_scheduler
-from fusedpool.cli._terminal import Backend, InputError, JsonFlag, check_operations, open_device_option
+from fusedpool.cli._terminal import Backend, InputError, JsonFlag, choose_names, open_device_option
 from fusedpool.pools.pages import PagePool
 
 
@@ -71,7 +71,7 @@ def bench(
             raise InputError(f"--{name.replace('_', '-')} needs --scheduler")
     if scheduler and operations:
         raise InputError("--scheduler measures whole steps, so it takes no --op; --set-up chooses among its rows")
-    check_operations(operations, OPERATIONS)
+    chosen = choose_names("operation", operations, OPERATIONS)
     torch_device = open_device_option(device).torch_device
     # Building a pool refuses a back end that cannot run here, before SGLang's slow import.
     kernels = PagePool(1, device=torch_device, backend=backend.value).stats().backend
@@ -79,5 +79,4 @@ def bench(
     if scheduler:
         bench_scheduler(options, settings)
     else:
-        cases = [case for case in CASES if not operations or case.operation in operations]
-        bench_operations(cases, settings, kernels=kernels, quick=quick)
+        bench_operations([case for case in CASES if case.operation in chosen], settings, kernels=kernels, quick=quick)

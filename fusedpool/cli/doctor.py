@@ -6,21 +6,21 @@ import os
 import platform
 import subprocess
 import sys
-from dataclasses import asdict, dataclass
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Annotated
 
 import torch
-import typer
 from typer import Option
 
 import fusedpool
-from fusedpool.bench.scheduler.failures import exception_in
+from fusedpool.bench.scheduler.failures import exceptions_in
 from fusedpool.cli._server_flags import split_flags
 from fusedpool.cli._terminal import (
+    CheckFailed,
     InputError,
     JsonFlag,
     open_device_option,
-    print_error,
     print_json,
     print_lines,
     progress,
@@ -82,16 +82,10 @@ def doctor(
     num_gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     names = ["cpu", *(f"cuda:{index}" for index in range(num_gpus))] if device is None else [device]
     devices = [open_device_option(name) for name in names]
-    reports: list[DeviceReport] = []
-    with progress("checking", len(devices) * len(_CHECKED)) as on_progress:
-        for opened in devices:
-            checks = {}
-            for backend in _CHECKED:
-                checks[backend] = _check(opened, backend)
-                on_progress(len(reports) * len(_CHECKED) + len(checks))
-            reports.append(_describe(opened, checks))
+    with progress("checking", len(devices) * len(_CHECKED)) as on_check:
+        reports = [_examine(opened, on_check) for opened in devices]
     failures = [
-        f"{name} on {report.device}: {check.detail}"
+        f"a check failed for {name} on {report.device}: {check.detail}"
         for report in reports
         for name, check in report.backends.items()
         if check.status == "failed"
@@ -102,12 +96,11 @@ def doctor(
         unmet.append(demand)
     if as_json:
         found = {"versions": _versions(), "sglang": status.describe(), "features": features, "unmet_settings": unmet}
-        print_json({"ok": not failures and not unmet, **found, "devices": [asdict(report) for report in reports]})
+        print_json({"ok": not failures and not unmet, **found, "devices": reports})
     else:
         _print(reports, features)
-    if problems := [*(f"a check failed for {failure}" for failure in failures), *unmet]:
-        print_error("; ".join(problems))
-        raise typer.Exit(1)
+    if failures or unmet:
+        raise CheckFailed("; ".join(failures + unmet))
 
 
 def _survey(model: str, flags: str) -> dict[str, str | None]:
@@ -117,7 +110,7 @@ def _survey(model: str, flags: str) -> dict[str, str | None]:
     command = [sys.executable, "-m", "fusedpool.bench.survey", model, *split_flags(flags)]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if done.returncode or not done.stdout:
-        cause = exception_in(done.stderr) or "".join(done.stderr.splitlines()[-1:])
+        cause = "".join((exceptions_in(done.stderr) or done.stderr.splitlines())[-1:])
         raise InputError(f"SGLang would not start with this model and these flags: {cause}")
     features: dict[str, str | None] = json.loads(done.stdout)
     return features
@@ -163,7 +156,11 @@ def _check(device: Device, backend: str) -> Check:
     return Check("ok", "equals the reference") if difference is None else Check("failed", difference)
 
 
-def _describe(device: Device, checks: dict[str, Check]) -> DeviceReport:
+def _examine(device: Device, on_check: Callable[[], None]) -> DeviceReport:
+    checks = {}
+    for backend in _CHECKED:
+        checks[backend] = _check(device, backend)
+        on_check()
     variants = [] if checks["auto"].status == "unusable" else variants_for("auto", device)
     key, sources = key_of(device), tables_for(device, variants, check_backend)
     return DeviceReport(

@@ -9,21 +9,11 @@ import torch
 import typer
 from typer import Argument, Option
 
-from fusedpool.cli._terminal import (
-    InputError,
-    JsonFlag,
-    console,
-    print_json,
-    print_lines,
-    print_table,
-    printable,
-    progress,
-    warn,
-)
+from fusedpool.cli._terminal import JsonFlag, console, print_json, print_lines, print_table, printable, progress, warn
 from fusedpool.profiles.capture import Tool, capture, default_tool
 from fusedpool.profiles.files import summarize_paths
-from fusedpool.profiles.summary import Summary
-from fusedpool.profiles.timeline import PREFIX, NotAProfile, ProfileError
+from fusedpool.profiles.summary import OperationRow, Summary, SyncRow
+from fusedpool.profiles.timeline import PREFIX, NotAProfile
 
 SHORT_REPLAY = "replay --burst 24x480x80 --model mamba-swa --window 64 --no-decode-reserve --verify"
 OTHER_KERNELS_SHOWN = 10
@@ -75,10 +65,7 @@ def run(
     tool = tool or default_tool()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     command = command or [sys.executable, "-m", "fusedpool", *SHORT_REPLAY.split(), "--device", device]
-    try:
-        status, folder, num_lost_parts = capture(tool, command, output, quiet=as_json)
-    except ProfileError as error:
-        raise InputError(str(error)) from None
+    status, folder, num_lost_parts = capture(tool, command, output, quiet=as_json)
     if status:
         culprit = "the command" if tool is Tool.torch else f"{tool} or the command"
         warn(f"{culprit} ended with status {status}")
@@ -95,8 +82,6 @@ def run(
             summary = _summarize([folder])
         except NotAProfile as error:
             warn(str(error))
-        except ProfileError as error:
-            raise InputError(str(error)) from None
 
     if as_json:
         totals = asdict(summary) if summary else {"kernels": None, "kernel_time_ns": None}
@@ -128,10 +113,7 @@ def summarize(
       fusedpool profile summarize 3100_results.db
       fusedpool profile summarize rocprof-output/ --json
     """
-    try:
-        summary = _summarize(paths)
-    except ProfileError as error:
-        raise InputError(str(error)) from None
+    summary = _summarize(paths)
     if as_json:
         print_json(asdict(summary))
     else:
@@ -163,7 +145,8 @@ def _print_summary(summary: Summary) -> None:
     print_table(("", ""), totals)
     print_lines()
     if summary.by_operation:
-        _print_operations(summary)
+        header = "operation", "calls", "size", "host us", "device us", "copies", "syncs"
+        print_table(header, map(_operation_cells, summary.by_operation))
     else:
         print_lines("There are no fusedpool ranges. FUSEDPOOL_PROFILE=1 switches them on.")
     if summary.by_kernel:
@@ -171,23 +154,23 @@ def _print_summary(summary: Summary) -> None:
         _print_kernels(summary)
     if summary.by_sync:
         print_lines()
-        _print_syncs(summary)
+        print_table(("host sync in", "call", "calls", "host us", "expected"), map(_sync_cells, summary.by_sync))
 
 
-def _print_operations(summary: Summary) -> None:
-    rows = [
-        (
-            row.name,
-            f"{row.calls:,}",
-            "" if row.mean_size is None else f"{row.mean_size:,.0f}",
-            _us(row.host_time_ns),
-            _us(row.kernel_time_ns + row.copy_time_ns),
-            f"{row.copies:,}",
-            f"{row.host_syncs:,}",
-        )
-        for row in summary.by_operation
+def _operation_cells(row: OperationRow) -> list[str]:
+    size = "" if row.mean_size is None else f"{row.mean_size:,.0f}"
+    times = _us(row.host_time_ns), _us(row.kernel_time_ns + row.copy_time_ns)
+    return [row.name, f"{row.calls:,}", size, *times, f"{row.copies:,}", f"{row.host_syncs:,}"]
+
+
+def _sync_cells(row: SyncRow) -> list[str]:
+    return [
+        row.operation,
+        printable(row.call),
+        f"{row.calls:,}",
+        _us(row.host_time_ns),
+        "yes" if row.expected else "NO",
     ]
-    print_table(("operation", "calls", "size", "host us", "device us", "copies", "syncs"), rows)
 
 
 def _print_kernels(summary: Summary) -> None:
@@ -203,14 +186,6 @@ def _print_kernels(summary: Summary) -> None:
         print_lines(f"and {len(others) - OTHER_KERNELS_SHOWN:,} more; --json lists them all")
     if count := summary.kernels_without_launch:
         print_lines(f"{count:,} kernels have no launch in the profile, so no host time or operation.")
-
-
-def _print_syncs(summary: Summary) -> None:
-    rows = [
-        (row.operation, printable(row.call), f"{row.calls:,}", _us(row.host_time_ns), "yes" if row.expected else "NO")
-        for row in summary.by_sync
-    ]
-    print_table(("host sync in", "call", "calls", "host us", "expected"), rows)
 
 
 def _us(nanoseconds: int) -> str:

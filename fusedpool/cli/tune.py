@@ -1,44 +1,30 @@
 """`fusedpool tune`."""
 
-import itertools
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from functools import partial
 from typing import Annotated
 
 import torch
-import typer
 from typer import Option
 
 from fusedpool.autotune import search, store
-from fusedpool.autotune.summary import summarize
+from fusedpool.autotune.buckets import Change, changes_between
 from fusedpool.autotune.traffic import Traffic
 from fusedpool.autotune.workloads import sizes_for
 from fusedpool.cli._compile import choose_target, compile_candidates, report_resources
-from fusedpool.cli._terminal import (
-    InputError,
-    JsonFlag,
-    check_operations,
-    open_device_option,
-    print_error,
-    print_json,
-    progress,
-    warn,
-)
+from fusedpool.cli._terminal import CheckFailed, InputError, JsonFlag, choose_names, open_device_option, progress, warn
 from fusedpool.cli._traffic import TimeUnit
-from fusedpool.cli._tuning import describe_summary, describe_tuned, print_in_use, print_summary, print_tuned
+from fusedpool.cli._tuning import Report, print_in_use
 from fusedpool.kernels.ops import OPERATIONS
 from fusedpool.pools.selfcheck import check_backend
-from fusedpool.profiles.timing import Effort
 from fusedpool.replay.config import Config
 from fusedpool.replay.report import run_replay
-from fusedpool.replay.trace import ReplayError
 from fusedpool.replay.traces.reader import read_trace
 from fusedpool.runtime.backends import first_line, tables_for, variants_for
 from fusedpool.runtime.device import Device, GpuDevice, open_device
 from fusedpool.runtime.identity import key_of
-from fusedpool.tuning.lookup import Source, choose
+from fusedpool.tuning.lookup import choose
 
 _TRACE_REQUESTS, _QUICK_TRACE_REQUESTS = 2000, 200
 _TRACE_PAGE_SIZES = (1, 16)
@@ -82,7 +68,7 @@ def tune(
       fusedpool tune --show
       fusedpool tune --compile-only --target gfx942 --op evict
     """
-    check_operations(operations, list(OPERATIONS))
+    chosen = sorted(choose_names("operation", operations, OPERATIONS), key=list(OPERATIONS).index)
     if show and compile_only:
         raise InputError("give --show or --compile-only, not both")
     if (show or compile_only) and (quick or trace is not None):
@@ -91,7 +77,6 @@ def tune(
         raise InputError("--target goes with --compile-only; tuning needs the GPU itself")
     if time_unit is not None and trace is None:
         raise InputError("--time-unit goes with --trace")
-    chosen = [operation for operation in OPERATIONS if not operations or operation in operations]
     opened = open_device_option(device)
     if show:
         print_in_use(opened, chosen, as_json)
@@ -107,65 +92,44 @@ def tune(
 def _tune(device: Device, sizes: Sizes, quick: bool, as_json: bool) -> None:
     started, variants, key = time.monotonic(), variants_for("auto", device), key_of(device)
     table, _shipped = sources = tables_for(device, variants, check_backend)
-    before = {operation: choose(sources, operation, variants).buckets for operation in sizes}
-    try:
-        store.check_writable(table.path, key)
-        if table.problem is not None:
-            warn(f"tuned table {table.path} {table.problem}; all of it will be replaced")
-        if isinstance(device, GpuDevice):
-            _get_gpu_ready(device, list(sizes), variants)
-        results = _search_and_save(device, sizes, variants, search.QUICK if quick else search.FULL, table)
-    except store.StoreError as error:
-        raise InputError(str(error)) from None
+    backend = "auto" if len(variants) > 1 else variants[0]
+    store.check_writable(table.path, key)
+    if table.problem is not None:
+        warn(f"tuned table {table.path} {table.problem}; all of it will be replaced")
+    if isinstance(device, GpuDevice):
+        _get_gpu_ready(device, list(sizes), variants)
+
+    results: list[search.Tuned] = []
+    changes: list[Change] = []
+    effort = search.QUICK if quick else search.FULL
+    new_device = partial(open_device, device.torch_device)
+    with progress("tuning", sum(map(len, sizes.values()))) as on_size:
+        for operation, own_sizes in sizes.items():
+            try:
+                tuned = search.tune_operation(operation, own_sizes, new_device, variants, effort, on_size)
+            except Exception as error:  # The kernels that set trials up, or the device itself, have failed.
+                cause = first_line(error)
+                raise CheckFailed(f"tuning stopped at {operation}: {cause}; run `fusedpool doctor`") from None
+            # Saved at once, so that an interrupted run keeps what it found.
+            store.save(table.path, key, {operation: tuned.choices}, table.table)
+            results.append(tuned)
+            changes += changes_between(choose(sources, operation, variants).buckets, tuned.choices[backend], operation)
 
     for tuned in results:
         for setting, reason in tuned.dropped.items():
             warn(f"dropped {tuned.operation} with {setting}: it {reason}")
-    seconds = round(time.monotonic() - started, 1)
-    backend = "auto" if len(variants) > 1 else variants[0]
-    summary = summarize(results, before, backend)
-    if as_json:
-        described = {tuned.operation: describe_tuned(tuned) for tuned in results}
-        about = {"key": asdict(key), "table": str(table.path), "seconds": seconds}
-        print_json({**about, "operations": described, "summary": describe_summary(summary)})
-    else:
-        print_tuned(key, results, backend)
-        print_summary(summary, len(results), table.path, seconds)
-    if broken := [tuned.operation for tuned in results if tuned.broken_defaults]:
-        print_error(f"the default kernels of {', '.join(broken)} fail on this device; run `fusedpool doctor`")
-        raise typer.Exit(1)
-
-
-def _search_and_save(
-    device: Device, sizes: Sizes, variants: Sequence[str], effort: Effort, source: Source
-) -> list[search.Tuned]:
-    results, done = [], itertools.count(1)
-    new_device = partial(open_device, device.torch_device)
-    with progress("tuning", sum(map(len, sizes.values()))) as on_progress:
-        for operation, own_sizes in sizes.items():
-            try:
-                tuned = search.tune_operation(
-                    operation, own_sizes, new_device, variants, effort, on_size=lambda: on_progress(next(done))
-                )
-            except Exception as error:  # The kernels that set trials up, or the device itself, have failed.
-                print_error(f"tuning stopped at {operation}: {first_line(error)}; run `fusedpool doctor`")
-                raise typer.Exit(1) from None
-            # Saved at once, so that an interrupted run keeps what it found.
-            store.save(source.path, key_of(device), {operation: tuned.choices}, source.table)
-            results.append(tuned)
-    return results
+    Report(key, table.path, round(time.monotonic() - started, 1), backend, results, changes).print(as_json)
+    if broken := [tuned.operation for tuned in results if tuned.has_broken_default]:
+        raise CheckFailed(f"the default kernels of {', '.join(broken)} fail on this device; run `fusedpool doctor`")
 
 
 def _sizes_of_trace(path: str, time_unit: TimeUnit | None, quick: bool) -> Sizes:
     traffic = Traffic()
-    try:
-        requests = read_trace(path, limit=_QUICK_TRACE_REQUESTS if quick else _TRACE_REQUESTS, time_unit=time_unit)
-        for page_size in _TRACE_PAGE_SIZES:
-            config = Config(model="swa", page_size=page_size, backend=traffic.backend)
-            with progress(f"replaying at page size {page_size}", len(requests)) as on_progress:
-                run_replay(requests, config, on_progress=on_progress)
-    except ReplayError as error:
-        raise InputError(str(error)) from None
+    requests = read_trace(path, limit=_QUICK_TRACE_REQUESTS if quick else _TRACE_REQUESTS, time_unit=time_unit)
+    for page_size in _TRACE_PAGE_SIZES:
+        config = Config(model="swa", page_size=page_size, backend=traffic.backend)
+        with progress(f"replaying at page size {page_size}", len(requests)) as on_progress:
+            run_replay(requests, config, on_progress=on_progress)
     if not (sizes := traffic.sizes()):
         raise InputError("no request of this trace takes a slot, so it gives no sizes")
     return {operation: sizes[operation] for operation in OPERATIONS if operation in sizes}

@@ -1,10 +1,10 @@
 """Times trials in turns, so that a change in the machine's speed falls on all of them alike."""
 
 import gc
+import math
 import statistics
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from time import perf_counter_ns
 from typing import Any, NamedTuple, TypeAlias
 
@@ -31,32 +31,23 @@ class Repeated:
         return self._calls.send(result)
 
 
-@dataclass(frozen=True)
-class Effort:
+class Effort(NamedTuple):
     """How long to measure. Turns go on until both the time and the count are reached."""
 
     seconds: float
     turns: int
 
 
-@dataclass(frozen=True)
-class Time:
-    """Microseconds for one call."""
-
-    median: float
-    p25: float
-    p75: float
-    samples: int
-
-
 class Timing(NamedTuple):
-    host: Time
-    device: Time | None  # on a GPU
+    """Median microseconds for one call."""
 
+    host: float
+    device: float  # 0 on the host, where the kernel's time is part of the call's
+    noise: float  # how far the total may be off, at about 95% confidence
 
-def summarise(samples: Sequence[float]) -> Time:
-    p25, median, p75 = statistics.quantiles(samples, n=4, method="inclusive")
-    return Time(median, p25, p75, len(samples))
+    @property
+    def total(self) -> float:
+        return self.host + self.device
 
 
 def time_trials(trials: Sequence[Repeated], device: torch.device, effort: Effort) -> list[Timing]:
@@ -74,7 +65,18 @@ def time_trials(trials: Sequence[Repeated], device: torch.device, effort: Effort
                     gpu[index] += (_device_us(trials[index], statistics.median(times)) for _ in range(CALLS_PER_TURN))
             order.reverse()
             turns += 1
-    return [Timing(summarise(h), summarise(g) if on_gpu else None) for h, g in zip(host, gpu, strict=True)]
+    return list(map(summarise, host, gpu))
+
+
+def summarise(host: Sequence[float], device: Sequence[float]) -> Timing:
+    noise = math.hypot(*(_notch(samples) for samples in (host, device) if samples))
+    return Timing(statistics.median(host), statistics.median(device) if device else 0, noise)
+
+
+def _notch(samples: Sequence[float]) -> float:
+    """How far the median may be off, as a box plot draws it."""
+    p25, _, p75 = statistics.quantiles(samples, n=4, method="inclusive")
+    return 1.57 * (p75 - p25) / math.sqrt(len(samples))
 
 
 def _host_us(trial: Repeated, on_gpu: bool) -> float:
@@ -103,10 +105,12 @@ def _device_us(trial: Repeated, host_us: float) -> float:
 
 @contextmanager
 def _undisturbed() -> Iterator[None]:
-    collecting = gc.isenabled()
+    collecting, threads = gc.isenabled(), torch.get_num_threads()
     gc.disable()
+    torch.set_num_threads(1)  # After setting a trial up, torch's other threads would spin through the timed call.
     try:
         yield
     finally:
+        torch.set_num_threads(threads)
         if collecting:
             gc.enable()

@@ -1,5 +1,4 @@
 import pytest
-import torch
 
 from fusedpool.bench.harness import Harness, RunFailed, Spread
 from fusedpool.bench.operations import cases
@@ -7,8 +6,7 @@ from fusedpool.bench.operations import compare as comparing
 from fusedpool.bench.operations.cases import CASES
 from fusedpool.bench.operations.ours import OurAllocator
 from fusedpool.bench.operations.plain import PlainAllocator
-from fusedpool.bench.operations.rig import open_rig
-from fusedpool.profiles.timing import Time, Timing
+from fusedpool.profiles.timing import Timing
 
 every_case = pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.operation}-{case.setting}")
 
@@ -112,20 +110,9 @@ def test_a_gain_compares_the_two_sides_of_each_run_whichever_went_first(plain_ri
 
     def time_trials(trials, *_):
         baseline_us, our_us = next(runs)
-        return [Timing(Time(our_us if trial.pools else baseline_us, 0, 0, 5), None) for trial in trials]
+        return [Timing(our_us if trial.pools else baseline_us, 0, 0) for trial in trials]
 
     monkeypatch.setattr(comparing, "time_trials", time_trials)
     row = measure(find("release", "page 64"), plain_rig._replace(baseline="sglang"), repeats=3)
     assert (row.gain, row.ours.host_us) == (Spread(15, 10, 20), Spread(10, 10, 20))
     assert (row.target, row.verdict) == (15, "unclear")
-
-
-def test_a_run_uses_one_thread_and_gives_the_others_back():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(2)
-    try:
-        with open_rig(torch.device("cpu"), "auto", comparing.QUICK, stock=False):
-            assert torch.get_num_threads() == 1
-        assert torch.get_num_threads() == 2
-    finally:
-        torch.set_num_threads(threads)

@@ -1,14 +1,14 @@
 """The clock here is a counter that the trials advance, so nothing depends on the machine's speed."""
 
 import gc
-from itertools import groupby
+from itertools import count, groupby
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 from fusedpool.profiles import timing
-from fusedpool.profiles.timing import CALLS_PER_TURN, Effort, Repeated, Time, summarise, time_trials
+from fusedpool.profiles.timing import CALLS_PER_TURN, Effort, Repeated, Timing, summarise, time_trials
 
 CPU = torch.device("cpu")
 
@@ -35,7 +35,7 @@ def trial(clock, name, call_us):
 
 def test_restoring_the_state_is_not_timed(clock):
     times = time_trials([trial(clock, "a", 3), trial(clock, "b", 40)], CPU, Effort(seconds=0, turns=2))
-    assert times == [(Time(us, us, us, 2 * CALLS_PER_TURN), None) for us in (3, 40)]
+    assert times == [Timing(host=us, device=0, noise=0) for us in (3, 40)]
     assert gc.isenabled()
 
 
@@ -50,8 +50,19 @@ def test_turns_go_on_until_the_time_is_spent(clock):
     assert 0.1e9 <= clock.ns < 0.11e9
 
 
-def test_one_slow_call_moves_neither_median_nor_quartiles():
-    assert summarise([1, 2, 3, 4, 1000]) == Time(median=3, p25=2, p75=4, samples=5)
+def test_one_slow_call_moves_neither_the_time_nor_its_noise():
+    assert summarise([1, 2, 3, 4, 1000], []) == summarise([1, 2, 3, 4, 5], []) == (3, 0, 1.57 * 2 / 5**0.5)
+
+
+def test_timing_uses_one_thread_and_gives_the_others_back():
+    threads, seen = torch.get_num_threads(), set()
+    torch.set_num_threads(2)
+    try:
+        calls = (lambda: seen.add(torch.get_num_threads()) for _ in count())
+        time_trials([Repeated(calls)], CPU, Effort(seconds=0, turns=1))
+        assert (seen, torch.get_num_threads()) == ({1}, 2)
+    finally:
+        torch.set_num_threads(threads)
 
 
 def test_on_a_gpu_the_host_clock_skips_the_wait_and_events_follow_a_stall(clock, monkeypatch):
@@ -67,7 +78,7 @@ def test_on_a_gpu_the_host_clock_skips_the_wait_and_events_follow_a_stall(clock,
     monkeypatch.setattr(torch.cuda, "synchronize", synchronize)
     monkeypatch.setattr(torch.cuda, "_sleep", lambda cycles: clock.log.append("stall"))
     monkeypatch.setattr(torch.cuda, "Event", lambda enable_timing: event)
-    ((host, device),) = time_trials([trial(clock, "call", 3)], torch.device("cuda", 0), Effort(seconds=0, turns=1))
-    assert (host.median, device.median) == (3, 250)
+    ((host, device, _),) = time_trials([trial(clock, "call", 3)], torch.device("cuda", 0), Effort(seconds=0, turns=1))
+    assert (host, device) == (3, 250)
     by_events = ["stall", "record", "call", "record", "wait"]
     assert clock.log == ["idle", "call"] * (1 + CALLS_PER_TURN) + by_events * CALLS_PER_TURN

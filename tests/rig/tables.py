@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from fusedpool.autotune import contest, search
-from fusedpool.autotune.contest import Contest, Score
+from fusedpool.autotune.contest import Contest
+from fusedpool.profiles.timing import Timing
 from fusedpool.runtime import backends, identity
 from fusedpool.runtime.device import open_device
 from fusedpool.tuning import files, lookup
@@ -91,7 +92,7 @@ def rig_clock(monkeypatch, cost, noise=0.0):
 
     def time(self, settings, effort):
         costs = {setting: cost(setting, self._size) for setting in settings}
-        return {s: Score(*(us if isinstance(us, tuple) else (us, 0.0)), noise) for s, us in costs.items()}
+        return {s: Timing(*(us if isinstance(us, tuple) else (us, 0.0)), noise) for s, us in costs.items()}
 
     monkeypatch.setattr(Contest, "time", time)
 

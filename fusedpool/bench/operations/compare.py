@@ -84,11 +84,11 @@ def compare(case: Case, rig: Rig, harness: Harness) -> Row:
 
     def cost(trial: Trial) -> Cost:
         timings = [run[trial] for run in runs]
-        device_us = [timing.device.median for timing in timings if timing.device]
-        host_us = Spread.of(timing.host.median for timing in timings)
+        device_us = [timing.device for timing in timings if timing.device]
+        host_us = Spread.of(timing.host for timing in timings)
         return Cost(host_us, Spread.of(device_us) if device_us else None, *counts[trial])
 
-    gain = Spread.of(run[baseline].host.median / run[ours].host.median for run in runs)
+    gain = Spread.of(run[baseline].host / run[ours].host for run in runs)
     target = case.target if rig.baseline != "plain" and rig.device.type == "cpu" else None
     return Row(
         operation=case.operation,

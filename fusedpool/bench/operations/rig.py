@@ -4,7 +4,7 @@ import importlib
 import sys
 import warnings
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stdout
 
 import torch
 
@@ -31,16 +31,13 @@ def why_no_stock() -> str | None:
 
 @contextmanager
 def open_rig(device: torch.device, backend: str, effort: Effort, *, stock: bool) -> Iterator[Rig]:
-    """One thread on `device`, against stock SGLang or else the plain baseline."""
-    with ExitStack() as stack:
-        stack.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(1)
-        if device.type != "cpu":
-            stack.enter_context(torch.cuda.device(device))  # Events and stock's Triton launches go to the current GPU.
-        if stock:
-            from fusedpool.bench.operations.stock import StockAllocator, serving_on
+    """Against stock SGLang, or else the plain baseline."""
+    if device.type != "cpu":
+        torch.cuda.set_device(device)  # Events and stock's Triton launches go to the current GPU.
+    if stock:
+        from fusedpool.bench.operations.stock import StockAllocator, serving_on
 
-            stack.enter_context(serving_on(device))
+        with serving_on(device):
             yield Rig(device, backend, "sglang", StockAllocator, effort)
-        else:
-            yield Rig(device, backend, "plain", PlainAllocator, effort)
+    else:
+        yield Rig(device, backend, "plain", PlainAllocator, effort)

@@ -25,28 +25,24 @@ def failure(what: str, logs: Sequence[Path]) -> RunFailed:
 def cause_in(logs: Sequence[Path]) -> str:
     texts = list(map(_read, logs))
     for text in texts:
-        if found := _RAISED.search(text.partition(_SCHEDULER_FAILED)[2]):
-            return _describe(found)
+        if exceptions := exceptions_in(text.partition(_SCHEDULER_FAILED)[2]):
+            return exceptions[0]
     for text in texts:
         if crash := _CRASHED.search(text):
             return crash[0]
         # The run may have survived earlier exceptions. An EOFError is the client's view of a killed scheduler.
-        if (raised := list(_RAISED.finditer(text))) and not raised[-1]["error"].startswith("EOFError"):
-            return _describe(raised[-1])
+        if (exceptions := exceptions_in(text)) and not exceptions[-1].startswith("EOFError"):
+            return exceptions[-1]
     return "it was killed, perhaps for want of memory"
 
 
-def exception_in(text: str) -> str | None:
-    """The last exception whose traceback is in `text`."""
-    raised = list(_RAISED.finditer(text))
-    return _describe(raised[-1]) if raised else None
-
-
-def _describe(raised: re.Match[str]) -> str:
-    error = raised["error"].strip()
-    if ": " not in error and raised["code"]:  # The exception has no message.
-        error += f" from `{raised['code']}`"
-    return f"{error} ({Path(raised['file']).name}:{raised['line']})"
+def exceptions_in(text: str) -> list[str]:
+    """One line for each traceback in `text`."""
+    lines = []
+    for file, line, code, error in _RAISED.findall(text):
+        source = f" from `{code}`" if code and ": " not in error.strip() else ""  # for an exception with no message
+        lines.append(f"{error.strip()}{source} ({Path(file).name}:{line})")
+    return lines
 
 
 def _read(log: Path) -> str:

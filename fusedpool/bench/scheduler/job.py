@@ -85,4 +85,3 @@ class Run:
     pools: dict[str, Any] = field(default_factory=dict)  # what the server built
     retractions: int = 0
     outputs: list[int] = field(default_factory=list)  # tokens, of each request
-    wall_s: float = 0

@@ -53,7 +53,6 @@ def serve(job: Job, side: str, folder: Path) -> Run:
         run_scheduler_process_func = staticmethod(partial(_run_scheduler, probe))
 
     engine = Stubbed(**server)
-    began = time.perf_counter()
     answers = engine.generate(
         input_ids=[request.prompt for request in job.requests],
         rid=[
@@ -65,13 +64,12 @@ def serve(job: Job, side: str, folder: Path) -> Run:
             for request in job.requests
         ],
     )
-    wall_s = time.perf_counter() - began
     while not engine.flush_cache().success:
         time.sleep(0.05)
     engine.shutdown()
     run: Run = pickle.loads((folder / f"{side}.measured").read_bytes())
     run.retractions = sum(answer["meta_info"].get("num_retractions", 0) for answer in answers)
-    run.outputs, run.wall_s = [len(answer["output_ids"]) for answer in answers], wall_s
+    run.outputs = [len(answer["output_ids"]) for answer in answers]
     return run
 
 
