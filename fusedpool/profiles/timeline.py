@@ -52,14 +52,18 @@ def label(name: str, size: int | None) -> str:
 def range_event(text: str, start: int, end: int, thread: Hashable, size: object, process: Hashable = None) -> Event:
     """A range, whose size is in its label or else in `size`."""
     if match := _LABEL.fullmatch(text):
-        return Event(RANGE, match[1], start, end, thread, size=as_count(match[2] or size), process=process)
+        size = int(match[2]) if match[2] else as_count(size)
+        return Event(RANGE, match[1], start, end, thread, size=size, process=process)
     return Event(OTHER_RANGE, text, start, end, thread, process=process)
 
 
 def as_count(value: object) -> int | None:
     """`value` as a count, or None. A tool that rewrites a file may spell 7 as 7.0."""
-    if isinstance(value, str):
-        return int(match[1]) if (match := _DIGITS.fullmatch(value)) else None
     if isinstance(value, int | Decimal) and not isinstance(value, bool) and 0 <= value < MAX_NUMBER:
         return int(value) if value == int(value) else None
     return None
+
+
+def parse_cell(text: str) -> int | str:
+    """The whole number that `text` spells in full, or else `text`."""
+    return int(match[1]) if (match := _DIGITS.fullmatch(text)) else text

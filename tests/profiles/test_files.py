@@ -112,6 +112,7 @@ def test_a_bad_rocpd_database_is_named_with_its_cause(tmp_path, statement, cause
     ("sound", "damaged", "cause"),
     [
         ('"end_timestamp": 88', '"end_timestamp": 8', r"end_timestamp \d+ is before start_timestamp"),
+        ('"thread_id": 11', '"thread_id": "11"', "thread_id is '11', not a whole number"),
         ('"thread_id": 11', '"thread_id": "main"', "thread_id is 'main', not a whole number"),
         ('"kernel_id": 0, "kernel_name"', '"kernel_id": 9, "kernel_name"', "has no entry 0"),
     ],

@@ -61,8 +61,8 @@ def _event(kind: str, name: str, entry: dict[str, Any]) -> Event:
     rank, _, pid = str(entry.get("pid")).rpartition("] ")  # SGLang's merged trace has pids like "[TP01-DP00] 901".
     thread = None if kind in (KERNEL, COPY) else (pid, str(entry.get("tid")))
     if kind == RANGE:
-        inputs = args.get("Concrete Inputs")  # The size is a range's one argument.
-        size = inputs[0] if isinstance(inputs, list) and inputs else None
+        inputs = args.get("Concrete Inputs")  # The size is a range's one argument, which torch writes as text.
+        size = timeline.parse_cell(str(inputs[0])) if isinstance(inputs, list) and inputs else None
         return timeline.range_event(name, start, end, thread, size, rank)
     link, num_bytes = as_count(args.get("correlation")), as_count(args.get("bytes"))
     return Event(kind, name, start, end, thread, link, num_bytes, "Device -> Pageable" in name, rank)

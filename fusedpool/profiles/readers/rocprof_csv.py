@@ -8,7 +8,7 @@ from pathlib import Path
 
 from fusedpool.profiles.readers.rocprof import Span, number_in, times_in
 from fusedpool.profiles.readers.text import read_lines
-from fusedpool.profiles.timeline import Event, NotAProfile, ProfileError
+from fusedpool.profiles.timeline import Event, NotAProfile, ProfileError, parse_cell
 
 _START, _END = "Start_Timestamp", "End_Timestamp"
 _COLUMNS = (_START, _END, "Kernel_Name", "Direction", "Domain", "Function", "Thread_Id", "Correlation_Id", "Guid")
@@ -45,14 +45,16 @@ def read(path: Path) -> Iterator[Event]:
 
 def _events(row: dict[str, str]) -> Iterator[Event]:
     """rocprofv3 writes a run for each process, and `rocpd convert` one run for all, with a Guid for each."""
-    link = number_in(row, "Correlation_Id") if "Correlation_Id" in row else None
-    span = Span(*times_in(row, _START, _END), row.get("Guid", "").lower(), link)
+    numbers = {name: parse_cell(cell) for name, cell in row.items()}
+    start, end = times_in(numbers, _START, _END)
+    link = number_in(numbers, "Correlation_Id") if "Correlation_Id" in row else None
+    span = Span(start, end, row.get("Guid", "").lower(), link)
     if "Kernel_Name" in row:
         yield span.kernel(row["Kernel_Name"])
     elif "Direction" in row:
         yield span.copy()
     else:
-        yield from span.region(row["Domain"], row["Function"], number_in(row, "Thread_Id"))
+        yield from span.region(row["Domain"], row["Function"], number_in(numbers, "Thread_Id"))
 
 
 def _check_columns(path: Path, keys: list[str], columns: dict[str, int]) -> None:

@@ -23,7 +23,7 @@ def read(path: Path, document: Any) -> list[Event]:
     except KeyError as error:
         raise ProfileError(f"{path} is rocprofv3's JSON, but it has no entry {error!s:.40}") from None
     except (ValueError, TypeError, IndexError, AttributeError) as error:
-        raise ProfileError(f"{path} is not as rocprofv3 wrote it: {error}") from None
+        raise ProfileError(f"{path} has a bad record: {error}") from None
     if not events:
         raise NotAProfile(f"{path} is rocprofv3's JSON, but holds no trace; run rocprofv3 with --kernel-trace")
     return events
