@@ -86,13 +86,15 @@ def survey_commands(command=None, path="fusedpool"):
     for place, parameter in enumerate(command.params):
         # From the function's own hints, since typer's releases describe types in different ways.
         hint = typing.get_type_hints(inspect.unwrap(command.callback))[parameter.name]
-        enums = [kind for kind in typing.get_args(hint) or [hint] if isinstance(kind, enum.EnumMeta)]
+        kinds = [hint, *typing.get_args(hint)]
+        choices = [choice.value for kind in kinds if isinstance(kind, enum.EnumMeta) for choice in kind]
+        choices += [arg for kind in kinds if typing.get_origin(kind) is typing.Literal for arg in typing.get_args(kind)]
         is_option = parameter.param_type_name == "option"
         takes = "no value" if getattr(parameter, "is_flag", False) else "a value"
         facts = [f"takes {takes}", f"default {getattr(parameter.default, 'value', parameter.default)!r}"]
         if parameter.multiple or parameter.nargs < 0:
             facts.append("repeats")
-        facts += [f"choice {choice.value}" for kind in enums for choice in kind]
+        facts += [f"choice {choice}" for choice in choices]
         for name in [*parameter.opts, *parameter.secondary_opts] if is_option else [f"argument {place}"]:
             yield f"{path} {name}", facts
     for name, subcommand in getattr(command, "commands", {}).items():

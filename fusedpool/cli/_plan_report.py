@@ -1,9 +1,9 @@
 """What `fusedpool replay` prints for a model's config or a running server."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 
-from fusedpool.cli._replay_report import print_summary, report_json
-from fusedpool.cli._terminal import print_json, print_lines, print_table
+from fusedpool.cli._replay_report import print_report
+from fusedpool.cli._terminal import print_lines, print_table
 from fusedpool.replay.config import Config
 from fusedpool.replay.fit import Fit
 from fusedpool.replay.plan.advice import TP_SIZES
@@ -22,17 +22,10 @@ def print_plan(
     plan: Plan,
     server: Server | RunningServer,
     asked_tp: int,
-    as_json: bool,
 ) -> None:
-    if as_json:
-        result = report_json(trace, config, report, fit) | {"plan": asdict(plan)}
-        if fit:
-            result["fit"]["sglang_flags"] = plan.pools.sglang_flags
-        print_json(result)
-        return
     if isinstance(server, Server):
         if not fit:
-            print_summary(trace, config, report, None)
+            print_report(trace, config, report, None)
             print_lines()
         _print_model(plan, server)
     else:
@@ -51,12 +44,12 @@ def print_plan(
 
 
 def _print_model(plan: Plan, server: Server) -> None:
-    model = server.model
-    layers = [f"{model.full_layers} layers of full attention"]
-    if model.window:
-        layers.append(f"{model.window_layers} with a window of {model.window:,}")
-    if model.state_layers:
-        layers.append(f"{model.state_layers} with state")
+    kinds = {
+        "full": "layers of full attention",
+        "window": f"with a window of {server.model.window or 0:,}",
+        "state": "with state",
+    }
+    layers = [f"{count} {kind}" for pool, kind in kinds.items() if (count := server.model.num_layers[pool])]
     print_lines(f"{plan.architecture} on {server}: {', '.join(layers)}", style="bold")
     if server.gpu and plan.weights_gb is not None and plan.free_gb is not None:
         whole = server.gpu.mib / 1024
@@ -70,31 +63,22 @@ def _print_model(plan: Plan, server: Server) -> None:
 
 
 def _print_pools(plan: Plan) -> None:
-    columns = {"now": plan.running} if plan.running else {}
-    if plan.pools.sglang_flags:
-        columns["least"] = plan.pools
-    if plan.best_split:
-        columns["best split"] = plan.best_split
-    columns = columns or {"replayed": plan.pools}
-    rows = [["pool", "bytes each", *(word for name in columns for word in (name, "GB"))]]
-    for name in next(iter(columns.values())).sizes:
-        unit = plan.unit_bytes.get("full" if name == "unified" else name)
-        cells = [(_number(pools.sizes.get(name)), _number(pools.pool_gb.get(name), 2)) for pools in columns.values()]
-        rows.append([name, _number(unit), *(cell for pair in cells for cell in pair)])
-    totals = [_number(pools.total_gb, 2) for pools in columns.values()]
-    if not plan.running:
-        rows.append(["total", "", *(cell for total in totals for cell in ("", total))])
-    # A running server may be on either side, so how its pools do is never shown without saying on which.
-    if plan.best_split or not plan.running:
+    is_fitted = plan.pools.sglang_flags is not None
+    named = {"now": plan.running, "least": plan.pools if is_fitted else None, "best split": plan.best_split}
+    columns = {name: pools for name, pools in named.items() if pools} or {"replayed": plan.pools}
+    sets, rows = list(columns.values()), []
+    for name in sets[0].sizes:
+        rows.append([name, *(_number(pools.sizes.get(name)) for pools in sets)])
+        if name in sets[0].pool_gb:
+            unit = plan.unit_bytes["full" if name == "unified" else name]
+            rows.append([f"  GB, at {unit:,} bytes", *(_number(pools.pool_gb[name], 2) for pools in sets)])
+    if len(sets[0].pool_gb) > 1:
+        rows.append(["total GB", *(_number(pools.total_gb, 2) for pools in sets)])
+    if is_fitted:  # A running server may be on either side, so how pools do is never shown without saying on which.
         for label in ("running limit", "wait p99 / max", "retractions"):
-            rows.append([label, "", *(cell for pools in columns.values() for cell in (_outcome(pools)[label], ""))])
-    if plan.best_split and plan.running:
-        rows[0][0] = "with the plugin" if plan.flags_for == "plugin" else "without the plugin"
-    if plan.running:  # Three sets of pools leave no room for the columns of bytes.
-        rows = [row[::2] for row in rows]
-        if all(totals):
-            rows.append(["GB", *totals])
-    print_table(rows[0], rows[1:])
+            rows.append([label, *(_outcome(pools)[label] for pools in sets)])
+    side = "with the plugin" if plan.flags_for == "plugin" else "without the plugin"
+    print_table([side if is_fitted else "pool", *columns], rows)
 
 
 def _print_sides(plan: Plan) -> None:

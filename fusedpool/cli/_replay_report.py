@@ -3,35 +3,21 @@
 from dataclasses import asdict
 from typing import Any
 
-from fusedpool.cli._terminal import print_error, print_json, print_lines, print_table, warn
+from fusedpool.cli._terminal import print_error, print_lines, print_table, warn
 from fusedpool.replay.config import Config, context_length
 from fusedpool.replay.fit import Fit
 from fusedpool.replay.flags import sglang_flags
+from fusedpool.replay.plan.answers import Plan
 from fusedpool.replay.report import Report
 from fusedpool.replay.trace import NO_LIMIT, Trace
 
 
-def print_report(trace: Trace, config: Config, report: Report, fit: Fit | None, as_json: bool) -> None:
-    if as_json:
-        print_json(report_json(trace, config, report, fit))
-        return
-    print_summary(trace, config, report, fit)
+def report_json(trace: Trace, config: Config, report: Report, fit: Fit | None, plan: Plan | None) -> dict[str, Any]:
+    result = asdict(report) | {"max_new_tokens": _asking(trace, config), "fit": None}
     if fit:
-        print_lines(f"SGLang: {sglang_flags(trace, config, report)}")
-        print_lines(f"these pools hold a request of {context_length(trace, config):,} tokens (--context-length)")
-
-
-def report_json(trace: Trace, config: Config, report: Report, fit: Fit | None) -> dict[str, Any]:
-    flags = sglang_flags(trace, config, report) if fit else None
-    fitted = {"max_wait": fit.max_wait, "replays": fit.replays, "sglang_flags": flags} if fit else None
-    return asdict(report) | {"fit": fitted, "max_new_tokens": _asking(trace, config)}
-
-
-def print_summary(trace: Trace, config: Config, report: Report, fit: Fit | None) -> None:
-    _print_tables(report, config, _asking(trace, config), "fitted" if fit else "from the trace")
-    if fit:
-        found = f"smallest pools with no retraction and no wait over {fit.max_wait:g} s, from {fit.replays} replays"
-        print_lines("", found)
+        flags = plan.pools.sglang_flags if plan else sglang_flags(trace, config, report)
+        result["fit"] = {"max_wait": fit.max_wait, "replays": fit.replays, "sglang_flags": flags}
+    return result | {"plan": asdict(plan)} if plan else result
 
 
 def _asking(trace: Trace, config: Config) -> str:
@@ -51,7 +37,7 @@ def _asking(trace: Trace, config: Config) -> str:
     )
 
 
-def _print_tables(report: Report, config: Config, asking: str, chosen: str) -> None:
+def print_report(trace: Trace, config: Config, report: Report, fit: Fit | None) -> None:
     settings = [report.model, f"page {report.page_size:,}"]
     if config.windowed:
         settings.append(f"window {report.window:,}")
@@ -59,10 +45,10 @@ def _print_tables(report: Report, config: Config, asking: str, chosen: str) -> N
         settings.append(config.policy)
     settings.append(report.admission)
     print_lines(f"{report.printable_trace}: {', '.join(settings)}", style="bold")
-    print_lines(
-        f"clock: {report.step_ms:g} ms a step + {report.token_us:g} us a token", f"max_new_tokens: {asking}", ""
-    )
+    print_lines(f"clock: {report.step_ms:g} ms a step + {report.token_us:g} us a token")
+    print_lines(f"max_new_tokens: {_asking(trace, config)}", "")
 
+    chosen = "fitted" if fit else "from the trace"
     given = {"full": config.full_tokens, "window": config.window_tokens, "state": config.state_slots}
     given["unified"] = any(given.values())
     pools = [
@@ -96,6 +82,13 @@ def _print_tables(report: Report, config: Config, asking: str, chosen: str) -> N
         ("ran in", f"{report.wall_seconds:,.1f} s on {report.device} ({report.backend} back end)"),
     ]
     print_table(("", ""), rows)
+    if fit:
+        print_lines(
+            "",
+            f"smallest pools with no retraction and no wait over {fit.max_wait:g} s, from {fit.replays} replays",
+            f"SGLang: {sglang_flags(trace, config, report)}",
+            f"these pools hold a request of {context_length(trace, config):,} tokens (--context-length)",
+        )
 
 
 def print_problems(report: Report) -> None:

@@ -14,13 +14,13 @@ from fusedpool.autotune.traffic import Traffic
 from fusedpool.autotune.workloads import sizes_for
 from fusedpool.cli._compile import choose_target, compile_candidates, report_resources
 from fusedpool.cli._terminal import CheckFailed, InputError, JsonFlag, choose_names, open_device_option, progress, warn
-from fusedpool.cli._traffic import TimeUnit
 from fusedpool.cli._tuning import Report, print_in_use
 from fusedpool.kernels.ops import OPERATIONS
 from fusedpool.pools.selfcheck import check_backend
 from fusedpool.replay.config import Config
 from fusedpool.replay.report import run_replay
 from fusedpool.replay.traces.reader import read_trace
+from fusedpool.replay.traces.units import TimeUnit
 from fusedpool.runtime.backends import first_line, tables_for, variants_for
 from fusedpool.runtime.device import Device, GpuDevice, open_device
 from fusedpool.runtime.identity import key_of

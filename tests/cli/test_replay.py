@@ -106,6 +106,18 @@ def test_a_sessions_whole_prompts_are_replayed_unless_its_rows_are_said_to_be_wh
     assert new["cache_hit_rate"] == 704 / 1509 and 4.25 < new["modelled_seconds"] < 4.35
 
 
+@pytest.mark.filterwarnings("ignore:.*--block-tokens is 8")
+def test_the_options_override_what_the_log_shows(report, tmp_path):
+    """Prompts 2,000 apart share the first of 33 blocks."""
+    ids = [[0, *range(100 * row + 1, 100 * row + 33)] for row in range(3)]
+    rows = [
+        {"timestamp": 2000 * row, "input_length": 520, "output_length": 2, "hash_ids": ids[row]} for row in range(3)
+    ]
+    (tmp_path / "log").write_text("\n".join(map(json.dumps, rows)))
+    result = report("replay --limit 2 --time-unit s --block-tokens 8 --page-size 1", tmp_path / "log")
+    assert (int(result["modelled_seconds"]), result["cache_hit_rate"]) == (2000, 8 / 1040)
+
+
 def test_the_manual_describes_every_option_and_json_key(run, report):
     manual = "".join(
         (Path(__file__).parents[2] / f"docs/{page}.md").read_text() for page in ("replay", "planning", "logs")
@@ -253,6 +265,7 @@ def test_a_replay_with_no_step_still_plots(run, tmp_path):
         (f"{SMALL} --model mamba --policy idle", "--policy"),
         (f"{SMALL} --turns 0", "--turns"),
         (f"{SMALL} --max-wait 1", "add --fit"),
+        (f"{SMALL} --ignore-eos --max-new-tokens 9", "give one"),
         (f"{SMALL} --fit --max-wait nan", "--max-wait"),
         (f"{SMALL} --fit --full-tokens 64", "--fit chooses the pool sizes"),
         (f"{SMALL} --fit --max-wait 0 --max-running 1", "--max-wait 0 is out of reach"),

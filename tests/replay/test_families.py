@@ -143,7 +143,7 @@ def test_weights_that_a_config_does_not_settle_are_asked_for(tmp_path, capsys, c
         (small("deepseek_v32"), "--page-size 16", "pages of 64 tokens"),
         (small("deepseek_v32"), "--kv-cache-dtype fp8_e5m2", "bf16 or fp8_e4m3"),
         (small("deepseek_v4"), "--kv-cache-dtype bf16", "fp8_e4m3"),
-        (small("deepseek_v4"), "--tp 16", "16 attention heads in 8 groups"),
+        (small("deepseek_v4"), "--tp 16", "16 attention heads and 8 output groups"),
         (small("deepseek_v4"), "--model dense", "leave out --model dense"),
         (small("gemma4"), "--model dense", "leave out --model dense"),
         (small("mimo_v2", attention_projection_layout="fused_qkv"), "--tp 8", "1, 2, 4"),

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from fusedpool.replay.config import Config, choose_sizes, least_sizes
-from fusedpool.replay.models.layers import Weight
 from fusedpool.replay.models.model import read_model
+from fusedpool.replay.models.parts import Weight
 from fusedpool.replay.models.weights import Weights, read_weights
 from fusedpool.replay.plan.gpus import GB, find_gpu
 from fusedpool.replay.plan.requests import rushes, within_context

@@ -133,7 +133,7 @@ def save_for_sglang(folder, config):
 
 def assert_sized_as_by_sglang(folder, server):
     flags = [*server.flags({}), f"--page-size {server.page_size}"]
-    if server.model.state_layers:  # A plan's flags name one, and SGLang's back end on Blackwell depends on it.
+    if server.model.num_layers["state"]:  # A plan's flags name one, and SGLang's back end on Blackwell depends on it.
         flags.append("--mamba-radix-cache-strategy extra_buffer_lazy")
     with sglang(folder, server.gpu, flags) as sizer:
         assert server.unit_bytes == unit_bytes(sizer)

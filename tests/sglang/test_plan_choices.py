@@ -41,7 +41,7 @@ VERIFIES_ON_TRITON = mock.Mock(linear_attn_backends=mock.Mock(verify_substituted
 )
 def test_the_page_size_and_aiters_cut_are_sglangs(tmp_path, architecture, gpu):
     server, folder = both(tmp_path, small(architecture), gpu=find_gpu(gpu), mem_fraction_static=0.8)
-    strategy = ["--mamba-radix-cache-strategy extra_buffer"] if server.model.state_layers else []
+    strategy = ["--mamba-radix-cache-strategy extra_buffer"] if server.model.num_layers["state"] else []
     with sglang(folder, server.gpu, [*server.flags({}), "--mem-fraction-static 0.8", *strategy]) as sizer:
         theirs = resolved_view(sizer.server_args)
         assert (server.page_size, server.aiter_cuts_fraction) == (theirs.page_size, theirs.mem_fraction_static < 0.8)

@@ -5,13 +5,9 @@ import re
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from fusedpool.replay.models.fields import read_fields
 from fusedpool.replay.trace import ReplayError
-
-if TYPE_CHECKING:
-    from huggingface_hub.utils import SafetensorsRepoMetadata  # type: ignore[attr-defined]
 
 _INDEX = "model.safetensors.index.json"
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -30,11 +26,24 @@ class Checkpoint:
     config_file: Path
     hub_id: str | None = None
 
-    def tensor_bytes(self) -> dict[str, int] | None:
-        """Each tensor's size once it is loaded. None if there are no safetensors files."""
-        headers = self._hub_headers() if self.hub_id else self._local_headers()
-        if headers is None:
-            return None
+    def tensor_bytes(self) -> dict[str, int]:
+        """Each tensor's size once it is loaded. Empty if there are no safetensors files that can be read."""
+        if not self.hub_id and not self._beside("model*.safetensors"):
+            return {}
+        import huggingface_hub  # It is slow to import.
+        from huggingface_hub.errors import NotASafetensorsRepoError
+
+        try:
+            if self.hub_id:
+                headers = huggingface_hub.get_safetensors_metadata(self.hub_id)
+            else:
+                headers = huggingface_hub.get_local_safetensors_metadata(self.config_file.parent)
+        except NotASafetensorsRepoError:
+            return {}
+        except Exception as error:  # The network may fail, a download be unfinished, or the files be Git LFS pointers.
+            place = self.hub_id or self.config_file.parent
+            warnings.warn(f"the safetensors files in {place} cannot be read: {_cause(error)}", stacklevel=2)
+            return {}
         sizes = {}
         for file in headers.files_metadata.values():
             for name, tensor in file.tensors.items():
@@ -42,48 +51,18 @@ class Checkpoint:
                 # SGLang loads float32 matrices in 16 bits, but not a quantization's scales.
                 halved = tensor.dtype == "F32" and len(tensor.shape) > 1 and "scale" not in name
                 sizes[name] = (end - start) // 2 if halved else end - start
-        return sizes or None
+        return sizes
 
     def index(self) -> Index | None:
         """None if there is no index, or it gives no size."""
-        path = self.config_file.with_name(_INDEX)
-        if not self._has_own_folder or not path.exists():
-            return None
-        fields = read_fields(path)
-        total_bytes = fields.section("metadata").get("total_size", 0.0)
-        if not 0 < total_bytes < 1 << 50:
-            return None
-        return Index(int(total_bytes), list(fields.section("weight_map").values))
+        for fields in map(read_fields, self._beside(_INDEX)):
+            if 0 < (total_bytes := fields.section("metadata").get("total_size", 0.0)) < 1 << 50:
+                return Index(int(total_bytes), list(fields.section("weight_map").values))
+        return None
 
-    @property
-    def _has_own_folder(self) -> bool:
+    def _beside(self, pattern: str) -> list[Path]:
         """A config under another name is a copy, and the files beside it may be another model's."""
-        return self.config_file.name == "config.json"
-
-    def _local_headers(self) -> "SafetensorsRepoMetadata | None":
-        folder = self.config_file.parent
-        if not self._has_own_folder or not any(folder.glob("model*.safetensors")):
-            return None
-        import huggingface_hub  # It is slow to import.
-
-        try:
-            return huggingface_hub.get_local_safetensors_metadata(folder)
-        except Exception as error:  # A download may be unfinished, or the files may be Git LFS pointers.
-            warnings.warn(f"the safetensors files in {folder} cannot be read: {_cause(error)}", stacklevel=2)
-            return None
-
-    def _hub_headers(self) -> "SafetensorsRepoMetadata | None":
-        import huggingface_hub
-        from huggingface_hub.errors import NotASafetensorsRepoError
-
-        assert self.hub_id
-        try:
-            return huggingface_hub.get_safetensors_metadata(self.hub_id)
-        except NotASafetensorsRepoError:
-            return None
-        except Exception as error:  # The client's network errors have no base class of their own.
-            warnings.warn(f"the safetensors headers of {self.hub_id} cannot be read: {_cause(error)}", stacklevel=2)
-            return None
+        return list(self.config_file.parent.glob(pattern)) if self.config_file.name == "config.json" else []
 
 
 def find_checkpoint(name: str) -> Checkpoint:

@@ -9,6 +9,7 @@ Layout = Literal[
     "grouped", "latent", "gated-delta", "nemotron", "granite", "falcon",
     "dsa", "deepseek-v4", "gemma4", "llama4", "mimo", "minimax-m3", "kimi", "inkling",
 ]  # fmt: skip
+LATENT_LAYOUTS = ("latent", "dsa", "kimi")  # those whose attention is MLA
 PLATFORMS = ("hopper", "blackwell", "amd", "other", "unknown")
 
 
@@ -35,6 +36,8 @@ class Family:
     spellings: dict[str, str] = field(default_factory=dict)  # the family's own name for each usual field
     mlp_module: str = "mlp"  # as checkpoints name it
     experts_module: str = "mlp"
+    state_module: str = "mamba"
+    mlp_projections: tuple[str, ...] = ("down_proj", "up_proj", "gate_proj")  # of an MLP or an expert
     text_only: bool = False  # whether SGLang takes no images unless it is told to
     uncounted: tuple[str, ...] = ()  # fields that, if set, add weights which are not counted here
     choices: dict[str, Choices] = field(default_factory=dict)  # by platform
@@ -59,9 +62,28 @@ _ROUTED = (*_NARROW, "n_shared_experts", "first_k_dense_replace")
 _QWEN3 = Family(defaults={"head_dim": 128})
 _LATENT = Family("latent", experts=True, needs=(*_ROUTED, "q_lora_rank"))
 _DEEPSEEK = replace(_LATENT, choices={"blackwell": _TRTLLM_MLA})
-_DELTA = Family("gated-delta", defaults={"head_dim": 256})
-_DELTA_EXPERTS = Family("gated-delta", experts=True, needs=_SHARED, defaults={"head_dim": 256})
-_NEMOTRON = {"head_dim": 128, "moe_intermediate_size": 7688, "moe_shared_expert_intermediate_size": 7688}
+_DELTA = Family(
+    "gated-delta",
+    defaults={"head_dim": 256},
+    spellings={
+        "mamba_num_heads": "linear_num_value_heads",
+        "mamba_head_dim": "linear_value_head_dim",
+        "mamba_n_groups": "linear_num_key_heads",
+        "ssm_state_size": "linear_key_head_dim",
+        "conv_kernel": "linear_conv_kernel_dim",
+    },
+    state_module="linear_attn",
+)
+_DELTA_EXPERTS = replace(_DELTA, experts=True, needs=_SHARED)
+_NEMOTRON = Family(
+    "nemotron",
+    defaults={"head_dim": 128, "moe_intermediate_size": 7688, "moe_shared_expert_intermediate_size": 7688},
+    mlp_module="mixer",
+    experts_module="mixer",
+    state_module="mixer",
+    mlp_projections=("down_proj", "up_proj"),
+)
+_GRANITE = Family("granite", experts=True, needs=("shared_intermediate_size",))
 _GEMMA = {"head_dim": 256, "num_attention_heads": 8, "num_key_value_heads": 4, "tie_word_embeddings": True}
 _GEMMA3 = Family(
     window_period=6,
@@ -179,14 +201,8 @@ ARCHITECTURES = {
     "Qwen3NextForCausalLM": ("qwen3_next", _DELTA_EXPERTS),
     "Qwen3_5ForConditionalGeneration": ("qwen3_5", _DELTA),
     "Qwen3_5MoeForConditionalGeneration": ("qwen3_5_moe", _DELTA_EXPERTS),
-    "NemotronHForCausalLM": (
-        "nemotron_h",
-        Family("nemotron", defaults=_NEMOTRON, mlp_module="mixer", experts_module="mixer"),
-    ),
-    "GraniteMoeHybridForCausalLM": (
-        "granitemoehybrid",
-        Family("granite", experts=True, needs=("shared_intermediate_size",)),
-    ),
+    "NemotronHForCausalLM": ("nemotron_h", _NEMOTRON),
+    "GraniteMoeHybridForCausalLM": ("granitemoehybrid", _GRANITE),
     "FalconH1ForCausalLM": ("falcon_h1", Family("falcon", needs=("mamba_d_ssm",))),
     "KimiLinearForCausalLM": ("kimi_linear", _KIMI),
     "KimiK3ForConditionalGeneration": ("kimi_k3", replace(_KIMI, choices={"blackwell": _TRTLLM_MLA})),

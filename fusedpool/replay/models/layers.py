@@ -1,209 +1,155 @@
-"""The kinds of attention and state: what each keeps for a request on one of `tp` GPUs, and its weights.
+"""Reads from a config which parts each layer has."""
 
-Norms, biases and convolutions are left out of the weights. They are about a thousandth of them.
-"""
+from fusedpool.replay.models.families import BY_HAND, Family
+from fusedpool.replay.models.fields import Fields
+from fusedpool.replay.models.mixers import full_attention, state, window_attention
+from fusedpool.replay.models.parts import Parts, Weight, projection
+from fusedpool.replay.models.sparse import sparse_parts
 
-from dataclasses import dataclass
-from typing import Protocol
+_MXFP4_BITS = 4.25
+_EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts")
+MAX_LAYERS = 1024
 
-CONV_BYTES = 2  # SGLang keeps the convolution's inputs in bfloat16.
-
-
-@dataclass(frozen=True)
-class Weight:
-    """One projection. A quantized checkpoint may pack some of a module's projections and not others."""
-
-    module: str  # as checkpoints name it within a layer; `experts.0` stands for all the routed experts
-    params: int
-    most_shards: int | None = None  # More GPUs than this hold copies.
-    used: float = 1.0  # the chance that a token uses any one parameter
-    quantized: bool = True  # whether a quantized checkpoint packs it, unless its config says not to
-    width: int = 0  # the side of the matrix that the GPUs divide, where that may cut a quantization block
-    experts: int = 0  # how many routed experts it stands for
-    bits: float | None = None  # for a parameter, where the config sets it apart from the rest of the checkpoint
-
-
-def projection(module: str, depth: int, width: int, most_shards: int | None = None) -> Weight:
-    """A matrix of `depth` by `width`, of which each GPU holds a part of the width."""
-    return Weight(module, depth * width, most_shards, width=width)
+# A layer is a string of letters. Nemotron-H's own pattern has one of these letters for each layer.
+FULL, WINDOW, STATE, MLP, EXPERTS = "*WM-E"
+_LAYER_TYPES = {
+    "full_attention": FULL,
+    "attention": FULL,
+    "sliding_attention": WINDOW,
+    "linear_attention": STATE,
+    "mamba": STATE,
+    "mlp": MLP,
+    "moe": EXPERTS,
+}
 
 
-def mlp_weights(module: str, hidden: int, width: int, matrices: int = 3) -> list[Weight]:
-    """An MLP's projections: down, up and, in most models, a gate."""
-    return [projection(f"{module}.{name}", hidden, width) for name in ("down_proj", "up_proj", "gate_proj")[:matrices]]
+def read_layers(config: Fields, family: Family) -> list[Parts]:
+    kinds = _kinds(config, family)
+    readers = {FULL: full_attention, WINDOW: window_attention, STATE: state, MLP: _mlp, EXPERTS: _experts}
+    parts = {letter: read(config, family) for letter, read in readers.items() if letter in "".join(kinds)}
+    return [
+        [*sparse, *(part for letter in kind for part in parts[letter])]
+        for kind, sparse in zip(kinds, sparse_parts(config, family, len(kinds)), strict=True)
+    ]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Storage:
-    """The settings of a server that decide how many bytes its caches take."""
-
-    platform: str  # the kind of GPU
-    kv_dtype: str  # as --kv-cache-dtype names it
-    state_bytes: int  # of one value of a state
-    drafts: bool = False  # whether the server speculates
-
-    @property
-    def kv_bytes(self) -> int:
-        return 1 if self.kv_dtype.startswith("fp8") else 2
-
-
-class Mixer(Protocol):
-    """A part of a layer that mixes a token with earlier ones, and so keeps something of them."""
-
-    def cache_bytes(self, tp: int, storage: Storage) -> dict[str, float]:
-        """The bytes of a token in the "full" or the "window" pool, of a "state" slot, or of a running "request"."""
-
-    def splits(self, tp: int) -> bool:
-        """Whether SGLang can share its heads among `tp` GPUs."""
-
-    def weights(self, hidden: int) -> list[Weight]: ...
+def _kinds(config: Fields, family: Family) -> list[str]:
+    if family.layout == "nemotron":
+        pattern = config.get("hybrid_override_pattern", "")
+        if not set(pattern) <= {FULL, STATE, MLP, EXPERTS} or len(pattern) > MAX_LAYERS:
+            raise config.error(f"hybrid_override_pattern must be up to {MAX_LAYERS:,} of the letters M, *, - and E")
+        return list(pattern) or _listed(config, "layers_block_type", len(config.names("layers_block_type")))
+    count = config.count("num_hidden_layers", most=MAX_LAYERS)
+    mixers = _mixers(config, family, count)
+    if family.layout == "grouped" and FULL not in mixers:  # SGLang then gives the window layers no pool of their own.
+        mixers = [kind.replace(WINDOW, FULL) for kind in mixers]
+    return [mixer + rest for mixer, rest in zip(mixers, _feed_forwards(config, family, count), strict=True)]
 
 
-@dataclass(frozen=True, kw_only=True)
-class GroupedAttention:
-    """A key and a value for each KV head. The heads are dealt out to the GPUs, at least one each."""
-
-    heads: int
-    kv_heads: int
-    head_dim: int
-    value_dim: int
-    pool: str = "full"
-    gated: bool = False  # The query projection also makes a gate for the output.
-    copies_heads: bool = True  # whether several GPUs can hold the same KV head
-
-    def heads_on_gpu(self, tp: int) -> int:
-        return max(self.kv_heads // tp, 1)
-
-    def cache_bytes(self, tp: int, storage: Storage) -> dict[str, float]:
-        return {self.pool: self.heads_on_gpu(tp) * (self.head_dim + self.value_dim) * storage.kv_bytes}
-
-    def splits(self, tp: int) -> bool:
-        if tp > self.kv_heads and not self.copies_heads:
-            return False
-        return self.heads % tp == 0 and max(self.kv_heads, tp) % min(self.kv_heads, tp) == 0
-
-    def weights(self, hidden: int) -> list[Weight]:
-        return [
-            projection("self_attn.q_proj", hidden, (1 + self.gated) * self.heads * self.head_dim),
-            projection("self_attn.k_proj", hidden, self.kv_heads * self.head_dim, self.kv_heads),
-            projection("self_attn.v_proj", hidden, self.kv_heads * self.value_dim, self.kv_heads),
-            projection("self_attn.o_proj", hidden, self.heads * self.value_dim),
-        ]
-
-    def __str__(self) -> str:
-        return f"{self.heads} attention heads and {self.kv_heads} KV heads"
+def _mixers(config: Fields, family: Family, count: int) -> list[str]:
+    """For each layer, the letters of its attention and its state."""
+    match family.layout:
+        case "falcon":
+            return [FULL + STATE] * count
+        case "dsa" | "minimax-m3":
+            return [FULL] * count
+        case "deepseek-v4":
+            return [WINDOW] * count
+        case "llama4":  # SGLang goes by the layer's place, whatever layer_types says.
+            return _periodic(WINDOW, family.window_period, count)
+        case "mimo":
+            return [WINDOW if slides else FULL for slides in config.numbers("hybrid_layer_pattern", count)]
+        case "kimi":
+            with_state = config.section("linear_attn_config").numbers("kda_layers")
+            return [STATE if number in with_state else FULL for number in range(1, count + 1)]
+        case "inkling":
+            sliding = config.numbers("local_layer_ids")
+            return [(WINDOW if index in sliding else FULL) + STATE for index in range(count)]
+        case "gated-delta" if "full_attention_interval" in config or "layer_types" not in config:
+            return _periodic(STATE, config.count("full_attention_interval"), count)
+        case "gemma4":  # transformers makes the last layer full.
+            return [*_by_layer_types(config, family, count)[:-1], FULL]
+    return _by_layer_types(config, family, count)
 
 
-@dataclass(frozen=True, kw_only=True)
-class LatentAttention:
-    """MLA: one compressed vector for all heads, of which every GPU keeps a copy."""
-
-    heads: int
-    q_rank: int  # 0 if queries are not compressed
-    kv_rank: int
-    nope_dim: int
-    rope_dim: int
-    value_dim: int
-    gated: bool = False  # A projection of its own makes a gate for the output.
-
-    def cache_bytes(self, tp: int, storage: Storage) -> dict[str, float]:
-        return {"full": (self.kv_rank + self.rope_dim) * storage.kv_bytes}
-
-    def splits(self, tp: int) -> bool:
-        return self.heads % tp == 0
-
-    def weights(self, hidden: int) -> list[Weight]:
-        queries = "self_attn.q_b_proj" if self.q_rank else "self_attn.q_proj"
-        gate = [projection("self_attn.g_proj", hidden, self.heads * self.value_dim)] if self.gated else []
-        return [
-            *gate,
-            Weight("self_attn.q_a_proj", hidden * self.q_rank, 1),
-            Weight("self_attn.kv_a_proj_with_mqa", hidden * (self.kv_rank + self.rope_dim), 1),
-            projection(queries, self.q_rank or hidden, self.heads * (self.nope_dim + self.rope_dim)),
-            projection("self_attn.kv_b_proj", self.kv_rank, self.heads * (self.nope_dim + self.value_dim)),
-            projection("self_attn.o_proj", hidden, self.heads * self.value_dim),
-        ]
-
-    def __str__(self) -> str:
-        return f"{self.heads} attention heads"
+def _by_layer_types(config: Fields, family: Family, count: int) -> list[str]:
+    if "layer_types" in config or family.layout == "granite":
+        return _listed(config, "layer_types", count)
+    if family.window_period:
+        return _periodic(WINDOW, config.count("sliding_window_pattern", default=family.window_period), count)
+    if config.get("use_sliding_window", False):
+        raise config.error(f"use_sliding_window is set, but no layer_types say which layers slide; {BY_HAND}")
+    return [FULL] * count
 
 
-@dataclass(frozen=True, kw_only=True)
-class StateSpace:
-    """Mamba-2, or gated delta, whose key heads are the groups: a matrix for each head, and a convolution's inputs."""
-
-    module: str
-    heads: int
-    head_dim: int
-    groups: int
-    state_size: int
-    conv_kernel: int
-
-    def cache_bytes(self, tp: int, storage: Storage) -> dict[str, float]:
-        channels = self.heads // tp * self.head_dim
-        conv_channels = channels + 2 * max(self.groups // tp, 1) * self.state_size
-        conv_bytes = conv_channels * (self.conv_kernel - 1) * CONV_BYTES
-        return {"state": channels * self.state_size * storage.state_bytes + conv_bytes}
-
-    def splits(self, tp: int) -> bool:
-        return self.heads % tp == 0 and (self.groups % tp == 0 or self.groups == 1)
-
-    def weights(self, hidden: int) -> list[Weight]:
-        channels = self.heads * self.head_dim
-        return [
-            Weight(f"{self.module}.in_proj", hidden * (2 * channels + 2 * self.groups * self.state_size + self.heads)),
-            projection(f"{self.module}.out_proj", hidden, channels),
-        ]
-
-    def __str__(self) -> str:
-        return f"{self.heads} state heads in {self.groups} groups"
+def _periodic(usual: str, period: int, count: int) -> list[str]:
+    return [usual if (index + 1) % period else FULL for index in range(count)]
 
 
-@dataclass(frozen=True, kw_only=True)
-class KimiDelta(StateSpace):
-    """KDA: the state of gated delta with a group for each head, and gates for each channel."""
-
-    full_rank_gate: bool  # whether the output's gate is one matrix, and not two narrow ones
-
-    def weights(self, hidden: int) -> list[Weight]:
-        channels = self.heads * self.head_dim
-        weights = [projection(f"{self.module}.{name}_proj", hidden, channels) for name in "qkvo"]
-        weights.append(Weight(f"{self.module}.b_proj", hidden * self.heads))
-        if self.full_rank_gate:
-            weights.append(projection(f"{self.module}.g_proj", hidden, channels))
-        for gate in "f" if self.full_rank_gate else "fg":
-            weights.append(Weight(f"{self.module}.{gate}_a_proj", hidden * self.head_dim, 1))
-            weights.append(projection(f"{self.module}.{gate}_b_proj", self.head_dim, channels))
-        return weights
+def _listed(config: Fields, name: str, count: int) -> list[str]:
+    kinds = config.names(name)[:count]
+    if not kinds or len(kinds) < count:
+        raise config.error(f"{name} lists {len(kinds)} layers of {count}" if kinds else f"{name} is missing")
+    if unknown := [kind for kind in kinds if kind not in _LAYER_TYPES]:
+        raise config.error(f"the memory layout of {unknown[0][:80]} layers is not known; {BY_HAND}")
+    return [_LAYER_TYPES[kind] for kind in kinds]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Convolutions:
-    """Inkling's state: the last inputs of short convolutions on keys, on values, and on two outputs of the layer.
-
-    SGLang gives every layer room for the keys and values of both kinds of attention.
-    """
-
-    attentions: tuple[GroupedAttention, ...]
-    hidden: int
-    conv_kernel: int
-
-    def cache_bytes(self, tp: int, storage: Storage) -> dict[str, float]:
-        keys = sum(attention.heads_on_gpu(tp) * attention.head_dim for attention in self.attentions)
-        return {"state": 2 * (keys + self.hidden) * (self.conv_kernel - 1) * CONV_BYTES}
-
-    def splits(self, tp: int) -> bool:
-        return True
-
-    def weights(self, hidden: int) -> list[Weight]:
-        return []
+def _feed_forwards(config: Fields, family: Family, count: int) -> list[str]:
+    """For each layer, the letters of its MLP and its experts."""
+    if family.layout == "gemma4":
+        return [MLP + EXPERTS if config.get("enable_moe_block", False) else MLP] * count
+    if not config.count(*_EXPERT_COUNTS, default=None if family.experts else 0, least=0):
+        return [MLP] * count
+    if isinstance(config.values.get("moe_layer_freq"), list):
+        return [EXPERTS if routed else MLP for routed in config.numbers("moe_layer_freq", count)]
+    first = config.count("first_k_dense_replace", default=0, least=0)
+    step = config.count("decoder_sparse_step", default=1)
+    dense: list[int] = config.get("mlp_only_layers", [])
+    return [
+        EXPERTS if index >= first and (index + 1) % step == 0 and index not in dense else MLP for index in range(count)
+    ]
 
 
-def expert_weights(module: str, hidden: int, width: int, each: int, count: int, per_token: int) -> list[Weight]:
-    """The router, and `count` experts of `each` parameters."""
+def _mlp(config: Fields, family: Family) -> Parts:
+    width = config.count("shared_intermediate_size" if family.layout == "granite" else "intermediate_size")
+    return _projections(config, family, family.mlp_module, width)
+
+
+def _projections(config: Fields, family: Family, module: str, width: int) -> Parts:
+    return [projection(f"{module}.{name}", config.count("hidden_size"), width) for name in family.mlp_projections]
+
+
+def _experts(config: Fields, family: Family) -> Parts:
+    module, hidden = family.experts_module, config.count("hidden_size")
+    count, per_token = config.count(*_EXPERT_COUNTS), config.count("num_experts_per_tok", "experts_per_token")
+    width = config.count("moe_intermediate_size", "intermediate_size")
+    latent = config.count("moe_latent_size", default=0)  # if the experts work on a narrower copy of the token
+    shared_width = config.count(
+        "moe_shared_expert_intermediate_size",
+        "shared_expert_intermediate_size",
+        "shared_intermediate_size",
+        default=config.count("n_shared_experts", default=0, least=0) * width,
+        least=0,
+    )
+    singular = "shared_expert_intermediate_size" in config or family.layout == "llama4"
     return [
         Weight(f"{module}.gate", hidden * count, 1, quantized=False),
         Weight(
-            f"{module}.experts.0.down_proj", each * count, used=min(per_token / count, 1), width=width, experts=count
+            f"{module}.experts.0.down_proj",
+            count * len(family.mlp_projections) * (latent or hidden) * width,
+            used=min(per_token / count, 1),
+            width=width,
+            experts=count,
+            bits=_MXFP4_BITS if _experts_in_mxfp4(config) else None,
         ),
+        Weight(f"{module}.fc1_latent_proj", 2 * hidden * latent, 1, quantized=family.layout != "kimi"),
+        *_projections(config, family, f"{module}.shared_expert{'' if singular else 's'}", shared_width),
     ]
+
+
+def _experts_in_mxfp4(config: Fields) -> bool:
+    """DeepSeek-V4 and MiMo-V2 have checkpoints in FP8 whose routed experts are in MXFP4."""
+    quantization = config.section("quantization_config")
+    formats = [quantization.get(name, "").lower() for name in ("routed_experts_quant_method", "store_dtype")]
+    return "mxfp4" in formats or config.get("expert_dtype", "") == "fp4"

@@ -8,22 +8,10 @@ from pathlib import Path
 from fusedpool.replay.models.checkpoint import config_file
 from fusedpool.replay.models.families import ARCHITECTURES, BY_HAND, OTHER_LAYOUTS, Family, architecture_of
 from fusedpool.replay.models.fields import MAX_COUNT, Fields, read_fields
-from fusedpool.replay.models.layers import (
-    GroupedAttention,
-    LatentAttention,
-    Mixer,
-    StateSpace,
-    Storage,
-    Weight,
-    expert_weights,
-    mlp_weights,
-)
-from fusedpool.replay.models.mixers import EXPERTS, FULL, MLP, STATE, WINDOW, layer_kinds, read_mixers
-from fusedpool.replay.models.sparse import SharedWindowAttention
+from fusedpool.replay.models.layers import read_layers
+from fusedpool.replay.models.parts import Cache, Heads, Storage, Weight
 from fusedpool.replay.trace import MAX_TOKENS
 
-_MXFP4_BITS = 4.25
-_EXPERT_COUNTS = ("n_routed_experts", "num_local_experts", "num_experts")
 # SGLang takes the first of these that a config has.
 _CONTEXT_FIELDS = ("max_sequence_length", "seq_length", "max_seq_len", "model_max_length", "max_position_embeddings")
 
@@ -34,11 +22,10 @@ class Model:
     family: Family
     config: Fields  # the language model's, over those of the whole
     context_tokens: int
-    mixers: Counter[Mixer]  # each with the number of layers that have it
-    full_layers: int
-    window_layers: int
     window: int | None
-    state_layers: int
+    num_layers: Counter[str]  # by pool: the layers that keep something in it
+    caches: Counter[Cache]  # each with the number of times that the layers have it
+    heads: list[Heads]
     layer_weights: list[list[Weight]]
     other_weights: list[Weight]
     uncounted: str | None  # what has weights that those lists leave out
@@ -46,19 +33,14 @@ class Model:
     @property
     def kind(self) -> str:
         """A value of `--model`."""
-        if self.state_layers:
+        if self.num_layers["state"]:
             return "mamba-swa" if self.window else "mamba"
         return "swa" if self.window else "dense"
 
     @property
-    def latent(self) -> bool:
-        """Whether its attention is MLA."""
-        return any(isinstance(mixer, LatentAttention) for mixer in self.mixers)
-
-    @property
-    def state(self) -> StateSpace | None:
-        """Its layers of Mamba-2 or gated delta, whose states' dtype can be chosen."""
-        return next((mixer for mixer in self.mixers if isinstance(mixer, StateSpace)), None)
+    def has_ssm(self) -> bool:
+        """Whether it has states whose dtype can be chosen: those of Mamba-2 or gated delta."""
+        return any(cache.kind == "state" for cache in self.caches)
 
     @property
     def has_experts(self) -> bool:
@@ -66,29 +48,16 @@ class Model:
 
     @property
     def fits_one_pool(self) -> bool:
-        """Whether its window layers can do without a pool of their own: they must be like its full layers."""
-        shapes = {
-            replace(mixer, pool="full") if isinstance(mixer, GroupedAttention) else mixer for mixer in self.mixers
-        }
-        return len(shapes) == 1
-
-    @property
-    def heads(self) -> str:
-        """For the user: what the GPUs share among them."""
-        with_heads = (GroupedAttention, LatentAttention, SharedWindowAttention, StateSpace)
-        return " and ".join(dict.fromkeys(str(mixer) for mixer in self.mixers if isinstance(mixer, with_heads)))
-
-    def splits(self, tp: int) -> bool:
-        """Whether SGLang can share its heads among `tp` GPUs."""
-        return all(mixer.splits(tp) for mixer in self.mixers)
+        """Whether its other layers can do without a pool of their own: they must be like its full layers."""
+        full = {cache for cache in self.caches if cache.pool == "full"}
+        return full == {cache._replace(pool="full") for cache in self.caches.keys() - full}
 
     def cache_bytes(self, tp: int, storage: Storage) -> dict[str, int]:
-        """Those of all its layers, rounded up, on one of the `tp` GPUs that share its heads. See `Mixer`."""
-        sizes = dict.fromkeys(("full", "window", "state", "request"), 0.0)
-        for mixer, layers in self.mixers.items():
-            for name, size in mixer.cache_bytes(tp, storage).items():
-                sizes[name] += layers * size
-        return {name: math.ceil(size) for name, size in sizes.items() if size}
+        """By `Cache.pool`: those of all its layers, rounded up, on one of the `tp` GPUs that share its heads."""
+        sizes, value_bytes = dict.fromkeys(("full", "window", "state", "request"), 0.0), storage.value_bytes()
+        for cache, count in self.caches.items():
+            sizes[cache.pool] += count * max(cache.heads // tp, 1) * cache.values * value_bytes[cache.kind]
+        return {pool: math.ceil(size) for pool, size in sizes.items() if size}
 
 
 def read_model(path: Path) -> Model:
@@ -100,37 +69,22 @@ def read_model(path: Path) -> Model:
     if missing := [name for name in family.needs if name not in whole.get("text_config", whole.values)]:
         raise config.error(f"{missing[0]} is missing")
     _refuse_other_layouts(config, family)
-    kinds = layer_kinds(config, family)
-    if family.layout == "grouped" and FULL not in kinds:  # SGLang then gives the window layers no pool of their own.
-        kinds = [kind.replace(WINDOW, FULL) for kind in kinds]
-    full, window, states = (sum(part in kind for kind in kinds) for part in (FULL, WINDOW, STATE))
-    if family.layout == "deepseek-v4":  # Every layer has a window, and most also have summaries of all tokens.
-        full = sum(map(bool, config.numbers("compress_ratios", len(kinds))))
-    if not full or bool(window and states) != (family.layout == "inkling"):
+    layers = read_layers(config, family)
+    caches = [[part for part in layer if isinstance(part, Cache)] for layer in layers]
+    num_layers = Counter(pool for layer in caches for pool in {cache.pool for cache in layer})
+    if not num_layers["full"] or bool(num_layers["window"] and num_layers["state"]) != (family.layout == "inkling"):
         raise config.error(f"the memory layout of this mix of layers is not known; {BY_HAND}")
-
-    hidden, layers = config.count("hidden_size"), read_mixers(config, family, kinds)
-    feed_forwards = kinds if family.layout == "nemotron" else _feed_forwards(config, family, len(kinds))
-    mlp = _mlp(config, family) if MLP in "".join(feed_forwards) else []
-    experts = _experts(config, family) if EXPERTS in "".join(feed_forwards) else []
-    layer_weights = []
-    for mixers, feed_forward in zip(layers, feed_forwards, strict=True):
-        weights = [weight for mixer in mixers for weight in mixer.weights(hidden)]
-        layer_weights.append(
-            weights + (mlp if MLP in feed_forward else []) + (experts if EXPERTS in feed_forward else [])
-        )
     uncounted = _uncounted(config, family, architecture)
     return Model(
         architecture=architecture,
         family=family,
         config=config,
         context_tokens=_context_tokens(config, family),
-        mixers=Counter(mixer for mixers in layers for mixer in mixers),
-        full_layers=full,
-        window_layers=window,
-        window=config.count("sliding_window_size", "sliding_window", most=MAX_TOKENS) if window else None,
-        state_layers=states,
-        layer_weights=layer_weights,
+        window=config.count("sliding_window_size", "sliding_window", most=MAX_TOKENS) if num_layers["window"] else None,
+        num_layers=num_layers,
+        caches=Counter(cache for layer in caches for cache in layer),
+        heads=list(dict.fromkeys(part for layer in layers for part in layer if isinstance(part, Heads))),
+        layer_weights=[[part for part in layer if isinstance(part, Weight)] for layer in layers],
         other_weights=_other_weights(config) + ([] if uncounted else _vision_weights(config)),
         uncounted=uncounted,
     )
@@ -154,62 +108,6 @@ def _uncounted(config: Fields, family: Family, architecture: str) -> str | None:
     if family.layout == "deepseek-v4" and "expert_dtype" not in config:  # Its experts may be in FP4 or in FP8.
         return "a DeepSeek-V4 without expert_dtype"
     return next((f"a model with {name}" for name in family.uncounted if config.values.get(name)), None)
-
-
-def _feed_forwards(config: Fields, family: Family, count: int) -> list[str]:
-    """For each layer, the letters of its MLP and its experts."""
-    if family.layout == "gemma4":
-        return [MLP + EXPERTS if config.get("enable_moe_block", False) else MLP] * count
-    if not config.count(*_EXPERT_COUNTS, default=None if family.experts else 0, least=0):
-        return [MLP] * count
-    if isinstance(config.values.get("moe_layer_freq"), list):
-        return [EXPERTS if routed else MLP for routed in config.numbers("moe_layer_freq", count)]
-    first = config.count("first_k_dense_replace", default=0, least=0)
-    step = config.count("decoder_sparse_step", default=1)
-    dense: list[int] = config.get("mlp_only_layers", [])
-    return [
-        EXPERTS if index >= first and (index + 1) % step == 0 and index not in dense else MLP for index in range(count)
-    ]
-
-
-def _mlp(config: Fields, family: Family) -> list[Weight]:
-    width = config.count("shared_intermediate_size" if family.layout == "granite" else "intermediate_size")
-    return mlp_weights(family.mlp_module, config.count("hidden_size"), width, _matrices(family))
-
-
-def _experts(config: Fields, family: Family) -> list[Weight]:
-    module, matrices, hidden = family.experts_module, _matrices(family), config.count("hidden_size")
-    width = config.count("moe_intermediate_size", "intermediate_size")
-    latent = config.count("moe_latent_size", default=0)  # if the experts work on a narrower copy of the token
-    shared_width = config.count(
-        "moe_shared_expert_intermediate_size",
-        "shared_expert_intermediate_size",
-        "shared_intermediate_size",
-        default=config.count("n_shared_experts", default=0, least=0) * width,
-        least=0,
-    )
-    count, per_token = config.count(*_EXPERT_COUNTS), config.count("num_experts_per_tok", "experts_per_token")
-    singular = "shared_expert_intermediate_size" in config or family.layout == "llama4"
-    shared = "shared_expert" if singular else "shared_experts"
-    router, routed = expert_weights(module, hidden, width, matrices * (latent or hidden) * width, count, per_token)
-    return [
-        router,
-        replace(routed, bits=_MXFP4_BITS) if _experts_in_mxfp4(config) else routed,
-        Weight(f"{module}.fc1_latent_proj", 2 * hidden * latent, 1, quantized=family.layout != "kimi"),
-        *mlp_weights(f"{module}.{shared}", hidden, shared_width, matrices),
-    ]
-
-
-def _experts_in_mxfp4(config: Fields) -> bool:
-    """DeepSeek-V4 and MiMo-V2 have checkpoints in FP8 whose routed experts are in MXFP4."""
-    quantization = config.section("quantization_config")
-    formats = [quantization.get(name, "").lower() for name in ("routed_experts_quant_method", "store_dtype")]
-    return "mxfp4" in formats or config.get("expert_dtype", "") == "fp4"
-
-
-def _matrices(family: Family) -> int:
-    """Of an MLP or an expert: up, down and, in most models, a gate."""
-    return 2 if family.layout == "nemotron" else 3
 
 
 def _other_weights(config: Fields) -> list[Weight]:

@@ -1,14 +1,12 @@
 """What a config says of its checkpoint's quantization: how each projection is packed, and the KV cache's dtype."""
 
-import fnmatch
 import re
-from collections import defaultdict
-from collections.abc import Iterable
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 
 from fusedpool.replay.models.fields import Fields, read_fields
-from fusedpool.replay.models.layers import Weight
 from fusedpool.replay.models.model import Model
+from fusedpool.replay.models.parts import Weight
 from fusedpool.replay.trace import ReplayError
 
 
@@ -34,8 +32,8 @@ _KNOWN_SETTINGS = (
     *("meta", "producer", "dataset", "exllama_config", "packed_modules_mapping", "pack_dtype", "store_dtype"),
 )
 
-# Checkpoints' names for the stack of layers, and their other names for a projection or for the fused one that holds it.
-_STACKS = ("model.layers", "model.language_model.layers", "language_model.model.layers", "backbone.layers")
+# Checkpoints' names for the layers' owner, and their other names for a projection or for the fused one that holds it.
+_STACKS = ("model", "model.language_model", "language_model.model", "backbone")
 _OTHER_NAMES = {
     **dict.fromkeys(("q_proj", "k_proj", "v_proj"), ("qkv_proj",)),
     **dict.fromkeys(("gate_proj", "up_proj"), ("gate_up_proj",)),
@@ -105,14 +103,19 @@ def read_packings(model: Model, *, in_full: bool) -> list[list[Packing]]:
         raise UnknownWeights(quantization, f"weights quantized by {method[:80] or 'an unnamed method'}")
     if in_full and (setting := _unknown_setting(quantization)):
         raise UnknownWeights(quantization, f"weights quantized with {setting[:80]}")
-    projections = _Projections(model)
+    named = [
+        (name, (layer, weight))
+        for layer, weights in enumerate(model.layer_weights)
+        for weight in weights
+        for name in _names(layer, weight)
+    ]
     chosen: dict[tuple[int, Weight], Packing] = {}
-    for rule, packing in _rules(quantization):
+    for rule, packing in _rules(quantization).items():
         try:
-            matched = projections.matching(rule)
+            matched = _matching(rule, named)
         except re.error as error:
             raise quantization.error(f"{error.pattern!r} is not a regular expression: {error}") from None
-        if in_full and not matched and not projections.is_harmless(rule):
+        if in_full and not matched and not _is_harmless(rule, model):
             raise UnknownWeights(quantization, f"the modules that {rule.removeprefix('re:')[:80]!r} names")
         for projection in matched:
             chosen.setdefault(projection, packing)  # The first rule that matches wins.
@@ -162,62 +165,41 @@ def _unknown_setting(quantization: Fields) -> str | None:
     return None
 
 
-def _rules(quantization: Fields) -> Iterable[tuple[str, Packing]]:
-    """Patterns for `_Projections.matching`, in order, each with the packing of what it matches."""
-    for name in _EXCLUSIONS:
-        for pattern in quantization.names(name):
-            yield pattern, PLAIN
-    if method_of(quantization) != "gptq":
-        return
+def _rules(quantization: Fields) -> dict[str, Packing]:
+    """Patterns for `_matching`, in order, each with the packing of what it matches."""
+    excluded = (pattern for name in _EXCLUSIONS for pattern in quantization.names(name))
+    # A config may list every expert of every layer.
+    rules = {re.sub(r"^(?!re:)(.*\bexperts)\.\d+", r"\1.0", pattern): PLAIN for pattern in excluded}
     dynamic = quantization.section("dynamic")
-    for regex in dynamic.values:
-        if regex.startswith("-:"):
-            yield f"re:{regex.removeprefix('-:')}", PLAIN
-        else:
-            yield f"re:{regex.removeprefix('+:')}", _grouped(dynamic.section(regex).over(quantization.values))
+    for regex in dynamic.values if method_of(quantization) == "gptq" else ():
+        packing = PLAIN if regex.startswith("-:") else _grouped(dynamic.section(regex).over(quantization.values))
+        rules.setdefault(re.sub(r"^([-+]:)?", "re:", regex), packing)
+    return rules
 
 
-class _Projections:
-    """A model's projections, each as (layer, weight), by the names that a checkpoint may have for them."""
-
-    def __init__(self, model: Model) -> None:
-        self._num_layers = len(model.layer_weights)
-        self._named = [
-            (f"{layer}.{name}", (layer, weight))
-            for layer, weights in enumerate(model.layer_weights)
-            for weight in weights
-            for name in _names(weight)
-        ]
-        # A config may list every expert of every layer, so a plain name is looked up: by any run of a name's parts.
-        self._by_parts = defaultdict(list)
-        for name, projection in self._named:
-            parts = f"layers.{name}".split(".")
-            for start in range(len(parts)):
-                for end in range(start, len(parts)):
-                    self._by_parts[".".join(parts[start : end + 1])].append(projection)
-
-    def matching(self, rule: str) -> list[tuple[int, Weight]]:
-        """A rule is `re:` and a regex, or names a projection or a module that holds it, with `*` for any text."""
-        if rule.startswith("re:"):
-            regex = re.compile(rule.removeprefix("re:"))
-            return [found for name, found in self._named if any(regex.match(f"{stack}.{name}") for stack in _STACKS)]
-        start = max(rule.find("layers."), 0)
-        if _BESIDE_THE_LAYERS.search(rule[:start]):
-            return []
-        tail = re.sub(r"\bexperts\.\d+", "experts.0", rule[start:].strip("."))
-        if "*" not in tail:
-            return self._by_parts.get(tail, [])
-        regex = re.compile(fnmatch.translate(f"*.{tail}.*"))
-        return [found for name, found in self._named if regex.match(f".model.layers.{name}.")]
-
-    def is_harmless(self, rule: str) -> bool:
-        """For a rule that matches nothing. A layer beyond the last is the draft's."""
-        layer = re.search(r"layers\\?\.(\d{1,9})", rule)
-        return bool(_UNCOUNTED.search(rule) or (layer and int(layer[1]) >= self._num_layers))
-
-
-def _names(weight: Weight) -> list[str]:
+def _names(layer: int, weight: Weight) -> list[str]:
+    """Those that a checkpoint may have for a projection, after one of `_STACKS`."""
     owner, _, name = weight.module.rpartition(".")
     others = _EXPERT_NAMES if weight.experts else _OTHER_NAMES.get(name, ())
     owners = (owner, "mixer") if owner == "self_attn" else (owner,)  # Nemotron-H calls every module a mixer.
-    return [f"{module}.{projection}" for module in owners for projection in (name, *others)]
+    return [f"layers.{layer}.{module}.{projection}" for module in owners for projection in (name, *others)]
+
+
+def _matching(rule: str, named: list[tuple[str, tuple[int, Weight]]]) -> list[tuple[int, Weight]]:
+    """A rule is `re:` and a regex, or names a projection or a module that holds it, with `*` for any text."""
+    if rule.startswith("re:"):
+        regex = re.compile(rule.removeprefix("re:"))
+        return [found for name, found in named if any(regex.match(f"{stack}.{name}") for stack in _STACKS)]
+    start = max(rule.find("layers."), 0)
+    if _BESIDE_THE_LAYERS.search(rule[:start]):
+        return []
+    tail = f".{rule[start:].strip('.')}."
+    if "*" in tail:
+        return [found for name, found in named if fnmatchcase(f".model.{name}.", f"*{tail}*")]
+    return [found for name, found in named if tail in f".{name}."]
+
+
+def _is_harmless(rule: str, model: Model) -> bool:
+    """For a rule that matches nothing. A layer beyond the last is the draft's."""
+    layer = re.search(r"layers\\?\.(\d{1,9})", rule)
+    return bool(_UNCOUNTED.search(rule) or (layer and int(layer[1]) >= len(model.layer_weights)))

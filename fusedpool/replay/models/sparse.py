@@ -1,150 +1,118 @@
-"""Attention that reads only some of a request's tokens, or summaries of them: its caches, and its weights.
+"""The parts of attention that reads only some of a request's tokens, or summaries of them.
 
 An indexer chooses what to read. It scores a small key of its own, of which every GPU keeps a copy.
 """
 
-from dataclasses import dataclass
-
 from fusedpool.kernels.layout import cdiv
-from fusedpool.replay.models.layers import LatentAttention, Storage, Weight, projection
+from fusedpool.replay.models.families import BY_HAND, Family
+from fusedpool.replay.models.fields import Fields
+from fusedpool.replay.models.parts import Cache, Heads, Parts, Weight, projection
 
-V4_PAGE_TOKENS = 256
-V4_HEAD_DIM, V4_ROPE_DIM, INDEX_HEAD_DIM = 512, 64, 128  # SGLang's kernels take no others.
-
+_V4_PAGE_TOKENS = 256
+_V4_HEAD_DIM, _V4_ROPE_DIM, _INDEX_HEAD_DIM = 512, 64, 128  # SGLang's kernels take no others.
 _V4_ROW_BYTES = 584  # 448 values in FP8, 8 bytes for their scales, and 64 RoPE values in bfloat16
 _V4_PAGE_ALIGNMENT = 576  # bytes
+_INDEX_KEY_BYTES = _INDEX_HEAD_DIM + 4  # always in FP8, with a float32 scale
 
 
-def _scaled_fp8_bytes(values: int) -> int:
-    """FP8 values, with a float32 scale for each 128."""
-    return values + 4 * (values // 128)
+def sparse_parts(config: Fields, family: Family, num_layers: int) -> list[Parts]:
+    """Each layer's indexer and compressors."""
+    match family.layout:
+        case "minimax-m3":
+            return _block_indexers(config, num_layers)
+        case "dsa":
+            keys = Weight("self_attn.indexer.wk", config.count("hidden_size") * _INDEX_HEAD_DIM, 1)
+            return [
+                [] if shares else [*_token_indexer(config, 1), keys] for shares in _shares_index(config, num_layers)
+            ]
+        case "deepseek-v4":
+            return [_summaries(config, ratio) for ratio in config.numbers("compress_ratios", num_layers)]
+    return [[] for _ in range(num_layers)]
 
 
-def _v4_page_bytes(rows: int) -> int:
-    return cdiv(rows * _V4_ROW_BYTES, _V4_PAGE_ALIGNMENT) * _V4_PAGE_ALIGNMENT
-
-
-@dataclass(frozen=True, kw_only=True)
-class SparseLatentAttention(LatentAttention):
-    """DSA's MLA. Its FP8 cache has scales and a RoPE part in bfloat16, except in Blackwell's and AMD's kernels."""
-
-    def cache_bytes(self, tp: int, storage: Storage) -> dict[str, float]:
-        if storage.kv_bytes == 1 and storage.platform not in ("blackwell", "amd"):
-            return {"full": _scaled_fp8_bytes(self.kv_rank) + 2 * self.rope_dim}
-        return super().cache_bytes(tp, storage)
-
-
-@dataclass(frozen=True, kw_only=True)
-class TokenIndexer:
-    """DeepSeek's indexer. Its keys are always in FP8."""
-
-    heads: int
-    head_dim: int
-    q_rank: int
-    ratio: int = 1  # tokens to a key
-
-    def cache_bytes(self, tp: int, storage: Storage) -> dict[str, float]:
-        return {"full": _scaled_fp8_bytes(self.head_dim) / self.ratio}
-
-    def splits(self, tp: int) -> bool:
-        return True
-
-    def weights(self, hidden: int) -> list[Weight]:
-        weights = [
-            Weight("self_attn.indexer.wq_b", self.q_rank * self.heads * self.head_dim, 1),
-            Weight("self_attn.indexer.weights_proj", hidden * self.heads, 1, quantized=False),
-        ]
-        if self.ratio == 1:  # Otherwise a Compressor makes the keys.
-            weights.append(Weight("self_attn.indexer.wk", hidden * self.head_dim, 1))
-        return weights
-
-
-@dataclass(frozen=True, kw_only=True)
-class BlockIndexer:
-    """MiniMax-M3's indexer: one key for each token and, in some layers, one value."""
-
-    heads: int
-    head_dim: int
-    has_value: bool
-
-    def cache_bytes(self, tp: int, storage: Storage) -> dict[str, float]:
-        in_fp8 = storage.kv_dtype == "fp8_e4m3" and storage.platform in ("hopper", "blackwell")
-        return {"full": (2 if self.has_value else 1) * self.head_dim * (1 if in_fp8 else 2)}
-
-    def splits(self, tp: int) -> bool:
-        return True
-
-    def weights(self, hidden: int) -> list[Weight]:
-        width = self.heads * self.head_dim
-        weights = [
-            projection("self_attn.index_q_proj", hidden, width, self.heads),
-            Weight("self_attn.index_k_proj", hidden * self.head_dim, 1),
-        ]
-        if self.has_value:
-            weights.append(Weight("self_attn.index_v_proj", hidden * self.head_dim, 1))
-            weights.append(projection("self_attn.index_o_proj", hidden, width, self.heads))
-        return weights
-
-
-@dataclass(frozen=True, kw_only=True)
-class SharedWindowAttention:
+def shared_window_attention(config: Fields) -> Parts:
     """DeepSeek-V4's attention: one row for all heads and each token of the window, copied to every GPU."""
-
-    heads: int
-    q_rank: int
-    output_groups: int
-    output_rank: int
-    streams: int  # of the residual, which the layer mixes before its attention and before its experts
-
-    def cache_bytes(self, tp: int, storage: Storage) -> dict[str, float]:
-        return {"window": _v4_page_bytes(V4_PAGE_TOKENS) / V4_PAGE_TOKENS}
-
-    def splits(self, tp: int) -> bool:
-        return self.heads % tp == 0 and self.output_groups % tp == 0
-
-    def weights(self, hidden: int) -> list[Weight]:
-        return [
-            Weight("self_attn.wq_a", hidden * self.q_rank, 1),
-            Weight("self_attn.wkv", hidden * V4_HEAD_DIM, 1),
-            projection("self_attn.wq_b", self.q_rank, self.heads * V4_HEAD_DIM),
-            # SGLang keeps this one in 16 bits on most GPUs.
-            Weight("self_attn.wo_a", self.heads * V4_HEAD_DIM * self.output_rank, quantized=False),
-            projection("self_attn.wo_b", hidden, self.output_groups * self.output_rank),
-            Weight("hc_fn", 2 * (2 + self.streams) * self.streams**2 * hidden, 1, quantized=False),
-        ]
-
-    def __str__(self) -> str:
-        return f"{self.heads} attention heads in {self.output_groups} groups"
+    if (config.count("head_dim"), config.count("qk_rope_head_dim")) != (_V4_HEAD_DIM, _V4_ROPE_DIM):
+        raise config.error(f"head_dim must be {_V4_HEAD_DIM} and qk_rope_head_dim {_V4_ROPE_DIM}, as SGLang needs")
+    hidden, heads, q_rank = map(config.count, ("hidden_size", "num_attention_heads", "q_lora_rank"))
+    groups, output_rank = config.count("o_groups"), config.count("o_lora_rank")
+    streams = config.count("hc_mult", default=4)  # of the residual, mixed before the attention and before the experts
+    return [
+        Heads(heads, "attention heads"),
+        Heads(groups, "output groups"),
+        _v4_rows("window", 1),
+        Weight("self_attn.wq_a", hidden * q_rank, 1),
+        Weight("self_attn.wkv", hidden * _V4_HEAD_DIM, 1),
+        projection("self_attn.wq_b", q_rank, heads * _V4_HEAD_DIM),
+        Weight("self_attn.wo_a", heads * _V4_HEAD_DIM * output_rank, quantized=False),  # in 16 bits on most GPUs
+        projection("self_attn.wo_b", hidden, groups * output_rank),
+        Weight("hc_fn", 2 * (2 + streams) * streams**2 * hidden, 1, quantized=False),
+    ]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Compressor:
-    """DeepSeek-V4 sums up each `ratio` tokens, 4 or 128, in one row of the full pool or in one key of an indexer.
+def _v4_rows(pool: str, ratio: int) -> Cache:
+    """A row for each `ratio` tokens, in aligned pages."""
+    page_bytes = cdiv(_V4_PAGE_TOKENS // ratio * _V4_ROW_BYTES, _V4_PAGE_ALIGNMENT) * _V4_PAGE_ALIGNMENT
+    return Cache(pool, page_bytes / _V4_PAGE_TOKENS, "byte")
 
-    Tokens that wait to be summed up lie in a buffer, as float32 values and scores. At a ratio of 4, two summaries
-    overlap, and there is a buffer for each page of the window pool. At 128 there is one for each running request.
+
+def _summaries(config: Fields, ratio: int) -> Parts:
+    """DeepSeek-V4 sums up each `ratio` tokens in one row of the full pool, and at a ratio of 4 in an indexer's key too.
+
+    Tokens that are not yet summed up lie in a buffer, as values and scores. At a ratio of 4, two summaries overlap,
+    and there is a buffer of 8 tokens for each page of the window pool. At 128 there is one for each running request.
     """
 
-    ratio: int
-    head_dim: int = V4_HEAD_DIM
-    for_indexer: bool = False
+    def compressor(owner: str, head_dim: int) -> Parts:
+        width = (4 if ratio == 4 else 2) * head_dim
+        pool, num_tokens = ("window", 8 / _V4_PAGE_TOKENS) if ratio == 4 else ("request", 128)
+        weight = Weight(f"{owner}.compressor.wkv_gate", config.count("hidden_size") * width, 1, quantized=False)
+        return [Cache(pool, num_tokens * width, "unsummed"), weight]
 
-    @property
-    def _width(self) -> int:
-        """The values and scores that it makes of a token."""
-        return (4 if self.ratio == 4 else 2) * self.head_dim
+    if ratio not in (0, 4, 128):
+        raise config.error(f"the memory layout of layers with compress_ratios of {ratio} is not known; {BY_HAND}")
+    parts: Parts = [_v4_rows("full", ratio), *compressor("self_attn", _V4_HEAD_DIM)] if ratio else []
+    if ratio == 4:
+        parts += _token_indexer(config, ratio) + compressor("self_attn.indexer", _INDEX_HEAD_DIM)
+    return parts
 
-    def cache_bytes(self, tp: int, storage: Storage) -> dict[str, float]:
-        waiting = (8 if self.ratio == 4 else 128) * (2 if storage.drafts else 1)
-        buffer = waiting * self._width * 4
-        sizes = {"window": buffer / V4_PAGE_TOKENS} if self.ratio == 4 else {"request": float(buffer)}
-        if not self.for_indexer:
-            sizes["full"] = _v4_page_bytes(V4_PAGE_TOKENS // self.ratio) / V4_PAGE_TOKENS
-        return sizes
 
-    def splits(self, tp: int) -> bool:
-        return True
+def _token_indexer(config: Fields, ratio: int) -> Parts:
+    """DeepSeek's indexer, with a key for each `ratio` tokens, but without what makes the keys."""
+    if config.count("index_head_dim") != _INDEX_HEAD_DIM:
+        raise config.error(f"index_head_dim must be {_INDEX_HEAD_DIM}, as SGLang needs")
+    heads = config.count("index_n_heads")
+    return [
+        Cache("full", _INDEX_KEY_BYTES / ratio, "byte"),
+        Weight("self_attn.indexer.wq_b", config.count("q_lora_rank") * heads * _INDEX_HEAD_DIM, 1),
+        Weight("self_attn.indexer.weights_proj", config.count("hidden_size") * heads, 1, quantized=False),
+    ]
 
-    def weights(self, hidden: int) -> list[Weight]:
-        owner = "self_attn.indexer" if self.for_indexer else "self_attn"
-        return [Weight(f"{owner}.compressor.wkv_gate", hidden * self._width, 1, quantized=False)]
+
+def _shares_index(config: Fields, num_layers: int) -> list[bool]:
+    """For each layer, whether it reads the tokens that an earlier layer's indexer chose, and has no indexer."""
+    for name, shared in ("indexer_types", "shared"), ("index_topk_pattern", "S"):
+        if name in config:
+            kinds = list(config.get(name, "")) if name == "index_topk_pattern" else config.names(name)
+            return [kinds[index : index + 1] == [shared] for index in range(num_layers)]
+    period, offset = config.count("index_topk_freq", default=1), config.count("index_skip_topk_offset", default=2)
+    return [max(index - offset + 1, 0) % period != 0 for index in range(num_layers)]
+
+
+def _block_indexers(config: Fields, num_layers: int) -> list[Parts]:
+    """MiniMax-M3's indexers keep one key for each token and, in some layers, one value."""
+    hidden = config.count("hidden_size")
+    sparse = config.section("sparse_attention_config").over({"sparse_disable_index_value": [0] * num_layers})
+    heads, head_dim = sparse.count("sparse_num_index_heads"), sparse.count("sparse_index_dim")
+
+    def half(cached: str, other: str) -> Parts:
+        return [
+            Cache("full", head_dim, "block index"),
+            Weight(f"self_attn.index_{cached}_proj", hidden * head_dim, 1),
+            projection(f"self_attn.index_{other}_proj", hidden, heads * head_dim, heads),
+        ]
+
+    keys, values = half("k", "q"), half("v", "o")
+    indexed = sparse.numbers("sparse_attention_freq", num_layers)
+    keys_only = sparse.numbers("sparse_disable_index_value", num_layers)
+    return [(keys if keys_only[index] else keys + values) if indexed[index] else [] for index in range(num_layers)]

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 
 from fusedpool.replay.models.checkpoint import Checkpoint, Index
-from fusedpool.replay.models.layers import Weight
 from fusedpool.replay.models.model import Model
+from fusedpool.replay.models.parts import Weight
 from fusedpool.replay.models.quantization import (
     PLAIN,
     Packing,

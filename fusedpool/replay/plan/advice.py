@@ -60,8 +60,28 @@ def longest_context(server: Server, trace: Trace, config: Config, needs: Mapping
     return contexts[num_held - 1] if num_held else None
 
 
-def assumptions(server: Server, trace: Trace, config: Config) -> list[str]:
+def assumptions(server: Server | RunningServer, trace: Trace, config: Config) -> list[str]:
     """With the options that replace them."""
+    notes = _of_config(server, config) if isinstance(server, Server) else _of_running_server(server, config)
+    notes.append(f"the pools must hold one request of {context_length(trace, config):,} tokens (--context-length)")
+    if server.schedulers > 1:
+        notes.append(
+            f"each of {server.schedulers} schedulers gets the requests in turn; the figures are the first one's"
+        )
+    if has_guessed_caps(trace, config):
+        notes.append(
+            "a request whose limit is not in the log sets none, the worst case (--max-new-tokens, --ignore-eos)"
+        )
+    elif not config.caps(trace).all():
+        notes.append(
+            "a request with no max_new_tokens in the log asks for just its output, the best case (--max-new-tokens)"
+        )
+    if not config.caches(trace):
+        notes.append("no prefix is reused" + (" (--no-prefix-cache)" if trace.prefixes else ": the log shows none"))
+    return notes
+
+
+def _of_config(server: Server, config: Config) -> list[str]:
     notes = [_clock(config, server.clock()), f"the weights are {server.weights.source} (--weights-gb)"]
     if server.padding_bytes and unpacks_mxfp4(server.model, server.gpu):
         notes.append(f"SGLang unpacks the MXFP4 experts on this GPU, which adds {server.padding_bytes / GB:,.1f} GB")
@@ -71,8 +91,8 @@ def assumptions(server: Server, trace: Trace, config: Config) -> list[str]:
         size = f", and take {server.draft_bytes / GB:,.1f} GB of each GPU" if server.draft_bytes else ""
         notes.append(f"drafts come from {server.drafts.source}{size} (--draft-config)")
     notes.append(f"keys and values take {server.kv_bits} bits (--kv-cache-dtype)")
-    if server.model.state:
-        notes.append(f"states take {server.state_bits} bits (--mamba-ssm-dtype)")
+    if server.model.has_ssm:
+        notes.append(f"states take {8 * server.storage.state_bytes} bits (--mamba-ssm-dtype)")
     if server.gpu:
         share = f"the weights and pools get {server.fraction:g} of the rest"
         amd = ", which SGLang cuts by 15% for AITER" if server.aiter_cuts_fraction else ""
@@ -86,10 +106,10 @@ def assumptions(server: Server, trace: Trace, config: Config) -> list[str]:
     per_node = server.gpu.per_node if server.gpu else Gpu.per_node
     if server.tp > per_node:
         notes.append(f"you add SGLang's --nnodes, --node-rank and --dist-init-addr, for more than {per_node} GPUs")
-    return notes + _traffic(trace, config, server.attn_dp)
+    return notes
 
 
-def running_assumptions(server: RunningServer, trace: Trace, config: Config) -> list[str]:
+def _of_running_server(server: RunningServer, config: Config) -> list[str]:
     notes = [_clock(config, None), "you keep the server's other flags"]
     if not server.is_priced and len(server.replayed_sizes) > 1:
         notes.append("the split stays as it is, since the file does not show what a token takes (--model-config)")
@@ -97,7 +117,7 @@ def running_assumptions(server: RunningServer, trace: Trace, config: Config) -> 
         notes.append("SGLang sizes the window pool itself if it has --disable-radix-cache and --max-running-requests")
     if config.stateful and server.arguments.get("mamba_radix_cache_strategy", "") == "no_buffer":
         notes.append("a request has the state slots of extra_buffer_lazy, since the replay has no no_buffer")
-    return notes + _traffic(trace, config, server.schedulers)
+    return notes
 
 
 def _clock(config: Config, from_data_sheet: tuple[float, float] | None) -> str:
@@ -107,20 +127,3 @@ def _clock(config: Config, from_data_sheet: tuple[float, float] | None) -> str:
     elif (config.step_ms, config.token_us) == (Config.step_ms, Config.token_us):
         clock += ", which describes no particular server"
     return f"{clock} (--step-ms, --token-us)"
-
-
-def _traffic(trace: Trace, config: Config, schedulers: int) -> list[str]:
-    notes = [f"the pools must hold one request of {context_length(trace, config):,} tokens (--context-length)"]
-    if schedulers > 1:
-        notes.append(f"each of {schedulers} schedulers gets the requests in turn; the figures are the first one's")
-    if has_guessed_caps(trace, config):
-        notes.append(
-            "a request whose limit is not in the log sets none, the worst case (--max-new-tokens, --ignore-eos)"
-        )
-    elif not config.caps(trace).all():
-        notes.append(
-            "a request with no max_new_tokens in the log asks for just its output, the best case (--max-new-tokens)"
-        )
-    if not config.caches(trace):
-        notes.append("no prefix is reused" + (" (--no-prefix-cache)" if trace.prefixes else ": the log shows none"))
-    return notes

@@ -2,18 +2,18 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from fusedpool.replay.config import DEFAULT_MAX_RUNNING, MAX_TABLE_ENTRIES, Config, Sizes, choose_sizes, least_sizes
 from fusedpool.replay.fit import Fit
 from fusedpool.replay.flags import sglang_flags
-from fusedpool.replay.plan.advice import assumptions, longest_context, running_assumptions, what_would_fit
+from fusedpool.replay.plan.advice import assumptions, longest_context, what_would_fit
 from fusedpool.replay.plan.gpus import GB
 from fusedpool.replay.plan.requests import has_guessed_caps, with_unknown_caps
 from fusedpool.replay.plan.running import RunningServer
 from fusedpool.replay.plan.server import Server
-from fusedpool.replay.plan.split import best_split, cost
-from fusedpool.replay.report import Report, run_replay
+from fusedpool.replay.plan.split import best_split, cost, replay_in
+from fusedpool.replay.report import Report
 from fusedpool.replay.trace import Trace
 
 _SPARE_ROWS_SHARE = 0.1  # of the pools' memory beyond one context: the most that goes to more running requests
@@ -54,9 +54,9 @@ class Plan:
     with_plugin: Pools
     without_plugin: Pools
     best_case: dict[str, Pools] | None  # those two, if requests whose limits are not known ask for just their output
-    fits: bool | None  # whether the GPUs that were asked for hold the weights and `pools`
+    fits: bool | None = None  # whether the GPUs that were asked for hold the weights and `pools`
     longest_context: int | None = None  # that they hold, if that is less than `context_tokens`
-    would_fit: list[str]
+    would_fit: list[str] = field(default_factory=list)
     assumptions: list[str]
 
 
@@ -93,70 +93,54 @@ class Planner:
             other = best_split(self.trace, self._other_side, server, self._for_other_side(start), self.on_progress)
         else:
             other = self._replay(self._other_side, replace(needs, capacities=least))
+        assert other
+        plan = replace(self._compare(server, best or self.report, other, best), weights_gb=_gb(server.weights_bytes))
+        if not server.gpu:
+            return plan
         # GPUs that are too small get a lower limit on running requests, but the least pools need their own.
         asked = replace(server, tp=asked_tp, max_running_requests=max(rows, least_rows))
-        fits = asked.holds(least) if asked.gpu else None
-        would_fit = what_would_fit(asked, least) if fits is False else []
-        floors = least_sizes(self.trace, self.config)
-        longest = longest_context(server, self.trace, self.config) if server.gpu and not server.holds(floors) else None
+        would_fit = [] if asked.holds(least) else what_would_fit(asked, least)
+        holds_context = server.holds(least_sizes(self.trace, self.config))
+        longest = None if holds_context else longest_context(server, self.trace, self.config)
         if self.fit and asked_tp == server.tp and longest:
             shorter = longest_context(asked, self.trace, self.config, needs.capacities)
-            if shorter:
-                would_fit.append(f"--context-length {shorter}")
-        assert other
-        with_plugin, without_plugin = self._sides(server, best or self.report, other)
-        return Plan(
-            architecture=server.model.architecture,
-            gpu=server.gpu.name if server.gpu else None,
-            tp=server.tp,
-            context_tokens=server.context_tokens,
-            unit_bytes=server.unit_bytes,
-            weights_gb=_gb(server.weights_bytes),
-            free_gb=_gb(server.free_bytes) if server.gpu else None,
-            pools=self._pools(server, self.report),
-            best_split=self._pools(server, best) if best else None,
-            flags_for=self._flags_for,
-            with_plugin=with_plugin,
-            without_plugin=without_plugin,
-            best_case=self._best_case(server, with_plugin, without_plugin),
-            fits=fits,
-            longest_context=longest,
-            would_fit=would_fit,
-            assumptions=assumptions(server, self.trace, self.config),
-        )
+            would_fit += [f"--context-length {shorter}"] if shorter else []
+        plan = replace(plan, gpu=server.gpu.name, free_gb=_gb(server.free_bytes))
+        return replace(plan, fits=asked.holds(least), would_fit=would_fit, longest_context=longest)
 
     def _for_running_server(self, server: RunningServer) -> Plan:
         """The server keeps its pools, unless they run short and another split of their memory does better."""
-        sizes = server.replay_sizes(self.trace, self.config)
-        best = now = self._replay(self.config, sizes) if self.fit else self.report
-        if self.fit and now.ran_short and server.is_priced and len(sizes.capacities) > 1:
-            needs = replace(self._needs(), max_running=sizes.max_running)
-            best = min(now, best_split(self.trace, self.config, server, needs, self.on_progress) or now, key=cost)
-        least, fits = _capacities(self.report), None
+        sizes, now, best, fits = server.replay_sizes(self.trace, self.config), self.report, None, None
         if self.fit:
+            best = now = self._replay(self.config, sizes)
+            if now.ran_short and server.is_priced and len(sizes.capacities) > 1:
+                needs = replace(self._needs(), max_running=sizes.max_running)
+                best = min(now, best_split(self.trace, self.config, server, needs, self.on_progress) or now, key=cost)
+            least = _capacities(self.report)
             fits = all(least[name] <= size for name, size in sizes.capacities.items())
             fits = fits or (server.is_priced and server.holds(least))
-        with_plugin, without_plugin = self._sides(server, now, self._replay(self._other_side, sizes))
+        plan = self._compare(server, now, self._replay(self._other_side, sizes), best)
+        return replace(plan, running=replace(self._pools(server, now), sizes=server.sizes), fits=fits)
+
+    def _compare(self, server: Server | RunningServer, own: Report, other: Report, best: Report | None) -> Plan:
+        """What every plan has. `own` and `other` are the replays of the same memory on either side."""
+        sides = {"with_plugin" if side.decode_reserve else "without_plugin": side for side in (own, other)}
+        best_case = None
+        if has_guessed_caps(self.trace, self.config):  # The guess is where the plugin gains most, so show the opposite.
+            best_case = {name: self._pools(server, self._at_best(side)) for name, side in sides.items()}
         return Plan(
-            architecture=server.arguments.get("model_path", "a model"),
-            tp=server.arguments.count("tp_size", default=1),
+            architecture=server.architecture,
+            tp=server.tp,
             context_tokens=self.config.context_tokens or server.context_tokens,
             unit_bytes=server.unit_bytes,
-            running=replace(self._pools(server, now), sizes=server.sizes),
             pools=self._pools(server, self.report),
-            best_split=self._pools(server, best) if self.fit else None,
-            flags_for=self._flags_for,
-            with_plugin=with_plugin,
-            without_plugin=without_plugin,
-            best_case=self._best_case(server, with_plugin, without_plugin),
-            fits=fits,
-            would_fit=[],
-            assumptions=running_assumptions(server, self.trace, self.config),
+            best_split=self._pools(server, best) if best else None,
+            flags_for="plugin" if self.config.decode_reserve else "stock",
+            with_plugin=self._pools(server, sides["with_plugin"]),
+            without_plugin=self._pools(server, sides["without_plugin"]),
+            best_case=best_case,
+            assumptions=assumptions(server, self.trace, self.config),
         )
-
-    @property
-    def _flags_for(self) -> str:
-        return "plugin" if self.config.decode_reserve else "stock"
 
     @property
     def _other_side(self) -> Config:
@@ -170,25 +154,14 @@ class Planner:
         slots = needs.capacities["state"] * self._other_side.slots_per_row // self.config.slots_per_row
         return replace(needs, capacities=needs.capacities | {"state": max(slots, 1)})
 
-    def _sides(self, server: Server | RunningServer, own: Report, other: Report) -> tuple[Pools, Pools]:
-        """With the plugin, and without."""
-        ours, theirs = (own, other) if self.config.decode_reserve else (other, own)
-        return self._pools(server, ours), self._pools(server, theirs)
-
-    def _best_case(self, server: Server | RunningServer, ours: Pools, stock: Pools) -> dict[str, Pools] | None:
-        """The plugin gains most where requests set no limit, so a guess of that is shown beside its opposite."""
-        if not has_guessed_caps(self.trace, self.config):
-            return None
-        best_case, sides = replace(self, trace=with_unknown_caps(self.trace, 0)), {}
-        for name, pools in ("with_plugin", ours), ("without_plugin", stock):
-            sizes = replace(self._needs(), capacities=pools.sizes, max_running=pools.max_running)
-            sides[name] = self._pools(
-                server, best_case._replay(replace(self.config, decode_reserve=pools is ours), sizes)
-            )
-        return sides
+    def _at_best(self, report: Report) -> Report:
+        """The same replay, if the requests whose limits are not known ask for just their output."""
+        config = replace(self.config, decode_reserve=report.decode_reserve)
+        sizes = replace(self._needs(), capacities=_capacities(report), max_running=report.max_running)
+        return replay_in(with_unknown_caps(self.trace, 0), config, sizes, self.on_progress)
 
     def _replay(self, config: Config, sizes: Sizes) -> Report:
-        return run_replay(self.trace, replace(config, verify=False), sizes=sizes, on_progress=self.on_progress)[0]
+        return replay_in(self.trace, config, sizes, self.on_progress)
 
     def _needs(self) -> Sizes:
         """The report's sizes. A pool that has its size only to hold the whole context is cut to what was used of it."""
@@ -234,10 +207,7 @@ class Planner:
             raise PoolsFailed(report)
         sizes, config = _capacities(report), replace(self.config, decode_reserve=report.decode_reserve)
         priced = server.pool_bytes(sizes) if server.is_priced else {}
-        if isinstance(server, Server):
-            flags = " ".join([*server.flags(sizes), sglang_flags(self.trace, config, report, attn_dp=server.attn_dp)])
-        else:
-            flags = sglang_flags(self.trace, config, report, attn_dp=server.attn_dp, with_drafts=False)
+        flags = sglang_flags(self.trace, config, report, attn_dp=server.attn_dp, with_drafts=isinstance(server, Server))
         return Pools(
             sizes=sizes,
             pool_gb={name: _gb(size) for name, size in priced.items()},
@@ -249,7 +219,7 @@ class Planner:
             retractions=report.retractions,
             work=report.work,
             wait_seconds=report.wait_seconds,
-            sglang_flags=flags if self.fit else None,
+            sglang_flags=" ".join([*server.flags(sizes), flags]) if self.fit else None,
         )
 
 

@@ -6,8 +6,7 @@ tests/sglang/test_plan_choices.py checks each against SGLang's own code.
 from typing import NamedTuple
 
 from fusedpool.kernels.layout import cdiv
-from fusedpool.replay.models.families import Choices
-from fusedpool.replay.models.layers import GroupedAttention
+from fusedpool.replay.models.families import LATENT_LAYOUTS, Choices
 from fusedpool.replay.models.model import Model
 from fusedpool.replay.models.quantization import MXFP4, PLAIN, method_of, quantization_of
 from fusedpool.replay.plan.gpus import Gpu
@@ -26,16 +25,16 @@ def attention_choices(model: Model, platform: str, tp: int) -> Choices:
         return model.family.choices[platform]
     layout = model.family.layout
     if platform == "amd":
-        if model.latent:  # AITER has MLA kernels for only these numbers of heads.
+        if layout in LATENT_LAYOUTS:  # AITER has MLA kernels for only these numbers of heads.
             on_aiter = model.config.count("num_key_value_heads", "num_attention_heads") // tp in (16, 128)
         else:
             on_aiter = not model.architecture.startswith("Olmo")
         return Choices(backend="aiter" if on_aiter else "triton")
-    if platform != "blackwell" or model.latent or layout in ("granite", "falcon"):
+    if platform != "blackwell" or layout in (*LATENT_LAYOUTS, "granite", "falcon"):
         return Choices()
     if layout == "gated-delta":
         return Choices(backend="trtllm_mha", page_sizes=(64,))
-    head_dims = {mixer.head_dim for mixer in model.mixers if isinstance(mixer, GroupedAttention)}
+    head_dims = {cache.values for cache in model.caches if cache.kind == "kv"}
     if head_dims <= _TRTLLM_HEAD_DIMS or model.architecture.startswith(("Olmo", "GptOss", "NemotronH")):
         return Choices(backend="trtllm_mha", page_sizes=(64, 16, 32, 128))
     return Choices(backend="fa4", page_sizes=(128,)) if max(head_dims) <= 128 else Choices()
@@ -57,7 +56,7 @@ def default_fraction(model: Model, gpu: Gpu, tp: int, attn_dp: int, batches: Bat
     request_mib = 2.0
     if attn_dp > 1:
         request_mib += attn_dp * (4.5 if batches.graph_requests > 300 else 3)
-    prefill_graphs_mib = 1536 if model.latent else 8 * _prefill_graphs(batches.chunk_tokens)
+    prefill_graphs_mib = 1536 if model.family.layout in LATENT_LAYOUTS else 8 * _prefill_graphs(batches.chunk_tokens)
     activations_mib = 512 + 1.5 * max(batches.chunk_tokens * attn_dp, 2048) + 128 * tp
     kept_mib = activations_mib + request_mib * batches.graph_requests + prefill_graphs_mib
     if gpu.mib > 60 * 1024:

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 
 from fusedpool.replay.models.checkpoint import find_checkpoint
 from fusedpool.replay.models.fields import Fields, read_fields
-from fusedpool.replay.models.layers import Storage, Weight
 from fusedpool.replay.models.model import Model
+from fusedpool.replay.models.parts import Storage, Weight
 from fusedpool.replay.models.weights import Weights
 
 # The architectures whose own draft layer SGLang can run.
@@ -36,9 +36,9 @@ class Drafts:
     def token_bytes(self, model: Model, tp: int, storage: Storage) -> dict[str, int]:
         """By pool: what the draft's layers add to a token. SGLang budgets for layers like the model's own."""
         sizes = model.cache_bytes(tp, storage)
-        per_layer = {"full": sizes["full"] // model.full_layers}
-        if self.config is None and model.window_layers:  # The model's own draft layer may be of either kind.
-            per_layer["window"] = sizes["window"] // model.window_layers
+        per_layer = {"full": sizes["full"] // model.num_layers["full"]}
+        if self.config is None and model.window:  # The model's own draft layer may be of either kind.
+            per_layer["window"] = sizes["window"] // model.num_layers["window"]
         if self.config is not None and "kv_lora_rank" not in self.config:
             heads = self.config.count("num_attention_heads")
             head_dim = self.config.count("head_dim", default=self.config.count("hidden_size") // heads)
@@ -50,11 +50,12 @@ class Drafts:
         """For each running request: the state after each token of a step, so that any guess can be taken back."""
         state_bytes = model.cache_bytes(tp, storage).get("state", 0)
         on_flashinfer = storage.platform in ("blackwell", "unknown") and storage.state_bytes == 2
-        if model.state and model.family.layout == "gated-delta" and not unified and not on_flashinfer:
+        if state_bytes and model.family.layout == "gated-delta" and not unified and not on_flashinfer:
             # In place of each head's matrix, SGLang keeps the two vectors and the gate that change it, in float32.
             conv_bytes = model.cache_bytes(tp, replace(storage, state_bytes=0))["state"]
-            values = model.state.heads // tp * (model.state.head_dim + model.state.state_size + 1)
-            state_bytes = conv_bytes + model.state_layers * values * 4
+            values = model.config.count("linear_value_head_dim") + model.config.count("linear_key_head_dim") + 1
+            heads = model.num_layers["state"] * (model.config.count("linear_num_value_heads") // tp)
+            state_bytes = conv_bytes + heads * values * 4
         return (self.num_tokens + 1) * state_bytes
 
 

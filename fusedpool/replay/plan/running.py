@@ -10,6 +10,7 @@ import re
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -23,24 +24,31 @@ from fusedpool.replay.plan.server import Server, pool_bytes
 from fusedpool.replay.trace import MAX_TOKENS, ReplayError, Trace
 from fusedpool.replay.traces.lines import Lines
 
-MAX_INFO_CHARS = 1 << 24
+MAX_INFO_LINES = 1 << 16  # of a /server_info that is indented
 _ROUNDING_GB = 0.02  # the most that the log's two figures for a pool can be out, in the old split and in a new one
 _LEAST_PRICED_GB = 1  # A smaller pool's figures are too coarse to show what a token takes.
 
-_ARGUMENTS = re.compile(r"server_args=(\{.*\})")
-_SUMMARY = re.compile(r"max_total_num_tokens=\d+, chunked_prefill_size=.*context_len=\d+,")
+_ARGUMENTS = "server_args={"
 # Lines whose `name=number` and `name: number` pairs are sizes. Of two with the same name, the later is final.
-_SIZES = re.compile(r"Use sliding window memory pool\.|Post-capture KV sizing: full|Mamba Cache is allocated")
-_V4_SIZES = re.compile(r"DSV4 pool sizes: full=\d+, swa=(\d+)")
+_SIZES = re.compile(
+    r"(?:max_total_num_tokens=\d+, chunked_prefill_size=.*context_len=\d+,|Use sliding window memory pool\."
+    r"|Post-capture KV sizing: full|Mamba Cache is allocated|DSV4 pool sizes).*"
+)
+_V4_WINDOW = re.compile(r"(?<=DSV4 pool sizes: )full=\d+, swa=(\d+)")
 _PAIR = re.compile(r"(\w+)(?:=|: )(-?\d{1,18})\b(?!\.\d)")
-_POOL = re.compile(r"(Mamba|SWA KV|KV) Cache is allocated\.\D*(?:.*#tokens)?: (\d+),(.*)")
+_POOL = re.compile(r"(Mamba|SWA KV|KV) Cache is allocated\.[^\d\n]*(?:.*#tokens)?: (\d+),(.*)")
 _ARENA = re.compile(r"KVArena allocated: total_bytes=.*\(=(\d+) B\)")
 _BAND = re.compile(r"band '(\w+)': grow=\w+, entry_bytes=(\d+)")
+_START_UP = re.compile("|".join([re.escape(_ARGUMENTS), *(line.pattern for line in (_SIZES, _POOL, _ARENA, _BAND))]))
 
 
 @dataclass(frozen=True, kw_only=True)
 class RunningServer:
     arguments: Fields  # SGLang's, as it resolved them
+    architecture: str  # the model's path
+    tp: int
+    attn_dp: int
+    schedulers: int  # Each has pools of its own, and a share of the requests.
     sizes: dict[str, int]  # by pool: tokens, or for "state" slots
     unit_bytes: dict[str, int]  # by pool, where the file shows it
     page_size: int
@@ -48,15 +56,6 @@ class RunningServer:
     chunk_tokens: int
     max_running: int
     window: int | None  # Only /server_info gives it.
-
-    @property
-    def attn_dp(self) -> int:
-        return self.arguments.count("attn_dp_size", default=1)
-
-    @property
-    def schedulers(self) -> int:
-        """Each has pools of its own, and a share of the requests."""
-        return self.attn_dp * self.arguments.count("dp_size", default=1)
 
     @property
     def replayed_sizes(self) -> dict[str, int]:
@@ -71,13 +70,12 @@ class RunningServer:
 
     def with_model(self, model: Model) -> "RunningServer":
         """With the model's window and, where the file does not show it, what a token takes."""
-        arguments = self.arguments
-        tp, kv_dtype = arguments.count("tp_size", default=1), arguments.get("kv_cache_dtype", "auto")
+        arguments, kv_dtype = self.arguments, self.arguments.get("kv_cache_dtype", "auto")
         pools = self.sizes.keys() - {"unified"}
         configured = Server(
             model=model,
             weights=Weights("", []),
-            tp=max(tp // self.attn_dp, 1),
+            tp=max(self.tp // self.attn_dp, 1),
             window_pool=self.windowed,
             kv_cache_dtype=None if kv_dtype == "auto" else kv_dtype,
             mamba_ssm_dtype=arguments.get("mamba_ssm_dtype", "") or None,
@@ -109,6 +107,10 @@ class RunningServer:
 
     def holds(self, capacities: Mapping[str, int]) -> bool:
         return sum(self.pool_bytes(capacities).values()) <= self.free_bytes
+
+    def flags(self, capacities: Mapping[str, int]) -> list[str]:
+        """None beside those for the pools, since the server keeps its others."""
+        return []
 
     def replay_sizes(self, trace: Trace, config: Config) -> Sizes:
         """The server's own, with its limit on running requests even where the trace has fewer."""
@@ -142,70 +144,44 @@ class RunningServer:
 
 
 def read_running_server(path: str) -> RunningServer:
-    lines, start_ups, text = Lines(path), [_StartUp()], []
-    num_chars = 0
+    file = Lines(path)
     try:
-        for line in lines:
-            if "server_args={" in line and start_ups[-1].arguments:
-                start_ups.append(_StartUp())
-            start_ups[-1].read(line)
-            num_chars += len(line)
-            if num_chars <= MAX_INFO_CHARS:
-                text.append(line)
+        lines = iter(file)
+        first = list(islice(lines, MAX_INFO_LINES))
+        logged = "".join(filter(_START_UP.search, chain(first, lines)))
     except (OSError, EOFError, ValueError) as error:
-        raise ReplayError(f"cannot read {lines.name}: {getattr(error, 'strerror', None) or error}") from None
-    nothing = Fields(Path(lines.name), {})
-    if any(start_up.arguments or start_up.sizes for start_up in start_ups):
-        return _from_log(nothing, start_ups)
-    return _from_info(nothing, "".join(text))
+        raise ReplayError(f"cannot read {file.name}: {getattr(error, 'strerror', None) or error}") from None
+    nothing = Fields(Path(file.name), {})
+    return _from_log(nothing, logged) if logged else _from_info(nothing, "".join(first))
 
 
-class _StartUp:
-    """What a log says from one line of arguments to the next."""
-
-    def __init__(self) -> None:
-        self.arguments = ""
-        self.sizes: dict[str, int] = {}
-        self.unit_bytes: dict[str, int] = {}
-        self.arena_bytes = 0
-
-    def read(self, line: str) -> None:
-        if found := _ARGUMENTS.search(line):
-            self.arguments = found[1]
-        elif found := _SUMMARY.search(line) or _SIZES.search(line):
-            self.sizes |= {name: int(number) for name, number in _PAIR.findall(line[found.start() :])}
-        elif found := _V4_SIZES.search(line):
-            self.sizes["swa_layer_tokens"] = int(found[1])
-        elif found := _ARENA.search(line):
-            self.arena_bytes = int(found[1])
-        elif found := _BAND.search(line):
-            self.unit_bytes[{"full": "full", "mamba": "state"}.get(found[1], "window")] = int(found[2])
-        if found := _POOL.search(line):
-            if found[1] == "SWA KV":
-                self.sizes.setdefault("swa_layer_tokens", int(found[2]))
-            total_gb = sum(map(float, re.findall(r"size: (\d+\.\d+) ?GB", found[3])))
-            if total_gb >= _LEAST_PRICED_GB and int(found[2]):
-                pool = {"Mamba": "state", "SWA KV": "window", "KV": "full"}[found[1]]
-                self.unit_bytes[pool] = round(total_gb * GB / int(found[2]))
-
-
-def _from_log(file: Fields, start_ups: list[_StartUp]) -> RunningServer:
-    last = start_ups[-1]
-    if not last.arguments:
+def _from_log(file: Fields, logged: str) -> RunningServer:
+    _, *start_ups = logged.split(_ARGUMENTS)
+    if not start_ups:
         raise file.error("the line that begins with server_args= is missing; give the log from the server's start")
-    if "context_len" not in last.sizes:
+    first_line, _, last = start_ups[-1].partition("\n")
+    last = _V4_WINDOW.sub(r"\g<0> swa_layer_tokens=\1", last)
+    sizes = {name: int(number) for line in _SIZES.findall(last) for name, number in _PAIR.findall(line)}
+    if "context_len" not in sizes:
         raise file.error("the last start-up has no line with max_total_num_tokens=; the server had not sized its pools")
     if len(start_ups) > 1:
         warnings.warn(f"{file.path} holds {len(start_ups)} start-ups; planning from the last", stacklevel=2)
     # Only plain values are needed, and others may not be Python literals.
-    pairs = re.findall(r"'(\w+)': (None|True|False|-?\d{1,18}|'[^'\\]*')(?=[,}])", last.arguments)
+    pairs = re.findall(r"'(\w+)': (None|True|False|-?\d{1,18}|'[^'\\]*')(?=[,}])", first_line)
     arguments = Fields(file.path, {name: ast.literal_eval(value) for name, value in reversed(pairs)})
-    unit_bytes = last.unit_bytes
-    if "speculative_algorithm" in arguments and not last.arena_bytes:
-        unit_bytes = {}  # The draft's pools are logged in the same words as the model's.
-    if last.arena_bytes and unit_bytes.keys() >= {"full", "state"}:
-        last.sizes["unified_tokens"] = last.arena_bytes // max(unit_bytes["full"], 1)
-    return _server(arguments, Fields(file.path, last.sizes), unit_bytes)
+    unit_bytes = {}
+    for kind, count, rest in _POOL.findall(last):
+        if kind == "SWA KV":
+            sizes.setdefault("swa_layer_tokens", int(count))
+        total_gb = sum(map(float, re.findall(r"size: (\d+\.\d+) ?GB", rest)))
+        # A draft's pools are logged in the same words as the model's.
+        if total_gb >= _LEAST_PRICED_GB and int(count) and "speculative_algorithm" not in arguments:
+            unit_bytes[{"Mamba": "state", "SWA KV": "window", "KV": "full"}[kind]] = round(total_gb * GB / int(count))
+    for band, size in _BAND.findall(last):
+        unit_bytes[{"full": "full", "mamba": "state"}.get(band, "window")] = int(size)
+    if (arenas := _ARENA.findall(last)) and unit_bytes.keys() >= {"full", "state"}:
+        sizes["unified_tokens"] = int(arenas[-1]) // max(unit_bytes["full"], 1)
+    return _server(arguments, Fields(file.path, sizes), unit_bytes)
 
 
 def _from_info(file: Fields, text: str) -> RunningServer:
@@ -244,7 +220,7 @@ def _from_info(file: Fields, text: str) -> RunningServer:
 def _server(arguments: Fields, got: Fields, unit_bytes: dict[str, int]) -> RunningServer:
     if arguments.get("disaggregation_mode", "null") != "null":
         raise got.error("this server only prefills or only decodes, and the replay is of one that does both")
-    page_size = arguments.count("page_size", most=65536)
+    page_size, attn_dp = arguments.count("page_size", most=65536), arguments.count("attn_dp_size", default=1)
     sizes = _pool_sizes(arguments, got, page_size)
     context_tokens = got.count("context_len")
     # SGLang keeps two pages of the pool back from the longest request.
@@ -255,14 +231,16 @@ def _server(arguments: Fields, got: Fields, unit_bytes: dict[str, int]) -> Runni
     max_running = got.count("max_running_requests")
     if "state" in sizes and not arguments.get("disable_radix_cache", False):
         # Stock's limit comes from the slots. The replay works that out for each side, so it starts from the one asked.
-        asked = arguments.count("max_running_requests", default=0, least=0) // arguments.count(
-            "attn_dp_size", default=1
-        )
+        asked = arguments.count("max_running_requests", default=0, least=0) // attn_dp
         graphs = arguments.section("cuda_graph_config").section("decode").count("max_bs", default=0, least=0)
         max_running = max(max_running, asked or graphs or arguments.count("max_bs", default=0, least=0))
     chunk_tokens = got.count("chunked_prefill_size", default=-1, least=-1, most=MAX_TOKENS)
     return RunningServer(
         arguments=arguments,
+        architecture=arguments.get("model_path", "a model"),
+        tp=arguments.count("tp_size", default=1),
+        attn_dp=attn_dp,
+        schedulers=attn_dp * arguments.count("dp_size", default=1),
         sizes=sizes,
         unit_bytes=unit_bytes,
         page_size=page_size,

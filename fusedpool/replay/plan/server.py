@@ -7,8 +7,8 @@ from functools import cached_property
 from typing import Any
 
 from fusedpool.replay.models.families import Choices
-from fusedpool.replay.models.layers import Storage
 from fusedpool.replay.models.model import Model
+from fusedpool.replay.models.parts import Storage
 from fusedpool.replay.models.quantization import has_fp8_cache
 from fusedpool.replay.models.weights import Weights
 from fusedpool.replay.plan.choices import (
@@ -68,8 +68,12 @@ class Server:
         return f"{self.tp} x {self.gpu.name if self.gpu else 'GPU'}"
 
     @property
+    def architecture(self) -> str:
+        return self.model.architecture
+
+    @property
     def kind(self) -> str:
-        return self.model.kind if self.window_pool or self.model.state_layers else "dense"
+        return self.model.kind if self.window_pool or self.model.num_layers["state"] else "dense"
 
     @property
     def attn_tp(self) -> int:
@@ -90,9 +94,10 @@ class Server:
         for option, groups in (("--attn-dp-size", self.attn_dp), ("--ep-size", self.ep)):
             if self.tp % groups:
                 return f"--tp {self.tp} is not a multiple of {option} {groups}"
-        if not self.model.splits(self.attn_tp):
+        if not all(heads.split(self.attn_tp) for heads in self.model.heads):
+            heads = " and ".join(f"{heads.number} {heads.name}" for heads in self.model.heads)
             groups_of = f", in groups of {self.attn_tp}," if self.attn_dp > 1 else ""
-            return f"--tp {self.tp}{groups_of} does not divide the model's {self.model.heads}"
+            return f"--tp {self.tp}{groups_of} does not divide the model's {heads}"
         if cut := self.weights.uneven_cut(self.tp, self.attn_dp, self.ep):
             return f"SGLang refuses --tp {self.tp}: {cut}"
         if self.gpu and self.gpu.platform == "amd" and not self.gpu.runs_mxfp4 and in_mxfp4(self.model):
@@ -150,18 +155,14 @@ class Server:
     def kv_bits(self) -> int:
         return 8 * self.storage.kv_bytes
 
-    @property
-    def state_bits(self) -> int:
-        unread = self.model.family.layout in ("granite", "kimi")  # SGLang does not read theirs from the config.
-        dtype = self.mamba_ssm_dtype or ("" if unread else self.model.config.get("mamba_ssm_dtype", ""))
-        return 16 if dtype in ("bfloat16", "float16") else 32
-
     @cached_property
     def storage(self) -> Storage:
+        unread = self.model.family.layout in ("granite", "kimi")  # SGLang does not read their states' dtype.
+        state_dtype = self.mamba_ssm_dtype or ("" if unread else self.model.config.get("mamba_ssm_dtype", ""))
         return Storage(
             platform=self._platform,
             kv_dtype=self.stated_kv_dtype or ("fp8" if has_fp8_cache(self.model) else "bf16"),
-            state_bytes=self.state_bits // 8,
+            state_bytes=2 if state_dtype in ("bfloat16", "float16") else 4,
             drafts=self.drafts is not None,
         )
 
@@ -261,7 +262,7 @@ class Server:
             flags.append(f"--mem-fraction-static {self.fraction:g}")
         if self.stated_kv_dtype:
             flags.append(f"--kv-cache-dtype {self.stated_kv_dtype}")
-        if self.mamba_ssm_dtype and self.model.state:
+        if self.mamba_ssm_dtype and self.model.has_ssm:
             flags.append(f"--mamba-ssm-dtype {self.mamba_ssm_dtype}")
         if self.loses_window_pool:
             flags.append("--attention-backend triton")

@@ -33,9 +33,9 @@ def best_split(
     config = replace(config, verify=False)
 
     def at(tilt: float) -> Sizes:
-        return replace(start, capacities=_fill(server, start, floors, tilt, server.free_bytes))
+        return replace(start, capacities=_fill(server, start, floors, tilt))
 
-    if ample := _replay_if_ample(trace, config, at(1), floors, on_progress):
+    if ample := _replay_if_ample(trace, config, at(1), on_progress):
         return ample
     even, timeline = run_replay(trace, config, sizes=at(1), keep_timeline=True, on_progress=on_progress)
     if len(floors) == 1 or not even.ran_short or even.failed:
@@ -46,7 +46,7 @@ def best_split(
 
     def replay(tilt: float) -> Report:
         if not any(sizes == at(tilt) for sizes, _ in tried):
-            tried.append((at(tilt), run_replay(part, config, sizes=at(tilt), on_progress=on_progress)[0]))
+            tried.append((at(tilt), replay_in(part, config, at(tilt), on_progress)))
         return next(report for sizes, report in tried if sizes == at(tilt))
 
     tilt = 1.0
@@ -54,17 +54,20 @@ def best_split(
         tilt = min((tilt, tilt * stride, tilt / stride), key=lambda tilt: cost(replay(tilt)))
     if tilt == 1:
         return even
-    tilted = replay(tilt) if part is trace else run_replay(trace, config, sizes=at(tilt), on_progress=on_progress)[0]
-    return min(even, tilted, key=cost)
+    return min(even, replay(tilt) if part is trace else replay_in(trace, config, at(tilt), on_progress), key=cost)
+
+
+def replay_in(trace: Trace, config: Config, sizes: Sizes, on_progress: Callable[[int], None] | None) -> Report:
+    return run_replay(trace, replace(config, verify=False), sizes=sizes, on_progress=on_progress)[0]
 
 
 def _replay_if_ample(
-    trace: Trace, config: Config, sizes: Sizes, floors: dict[str, int], on_progress: Callable[[int], None] | None
+    trace: Trace, config: Config, sizes: Sizes, on_progress: Callable[[int], None] | None
 ) -> Report | None:
     """Huge pools are slow to make. If they hold the whole trace at once, smaller ones that also do replay the same."""
     whole_trace = int((context_needs(trace, config) + MOST_ASKED + 2 * sizes.page_size).sum())
     pools = {name: size for name, size in sizes.capacities.items() if name != "state"}
-    most = whole_pages(2 * whole_trace + max(floors.values()), sizes.page_size)
+    most = whole_pages(2 * whole_trace + max(least_sizes(trace, config).values()), sizes.page_size)
     if config.unified:
         most += whole_pages(len(trace) * config.stock_slots_per_row * config.slot_tokens, sizes.page_size)
     if max(pools.values()) <= most:
@@ -85,11 +88,9 @@ def cost(report: Report) -> tuple[float, ...]:
     )
 
 
-def _fill(
-    server: Server | RunningServer, start: Sizes, floors: dict[str, int], tilt: float, free: int
-) -> dict[str, int]:
-    """Pools that take `free` bytes, the others `tilt` times as large beside the first as they are in `start`."""
-    page = start.page_size
+def _fill(server: Server | RunningServer, start: Sizes, floors: dict[str, int], tilt: float) -> dict[str, int]:
+    """Pools that take the free memory, the others `tilt` times as large beside the first as they are in `start`."""
+    page, free = start.page_size, server.free_bytes
     unit = server.pool_bytes(dict.fromkeys(floors, 1))
     first, *others = floors
     ratios = {name: tilt * start.capacities[name] / start.capacities[first] for name in others}

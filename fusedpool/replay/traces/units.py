@@ -1,10 +1,13 @@
 """The unit of timestamps that are plain numbers."""
 
+from typing import Literal
+
 import numpy as np
 from numpy.typing import NDArray
 
 from fusedpool.replay.traces.columns import Layout, Notes
 
+TimeUnit = Literal["s", "ms", "us", "ns"]
 SECONDS_PER_UNIT = {"s": 1.0, "ms": 1e-3, "us": 1e-6, "ns": 1e-9}
 
 _UNIX_TIMES = 9e8, 4.2e9  # 1998 to 2103
