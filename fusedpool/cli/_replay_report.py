@@ -8,33 +8,17 @@ from fusedpool.replay.config import Config, context_length
 from fusedpool.replay.fit import Fit
 from fusedpool.replay.flags import sglang_flags
 from fusedpool.replay.plan.answers import Plan
+from fusedpool.replay.plan.requests import describe_caps
 from fusedpool.replay.report import Report
-from fusedpool.replay.trace import NO_LIMIT, Trace
+from fusedpool.replay.trace import Trace
 
 
 def report_json(trace: Trace, config: Config, report: Report, fit: Fit | None, plan: Plan | None) -> dict[str, Any]:
-    result = asdict(report) | {"max_new_tokens": _asking(trace, config), "fit": None}
+    result = asdict(report) | {"max_new_tokens": describe_caps(trace, config), "fit": None}
     if fit:
         flags = plan.pools.sglang_flags if plan else sglang_flags(trace, config, report)
         result["fit"] = {"max_wait": fit.max_wait, "replays": fit.replays, "sglang_flags": flags}
     return result | {"plan": asdict(plan)} if plan else result
-
-
-def _asking(trace: Trace, config: Config) -> str:
-    """Where the requests' limits on their output came from."""
-    caps = config.caps(trace)
-    num_logged = 0 if trace.caps is None else int((trace.caps > 0).sum())
-    counts = {
-        "from the log": num_logged,
-        f"{config.max_new_tokens or 0:,}": int((caps > 0).sum()) - num_logged,
-        "no limit (the worst case; see --max-new-tokens)": int((caps == NO_LIMIT).sum()),
-        "just the output, with ignore_eos (the best case; see --max-new-tokens)": int((caps == 0).sum()),
-    }
-    return "; ".join(
-        limit if count == len(trace) else f"{limit} for {count:,} of the requests"
-        for limit, count in counts.items()
-        if count
-    )
 
 
 def print_report(trace: Trace, config: Config, report: Report, fit: Fit | None) -> None:
@@ -46,7 +30,7 @@ def print_report(trace: Trace, config: Config, report: Report, fit: Fit | None) 
     settings.append(report.admission)
     print_lines(f"{report.printable_trace}: {', '.join(settings)}", style="bold")
     print_lines(f"clock: {report.step_ms:g} ms a step + {report.token_us:g} us a token")
-    print_lines(f"max_new_tokens: {_asking(trace, config)}", "")
+    print_lines(f"max_new_tokens: {describe_caps(trace, config)}", "")
 
     chosen = "fitted" if fit else "from the trace"
     given = {"full": config.full_tokens, "window": config.window_tokens, "state": config.state_slots}

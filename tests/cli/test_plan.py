@@ -133,7 +133,7 @@ def test_the_gpu_sets_the_clock_and_the_chunk_unless_they_are_given(report):
 
 
 def test_an_assumption_is_named_until_its_option_is_given(command):
-    note = "asks for just its output"
+    note = "- max_new_tokens: just the output"
     assert note in command("gpt-oss-120b", "").out and note not in command("gpt-oss-120b", "--max-new-tokens 50").out
 
 

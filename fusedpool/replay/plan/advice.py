@@ -7,9 +7,9 @@ from dataclasses import replace
 
 from fusedpool.admission.counts import whole_pages
 from fusedpool.replay.config import Config, context_length, context_needs, least_sizes
-from fusedpool.replay.plan.choices import unpacks_mxfp4
+from fusedpool.replay.plan.choices import mxfp4_kernels
 from fusedpool.replay.plan.gpus import GB, Gpu, find_gpu
-from fusedpool.replay.plan.requests import has_guessed_caps
+from fusedpool.replay.plan.requests import describe_caps
 from fusedpool.replay.plan.running import RunningServer
 from fusedpool.replay.plan.server import DECODE_BATCH, DRIVER_BYTES, EFFICIENCY, Server
 from fusedpool.replay.trace import Trace
@@ -68,14 +68,7 @@ def assumptions(server: Server | RunningServer, trace: Trace, config: Config) ->
         notes.append(
             f"each of {server.schedulers} schedulers gets the requests in turn; the figures are the first one's"
         )
-    if has_guessed_caps(trace, config):
-        notes.append(
-            "a request whose limit is not in the log sets none, the worst case (--max-new-tokens, --ignore-eos)"
-        )
-    elif not config.caps(trace).all():
-        notes.append(
-            "a request with no max_new_tokens in the log asks for just its output, the best case (--max-new-tokens)"
-        )
+    notes.append(f"max_new_tokens: {describe_caps(trace, config)}")
     if not config.caches(trace):
         notes.append("no prefix is reused" + (" (--no-prefix-cache)" if trace.prefixes else ": the log shows none"))
     return notes
@@ -83,7 +76,7 @@ def assumptions(server: Server | RunningServer, trace: Trace, config: Config) ->
 
 def _of_config(server: Server, config: Config) -> list[str]:
     notes = [_clock(config, server.clock()), f"the weights are {server.weights.source} (--weights-gb)"]
-    if server.padding_bytes and unpacks_mxfp4(server.model, server.gpu):
+    if mxfp4_kernels(server.model, server.gpu) == "unpacked":
         notes.append(f"SGLang unpacks the MXFP4 experts on this GPU, which adds {server.padding_bytes / GB:,.1f} GB")
     elif server.padding_bytes:
         notes.append(f"MXFP4 kernels pad the experts by {server.padding_bytes / GB:,.1f} GB on each GPU")

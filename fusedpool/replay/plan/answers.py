@@ -9,12 +9,12 @@ from fusedpool.replay.fit import Fit
 from fusedpool.replay.flags import sglang_flags
 from fusedpool.replay.plan.advice import assumptions, longest_context, what_would_fit
 from fusedpool.replay.plan.gpus import GB
-from fusedpool.replay.plan.requests import has_guessed_caps, with_unknown_caps
+from fusedpool.replay.plan.requests import with_unknown_caps
 from fusedpool.replay.plan.running import RunningServer
 from fusedpool.replay.plan.server import Server
 from fusedpool.replay.plan.split import best_split, cost, replay_in
 from fusedpool.replay.report import Report
-from fusedpool.replay.trace import Trace
+from fusedpool.replay.trace import NO_LIMIT, Trace
 
 _SPARE_ROWS_SHARE = 0.1  # of the pools' memory beyond one context: the most that goes to more running requests
 
@@ -126,7 +126,9 @@ class Planner:
         """What every plan has. `own` and `other` are the replays of the same memory on either side."""
         sides = {"with_plugin" if side.decode_reserve else "without_plugin": side for side in (own, other)}
         best_case = None
-        if has_guessed_caps(self.trace, self.config):  # The guess is where the plugin gains most, so show the opposite.
+        unknown = self.trace.unknown_caps
+        if unknown is not None and (self.config.caps(self.trace)[unknown] == NO_LIMIT).any():
+            # That guess is where the plugin gains most, so its opposite is shown too.
             best_case = {name: self._pools(server, self._at_best(side)) for name, side in sides.items()}
         return Plan(
             architecture=server.architecture,

@@ -3,7 +3,7 @@
 tests/sglang/test_plan_choices.py checks each against SGLang's own code.
 """
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from fusedpool.kernels.layout import cdiv
 from fusedpool.replay.models.families import LATENT_LAYOUTS, Choices
@@ -80,24 +80,17 @@ def has_dp_attention(model: Model) -> bool:
     return model.architecture.startswith(("Qwen3", "FalconH1", "NemotronH", "Inkling"))
 
 
-def in_mxfp4(model: Model) -> bool:
-    """Whether it is packed as gpt-oss is."""
-    return method_of(quantization_of(model)) == "mxfp4"
-
-
-def has_mxfp4_experts(model: Model) -> bool:
-    """Whether its experts go to gpt-oss's kernels. Kimi K3's do, from a checkpoint in another format."""
-    packed = quantization_of(model).get("format", "") == "mxfp4-pack-quantized"
-    return in_mxfp4(model) or (packed and model.family.layout == "kimi")
-
-
-def needs_marlin(model: Model, platform: str) -> bool:
-    """SGLang chooses kernels for Kimi K3's MXFP4 experts only on Blackwell. Without any, it unpacks the experts."""
-    return model.family.layout == "kimi" and has_mxfp4_experts(model) and platform not in ("blackwell", "amd")
-
-
-def unpacks_mxfp4(model: Model, gpu: Gpu | None) -> bool:
-    return gpu is not None and not gpu.runs_mxfp4 and not needs_marlin(model, gpu.platform)
+def mxfp4_kernels(model: Model, gpu: Gpu | None) -> Literal["default", "marlin", "unpacked", "refused"] | None:
+    """What becomes of experts that go to gpt-oss's MXFP4 kernels. None if the model has no such experts."""
+    quantization = quantization_of(model)
+    if model.family.layout == "kimi" and quantization.get("format", "") == "mxfp4-pack-quantized":
+        if not gpu or gpu.platform not in ("blackwell", "amd"):  # SGLang chooses no kernels, so the flags must.
+            return "marlin"
+    elif method_of(quantization) != "mxfp4":
+        return None
+    elif gpu and gpu.platform == "amd" and not gpu.runs_mxfp4:
+        return "refused"
+    return "unpacked" if gpu and not gpu.runs_mxfp4 else "default"
 
 
 def mxfp4_padding_bytes(model: Model, gpu: Gpu | None, tp: int, ep: int) -> int:
@@ -105,8 +98,10 @@ def mxfp4_padding_bytes(model: Model, gpu: Gpu | None, tp: int, ep: int) -> int:
 
     The kernels pad both sides of each matrix. A GPU without such kernels unpacks the experts to 16 bits.
     """
+    if not (kernels := mxfp4_kernels(model, gpu)):
+        return 0
     hidden, padding_bits = model.config.count("moe_latent_size", "hidden_size"), 0.0
-    if unpacks_mxfp4(model, gpu):
+    if kernels in ("unpacked", "refused"):
         hidden_step, width_step, bits = 1, 64, PLAIN.bits
     else:
         hidden_step, width_step, bits = 256, 256 if gpu and gpu.platform == "amd" else 128, MXFP4.bits

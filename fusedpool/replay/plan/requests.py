@@ -1,4 +1,4 @@
-"""The parts of a trace that a plan replays."""
+"""The parts of a trace that a plan replays, and what its requests are taken to ask for."""
 
 import warnings
 from dataclasses import replace
@@ -34,9 +34,21 @@ def with_unknown_caps(trace: Trace, cap: int) -> Trace:
     return replace(trace, caps=np.where(trace.unknown_caps, cap, 0 if trace.caps is None else trace.caps))
 
 
-def has_guessed_caps(trace: Trace, config: Config) -> bool:
-    """Whether some requests are replayed with no limit only because the log does not tell theirs."""
-    return trace.unknown_caps is not None and bool((config.caps(trace)[trace.unknown_caps] == NO_LIMIT).any())
+def describe_caps(trace: Trace, config: Config) -> str:
+    """Where the requests' limits on their output came from."""
+    caps = config.caps(trace)
+    num_logged = 0 if trace.caps is None else int((trace.caps > 0).sum())
+    counts = {
+        "from the log": num_logged,
+        f"{config.max_new_tokens or 0:,}": int((caps > 0).sum()) - num_logged,
+        "no limit (the worst case; see --max-new-tokens)": int((caps == NO_LIMIT).sum()),
+        "just the output, with ignore_eos (the best case; see --max-new-tokens)": int((caps == 0).sum()),
+    }
+    return "; ".join(
+        limit if count == len(trace) else f"{limit} for {count:,} of the requests"
+        for limit, count in counts.items()
+        if count
+    )
 
 
 def first_share(trace: Trace, schedulers: int) -> Trace:

@@ -16,10 +16,8 @@ from fusedpool.replay.plan.choices import (
     attention_choices,
     default_batches,
     default_fraction,
-    has_mxfp4_experts,
-    in_mxfp4,
+    mxfp4_kernels,
     mxfp4_padding_bytes,
-    needs_marlin,
     sees_images,
 )
 from fusedpool.replay.plan.drafts import Drafts
@@ -100,7 +98,7 @@ class Server:
             return f"--tp {self.tp}{groups_of} does not divide the model's {heads}"
         if cut := self.weights.uneven_cut(self.tp, self.attn_dp, self.ep):
             return f"SGLang refuses --tp {self.tp}: {cut}"
-        if self.gpu and self.gpu.platform == "amd" and not self.gpu.runs_mxfp4 and in_mxfp4(self.model):
+        if self.gpu and mxfp4_kernels(self.model, self.gpu) == "refused":
             return f"SGLang does not load MXFP4 weights on an {self.gpu.name}"
         return None
 
@@ -203,7 +201,7 @@ class Server:
     @property
     def padding_bytes(self) -> int:
         """What the kernels add to the weights."""
-        return mxfp4_padding_bytes(self.model, self.gpu, self.tp, self.ep) if has_mxfp4_experts(self.model) else 0
+        return mxfp4_padding_bytes(self.model, self.gpu, self.tp, self.ep)
 
     @property
     def draft_bytes(self) -> int:
@@ -266,7 +264,7 @@ class Server:
             flags.append(f"--mamba-ssm-dtype {self.mamba_ssm_dtype}")
         if self.loses_window_pool:
             flags.append("--attention-backend triton")
-        if needs_marlin(self.model, self._platform):
+        if mxfp4_kernels(self.model, self.gpu) == "marlin":
             flags.append("--moe-runner-backend marlin")
         if self.kind != self.model.kind:
             flags.append("--disable-hybrid-swa-memory")

@@ -14,7 +14,7 @@ from typing import TypeVar
 import dateutil.parser  # type: ignore[import-untyped, unused-ignore]
 import numpy as np
 
-from fusedpool.replay.trace import BLOCK_TOKENS, MAX_TOKENS, NO_LIMIT, Ints
+from fusedpool.replay.trace import MAX_TOKENS, NO_LIMIT, Ints
 
 _SPACERS = " '_\N{NO-BREAK SPACE}\N{NARROW NO-BREAK SPACE}\N{THIN SPACE}\N{RIGHT SINGLE QUOTATION MARK}"
 _GROUPED = re.compile(rf"[1-9]\d{{0,2}}([.,{_SPACERS}])\d{{3}}(?:\1\d{{3}})*(?:(?!\1)[.,](\d+))?")
@@ -95,15 +95,15 @@ def parse_time(cell: str, decimal: str | None) -> tuple[float, bool]:
     return (moment if moment.tzinfo else moment.replace(tzinfo=timezone.utc)).timestamp(), True
 
 
-def parse_prefixes(hash_ids: object, prompt: int, block_tokens: int = BLOCK_TOKENS) -> Ints:
-    """A key for each whole block. A key covers all the earlier blocks too, which a file's own ids need not do."""
+def parse_prefixes(hash_ids: object, most: int) -> Ints:
+    """Keys for up to `most` blocks. A key covers all the earlier blocks too, which a file's own ids need not do."""
     if hash_ids is None:
         return _NO_PREFIXES
     # Numbers arrive as their text.
     if not isinstance(hash_ids, list) or not all(isinstance(block, str) for block in hash_ids):
         raise ValueError("hash_ids is not a list of numbers or strings")
     digest, ids = hashlib.blake2b(digest_size=8), []
-    for block in hash_ids[: prompt // block_tokens]:
+    for block in hash_ids[:most]:
         digest.update(repr(block).encode())
         ids.append(digest.digest())
     return np.frombuffer(b"".join(ids), np.int64)

@@ -25,6 +25,13 @@ _OPTIONAL = {
     "session": ("session_id",),
     "delay": ("delay", "delay_ms"),
 }
+# The public traces, by the keys of their required columns.
+_SOURCES = {
+    ("timestamp", "inputlength", "outputlength"): "Mooncake",
+    ("timestamp", "requesttokens", "responsetokens"): "BurstGPT",
+    ("arrivedat", "numprefilltokens", "numdecodetokens"): "Vidur",
+    ("arrivaltimestamp", "promptsize", "tokensize"): "Splitwise",
+}
 # Without a break before it, a last "s" is a plural.
 _UNIT = re.compile(
     r"(?:(?P<ns>ns|nanos|nanoseconds)|(?P<us>[u\N{GREEK SMALL LETTER MU}]s|micros|microseconds)"
@@ -101,12 +108,13 @@ def find_columns(names: tuple[str, ...]) -> Columns:
     arrivals, (prompt,), (output,) = matches
     arrival = arrivals[0] if arrivals else None
     arrival_name = "timestamp" if arrival is None else names[arrival]
+    source = _SOURCES.get((key_of(arrival_name), keys[prompt], keys[output]))
     layout = Layout(
         arrival_name,
         names[prompt],
         names[output],
         unit=_split_unit(arrival_name)[1],
-        source=_source_of([key_of(arrival_name), keys[prompt], keys[output]], keys),
+        source="Bailian" if source == "Mooncake" and {"chatid", "parentchatid"} <= set(keys) else source,
         rival=next((names[index] for index in _timed(names) if index != arrival), None),
     )
     return Columns(layout, arrival, prompt, output, optional, keys.index("hashids") if "hashids" in keys else None)
@@ -147,16 +155,3 @@ def _split_unit(name: str) -> tuple[str, str | None]:
     """`arrival_time_ns` is an arrival time in ns."""
     match = _UNIT.search(name, max(len(name) - 16, 0))
     return (name[: match.start()], match.lastgroup) if match else (name, None)
-
-
-def _source_of(required: list[str], keys: list[str]) -> str | None:
-    match required:
-        case ["timestamp", "inputlength", "outputlength"]:
-            return "Bailian" if {"chatid", "parentchatid"} <= set(keys) else "Mooncake"
-        case ["timestamp", "requesttokens", "responsetokens"]:
-            return "BurstGPT"
-        case ["arrivedat", "numprefilltokens", "numdecodetokens"]:
-            return "Vidur"
-        case ["arrivaltimestamp", "promptsize", "tokensize"]:
-            return "Splitwise"
-    return None

@@ -9,11 +9,10 @@ from fusedpool.replay.trace import ReplayError
 from fusedpool.replay.traces.aiperf import OTHER_EXPORT, aiperf_rows, is_aiperf
 from fusedpool.replay.traces.benchmarks import benchmark_rows, is_benchmark
 from fusedpool.replay.traces.columns import COLUMNS, Notes, Row, describe_column, find_matches, known_columns
-from fusedpool.replay.traces.delimited import csv_rows
-from fusedpool.replay.traces.json_lines import json_rows
 from fusedpool.replay.traces.lines import MAX_TITLE_LINES
 from fusedpool.replay.traces.records import read_records
 from fusedpool.replay.traces.sglang_server import EVENT, SERVER_LINE, event_rows, is_metrics, metrics_rows
+from fusedpool.replay.traces.tables import csv_rows, json_rows
 
 
 def read_rows(lines: Iterator[str], notes: Notes) -> Iterator[Row]:

@@ -101,7 +101,7 @@ class _Table:
         self._outputs.append(output)
         self._caps.append(self._cap(row, output))
         self._cached.append(min(cached, prompt))
-        self._hash_ids.append(parse_prefixes(row.hash_ids, prompt, 1))  # cut to whole blocks once their size is known
+        self._hash_ids.append(parse_prefixes(row.hash_ids, prompt))  # cut to whole blocks once their size is known
 
     def in_file_order(self, name: str, time_unit: str | None, block_tokens: int | None) -> Trace:
         """The rows as they are. A turn that has a delay in place of a time arrives at NaN."""

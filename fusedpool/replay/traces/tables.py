@@ -1,10 +1,11 @@
-"""CSV, with any of the usual separators."""
+"""Tables, with a row for each request: CSV with any of the usual separators, or JSON lines such as Mooncake's."""
 
 import csv
 import re
 from collections.abc import Iterator
 
 from fusedpool.replay.traces.columns import Notes, Row, find_columns
+from fusedpool.replay.traces.records import Record, cell_of
 
 _SUMMARY = re.compile(r"(?:grand |sub)?(?:totals?|sum|average|mean):?", re.IGNORECASE)
 
@@ -25,3 +26,12 @@ def csv_rows(lines: Iterator[str], header: list[str], delimiter: str, notes: Not
         cells += [""] * (len(header) - len(cells))
         hash_ids = None if columns.hash_ids is None else re.findall(r"[^][\s,;|'\"]+", cells[columns.hash_ids])
         yield columns.row(cells, decimal, hash_ids)
+
+
+def json_rows(records: Iterator[Record]) -> Iterator[Row]:
+    for record in records:
+        if "sub_requests" in record:
+            raise ValueError("sub_requests have no arrival times; give each request a line and a time of its own")
+        columns, values = find_columns(tuple(record)), list(record.values())
+        hash_ids = None if columns.hash_ids is None else values[columns.hash_ids]
+        yield columns.row(["" if value is hash_ids else cell_of(value) for value in values], ".", hash_ids)
