@@ -148,8 +148,9 @@ class Allocator(Protocol):
 
     pool: Any  # an adapter's
     watch: Any
-    fusedpool_rank: Any  # Each feature keeps its state here, once it has started.
-    fusedpool_admission: Any
+    fusedpool_rank: Any
+    fusedpool_features: list[Any]
+    fusedpool_admission: Any  # Each feature keeps its state here, once it has started.
     fusedpool_reclaims: bool
     fusedpool_recovery: Any
     fusedpool_decoder: Any

@@ -24,7 +24,7 @@ def install_every_hook():
     features = [
         feature_class(name)(configurator(), ALL_TRAITS - {"pipeline"}) for name in FEATURES if name != "disaggregation"
     ]
-    assert hooks.install(*(feature.hooks() for feature in features)) == []
+    assert hooks.install(hooks.common_hooks(ALL_TRAITS), *(feature.hooks() for feature in features)) == []
 
 
 def objection(check, *args):

@@ -1,14 +1,16 @@
 """A prefill worker and a decode worker, joined over loopback. `serve` holds every token against transformers'."""
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
 
 import pytest
+import torch
 from sglang.srt.disaggregation.decode import DecodeReqToTokenPool
 from sglang.srt.runtime_context import get_context
 
-from fusedpool.sglang.features.disaggregation.hooks import DisaggregationFeature
+from fusedpool.sglang.features.disaggregation.hooks import DisaggregationFeature, _retraction_device_transfers
 from fusedpool.sglang.features.disaggregation.recovery import LOST
 from fusedpool.sglang.startup import coverage
 from tests.sglang import plants
@@ -127,6 +129,16 @@ def test_a_decode_worker_whose_books_are_wrong_starts_afresh():
     bugs = {"decode": [partial(plants.at_decode, 5, plants.free_a_page_in_use)]}
     run = serve("dense", ("wave", 12), ("wave",), prepare=bugs, faulty=["decode"])
     assert figures(run.decode) == (0, 1) and len(run.errors) == 12 and only_lost(run)
+
+
+def test_a_backup_skips_the_device_assertions_of_its_own_thread_alone():
+    def copy(cache, req):
+        torch._assert_async(torch.tensor(False))
+        with ThreadPoolExecutor(1) as other:
+            return other.submit(torch._assert_async, torch.tensor(False)).exception()
+
+    cache = SimpleNamespace(token_to_kv_pool_allocator=SimpleNamespace(fusedpool_recovery="a recovery"))
+    assert isinstance(_retraction_device_transfers(copy, cache, None), RuntimeError)
 
 
 def runs_of_prompts(parts, seed):

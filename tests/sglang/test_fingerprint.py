@@ -135,20 +135,26 @@ def pool_file(tmp_path, monkeypatch):
     return file
 
 
+def rewrite(file, source):
+    file.write_text(source)
+    fingerprint.compare.cache_clear()
+
+
 @pytest.mark.parametrize(
     "version", ["1.0.2", "1.0.10", "1.0.1.post1", "1.12.0rc1+cu130", "1.1.0.dev20270104+g1a2b3c", "0.0.0.dev0"]
 )
-def test_a_later_release_or_a_nightly_build_is_judged_by_its_code(version, pool_file):
+def test_a_later_release_or_a_nightly_build_is_judged_by_its_code(version, pool_file, monkeypatch):
     pool_file.write_text(SOURCE.replace("slot > 0", "slot >= 0"))
-    assert status.untested(version) is None
-    pool_file.write_text(SOURCE.replace("unused(self)", "unused(self, now)"))
-    assert status.untested(version).endswith("has changed code that it relies on: pool.py:Pool.unused")
+    monkeypatch.setattr(status, "sglang_version", lambda: version)
+    assert status.not_loaded() is None
+    rewrite(pool_file, SOURCE.replace("unused(self)", "unused(self, now)"))
+    assert status.not_loaded().endswith("has changed code that it relies on: pool.py:Pool.unused")
 
 
 def test_a_change_counts_only_for_the_features_and_the_servers_that_rely_on_it(pool_file):
     pool_file.write_text(SOURCE.replace("0.5", "0.25"))
     changed = {
-        traits: [name for name in FEATURES if status.changed_code(name, frozenset(traits.split()))]
+        traits: [name for name in FEATURES if status.objection(name, frozenset(traits.split()))]
         for traits in ("window", "static", "static window mamba")
     }
     assert changed == {"window": ["pools"], "static": ["pools"], "static window mamba": ["pools", "fused_step"]}
@@ -161,13 +167,20 @@ def test_an_earlier_release_or_another_major_one_is_refused_whatever_its_code(ve
 
 def test_a_file_with_the_tested_bytes_is_not_parsed(pool_file, monkeypatch):
     monkeypatch.setattr(fingerprint, "parse", None)
-    assert status.changed_code("pools", frozenset()) is None
+    assert status.objection("pools", frozenset()) is None
+
+
+def test_an_edited_file_is_parsed_once_for_all_features(pool_file, monkeypatch):
+    pool_file.write_text(SOURCE.replace("0.5", "0.25"))
+    parsed, parse = [], fingerprint.parse
+    monkeypatch.setattr(fingerprint, "parse", lambda source: parsed.append(source) or parse(source))
+    assert status.describe_features()["pools"] and len(parsed) == 1
 
 
 @pytest.mark.parametrize("content", [None, b"def (", b"\0\xff"])
 def test_a_file_that_is_gone_or_is_not_python_is_named(pool_file, content):
     pool_file.unlink() if content is None else pool_file.write_bytes(content)
-    assert status.untested("1.0.2").endswith("relies on: pool.py:Pool.unused")
+    assert status.not_loaded().endswith("relies on: pool.py:Pool.unused")
 
 
 def test_a_build_whose_source_is_not_found_is_refused(monkeypatch):
@@ -175,12 +188,11 @@ def test_a_build_whose_source_is_not_found_is_refused(monkeypatch):
     assert status.untested("1.0.2").endswith("its source was not found")
 
 
-def test_a_reason_names_a_few_changes_and_the_doctor_all(pool_file, monkeypatch):
+def test_the_doctor_names_every_change(pool_file, monkeypatch):
     pool_file.write_text("class Pool:\n def unused(self): ...")
-    assert status.changed_code("pools", frozenset()).endswith("Pool.free and 3 more, which `fusedpool doctor` lists")
     features = status.describe_features()
     assert features["pools"].endswith("pool.py:Pool.size, pool.py:helper")
-    pool_file.write_text(SOURCE.replace("0.5", "0.25"))
+    rewrite(pool_file, SOURCE.replace("0.5", "0.25"))
     monkeypatch.setattr(status, "with_dependents", lambda off, used: off)
     assert status.describe_features()["fused_step"].startswith("in some servers, SGLang 1.0.2 has changed")
     assert (features["admission"], features["state_slots"]) == (None, "it needs pools, which is off")

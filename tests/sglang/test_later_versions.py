@@ -114,7 +114,7 @@ def test_every_hooks_target_is_checked(name):
     )
     targets = {*feature_class(name)(configurator(), ALL_TRAITS - {"pipeline"}).hooks()}
     for target in targets | (hooks._PREFILL_HOOKS.keys() if name == "disaggregation" else set()):
-        assert source.listed(target.removeprefix("sglang.srt.")) & checked.keys(), target
+        assert source.listed(target.removeprefix("sglang.srt.")) & checked, target
 
 
 @pytest.mark.parametrize(

@@ -2,24 +2,27 @@
 
 import logging
 import re
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
 import msgspec
 import pytest
 import torch.distributed as dist
+from sglang.srt.managers.scheduler import Scheduler
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
 from sglang.srt.plugins.hook_registry import HookRegistry
 from sglang.srt.runtime_context import get_context
 
 from fusedpool.runtime import _native, backends
 from fusedpool.sglang import plugin
+from fusedpool.sglang.features import reclaim
 from fusedpool.sglang.features.admission.adder import BudgetAdder
 from fusedpool.sglang.features.fused_step.hooks import FusedStepFeature
 from fusedpool.sglang.features.pools import takeover
 from fusedpool.sglang.features.state_slots.hooks import StateSlotsFeature
-from fusedpool.sglang.startup import coverage, status, vote
+from fusedpool.sglang.startup import coverage, rank, status, vote
+from fusedpool.sglang.startup.selection import feature_class
 from tests.sglang.parts import Parts, configurator
 
 pytestmark = [pytest.mark.sglang, pytest.mark.usefixtures("server")]
@@ -242,6 +245,32 @@ def test_a_hook_that_does_not_take_turns_only_its_feature_off(start, monkeypatch
     monkeypatch.setitem(HookRegistry._hooks, target, [])
     monkeypatch.setattr(HookRegistry, "_patched", HookRegistry._patched | {target})
     assert start.off() == {"fused_step": f"the hook on {target} did not take"}
+
+
+def test_a_long_list_of_changes_is_cut_short_for_the_log(start, monkeypatch):
+    changes = ", ".join(["srt/file.py:function"] * 50)
+    monkeypatch.setattr(status, "objection", lambda name, traits: changes if name == "admission" else None)
+    reason = start.off()["admission"]
+    assert reason.endswith("function, and more, which `fusedpool doctor` lists") and len(reason) <= 300
+
+
+def test_each_feature_starts_before_those_that_it_needs_even_where_no_status_can_be_published(start, monkeypatch):
+    started = []
+    for name in USED:
+        monkeypatch.setattr(feature_class(name), "start", lambda *_, name=name: started.append(name))
+    monkeypatch.setattr(reclaim, "start", lambda _: started.append("reclaim"))
+    monkeypatch.setattr(rank, "Rank", None)
+    assert start()[-1].startswith("fusedpool cannot publish its status")
+    with suppress(AttributeError):  # SGLang's own loop needs a real scheduler.
+        Scheduler.run_event_loop(SimpleNamespace(token_to_kv_pool_allocator=start.parts.allocator))
+    assert started == ["reclaim", "fused_step", "pools", "admission"]
+
+
+@pytest.mark.parametrize(("name", "state"), [("admission", "fusedpool_admission"), ("pools", "fusedpool_recovery")])
+def test_a_feature_keeps_the_state_that_another_has_brought(name, state):
+    allocator = SimpleNamespace(**{state: "brought"})
+    feature_class(name)(configurator(), frozenset()).start(SimpleNamespace(token_to_kv_pool_allocator=allocator))
+    assert vars(allocator) == {state: "brought"}
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ from sglang.srt.mem_cache.kv import decl
 from sglang.srt.mem_cache.kv.build import UnifiedBuildContext, build_unified_pools
 from sglang.srt.mem_cache.kv.sizing import KVSizingInputs
 
-from fusedpool.sglang.features.unified.takeover import ChainTakeover, check_chain
+from fusedpool.sglang.features.unified.hooks import UnifiedFeature
 from tests.sglang.marked_model import first_words, physical_slots
 
 WIDTH, ROWS = 96, 8
@@ -47,8 +47,10 @@ class Memory:
         self.cached = []  # state slots that were donated, each with its mark
         self.token_bands = [self.chain.full_attn_allocator, *self.chain.window_allocators.values()]
         if ours:
-            check_chain(self.chain, self.requests)
-            ChainTakeover(self.chain, self.requests).commit()
+            built = SimpleNamespace(token_to_kv_pool_allocator=self.chain, req_to_token_pool=self.requests)
+            feature = UnifiedFeature(None, frozenset({"unified"}))
+            feature.prepare(built)
+            feature.commit(built)
 
     def start(self, length):
         chain, kv = self.chain, ReqKvInfo()

@@ -150,7 +150,7 @@ def land_late():
     """As on a GPU, the ids of a batch's sends reach the host only when a sender waits for its event."""
     import torch
 
-    from fusedpool.sglang.features.disaggregation import sends
+    from fusedpool.sglang.features.disaggregation import pages
 
     copies = []
 
@@ -164,7 +164,7 @@ def land_late():
             for landing, ids in list(copies):
                 landing.copy_(ids)
 
-    sends.async_d2h, torch.cpu.Event.synchronize = async_d2h, land
+    pages.async_d2h, torch.cpu.Event.synchronize = async_d2h, land
 
 
 def read_at_once():

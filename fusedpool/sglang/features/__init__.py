@@ -50,7 +50,7 @@ class Feature:
         return None
 
     def start(self, scheduler: Scheduler) -> None:
-        """Called as the scheduler's event loop starts."""
+        """Called as the scheduler's event loop starts, before the features that this one needs."""
 
     def figures(self, scheduler: Scheduler) -> dict[str, Any]:
         """Its part of `/server_info` and `/metrics`."""

@@ -1,7 +1,7 @@
 """Before anyone is retracted, takes back the pages that are outside their windows but not yet due for eviction.
 
-Admission's forecast counts on this, and the pools do it too where admission does not serve. It uses only SGLang's own
-calls, so it works on any window allocator.
+Admission's forecast counts on this, and it is done wherever any feature serves. It uses only SGLang's own calls, so it
+works on any window allocator.
 """
 
 from collections.abc import Sequence

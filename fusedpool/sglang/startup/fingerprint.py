@@ -10,8 +10,9 @@ import copy
 import hashlib
 import json
 import warnings
-from collections.abc import Collection, Iterable, Iterator
-from functools import lru_cache
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from functools import cache, lru_cache
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -27,44 +28,43 @@ _IGNORED_FIELDS = {"ctx", "kind", "type_comment", "annotation", "returns"}
 
 def changes(package: Path, feature: str, traits: Collection[str]) -> list[str]:
     """Each `file:name` that differs in the SGLang at `package`, of those that `feature` relies on with these traits."""
+    return sorted(for_traits(compare(package)[feature], traits))
+
+
+def for_traits(places: Mapping[str, Iterable[str]], traits: Collection[str]) -> set[str]:
+    """The places that count in a server with these traits. Each is listed under the traits that it needs."""
+    return {place for needed in places if set(needed.split()) <= {ALWAYS, *traits} for place in places[needed]}
+
+
+@cache
+def compare(package: Path) -> dict[str, dict[str, list[str]]]:
+    """The places that differ in the SGLang at `package`, by feature and then by the traits that they count under."""
     stored = json.loads(STORED.read_text())
-    edited, record = _Edited(package, stored["files"]), stored["features"][feature]
-    changed = {
-        place
-        for place, wanted in for_traits(record["fingerprints"], traits).items()
-        if (found := edited.look_up(place)) and fingerprint_of(*found) != wanted
-    }
-    changed |= {
-        place
-        for place, wanted in for_traits(record["signatures"], traits).items()
-        if (found := edited.look_up(place)) and not still_fits(wanted, signature_of(*found))
-    }
-    return sorted(changed)
+    edited = {file: _parse_if_edited(package / file, tested) for file, tested in stored["files"].items()}
 
-
-def for_traits(tables: dict[str, dict[str, str]], traits: Collection[str]) -> dict[str, str]:
-    """Joins the stored tables that count in a server with these traits. Each is under the traits that it needs."""
-    counted = (table for needed, table in tables.items() if set(needed.split()) <= {ALWAYS, *traits})
-    return {place: wanted for table in counted for place, wanted in table.items()}
-
-
-class _Edited:
-    """The files that differ from the tested release's. One that is gone or is not Python defines nothing."""
-
-    def __init__(self, package: Path, digests: dict[str, str]) -> None:
-        self._package, self._digests = package, digests
-        self._modules: dict[str, ast.Module | None] = {}
-
-    def look_up(self, place: str) -> tuple[ast.Module, str] | None:
-        """The parsed file and the name in it, or None if the file is unchanged."""
+    def differs(kind: str, place: str, wanted: str) -> bool:
         file, _, name = place.partition(":")
-        if file not in self._modules:
-            try:
-                source = (self._package / file).read_bytes()
-                self._modules[file] = None if digest(source) == self._digests[file] else parse(source)
-            except (OSError, SyntaxError, ValueError):
-                self._modules[file] = parse(b"")
-        return None if (module := self._modules[file]) is None else (module, name)
+        if (module := edited[file]) is None:
+            return False
+        if kind == "fingerprints":
+            return fingerprint_of(module, name) != wanted
+        return not still_fits(wanted, signature_of(module, name))
+
+    changed: dict[str, dict[str, list[str]]] = {feature: defaultdict(list) for feature in stored["features"]}
+    for feature, record in stored["features"].items():
+        for kind, tables in record.items():
+            for traits, table in tables.items():
+                changed[feature][traits] += [place for place in table if differs(kind, place, table[place])]
+    return changed
+
+
+def _parse_if_edited(path: Path, tested_digest: str) -> ast.Module | None:
+    """A file that is gone or is not Python defines nothing."""
+    try:
+        source = path.read_bytes()
+        return None if digest(source) == tested_digest else parse(source)
+    except (OSError, SyntaxError, ValueError):
+        return parse(b"")
 
 
 def digest(data: bytes) -> str:

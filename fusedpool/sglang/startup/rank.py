@@ -1,4 +1,4 @@
-"""A rank whose features have been chosen: starts them with the scheduler, and reports on them."""
+"""What a rank says of its features, in `/server_info` and `/metrics`."""
 
 import time
 from typing import Any
@@ -10,7 +10,7 @@ from fusedpool.sglang.counts import counts_of
 from fusedpool.sglang.features import Feature
 from fusedpool.sglang.protocols import Allocator, Scheduler
 from fusedpool.sglang.startup.hooks import install
-from fusedpool.sglang.startup.metrics import Metrics, publish_status
+from fusedpool.sglang.startup.metrics import Metrics
 
 _STEPS_BETWEEN_METRICS = 32
 _IDLE_SECONDS_BETWEEN_METRICS = 1
@@ -24,23 +24,15 @@ class Rank:
         self._features, self._reason = list(on.values()), reason
         self._reasons: dict[str, str | None] = {**dict.fromkeys(on), **off}
         self._metrics: Metrics | None = None
-        self._busy_step = 0  # when metrics were last published while busy
-        self._idle_step, self._idle_time = -1, 0.0  # and while idle
+        self._published_step, self._published_time = 0, 0.0  # the last step that was published, and when if idle
 
-    def attach(self, allocator: Allocator) -> None:
-        """Hooks find a rank's state on its allocator, which the scheduler, its batches and its cache all name."""
+    def publish_on(self, allocator: Allocator) -> None:
         allocator.fusedpool_rank = self
         install(hooks_on(_SCHEDULER, get_internal_state))
         if get_observability().enable_metrics:
-            publish_status(self._reason, self._reasons)
+            self._metrics = Metrics(self._reason, self._reasons)
             if self._features and (missed := install(hooks_on(_SCHEDULER, process_batch_result, maybe_sleep_on_idle))):
                 raise RuntimeError(f"the hook on {missed[0]} did not take")
-
-    def start(self, scheduler: Scheduler) -> None:
-        for feature in self._features:
-            feature.start(scheduler)
-        if self._features and get_observability().enable_metrics:
-            self._metrics = Metrics()
 
     def status(self, scheduler: Scheduler) -> dict[str, Any]:
         """The `fusedpool` object of `/server_info`."""
@@ -52,16 +44,12 @@ class Rank:
             found |= feature.figures(scheduler)
         return found
 
-    def publish_when_busy(self, scheduler: Scheduler) -> None:
-        if self._metrics and scheduler.forward_ct >= self._busy_step + _STEPS_BETWEEN_METRICS:
+    def refresh_metrics(self, scheduler: Scheduler, *, idle: bool) -> None:
+        is_due = scheduler.forward_ct >= self._published_step + (1 if idle else _STEPS_BETWEEN_METRICS)
+        is_due |= idle and time.monotonic() >= self._published_time + _IDLE_SECONDS_BETWEEN_METRICS
+        if self._metrics and is_due:
             self._metrics.publish(self.status(scheduler))
-            self._busy_step = scheduler.forward_ct
-
-    def publish_when_idle(self, scheduler: Scheduler) -> None:
-        is_stale = time.monotonic() >= self._idle_time + _IDLE_SECONDS_BETWEEN_METRICS
-        if self._metrics and (is_stale or scheduler.forward_ct != self._idle_step):
-            self._metrics.publish(self.status(scheduler))
-            self._idle_step, self._idle_time = scheduler.forward_ct, time.monotonic()
+            self._published_step, self._published_time = scheduler.forward_ct, time.monotonic() if idle else 0
 
 
 def _figures_of(scheduler: Scheduler) -> dict[str, Any]:
@@ -83,12 +71,6 @@ def rank_of(scheduler: Scheduler) -> Rank | None:
     return getattr(scheduler.token_to_kv_pool_allocator, "fusedpool_rank", None)
 
 
-def run_event_loop(original: Method, scheduler: Scheduler, *args: Any, **kwargs: Any) -> Any:
-    if rank := rank_of(scheduler):
-        rank.start(scheduler)
-    return original(scheduler, *args, **kwargs)
-
-
 def get_internal_state(original: Method, scheduler: Scheduler, *args: Any, **kwargs: Any) -> Any:
     answer = original(scheduler, *args, **kwargs)
     if rank := rank_of(scheduler):
@@ -98,14 +80,11 @@ def get_internal_state(original: Method, scheduler: Scheduler, *args: Any, **kwa
 
 def process_batch_result(original: Method, scheduler: Scheduler, *args: Any, **kwargs: Any) -> Any:
     if rank := rank_of(scheduler):
-        rank.publish_when_busy(scheduler)
+        rank.refresh_metrics(scheduler, idle=False)
     return original(scheduler, *args, **kwargs)
 
 
 def maybe_sleep_on_idle(original: Method, scheduler: Scheduler, *args: Any, **kwargs: Any) -> Any:
     if rank := rank_of(scheduler):
-        rank.publish_when_idle(scheduler)
+        rank.refresh_metrics(scheduler, idle=True)
     return original(scheduler, *args, **kwargs)
-
-
-HOOKS = hooks_on(_SCHEDULER, run_event_loop)  # Every feature needs this one.

@@ -2,19 +2,19 @@
 
 import logging
 import pkgutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from textwrap import shorten
+from typing import Any
 
 from fusedpool.sglang.features import Feature, Uncovered
+from fusedpool.sglang.protocols import BuiltPools
 from fusedpool.sglang.startup import fingerprint, status
 from fusedpool.sglang.startup.catalog import FEATURES, Traits, features_used_by, with_dependents
 from fusedpool.sglang.startup.vote import Undecided, ask_other_ranks
 
-if TYPE_CHECKING:
-    from fusedpool.sglang.protocols import BuiltPools
-
 logger = logging.getLogger("fusedpool")
+_LONGEST_REASON = 300  # characters, since it is a log line and a metric's label
 
 
 class Selection:
@@ -23,7 +23,8 @@ class Selection:
     def __init__(self) -> None:
         self.on: dict[str, Feature] = {}
         self.off: dict[str, str] = {}  # the features that this server would use, each with the reason
-        self._used = features_used_by(Traits())
+        self._traits = Traits()
+        self._used = features_used_by(self._traits)
 
     def choose(self, configurator: Any) -> None:
         """Keep the features that cover this set-up and this release of SGLang, on every rank."""
@@ -32,19 +33,15 @@ class Selection:
                 raise Uncovered(reason)
             from fusedpool.sglang.startup import coverage
 
-            traits = coverage.traits_of(configurator)
-            self._used = features_used_by(traits)
-            if reason := status.changed_code(fingerprint.START_UP, traits):
-                raise Uncovered(reason)
+            self._traits = coverage.traits_of(configurator)
+            self._used = features_used_by(self._traits)
+            self._check_environment(fingerprint.START_UP)
             coverage.check_set_up(configurator)
-            self.off = with_dependents(status.switched_off(), self._used)
-            for name in list(self._used):
-                if name not in self.off:
-                    with self._trying(name):
-                        self._load(name, configurator, traits)
+            self._turn_off(status.switched_off())
+            self._try_each(lambda name: self._load(name, configurator))
         self._vote()
 
-    def prepare(self, built: "BuiltPools") -> None:
+    def prepare(self, built: BuiltPools) -> None:
         """Do all that can fail, and keep the features that came through it on every rank."""
         if not self.on:
             return
@@ -52,28 +49,26 @@ class Selection:
             from fusedpool.sglang.startup import coverage
 
             coverage.check_allocator(built.token_to_kv_pool_allocator)
-            for name, feature in list(self.on.items()):
-                if name in self.on:
-                    with self._trying(name):
-                        feature.prepare(built)
+            self._try_each(lambda name: self.on[name].prepare(built))
             self._install_hooks()
-            for name, feature in list(self.on.items()):
-                if name in self.on and not status.is_tested(status.sglang_version()):
-                    with self._trying(name):
-                        feature.compare_with_stock()
+            if not status.is_tested(status.sglang_version()):
+                self._try_each(lambda name: self.on[name].compare_with_stock())
         self._vote()
 
-    def commit(self, built: "BuiltPools") -> None:
+    def commit(self, built: BuiltPools) -> None:
         """Switch the features on, and say so in the log, `/server_info` and `/metrics`."""
         if problem := status.unmet_demand(self.off):
             raise RuntimeError(problem)
-        for feature in reversed(self.on.values()):  # State slots reshape the tables that the pools then adopt.
+        # A feature goes before those that it needs, since it may reshape their tables or bring its own kind of state.
+        if features := list(reversed(self.on.values())):
+            built.token_to_kv_pool_allocator.fusedpool_features = features
+        for feature in features:
             feature.commit(built)
         self.log()
         try:
             from fusedpool.sglang.startup.rank import Rank
 
-            Rank(self.on, self.off, self._reason()).attach(built.token_to_kv_pool_allocator)
+            Rank(self.on, self.off, self._reason()).publish_on(built.token_to_kv_pool_allocator)
         except Exception as error:  # A release that is ruled out may have none of what that needs, and must start.
             logger.warning("fusedpool cannot publish its status: %s", one_line(error))
 
@@ -90,25 +85,33 @@ class Selection:
         for name, reason in self.off.items():
             logger.log(logging.WARNING if name in unasked else logging.INFO, "fusedpool %s is off: %s", name, reason)
 
-    def _load(self, name: str, configurator: Any, traits: Traits) -> None:
-        objection = status.objection(name, traits)
-        with suppress(ImportError):  # It is raised again below, unless the objection says more.
+    def _load(self, name: str, configurator: Any) -> None:
+        with suppress(ImportError):  # It is raised again below, unless the environment's objection says more.
             if not feature_class(name).applies():
                 self._used.remove(name)
                 return
-        if objection:
-            raise Uncovered(objection)
-        self.on[name] = feature_class(name)(configurator, traits)
+        self._check_environment(name)
+        self.on[name] = feature_class(name)(configurator, self._traits)
+
+    def _check_environment(self, name: str) -> None:
+        if reason := status.objection(name, self._traits):
+            raise Uncovered(shorten(reason, _LONGEST_REASON, placeholder=" and more, which `fusedpool doctor` lists"))
 
     def _install_hooks(self) -> None:
-        from fusedpool.sglang.startup.hooks import install
-        from fusedpool.sglang.startup.rank import HOOKS as RANK_HOOKS
+        from fusedpool.sglang.startup.hooks import common_hooks, install
 
         hooks = {name: feature.hooks() for name, feature in self.on.items()}
-        common = RANK_HOOKS if hooks else {}
-        for target in install(*hooks.values(), common):
+        common = common_hooks(self._traits) if hooks else {}
+        for target in install(common, *hooks.values()):
             users = [name for name in hooks if target in hooks[name] or target in common]
             self._turn_off(dict.fromkeys(users, f"the hook on {target} did not take"))
+
+    def _try_each(self, step: Callable[[str], None]) -> None:
+        """Take each feature that is not off through `step`, and turn off those for which it fails."""
+        for name in list(self._used):
+            if name not in self.off:
+                with self._trying(name):
+                    step(name)
 
     @contextmanager
     def _trying(self, *names: str) -> Iterator[None]:
@@ -145,4 +148,4 @@ def feature_class(name: str) -> type[Feature]:
 
 
 def one_line(error: Exception) -> str:
-    return " ".join(f"{type(error).__name__}: {error}".split())[:300]
+    return " ".join(f"{type(error).__name__}: {error}".split())[:_LONGEST_REASON]

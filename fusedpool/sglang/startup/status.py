@@ -13,7 +13,6 @@ TESTED_VERSIONS = ("1.0.1",)
 GROUP = "sglang.srt.plugins"
 NAME = "fusedpool"
 _PLAIN = Traits({"static"})  # a dense server's
-_MOST_NAMED = 3  # changes, in a reason that is a log line and a metric's label
 
 DISABLE, STRICT, BACKEND = "FUSEDPOOL_DISABLE", "FUSEDPOOL_STRICT", "FUSEDPOOL_BACKEND"
 DISABLE_FEATURES, DISABLE_RESERVE = "FUSEDPOOL_DISABLE_FEATURES", "FUSEDPOOL_DISABLE_RESERVE"
@@ -83,46 +82,39 @@ def ruled_out() -> str | None:
     return f"{DISABLE} is set" if switched_on(DISABLE) else untested(sglang_version())
 
 
-def untested(version: str | None, *, most_named: int | None = _MOST_NAMED) -> str | None:
+def untested(version: str | None) -> str | None:
     """Why no feature may serve this version of SGLang, or None.
 
-    A later release of the same major version, or any development build, is judged by its code, feature by feature.
+    A later release of the same major version, or any development build, is left for `objection` to judge by its code.
     """
     if is_tested(version):
         return None
     reason = f"SGLang {version or 'of unknown version'} is untested (tested: {', '.join(TESTED_VERSIONS)})"
     if version is None or not _may_match(version):
         return reason
-    if sglang_folder() is None:
-        return f"{reason}, and its source was not found"
-    return changed_code(fingerprint.START_UP, Traits(), most_named=most_named)
+    return None if sglang_folder() else f"{reason}, and its source was not found"
 
 
-def objection(feature: str, traits: Traits, *, most_named: int | None = _MOST_NAMED) -> str | None:
+def objection(feature: str, traits: Traits) -> str | None:
     """Why this environment keeps `feature` out of a server with these traits, although the user has not asked that."""
     if feature == "pools" and switched_on("SGLANG_DEBUG_MEMORY_POOL"):
         return "SGLANG_DEBUG_MEMORY_POOL asks for the stock allocators' own assertions"
-    return changed_code(feature, traits, most_named=most_named)
-
-
-def changed_code(feature: str, traits: Traits, *, most_named: int | None = _MOST_NAMED) -> str | None:
-    """What has changed in the code of SGLang's that `feature` relies on, in a server with these traits."""
     version, folder = sglang_version(), sglang_folder()
     if is_tested(version) or folder is None or not (changed := fingerprint.changes(folder, feature, traits)):
         return None
-    named = ", ".join(changed[:most_named])
-    if most_named and len(changed) > most_named:
-        named += f" and {len(changed) - most_named} more, which `fusedpool doctor` lists"
-    return f"SGLang {version} has changed code that it relies on: {named}"
+    return f"SGLang {version} has changed code that it relies on: {', '.join(changed)}"
+
+
+def not_loaded() -> str | None:
+    """Why no server that is started in this environment would use the plugin."""
+    return _unfit_release() or _kept_out()
 
 
 def describe() -> str:
     """One line on whether a server started in this environment would load the plugin."""
     version = sglang_version()
-    if version is None:
-        return "SGLang is not installed"
-    if reason := untested(version, most_named=None):
-        return f"{reason}, so the plugin steps aside"
+    if reason := _unfit_release():
+        return reason if version is None else f"{reason}, so the plugin steps aside"
     if reason := _kept_out():
         return f"SGLang {version}; {reason}"
     trust = "tested" if is_tested(version) else f"compared with {TESTED_VERSIONS[-1]} feature by feature"
@@ -140,7 +132,7 @@ def describe_features() -> dict[str, str | None]:
 
 
 def _objections(traits: Traits) -> dict[str, str]:
-    return {name: why for name in FEATURES if (why := objection(name, traits, most_named=None))}
+    return {name: why for name in FEATURES if (why := objection(name, traits))}
 
 
 def unmet_settings() -> list[str]:
@@ -175,8 +167,9 @@ def _allowed_plugins() -> list[str]:
     return [name.strip() for name in os.environ.get("SGLANG_PLUGINS", "").split(",") if name.strip()]
 
 
-def not_loaded() -> str | None:
-    return "SGLang is not installed" if sglang_version() is None else untested(sglang_version()) or _kept_out()
+def _unfit_release() -> str | None:
+    version = sglang_version()
+    return (untested(version) or objection(fingerprint.START_UP, Traits())) if version else "SGLang is not installed"
 
 
 def _kept_out() -> str | None:

@@ -64,23 +64,6 @@ class ChainAdapter(ChainAllocator):  # type: ignore[misc]
     def pages_fit(self, count: int) -> bool:
         return not count or self.units_fit({band.sub_pool_name: count for band in self.token_bands})
 
-    def units_fit(self, demands: Mapping[str, int]) -> bool:
-        return self._surely_fit(demands) or bool(super().units_fit(demands))
-
-    def _surely_fit(self, demands: Mapping[str, int]) -> bool:
-        """By bytes, with a page of each band to spare for alignment. SGLang searches for a layout."""
-        self.pool.book()
-        owner, needed, low, high = self.full_attn_allocator, 0, 0, self.arena.total_bytes
-        if self.stage_capacity or self._full_cap_reclaim(demands.get(owner.sub_pool_name, 0) * self.page_size):
-            return False
-        for band in self.bands:
-            wanted, size = demands.get(band.sub_pool_name, 0), band.entry_bytes_per_page
-            if wanted and wanted > (band if band.is_id_owner else owner).free_virtual_ids.numel():
-                return False
-            needed += (band.allocated_count() // band.page_size + wanted + 1) * size
-            low, high = max(low, band.min_page_index * size), min(high, band.num_pages * size)
-        return bool(needed <= high - low)
-
     def _take_physical(self, bands: Sequence[Any], count: int) -> list[PhysicalPages] | None:
         if count <= 0:
             return []

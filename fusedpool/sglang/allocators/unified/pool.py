@@ -11,7 +11,6 @@ import torch
 
 from fusedpool.pools.bands import BandPool, Runs
 from fusedpool.pools.selfcheck import check_backend
-from fusedpool.runtime.backends import BackendChoice
 
 
 class _RowRun(NamedTuple):
@@ -24,12 +23,21 @@ class _RowRun(NamedTuple):
 
 
 class ChainPool(BandPool):
-    def __init__(self, chain: Any, table: torch.Tensor, backend: BackendChoice = "auto") -> None:
+    def __init__(self, chain: Any, table: torch.Tensor, backend: str) -> None:
         super().__init__(table.device, backend, check_backend)
         self.page_size: int = chain.page_size
         self._chain, self._address, self._width = chain, table.data_ptr(), table.shape[1]
         self.table, self._num_bytes = table, table.nbytes
         self._core.row_claims(len(table))  # now, and not while serving
+        self.tables = {
+            band: self.band(
+                band.ids.virtual_to_physical[:-1],  # Each table ends in a sentinel.
+                band.ids.physical_to_virtual[:-1],
+                band.page_size,
+                band.entry_bytes_per_page * band._zero_pages_on_alloc,
+            )
+            for band in chain.members
+        }
         self.unstage()
 
     def stage_run(self, bands: Iterable[Any], slots: torch.Tensor, step: int = 1, *, owned: bool) -> None:

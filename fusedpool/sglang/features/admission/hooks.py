@@ -5,7 +5,7 @@ from typing import Any
 
 from fusedpool.sglang import Hooks, Method, hooks_on
 from fusedpool.sglang.counts import counts_of
-from fusedpool.sglang.features import Feature, reclaim
+from fusedpool.sglang.features import Feature
 from fusedpool.sglang.features.admission.passes import Admission, Plan
 from fusedpool.sglang.protocols import Batch, HasAllocator, Req, Scheduler
 
@@ -17,7 +17,6 @@ class AdmissionFeature(Feature):
             **hooks_on("managers.scheduler.Scheduler", *scheduler_hooks),
             **hooks_on("managers.schedule_batch", retract_decode),
             **hooks_on("managers.scheduler_components.request_retirer.RequestRetirer", release),
-            **reclaim.hooks(self.traits),
         }
 
     def compare_with_stock(self) -> None:
@@ -27,8 +26,8 @@ class AdmissionFeature(Feature):
 
     def start(self, scheduler: Scheduler) -> None:
         allocator = scheduler.token_to_kv_pool_allocator
-        allocator.fusedpool_admission = Admission(scheduler, counts_of(allocator, scheduler.tree_cache))
-        reclaim.start(scheduler)
+        if admission_of(scheduler) is None:  # `state_slots` brings its own.
+            allocator.fusedpool_admission = Admission(scheduler, counts_of(allocator, scheduler.tree_cache))
 
     def figures(self, scheduler: Scheduler) -> dict[str, Any]:
         return admission.figures() if (admission := admission_of(scheduler)) else {}

@@ -5,41 +5,14 @@ send. Here each is only counted. When the pass ends they share one launch, and t
 """
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
-import numpy.typing as npt
-import torch
-from sglang.srt.disaggregation.base.conn import StateType
 from sglang.srt.disaggregation.decode import DecodeReqToTokenPool
 from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
 
-from fusedpool.sglang.allocators.storage import WINDOW
-from fusedpool.sglang.protocols import Allocator, Req, Scheduler
-
-Ids = npt.NDArray[Any]
-
-
-class Arrival(NamedTuple):
-    req: Req
-    row: int
-    start: int  # The positions from here up to `end` are to be sent.
-    end: int
-
-
-class Destination(NamedTuple):
-    """Where a request's KV is to land, as SGLang tells the prefill worker."""
-
-    page_ids: Ids
-    states: list[Any]  # for each of SGLang's state types
-
-
-def knows_states(allocator: Allocator, state_types: list[Any]) -> bool:
-    """Whether all that is sent beside the full pages is a Mamba slot or the window's pages."""
-    known = {StateType.MAMBA}
-    if allocator.has_window_pool and allocator.get_kvcache().request_window is None:
-        known.add(StateType.SWA)
-    return known.issuperset(state_types)
+from fusedpool.sglang.counts import WINDOW
+from fusedpool.sglang.features.disaggregation.pages import Pages, Transfer, can_find, find_pages
+from fusedpool.sglang.protocols import Req, Scheduler
 
 
 class Arrivals:
@@ -47,14 +20,14 @@ class Arrivals:
 
     def __init__(self, scheduler: Scheduler, note_taken: Callable[[list[Any]], None]) -> None:
         self._allocator, self._requests = scheduler.token_to_kv_pool_allocator, scheduler.req_to_token_pool
-        self._note_taken = note_taken
+        self._scheduler, self._note_taken = scheduler, note_taken
         self.in_pass = False
-        self.publishing: Destination | None = None
-        self._taken: list[Arrival] = []  # counted, and not yet launched
+        self.publishing: Pages | None = None
+        self._taken: list[Transfer] = []  # counted, and not yet launched
         self._stateless: list[Req] = []  # requests that have a row, and not yet their state slots
         self._held: list[tuple[Any, dict[str, Any]]] = []  # calls to publish, until the pass ends
-        self._unread: list[Arrival] = []
-        self._destinations: dict[Any, Destination] = {}
+        self._unread: list[Transfer] = []  # launched, and their pages not yet read back
+        self._destinations: dict[Req, Pages] = {}
         if type(self._requests) is DecodeReqToTokenPool:
             # Its own `write` does the same. But this one is hooked, and only with it does SGLang fuse a decode's write.
             self._requests.__class__ = type("DecodeTable", (DecodeReqToTokenPool,), {"write": ReqToTokenPool.write})
@@ -83,7 +56,7 @@ class Arrivals:
         req.kv.allocate_prealloc(end)
         if window_tails:
             req.kv.set_evicted_seqlen(WINDOW, window_start)
-        self._taken.append(Arrival(req, req.kv.req_pool_idx, start, end))
+        self._taken.append(Transfer(req, req.kv.req_pool_idx, start, end, prefix_len=start))
         if not self.in_pass:  # A retracted request, whose KV is copied back at once.
             self._launch()
         return True
@@ -104,12 +77,12 @@ class Arrivals:
         decode_req.req.time_stats.set_decode_transfer_queue_entry_time()
         self._held.append((decode_req, arguments))
 
-    def destination_of(self, queue: Any, req: Req) -> Destination | None:
+    def destination_of(self, queue: Any, req: Req) -> Pages | None:
         """The pages of `req`, from the shared read. None where SGLang's own read has other effects, and must run."""
         if self._unread:
             state_types = queue.kv_manager.kv_args.state_types
-            if knows_states(self._allocator, state_types) and not queue.enable_staging:
-                self._read(state_types, queue._storage())
+            if can_find(self._allocator, state_types) and not queue.enable_staging:
+                self._destinations = find_pages(self._scheduler, self._unread, state_types, wait=True)
             self._unread = []
         return self._destinations.pop(req, None)
 
@@ -119,31 +92,9 @@ class Arrivals:
             self._allocator.state_slots.pool.set_aside = 0
             self._allocator.state.acquire(self._requests, reqs, [req.kv.req_pool_idx for req in reqs])
 
-    def _launch(self) -> list[Arrival]:
+    def _launch(self) -> list[Transfer]:
         taken, self._taken = self._taken, []
         self._acquire_states()
         self._allocator.pool.apply_staged()
-        self._note_taken([arrival.req for arrival in taken])
+        self._note_taken([transfer.req for transfer in taken])
         return taken
-
-    def _read(self, state_types: list[Any], storage: Any) -> None:
-        pool, size = self._allocator.pool, self._allocator.page_size
-        cells = [np.arange(start, end, size) + row * pool.table.stride(0) for _, row, start, end in self._unread]
-        # The extra cell keeps the upload from being empty, as it is when every prompt was cached whole.
-        slots = pool.table.view(-1)[pool.link.to_tensor(np.concatenate([*cells, [0]]).tobytes()).view(torch.int64)]
-        bounds = np.cumsum([len(each) for each in cells])
-        pages = np.split(slots.cpu().numpy() // size, bounds)
-        payloads: dict[Any, list[Any]] = {}
-        if StateType.SWA in state_types:
-            kept = storage.retained_window_lengths()[WINDOW]
-            peers = np.split(pool.mapping[slots].cpu().numpy() // size, bounds)
-            payloads[StateType.SWA] = [
-                ids[max(end - kept - start, 0) // size :]
-                for ids, (_, _, start, end) in zip(peers, self._unread, strict=False)
-            ]
-        if StateType.MAMBA in state_types:
-            # After a fault a row may have no slot, and the prefill worker must then write to padding.
-            working = self._requests.req_index_to_mamba_index_mapping.cpu().numpy().clip(min=0)
-            payloads[StateType.MAMBA] = [[np.asarray(working[arrival.row])] for arrival in self._unread]
-        for index, arrival in enumerate(self._unread):
-            self._destinations[arrival.req] = Destination(pages[index], [payloads[kind][index] for kind in state_types])

@@ -1,5 +1,6 @@
 """The hooks for SGLang's prefill and decode workers, whose event loops and queues are their own."""
 
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from sglang.srt.disaggregation.decode import DecodeReqToTokenPool
 from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
 from sglang.srt.runtime_context import get_disagg, get_serving
+from torch.overrides import TorchFunctionMode
 
 from fusedpool.sglang import Hooks, Method, hooks_on
 from fusedpool.sglang.allocators.watch import WRITTEN
@@ -139,18 +141,20 @@ def move_resumed(original: Method, queue: Any, *args: Any, **kwargs: Any) -> Any
     return [] if (recovery := recovery_of(queue)) and recovery.under_way else original(queue, *args, **kwargs)
 
 
+class _WithoutDeviceAssertions(TorchFunctionMode):
+    """Holds for the calling thread alone."""
+
+    def __torch_function__(self, function: Method, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return None if function is torch._assert_async else function(*args, **(kwargs or {}))
+
+
 def _retraction_device_transfers(original: Method, cache: Cache, req: Req) -> Any:
     """SGLang asserts on the device that a request has window pages, as it copies them to the host pool or back.
 
     A request that was given padding has none, and a failed assertion ends the process. Recovery aborts that request.
     """
-    if not recovery_of(cache):
+    with _WithoutDeviceAssertions() if recovery_of(cache) else nullcontext():
         return original(cache, req)
-    assert_async, torch._assert_async = torch._assert_async, lambda *_: None
-    try:
-        return original(cache, req)
-    finally:
-        torch._assert_async = assert_async
 
 
 def acquire_rows(original: Method, table: RequestTable, state: Any, reqs: list[Req], **kwargs: Any) -> Any:
@@ -185,7 +189,7 @@ def _publish_destination(original: Method, queue: Any, decode_req: Any, **kwargs
 
 def _transfer_page_indices(original: Method, queue: Any, *args: Any) -> Any:
     arrivals = _arrivals_of(queue.req_to_token_pool)
-    return arrivals.publishing.page_ids if arrivals and arrivals.publishing else original(queue, *args)
+    return arrivals.publishing.page_ids.numpy() if arrivals and arrivals.publishing else original(queue, *args)
 
 
 def state_transfer_payloads(original: Method, queue: Any, req: Req, **kwargs: Any) -> Any:

@@ -14,7 +14,6 @@ from sglang.srt.managers.req_types import FINISH_ABORT
 from sglang.srt.managers.scheduler_components.request_list import move
 from sglang.srt.mem_cache.base_prefix_cache import CacheRequestOutcome
 
-from fusedpool.pools.alarms import Alarm
 from fusedpool.sglang.features.pools.recovery import Recovery, Step, logger
 from fusedpool.sglang.protocols import Batch, Req
 
@@ -95,21 +94,13 @@ class DecodeRecovery(_BesideTransfers):
     def _unadmitted(self) -> list[Any]:
         return [*super()._unadmitted(), *self._scheduler.disagg_decode_prealloc_queue.queue]
 
-    def _taint_steps(self, alarm: Alarm) -> None:
-        scheduler = self._scheduler
-        for step in self._steps:
-            if alarm.first_stamp < step.stamps[0]:
-                self._tainted.update(step.reqs)
-                # A padded forward pass leaves the KV before its token as it was, but not a recurrent state.
-                if step.chunked or len(self._watches) > 1:
-                    self._lost = self._lost.union(step.reqs)
-                if not scheduler.tree_cache.disable:
-                    self._reset_due |= step.chunked or any(req.finished() for req in step.reqs)
-            if alarm.last_stamp < step.stamps[0]:
-                break
-        else:
-            self._reset_due = True
-        self._reset_due |= scheduler.enable_hierarchical_cache
+    def _taint(self, step: Step) -> None:
+        self._tainted.update(step.reqs)
+        # A padded forward pass leaves the KV before its token as it was, but not a recurrent state.
+        if step.chunked or len(self._watches) > 1:
+            self._lost = self._lost.union(step.reqs)
+        if not self._scheduler.tree_cache.disable:
+            super()._taint(step)
 
     def _advance(self, batches: list[Batch]) -> None:
         super()._advance(batches)

@@ -8,7 +8,7 @@ from fusedpool.sglang.allocators.pages import Adapter
 from fusedpool.sglang.allocators.storage import release_row
 from fusedpool.sglang.allocators.swa import WindowAdapter
 from fusedpool.sglang.allocators.watch import WRITTEN
-from fusedpool.sglang.features import Feature, reclaim
+from fusedpool.sglang.features import Feature
 from fusedpool.sglang.features.pools import coverage, mamba
 from fusedpool.sglang.features.pools.recovery import Recovery
 from fusedpool.sglang.features.pools.takeover import Takeover, checked_backend, operations_of
@@ -41,7 +41,6 @@ class PoolsFeature(Feature):
             **hooks_on("managers.scheduler.Scheduler", get_next_batch_to_run, _get_new_batch_prefill_raw, ends_step),
             **hooks_on(_RESULT_PROCESSOR, _rows_still_in_batch),
             **hooks_on(_CHECKER, _check_all_pools),
-            **reclaim.hooks(self.traits),
         }
         if "static" in self.traits:
             hooks |= hooks_on("mem_cache.base_prefix_cache.BasePrefixCache", free_kv_row)
@@ -65,8 +64,8 @@ class PoolsFeature(Feature):
         return self._takeover.describe() if self._takeover else None
 
     def start(self, scheduler: Scheduler) -> None:
-        scheduler.token_to_kv_pool_allocator.fusedpool_recovery = Recovery(scheduler)
-        reclaim.start(scheduler)
+        if recovery_of(scheduler) is None:  # `disaggregation` brings its own.
+            scheduler.token_to_kv_pool_allocator.fusedpool_recovery = Recovery(scheduler)
 
     def figures(self, scheduler: Scheduler) -> dict[str, Any]:
         stats = [watch.pool.stats() for watch in watches_of(scheduler.token_to_kv_pool_allocator)]

@@ -133,9 +133,7 @@ class Recovery:
         """Taint the requests of the steps that were prepared while the pool was exhausted."""
         for step in self._steps:
             if alarm.first_stamp < step.stamps[0]:
-                self._tainted.update(step.reqs)
-                # SGLang caches a chunk, or a request that ends, without waiting for the step that writes its last slot.
-                self._reset_due |= step.chunked or any(req.finished() for req in step.reqs)
+                self._taint(step)
             if alarm.last_stamp < step.stamps[0]:
                 break
         else:
@@ -144,6 +142,11 @@ class Recovery:
         self._reset_due |= self._scheduler.enable_hierarchical_cache or any(
             req.session is not None and req.session.streaming for req in self._tainted
         )
+
+    def _taint(self, step: Step) -> None:
+        self._tainted.update(step.reqs)
+        # SGLang caches a chunk, or a request that ends, without waiting for the step that writes its last slot.
+        self._reset_due |= step.chunked or any(req.finished() for req in step.reqs)
 
     def _report(self, pool_index: int, kind: Fault, alarm: Alarm) -> None:
         later = (step.number for step in self._steps if alarm.first_stamp < step.stamps[pool_index])

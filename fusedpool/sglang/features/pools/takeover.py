@@ -6,6 +6,7 @@ from typing import Any
 from sglang.srt.mem_cache.allocator.token import TokenToKVPoolAllocator
 from sglang.srt.mem_cache.static_kv_storage import kv_storage_of
 
+from fusedpool.pools.base import Pool
 from fusedpool.pools.entries import STATE_OPERATIONS
 from fusedpool.pools.kv import PAGE_OPERATIONS, WINDOW_OPERATIONS
 from fusedpool.pools.pages import PagePool
@@ -13,9 +14,9 @@ from fusedpool.pools.selfcheck import check_backend
 from fusedpool.pools.window import WindowPool
 from fusedpool.sglang.allocators.mamba.slots import MambaPool
 from fusedpool.sglang.allocators.mamba.storage import StateAdapter
-from fusedpool.sglang.allocators.pages import PagedAdapter, TokenAdapter
+from fusedpool.sglang.allocators.pages import Adapter, PagedAdapter, TokenAdapter
 from fusedpool.sglang.allocators.swa import WindowAdapter
-from fusedpool.sglang.allocators.unpaired import unpaired_adapter
+from fusedpool.sglang.allocators.unpaired import UnpairedAdapter, unpaired_adapter
 from fusedpool.sglang.allocators.watch import TableWatch
 from fusedpool.sglang.features import Uncovered
 from fusedpool.sglang.protocols import Allocator, RequestTable
@@ -24,7 +25,7 @@ from fusedpool.sglang.startup.status import BACKEND
 
 def operations_of(allocator: Allocator) -> set[str]:
     """The kernels of the pools that would take this allocator's place. A server compiles and checks no others."""
-    operations = set(WINDOW_OPERATIONS if _has_peers(allocator) else PAGE_OPERATIONS)
+    operations = set(WINDOW_OPERATIONS if _adapter_for(allocator) is WindowAdapter else PAGE_OPERATIONS)
     if allocator.need_sort:
         operations.add("sort_free")
     if allocator.state_slots is not None:
@@ -40,8 +41,15 @@ def checked_backend(requests: RequestTable, operations: set[str]) -> str:
     return backend
 
 
-def _has_peers(allocator: Allocator) -> bool:
-    return bool(allocator.has_window_pool and not unpaired_adapter(allocator))
+def describe_kernels(pool: Pool) -> str:
+    stats = pool.stats()
+    return f"{stats.backend} back end on {stats.device}; tuning {stats.tuning}"
+
+
+def _adapter_for(allocator: Allocator) -> type[Adapter]:
+    if allocator.has_window_pool:
+        return unpaired_adapter(allocator) or WindowAdapter
+    return TokenAdapter if isinstance(allocator, TokenToKVPoolAllocator) else PagedAdapter
 
 
 class Takeover:
@@ -49,42 +57,29 @@ class Takeover:
 
     def __init__(self, allocator: Allocator, requests: RequestTable, backend: str = "auto") -> None:
         self._allocator, self._requests = allocator, requests
-        page_size = allocator.page_size
+        adapter, page_size = _adapter_for(allocator), allocator.page_size
         where: dict[str, Any] = {"device": requests.req_to_token.device, "backend": backend}
         kv = {**where, "ordered": allocator.need_sort}  # as a prefill or decode worker asks
         self._kv: PagePool | WindowPool
-        if _has_peers(allocator):
+        if adapter is WindowAdapter:
             self._kv = WindowPool(allocator.size_full // page_size, allocator.size_swa // page_size, page_size, **kv)
         else:
-            pool_type = unpaired.pool_type if (unpaired := unpaired_adapter(allocator)) else PagePool
+            pool_type = adapter.pool_type if issubclass(adapter, UnpairedAdapter) else PagePool
             self._kv = pool_type(allocator.size_full // page_size, page_size, **kv)
         self._kv.serve(requests.req_to_token)
-        slots = allocator.state_slots
         self._states = None
-        if slots is not None:
+        if (slots := allocator.state_slots) is not None:
             self._states = MambaPool(slots.size, requests.req_index_to_mamba_index_mapping, **where)
 
     def commit(self) -> None:
         allocator, requests = self._allocator, self._requests
-        unpaired = unpaired_adapter(allocator)
         requests.fusedpool_watch = watch = TableWatch(self._kv, requests)
-        if unpaired:
-            unpaired.adopt(allocator, watch)
-        elif allocator.has_window_pool:
-            WindowAdapter.adopt(allocator, watch)
-        elif isinstance(allocator, TokenToKVPoolAllocator):
-            TokenAdapter.adopt(allocator, watch)
-        else:
-            PagedAdapter.adopt(allocator, watch)
+        _adapter_for(allocator).adopt(allocator, watch)
         if self._states is not None:
             StateAdapter.adopt(allocator.state, self._states, requests)
         allocator._static_kv_storage = kv_storage_of(requests, allocator)  # The adapter makes it a batching one.
 
     def describe(self) -> str:
-        stats = self._kv.stats()
-        pools = " and ".join(f"{ring.capacity} {ring.name}" for ring in stats.rings)
+        pools = " and ".join(f"{ring.capacity} {ring.name}" for ring in self._kv.stats().rings)
         states = "" if self._states is None else f", {self._states.num_slots} state slots"
-        return (
-            f"{pools} pages of {self._kv.page_size}{states}; "
-            f"{stats.backend} back end on {stats.device}; tuning {stats.tuning}"
-        )
+        return f"{pools} pages of {self._kv.page_size}{states}; {describe_kernels(self._kv)}"
