@@ -275,6 +275,8 @@ def test_a_feature_keeps_the_state_that_another_has_brought(name, state):
 
 @pytest.fixture
 def later_release(monkeypatch):
+    """Its code passes for unchanged, even where `make sglang-upgrade` runs these tests on another SGLang."""
+    monkeypatch.setattr(status.fingerprint, "changes", lambda *_: [])
     monkeypatch.setattr(status, "sglang_version", lambda: "1.0.2")
 
 
