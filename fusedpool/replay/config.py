@@ -215,7 +215,8 @@ def choose_sizes(trace: Trace, config: Config) -> Sizes:
 
 def _least_static(trace: Trace, config: Config) -> dict[str, int]:
     # SGLang cuts an output short, with no error, at the pool less the prompt's pages, one more page and one token.
-    sizes = {"full": whole_pages(context_length(trace, config), config.page_size) + 2 * config.page_size}
+    # With `ignore_eos` it wants another token to spare, and without that it never admits the request.
+    sizes = {"full": whole_pages(context_length(trace, config) + 1, config.page_size) + 2 * config.page_size}
     if config.windowed:
         window = least_window(trace, config)
         sizes = {"full": max(sizes["full"], window), "window": window}  # It allows no larger window pool.

@@ -83,8 +83,8 @@ def test_a_mamba_replay_shows_each_pool_in_the_json_the_table_and_the_plot(run, 
 
 def test_fit_reports_the_replay_at_its_sizes_and_the_flags(run, report):
     result = report(f"{SMALL} --fit --max-wait 9")
-    flags = "--page-size 4 --chunked-prefill-size 8192 --max-running-requests 1 --max-total-tokens 52"
-    assert (result["pool_tokens"], result["fit"]["sglang_flags"]) == ({"full": 52}, flags)
+    flags = "--page-size 4 --chunked-prefill-size 8192 --max-running-requests 1 --max-total-tokens 56"
+    assert (result["pool_tokens"], result["fit"]["sglang_flags"]) == ({"full": 56}, flags)
     assert f"SGLang: {flags}\n" in run(f"{SMALL} --fit --max-wait 9").out
 
 

@@ -72,7 +72,7 @@ def test_no_request_of_the_context_or_the_log_is_cut_short_by_the_pool(shape, ca
 
 def test_the_pools_hold_what_the_log_says_was_asked_for():
     trace = replace(burst("2x10x5"), caps=np.array([0, 700]))
-    assert least_sizes(trace, Config(page_size=1)) == {"full": 712}
+    assert least_sizes(trace, Config(page_size=1)) == {"full": 713}
 
 
 def test_sglang_gets_a_row_and_state_slots_for_each_idle_session():
