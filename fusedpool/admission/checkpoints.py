@@ -116,6 +116,8 @@ class CheckpointPolicy:
     def note_finish(self, prompt: Prompt, key: Hashable, length: int, handle: Any, step: int) -> None:
         """A request's last checkpoint follows `length` tokens. `handle` is None unless the cache has it."""
         self._lives.append(step - prompt.started)
+        if self._renews_shared(key, handle, step):
+            return
         if length > (prompt.wants.length if prompt.wants else 0):
             number = self._returns.note_left(step)
             self._add(key, State(length, length - prompt.shared_tokens, step, number, handle))
@@ -124,7 +126,8 @@ class CheckpointPolicy:
 
     def note_shared(self, prompt: Prompt, key: Hashable, length: int, handle: Any, step: int) -> None:
         """The cache has a state for a prefix that several prompts share."""
-        self._add(key, State(length, length - prompt.shared_tokens, step, None, handle, hits=1))
+        if not self._renews_shared(key, handle, step):
+            self._add(key, State(length, length - prompt.shared_tokens, step, None, handle, hits=1))
 
     def reprice(self, step: int, running: Sequence[Prompt], waiting: Iterable[Prompt], num_waiting: int) -> list[Any]:
         """The handles of the cached states that are worth their slots now, the best first. Also updates `keeps`.
@@ -170,12 +173,23 @@ class CheckpointPolicy:
             shorter = range(min(len(keys), len(earlier)))
             prompt.common_tokens = bisect_left(shorter, True, key=lambda k: keys[k] != earlier[k]) * self._block_tokens
 
+    def _renews_shared(self, key: Hashable, handle: Any, step: int) -> bool:
+        """Whether `key` names a shared state. That state keeps its hits, and only takes the new handle, if any."""
+        state = self._states.get(key)
+        if not (state and state.is_shared):
+            return False
+        if handle is not None:
+            state.used, state.handle = step, handle
+            self._add(key, state)
+        return True
+
     def _add(self, key: Hashable, state: State) -> None:
-        if old := self._states.pop(key, None):
+        if (old := self._states.pop(key, state)) is not state:
             self._forget_handle(old)
         _remember(self._states, key, state, _REMEMBERED_STATES)
         if state.handle is not None:
             self._cached[state] = None
+            self._cached.move_to_end(state)
             if len(self._cached) > 2 * self._num_slots:
                 self._forget_handle(next(iter(self._cached)))
 

@@ -100,6 +100,28 @@ def test_a_shared_state_is_kept_until_it_has_been_idle_for_longer_than_its_hits_
     assert server.reprice() == []
 
 
+@pytest.mark.parametrize("handle", [None, "system"])
+def test_a_request_that_ends_at_a_shared_state_leaves_it_shared(handle):
+    server = Server().learn(None)
+    first, second = (server.arrive(name, 1030, shared_tokens=1024) for name in "ab")
+    server.policy.note_shared(first, first.keys[15], 1024, "system", server.step)
+    server.policy.note_finish(second, second.keys[15], 1024, handle, server.step)
+    assert server.reprice() == ["system"]
+
+
+@pytest.mark.parametrize("note", [CheckpointPolicy.note_finish, CheckpointPolicy.note_shared])
+def test_a_shared_state_that_is_cached_again_keeps_its_hits(note):
+    server = Server().learn(None)
+    first, second = (server.arrive(name, 1030, shared_tokens=1024) for name in "ab")
+    server.policy.note_shared(first, first.keys[15], 1024, "system", server.step)
+    server.arrive("c", 1030, shared_tokens=1024)
+    server.evicted.add("system")
+    assert server.reprice() == []
+    note(server.policy, second, second.keys[15], 1024, "system again", server.step)
+    server.step += 600  # One hit pays for 409 steps.
+    assert server.reprice() == ["system again"]
+
+
 def test_tokens_that_a_shared_state_saves_anyway_do_not_count_for_a_requests_own():
     server = Server().learn(0)
     first = server.arrive("a", 4096, shared_tokens=4096)
