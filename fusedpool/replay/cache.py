@@ -195,7 +195,7 @@ class PrefixCache:
             pages = Piece(request, self._memory.give_pages(one, end))
             child = parent.children[name] = Prefix(parent, name, keys, parent.end, window_start, end, pages)
         elif child.pages.slots is not None and child.window_start <= window_start:
-            self._memory.drop_pages(one, end)
+            self._memory.drop_pages(one, child)
         else:  # The request's copy is better: the tree's is on the host, or has fewer window pages.
             if child.pages.slots is not None:
                 self._memory.unload(child, child.pages, save=False)

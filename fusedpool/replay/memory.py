@@ -180,9 +180,11 @@ class Memory:
         one.starts[:], one.evicted[:] = end, np.maximum(one.evicted, end)
         return slots
 
-    def drop_pages(self, one: Batch, end: int) -> None:
-        """Free a request's pages up to `end`, since the cache has the same tokens."""
+    def drop_pages(self, one: Batch, prefix: Prefix) -> None:
+        """Free a request's copy of a cached prefix's tokens. It goes on with the cache's pages."""
+        end = prefix.end
         self.truncate(replace(one, lens=np.array([end]), evicted=np.minimum(one.evicted, end)), one.starts)
+        self._put_in_row(int(one.rows[0]), prefix)
         one.starts[:], one.evicted[:] = end, np.maximum(one.evicted, end)
 
     def new_state(self, request: int, position: int) -> Piece:
@@ -200,7 +202,7 @@ class Memory:
         """Put a prefix's own tokens in `row`, on fresh pages if they are on the host. False if those do not fit."""
         pages, run = prefix.pages, prefix.at(row)
         if pages.slots is not None:
-            self.table[row, prefix.start : prefix.end] = pages.slots
+            self._put_in_row(row, prefix)
         else:
             pages.slots = self._allocate_whole(run)
             if pages.slots is None:
@@ -223,7 +225,7 @@ class Memory:
 
     def evict_window(self, prefix: Prefix) -> None:
         """Free a prefix's window pages, and keep its full pages."""
-        run = self._in_spare_row(prefix)
+        run = self._put_in_row(self._spare_row, prefix)
         self.evict(run, run.lens)
         prefix.window_start = prefix.end
 
@@ -232,7 +234,7 @@ class Memory:
         assert piece.slots is not None
         markers = self.markers
         if piece is prefix.pages:
-            run = self._in_spare_row(prefix)
+            run = self._put_in_row(self._spare_row, prefix)
             self._check_tokens(run, run.starts)
             piece.saved = markers.save_tokens(run) if markers and save else []
             self._release(run, run.starts)
@@ -316,11 +318,11 @@ class Memory:
         batch.lens[:] = ends
         return True
 
-    def _in_spare_row(self, prefix: Prefix) -> Batch:
-        """Cached pages are freed through the table, where a pool counts them at once. `free_segments` cannot."""
+    def _put_in_row(self, row: int, prefix: Prefix) -> Batch:
+        """Cached pages are freed through the table too, where a pool counts them at once. `free_segments` cannot."""
         assert prefix.pages.slots is not None
-        self.table[self._spare_row, prefix.start : prefix.end] = prefix.pages.slots
-        return prefix.at(self._spare_row)
+        self.table[row, prefix.start : prefix.end] = prefix.pages.slots
+        return prefix.at(row)
 
     def _allocate_whole(self, batch: Batch) -> torch.Tensor | None:
         """Pages for each request from `starts` to `lens`, with window pages only from `evicted` on."""

@@ -132,6 +132,11 @@ def test_requests_that_prefill_one_prefix_together_keep_one_copy_of_it():
     assert (record.cached_tokens, memory.free()) == (0, [4096 - 1024 - 3 * 16])
 
 
+@pytest.mark.parametrize("model", ["dense", "swa"])
+def test_a_request_whose_whole_prompt_was_a_second_copy_decodes_from_the_caches_pages(model):
+    assert replay(trace_of(*[(0, 1024, 9, "ab")] * 3), model=model, chunk_tokens=2048).completed == 3
+
+
 @pytest.mark.parametrize(("model", "hit"), [("dense", 896), ("swa", 896), ("mamba", 768)])
 def test_a_next_turn_finds_the_answer_before_it_cached_up_to_the_last_page_or_checkpoint(model, hit):
     trace = trace_of((0, 600, 300), (60, 1000, 2))
