@@ -1,24 +1,27 @@
 """The queue behind a refused request: when to look at it again, and who may pass it."""
 
-from collections.abc import Hashable
-from typing import NamedTuple
+from collections.abc import Callable, Collection
+from itertools import islice
+from typing import Any, NamedTuple
 
 from fusedpool.admission.budget import AdmissionBudget
 from fusedpool.admission.counts import Counts, Refusal
 from fusedpool.admission.forecaster import Forecaster
 from fusedpool.admission.quote import Quote
 
-NUM_PASSING = 32  # How many requests behind a refused one are considered.
+_NUM_PASSING = 32  # How many requests behind a refused one are considered.
 _GATHERED_SHARE, _MOST_STEPS_GATHERING = 32, 16
 _STEPS_BETWEEN_LOOKS = 64
 _STEPS_BETWEEN_WINDOW_LOOKS = 8  # Windows slide, which makes room although nobody ends.
 
 
-class _Hold(NamedTuple):
-    refusal: Refusal
-    step: int
-    wanted: int  # spare, in the refusal's pool
-    num_finished: int
+class Waiter(NamedTuple):
+    """What the line needs to know of a waiting request."""
+
+    written: int  # output tokens from before a retraction
+    left: int  # and those that it may still write
+    ignores_eos: bool
+    priority: int | None = None
 
 
 class Line:
@@ -26,58 +29,93 @@ class Line:
 
     So after a refusal nobody is looked at until a thirty-second of the running requests have ended. A request that will
     be gone before the refused one could start may pass it. That moment is fixed once, so nobody starves.
+
+    For each admission pass call `release`, then `refuse` if a request must wait, then `hold`. A request is any object
+    that `describe` takes.
     """
 
-    def __init__(self, forecaster: Forecaster, counts: Counts) -> None:
-        self._forecaster, self._counts = forecaster, counts
-        self._hold: _Hold | None = None
-        self._head: Hashable | None = None
-        self._head_starts = 0  # the step
-
-    @property
-    def refusal(self) -> Refusal | None:
-        """Why the queue is held, if it is."""
-        return self._hold.refusal if self._hold else None
-
-    def hold(self, step: int, refusal: Refusal) -> None:
-        """Call once the requests that the pass admitted have their memory. `step` follows their prefill."""
-        # A prompt can be cut into shorter chunks, so any more room is worth a look.
-        wanted = self._counts.spare(refusal.pool, 0) + (refusal.lacking if refusal.for_growth else 1)
-        self._hold = _Hold(refusal, step, wanted, self._forecaster.num_finished)
+    def __init__(self, forecaster: Forecaster, counts: Counts, describe: Callable[[Any], Waiter]) -> None:
+        self._forecaster, self._counts, self._describe = forecaster, counts, describe
+        self.refusal: Refusal | None = None  # why the queue is held
+        self.passing: list[Any] = []  # the requests that may go ahead of the head, in this pass
+        self.arrivals: list[Any] = []  # those queued during the hold, and not looked at yet
+        self._head: Any = None  # the refused request
+        self._quoted: tuple[AdmissionBudget, Quote] | None = None  # the head's, if the budget refused it for memory
+        self._timed: Any = None  # the last head whose start was forecast
+        self._timed_start = 0  # that step
+        self._held_at = self._num_finished = 0  # the step, and the requests that had ended by then
+        self._wanted = 0  # spare, in the refusal's pool
 
     def release(self) -> None:
-        self._hold = None
+        """Forget the refusal, unless others are passing that request."""
+        if not self.passing:
+            self.refusal = None
 
-    def is_held(self, step: int, num_running: int, num_waiting: int) -> bool:
-        if (hold := self._hold) is None or not num_running:
+    def refuse(
+        self, request: Any, refusal: Refusal | None, quoted: tuple[AdmissionBudget, Quote] | None = None
+    ) -> None:
+        """Note a pass's first refusal. With no `refusal`, the server's own check made it, for want of a page."""
+        if self.refusal:
+            return
+        if refusal is None:
+            pools = self._counts.pools
+            tightest = min(pools, key=lambda name: self._counts.spare(name, 0) / pools[name].capacity)
+            refusal, quoted = Refusal(tightest, 1, for_growth=False), None
+        self._head, self.refusal, self._quoted = request, refusal, quoted if refusal.lacking else None
+
+    def let_pass(self, step: int, queue: Collection[Any]) -> list[Any]:
+        """After a pass that admitted nobody: the requests that will be gone before the head could start."""
+        if not (self.refusal and self._quoted and len(queue) > 1):
+            return []
+        budget, quote = self._quoted
+        if self._timed != self._head and (pool := budget.short_of(quote)):
+            # It can start before there is room for all its growth, so passing stops at half time.
+            self._timed, self._timed_start = self._head, step + budget.steps_short(quote, pool) // 2
+        front = islice(queue, _NUM_PASSING)
+        self.passing = [request for request in front if request != self._head and self._may_pass(request, step)]
+        return self.passing
+
+    def hold(self, step: int) -> None:
+        """End a pass, once the requests that it admitted have their memory. `step` follows their prefill."""
+        self.passing, self.arrivals = [], []
+        if refusal := self.refusal:
+            self._held_at, self._num_finished = step, self._forecaster.num_finished
+            # A prompt can be cut into shorter chunks, so any more room is worth a look.
+            self._wanted = self._counts.spare(refusal.pool, 0) + (refusal.lacking if refusal.for_growth else 1)
+
+    def note_queued(self, request: Any) -> None:
+        if self.refusal:
+            self.arrivals.append(request)
+
+    def is_held(self, step: int, num_running: int, queue: Collection[Any]) -> bool:
+        """Whether to skip this step's pass."""
+        refusal = self.refusal
+        if not (refusal and num_running and self._head in queue) or self._has_news(step, len(queue)):
             return False
-        waited, finished, refusal = step - hold.step, self._forecaster.num_finished - hold.num_finished, hold.refusal
+        waited, finished = step - self._held_at, self._forecaster.num_finished - self._num_finished
         if not refusal.lacking:
             return waited < 1
         pool = self._counts.pools[refusal.pool]
-        gathering = min(num_running // _GATHERED_SHARE, num_waiting) if waited < _MOST_STEPS_GATHERING else 1
+        gathering = min(num_running // _GATHERED_SHARE, len(queue)) if waited < _MOST_STEPS_GATHERING else 1
         if finished >= max(gathering, 1) or waited >= _STEPS_BETWEEN_LOOKS:
             return False
         if gathering > 1:
             return True
         if pool.window and refusal.for_growth and waited >= _STEPS_BETWEEN_WINDOW_LOOKS:
             return False
-        return self._counts.spare(refusal.pool, hold.wanted) < hold.wanted
+        return self._counts.spare(refusal.pool, self._wanted) < self._wanted
 
-    def note_head(self, head: Hashable, step: int, budget: AdmissionBudget, quote: Quote) -> None:
-        """`budget` has refused the first in line."""
-        if not self.knows(head) and (pool := budget.short_of(quote)):
-            # It can start before there is room for all its growth, so passing stops at half time.
-            self._head, self._head_starts = head, step + budget.steps_short(quote, pool) // 2
+    def _has_news(self, step: int, num_waiting: int) -> bool:
+        """Whether a request has arrived that might pass the head. Until the head's start is forecast, any might."""
+        arrivals, self.arrivals = self.arrivals, []
+        if not arrivals or num_waiting - len(arrivals) >= _NUM_PASSING:
+            return False
+        return self._timed != self._head or any(self._may_pass(request, step) for request in arrivals)
 
-    def knows(self, head: Hashable) -> bool:
-        """Whether `may_pass` can tell yet. Until it can, any arrival is worth a look."""
-        return head == self._head
-
-    def may_pass(self, head: Hashable, step: int, *, written: int, left: int, ignores_eos: bool) -> bool:
-        num_steps = self._head_starts - step
-        return (
-            self.knows(head)
-            and num_steps > 0
-            and self._forecaster.ends_within(num_steps, written=written, left=left, ignores_eos=ignores_eos)
-        )
+    def _may_pass(self, request: Any, step: int) -> bool:
+        num_steps = self._timed_start - step
+        if self._timed != self._head or num_steps <= 0:
+            return False
+        written, left, ignores_eos, priority = self._describe(request)
+        ends_in_time = self._forecaster.ends_within(num_steps, written=written, left=left, ignores_eos=ignores_eos)
+        return ends_in_time and priority == self._describe(self._head).priority

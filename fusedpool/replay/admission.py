@@ -6,8 +6,8 @@ from collections.abc import Callable, Hashable, Mapping
 import numpy as np
 
 from fusedpool import AdmissionBudget, Forecaster, PoolShape, Quote
-from fusedpool.admission.counts import Refusal, Request, whole_pages
-from fusedpool.admission.line import NUM_PASSING, Line
+from fusedpool.admission.counts import Request, whole_pages
+from fusedpool.admission.line import Line, Waiter
 from fusedpool.admission.outlook import TOKENS_PER_PASS
 from fusedpool.replay import windows
 from fusedpool.replay.batch import Batch
@@ -60,18 +60,18 @@ class Admission:
     ) -> None:
         self.config, self.sizes, self.cache, self.on_demand = config, sizes, cache, on_demand
         self._slots = memory.slots_per_request
-        self._waiting, self._num_waiting = waiting, 0  # at the last pass
+        self._waiting = waiting
         self.counts = ReplayCounts(config, sizes, lambda: memory.spare(cache.evictor.evictable()), self._slots)
         self.share = OutputShare()
         self.started: dict[int, int] = {}  # the step at which each running request was admitted
         # Eviction goes by a length that is a step old, and keeps the window behind a state's last checkpoint.
         kept = config.kept_tokens + 1 + (config.eviction_interval if config.stateful else 0)
         self.forecaster = Forecaster(kept_tokens=kept, locks_prompts=True, unlocks_prompts=not config.stateful)
-        self._line = Line(self.forecaster, self.counts)
+        self.line = Line(self.forecaster, self.counts, self._describe)
 
     def budget(self, running: Batch, chunked: Batch, *, step: int, num_read: int) -> StockBudget:
         """For one pass. The scheduler has read the newest token of the first `num_read` running requests."""
-        self._line.release()
+        self.line.release()
         self.counts.taking = Room()
         seen_lens = running.lens + (np.arange(len(running)) < num_read)
         if self.config.decode_reserve:
@@ -96,40 +96,37 @@ class Admission:
             written, stopped = turn.final_len - turn.prompt_len, turn.final_len < turn.cap_len
             self.forecaster.note_finish(started=started, written=written, stopped=stopped, ignores_eos=turn.ignores_eos)
 
+    def note_queued(self, request: int) -> None:
+        self.line.note_queued(request)
+        if self.on_demand:
+            self.on_demand.note_arrival(request)
+
     def is_held(self, step: int, running: Batch) -> bool:
         """Whether the last refusal still stands."""
-        waiting = self._waiting
-        if not self._line.refusal:
-            return False
-        if len(waiting) > self._num_waiting:
-            arrivals, self._num_waiting = waiting.first(NUM_PASSING)[self._num_waiting :], len(waiting)
-            if any(self._may_pass(request, step) or not self._line.knows(waiting.head) for request in arrivals):
-                return False
-        self.counts.taking = Room(slots=running.num_checkpoints if self.on_demand else 0)
-        return self._line.is_held(step, len(running), len(waiting))
+        self._count_checkpoints(running)
+        return self.line.is_held(step, len(running), self._waiting.queue)
 
-    def passers(self, budget: StockBudget, step: int) -> list[int]:
-        """The waiting requests that may pass a refused first in line, since they will end before it could start."""
-        if budget.admitted or not isinstance(budget, PluginBudget) or budget.refused is None or len(self._waiting) < 2:
-            return []
-        head, *others = self._waiting.first(NUM_PASSING)
-        self._line.note_head(head, step, budget.budget, budget.refused)
-        return [request for request in others if self._may_pass(request, step)]
+    def passers(self, step: int, running: Batch) -> list[int]:
+        """After a pass that admitted nobody: the requests that may pass the first in line."""
+        taking = self.counts.taking
+        self._count_checkpoints(running)
+        passers = self.line.let_pass(step, self._waiting.queue)
+        self.counts.taking = taking
+        return passers
 
     def end_pass(self, budget: StockBudget, step: int, running: Batch) -> None:
         """Call once the admitted requests have their memory."""
-        self.counts.taking = Room(slots=running.num_checkpoints if self.on_demand else 0)
-        self._num_waiting = len(self._waiting)
-        refusal = budget.refusal if isinstance(budget, PluginBudget) else None
-        if refusal and self._waiting:
-            self._line.hold(step + bool(budget.admitted), refusal)
+        self._count_checkpoints(running)
+        self.line.hold(step + bool(budget.admitted))
         if self.on_demand:
-            self.on_demand.note_refusal(refusal)
+            self.on_demand.note_refusal(self.line.refusal)
 
-    def _may_pass(self, request: int, step: int) -> bool:
+    def _count_checkpoints(self, running: Batch) -> None:
+        self.counts.taking = Room(slots=running.num_checkpoints if self.on_demand else 0)
+
+    def _describe(self, request: int) -> Waiter:
         turn = self._waiting.turn(request)
-        written, left = turn.prefill_len - turn.prompt_len, turn.cap_len - turn.prefill_len
-        return self._line.may_pass(self._waiting.head, step, written=written, left=left, ignores_eos=turn.ignores_eos)
+        return Waiter(turn.prefill_len - turn.prompt_len, turn.cap_len - turn.prefill_len, turn.ignores_eos)
 
 
 class PluginBudget(StockBudget):
@@ -158,8 +155,6 @@ class PluginBudget(StockBudget):
         self._anyone_runs = bool(running)
         self._beginnings: dict[Hashable, int] = {}  # this pass's requests, by where and how their prefills begin
         self._num_repeated = 0  # tokens that several of them prefill
-        self.refusal: Refusal | None = None  # why the first in line must wait
-        self.refused: Quote | None = None  # that request's quote, if it lacks memory
 
     def defers(self, new: Candidate) -> bool:
         """Where memory is short, a request also waits for a prefix that another of this pass is about to cache."""
@@ -181,12 +176,11 @@ class PluginBudget(StockBudget):
             refusal = self.budget.refusal(quote) if self._anyone_runs or self.admitted else None
             if not (refusal and on_demand and on_demand.shed_for(refusal)):
                 break
-        counts.taking = taking
         if refusal or not limit:
+            self._admission.line.refuse(new.request, refusal, (self.budget, quote))
             counts.taking = before
-            if refusal and not self.refusal:
-                self.refusal, self.refused = refusal, quote if refusal.lacking else None
             return None
+        counts.taking = taking
         self.budget.debit(quote)
         self._beginnings.setdefault(self._beginning(new), new.request)
         if on_demand:

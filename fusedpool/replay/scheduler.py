@@ -105,9 +105,8 @@ class Scheduler:
             self._admission.share.note_idle()
             if not self._memory.idle():
                 self._first_busy = self._waiting.num_due
-        arrivals = self._waiting.take_arrivals(self.now)
-        if self._on_demand:
-            self._on_demand.note_arrivals(arrivals)
+        for request in self._waiting.take_arrivals(self.now):
+            self._admission.note_queued(request)
 
     def _advance(self, num_steps: int, num_tokens: int) -> None:
         """Move the clock over steps that each compute `num_tokens`."""
@@ -136,7 +135,7 @@ class Scheduler:
         if self._chunked and not self._resume(budget):
             return None
         self._admit(budget)
-        for request in admission.passers(budget, step):
+        for request in () if budget.admitted else admission.passers(step, self.running):
             if self._never_fits(request):
                 continue
             if not (budget.room and self._has_row(request) and self._claim(budget, request, alone=False)):
@@ -359,6 +358,7 @@ class Scheduler:
     def _retract(self, one: Batch) -> None:
         self._waiting.put_back(int(one.ids[0]), int(max(one.lens[0], one.prefill_lens[0])))
         self._release(one)
+        self._admission.note_queued(int(one.ids[0]))
         self._admission.forecaster.note_retraction()
         self._record.retractions += 1
         self._record.ran_short = True

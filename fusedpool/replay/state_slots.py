@@ -41,8 +41,8 @@ class StateSlots:
         self._is_short = False  # whether the last pass left a request waiting for a slot
         self.step = 0  # decode passes so far
 
-    def note_arrivals(self, requests: list[int]) -> None:
-        for request in requests:
+    def note_arrival(self, request: int) -> None:
+        if request not in self._prompts:  # Otherwise it was retracted, or comes for its next turn.
             keys = self._keys(request, int(self._trace.prompts[request]) - 1)
             self._prompts[request] = self._policy.note_arrival(keys, self.step)
 

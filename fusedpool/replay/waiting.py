@@ -21,7 +21,7 @@ class Waiting:
         # SGLang cuts a request without a limit at the end of the context, or of the pool less a page and a token.
         self._longest_len = min(config.context_tokens or sizes.most_tokens, sizes.most_tokens - config.page_size - 1)
         self.num_due = 0  # the requests whose time in the trace has come
-        self._queue: deque[int] = deque()
+        self.queue: deque[int] = deque()
         self._returning: list[tuple[float, int]] = []  # a heap of when each next turn comes
         self._followers: dict[int, int] = {}  # the request that waits for each answer
         if trace.follows is not None:
@@ -31,14 +31,14 @@ class Waiting:
         self._kept_lens: dict[int, int] = {}  # of retracted requests, which prefill their output again
 
     def __len__(self) -> int:
-        return len(self._queue)
+        return len(self.queue)
 
     @property
     def head(self) -> int:
-        return self._queue[0]
+        return self.queue[0]
 
     def first(self, count: int) -> list[int]:
-        return list(islice(self._queue, count))
+        return list(islice(self.queue, count))
 
     def next_arrival(self) -> float:
         """When the next request or turn comes; infinity if none will, or none before a request ends."""
@@ -49,18 +49,17 @@ class Waiting:
         return min(new, self._returning[0][0]) if self._returning else new
 
     def take_arrivals(self, now: float) -> list[int]:
-        """Queue all that have come by `now`, and return the requests among them that are new."""
-        new = []
+        """Queue all that have come by `now`, and return them."""
+        arrivals = []
         while (arrival := self.next_arrival()) <= now:
             if self._returning and self._returning[0][0] == arrival:
                 _, request = heapq.heappop(self._returning)
             else:
                 request, self.num_due = self.num_due, self.num_due + 1
             self._arrival_times[request] = arrival
-            self._queue.append(request)
-            if request not in self._turn_numbers:
-                new.append(request)
-        return new
+            self.queue.append(request)
+            arrivals.append(request)
+        return arrivals
 
     def turn(self, request: int) -> Turn:
         """What the request has to do next."""
@@ -78,14 +77,14 @@ class Waiting:
 
     def pop(self, request: int) -> float | None:
         """Take a request out of the queue. Return when its turn came, or None if the turn had started before."""
-        self._queue.remove(request)
+        self.queue.remove(request)
         self._kept_lens.pop(request, None)
         return self._arrival_times.pop(request, None)
 
     def put_back(self, request: int, length: int) -> None:
         """Queue a retracted request, which had `length` tokens."""
         self._kept_lens[request] = length
-        self._queue.append(request)
+        self.queue.append(request)
 
     def end_turn(self, request: int, back_at: float) -> bool:
         """Whether the request has another turn, which then comes at `back_at`."""

@@ -2,14 +2,17 @@ import pytest
 
 from fusedpool import Forecaster
 from fusedpool.admission.counts import Refusal
-from fusedpool.admission.line import Line
+from fusedpool.admission.line import Line, Waiter
 from tests.admission.counts import Numbers, budget_for, running, taught
+
+HEAD = Waiter(written=0, left=800, ignores_eos=True)  # Here a request is its own description.
 
 
 def held(refusal):
     forecaster, counts = Forecaster(), Numbers({"full": 100, "window": 100})
-    line = Line(forecaster, counts)
-    line.hold(0, refusal)
+    line = Line(forecaster, counts, Waiter._make)
+    line.refuse(HEAD, refusal)
+    line.hold(0)
     return line, forecaster, counts
 
 
@@ -19,9 +22,9 @@ def test_the_queue_is_looked_at_again_once_a_share_of_the_running_requests_have_
 ):
     line, forecaster, _ = held(Refusal("full", 500, for_growth=True))
     for _ in range(finishes):
-        assert line.is_held(1, num_running, num_waiting)
+        assert line.is_held(1, num_running, [HEAD] * num_waiting)
         forecaster.note_finish(started=0, written=5, stopped=True)
-    assert not line.is_held(1, num_running, num_waiting)
+    assert not line.is_held(1, num_running, [HEAD] * num_waiting)
 
 
 @pytest.mark.parametrize(
@@ -29,30 +32,33 @@ def test_the_queue_is_looked_at_again_once_a_share_of_the_running_requests_have_
 )
 def test_a_hold_runs_out_although_nobody_ends(refusal, steps):
     line, *_ = held(Refusal(*refusal))
-    assert line.is_held(steps - 1, 20, 5) and not line.is_held(steps, 20, 5)
-    assert not line.is_held(0, 0, 5)  # Nothing runs.
+    assert line.is_held(steps - 1, 20, [HEAD] * 5) and not line.is_held(steps, 20, [HEAD] * 5)
+    assert not line.is_held(0, 0, [HEAD] * 5)  # Nothing runs.
 
 
 @pytest.mark.parametrize(("for_growth", "enough"), [(True, 500), (False, 1)])
 def test_room_that_comes_back_ends_a_hold_and_for_a_prompt_any_is_worth_a_look(for_growth, enough):
     line, _, counts = held(Refusal("window", 500, for_growth))
     counts.free["window"] += enough - 1
-    assert line.is_held(1, 20, 5)
+    assert line.is_held(1, 20, [HEAD] * 5)
     counts.free["window"] += 1
-    assert not line.is_held(1, 20, 5)
+    assert not line.is_held(1, 20, [HEAD] * 5)
+
+
+def test_a_refusal_by_the_servers_own_check_holds_the_queue_while_that_request_waits():
+    line, *_ = held(None)
+    assert line.is_held(1, 20, [HEAD]) and not line.is_held(1, 20, [HEAD._replace(left=1)])
 
 
 def test_only_requests_that_will_be_gone_in_time_may_pass_and_that_time_is_never_put_off():
     forecaster, counts = taught(*[20] * 300), Numbers({"full": 3000})
-    line, passes = Line(forecaster, counts), []
+    line, passes = Line(forecaster, counts, Waiter._make), []
+    others = [Waiter(0, 2, True), Waiter(0, 4096, False), Waiter(0, 150, True), Waiter(0, 2, True, priority=1)]
     for step in (0, 100, 190, 300):
         budget = budget_for(forecaster, counts, [running(5000, 400, certain=True)], step=step)
-        line.note_head("long", step, budget, budget.quote(prompt_tokens=4000, max_new_tokens=800, ignore_eos=True))
-        kinds = (
-            {"left": 2, "ignores_eos": True},
-            {"left": 4096, "ignores_eos": False},
-            {"left": 150, "ignores_eos": True},
-        )
-        passes.append([line.may_pass("long", step, written=0, **kind) for kind in kinds])
-    assert passes == [[True, True, True], [True, True, False], [True, False, False], [False, False, False]]
-    assert not line.may_pass("another", 0, written=0, left=2, ignores_eos=True)
+        quote = budget.quote(prompt_tokens=4000, max_new_tokens=800, ignore_eos=True)
+        line.release()
+        line.refuse(HEAD, budget.refusal(quote), (budget, quote))
+        passes.append(line.let_pass(step, [HEAD, *others]))
+        line.hold(step)
+    assert passes == [others[:3], others[:2], others[:1], []]

@@ -202,7 +202,7 @@ def test_the_turn_after_a_rejected_one_is_still_sent():
 
 def test_the_plugin_admits_requests_by_what_they_write():
     report = replay(burst("40x100x14"), full_tokens=2176, max_new_tokens=380)
-    assert (report.peak_running, report.retractions) == (2176 // 128, 0)
+    assert (report.peak_running, report.retractions) == (16, 0)  # as on SGLang, whose own check stops the 17th
     assert report.work == pytest.approx(report.steps + 40 * (100 + 14) / 250, abs=0.05)
 
 

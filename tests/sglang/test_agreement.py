@@ -34,6 +34,16 @@ def test_shared_prefixes_agree_where_the_cache_and_the_running_requests_compete_
     assert not disagreements(replayed, real), (replayed, real)
 
 
+@pytest.mark.parametrize(
+    ("traffic", "seed"),
+    [("unrelated", 4020), ("prefixes", 3007)],
+    ids=["SGLang's own check refuses", "checkpoints hold the memory"],
+)
+def test_a_refused_request_holds_the_queue_as_in_the_plugin(traffic, seed):
+    replayed, real = compare(*draw(seed, traffic))
+    assert not disagreements(replayed, real), (replayed, real)
+
+
 @pytest.mark.parametrize("seed", [1021, 1141], ids=["a token read after a prefill", "a window less a token"])
 def test_stocks_admission_agrees_where_one_token_decides(seed):
     trace, config, sizes = draw(seed)
@@ -41,11 +51,18 @@ def test_stocks_admission_agrees_where_one_token_decides(seed):
     assert replayed == real
 
 
-@pytest.mark.parametrize(("reserve", "running"), [(False, [5]), (True, [16, 17])])
+@pytest.mark.parametrize(("reserve", "running"), [(False, 5), (True, 16)])
 def test_requests_that_ask_for_far_more_than_they_write_run_as_many_at_once(reserve, running):
     trace, config = burst("40x100x14"), Config(max_new_tokens=380, full_tokens=2176, decode_reserve=reserve, **PASSES)
     replayed, real = compare(trace, config, choose_sizes(trace, config))
-    assert not disagreements(replayed, real) and {replayed.peak_running, real.peak_running} <= set(running)
+    assert not disagreements(replayed, real) and replayed.peak_running == real.peak_running == running
+
+
+@pytest.mark.parametrize("page", [1, 16])
+def test_the_least_pool_admits_a_request_with_ignore_eos_that_fills_the_context(page):
+    trace, config = burst("1x97x15"), Config(page_size=page, **PASSES)
+    replayed, real = compare(trace, config, fit_sizes(trace, config, None).sizes)
+    assert replayed == real
 
 
 def test_a_prompt_far_longer_than_its_fitted_window_pool_is_served_in_as_many_passes():

@@ -4,13 +4,14 @@ SGLang still checks that each prefill and the next decode can be allocated, and 
 """
 
 from collections.abc import Hashable, Mapping
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from sglang.srt.managers.scheduler_components.prefill_admission import CLIP_MAX_NEW_TOKENS, AddReqResult, PrefillAdder
 
 from fusedpool.admission.budget import AdmissionBudget
 from fusedpool.admission.counts import Refusal
+from fusedpool.admission.line import Line
 from fusedpool.admission.outlook import TOKENS_PER_PASS
 from fusedpool.admission.quote import Quote
 from fusedpool.sglang.counts import ServerCounts
@@ -19,23 +20,17 @@ from fusedpool.sglang.protocols import Allocator, Batch, Cache, Req
 _TWIN_TOKENS = 32  # Two prefills of one pass are twins if they begin with these many equal tokens.
 
 
-class Refused(NamedTuple):
-    budget: AdmissionBudget
-    quote: Quote
-
-
 class Pass(Protocol):
     """The scheduler's side of an admission pass."""
 
     counts: ServerCounts
+    line: Line
     decode_tokens: int
 
     def open_budget(self, running_batch: Batch, new_token_ratio: float) -> AdmissionBudget: ...
     def takes(self, req: Req) -> bool: ...
     def is_idle(self) -> bool: ...
     def note_start(self, req: Req, *, alone: bool) -> None: ...
-    def note_refusal(self, req: Req, refusal: Refusal | None = None, refused: Refused | None = None) -> None: ...
-    def withdraw_refusal(self) -> None: ...
 
 
 class BudgetAdder(PrefillAdder):  # type: ignore[misc]
@@ -68,7 +63,7 @@ class BudgetAdder(PrefillAdder):  # type: ignore[misc]
 
     def batch_is_full_after_rejection(self, req: Req) -> bool:
         """Admission's own `Line` says when to look again."""
-        self.admission.note_refusal(req)
+        self.admission.line.refuse(req, None)
         return False
 
     def preempt_to_schedule(self, req: Req, *args: Any) -> bool:
@@ -139,7 +134,7 @@ class BudgetAdder(PrefillAdder):  # type: ignore[misc]
         alone = not self.can_run_list and self.admission.is_idle()
         self._refusal = refusal = None if alone or self.preempt_list else self._budget.refusal(quote)
         if refusal or not fits:
-            self.admission.note_refusal(req, refusal, Refused(self._budget, quote))
+            self.admission.line.refuse(req, refusal, (self._budget, quote))
             return False
         # Where memory is short, a twin waits until its prefix is cached, and is not prefilled a second time.
         self._num_repeated += (repeated := self._repeats(req, held))

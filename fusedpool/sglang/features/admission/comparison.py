@@ -32,12 +32,12 @@ def _admit(prompts: list[tuple[int, int]], chunk_tokens: int | None, *, ours: bo
     counts = counts_of(server.allocator, server.cache)
     scheduler_side = SimpleNamespace(
         counts=counts,
+        line=SimpleNamespace(refuse=lambda *_: None),
         decode_tokens=1,
         open_budget=lambda *_: AdmissionBudget(counts),
         takes=lambda req: True,
         is_idle=lambda: False,
         note_start=lambda *_, **__: None,
-        note_refusal=lambda *_: None,
     )
     kind = type("Adder", (BudgetAdder,), {"admission": scheduler_side}) if ours else PrefillAdder
     adder = kind(1, server.cache, server.allocator, SimpleNamespace(reqs=[]), 1.0, NUM_TOKENS, chunk_tokens)

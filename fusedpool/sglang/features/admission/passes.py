@@ -6,7 +6,7 @@ holds the queue until enough memory should be back. A second pass may let short 
 
 import logging
 from collections.abc import Callable
-from itertools import chain, islice
+from itertools import chain
 from typing import Any
 
 from sglang.srt.managers.req_types import FINISH_ABORT, FINISH_LENGTH
@@ -15,12 +15,11 @@ from sglang.srt.mem_cache.allocation_sizing import get_decode_ahead
 from sglang.srt.runtime_context import get_parallel, get_schedule
 
 from fusedpool.admission.budget import AdmissionBudget
-from fusedpool.admission.counts import Refusal
 from fusedpool.admission.forecaster import Forecaster
-from fusedpool.admission.line import NUM_PASSING, Line
+from fusedpool.admission.line import Line, Waiter
 from fusedpool.runtime.checks import HostInts
 from fusedpool.sglang.counts import ServerCounts
-from fusedpool.sglang.features.admission.adder import BudgetAdder, Refused
+from fusedpool.sglang.features.admission.adder import BudgetAdder
 from fusedpool.sglang.features.admission.running import Running
 from fusedpool.sglang.protocols import Batch, Req, Scheduler
 
@@ -47,16 +46,11 @@ class Admission:
             locks_prompts=running.shares,
             unlocks_prompts=running.unlocks_prompts,
         )
-        self.line = Line(self.forecaster, counts)
+        self.line = Line(self.forecaster, counts, _describe)
         self.decode_tokens: int = get_decode_ahead()
         self._adder = type(self.adder_base.__name__, (self.adder_base,), {"admission": self})
         self._pipelined = get_parallel().pp_size > 1
         self._has_unresumable = False  # While a request could not be resumed after a retraction, SGLang admits.
-        self._head: Any = None  # the refused request that the line is held for
-        self._refusal: Refusal | None = None  # why this pass refused the head
-        self._refused: Refused | None = None  # the head's budget and quote, if the budget refused it
-        self._passing: list[Req] = []  # the requests that the second pass may admit
-        self._arrivals: list[Req] = []  # those queued while the line is held
         self._lone: Req | None = None  # a request that started on an idle server, until another one starts
 
     def adder_class(self, stock: type) -> type:
@@ -82,8 +76,7 @@ class Admission:
     def note_queued(self, req: Req, *, retracted: bool) -> None:
         if retracted:
             self.forecaster.note_retraction()
-        if self.line.refusal:
-            self._arrivals.append(req)
+        self.line.note_queued(req)
 
     def reprieve(self, doomed: list[Req], ending: list[Req]) -> list[Any]:
         """Take from `doomed` the requests that can be retracted instead of aborted. Those `ending` anyway stay.
@@ -111,17 +104,26 @@ class Admission:
                     scheduler._add_request_to_queue(req)
             return None, running_batch
         self.line.release()
-        self._arrivals.clear()
-        self._refusal = self._refused = None
         plan = self._run_pass(ask_sglang, running_batch)
-        if self._refusal:
-            self.line.hold(scheduler.forward_ct + (plan[0] is not None), self._refusal)
+        self.line.hold(scheduler.forward_ct + (plan[0] is not None))
         return plan
+
+    def _is_held(self, queue: Any, running_batch: Batch) -> bool:
+        scheduler = self.scheduler
+        may_outrank = scheduler.enable_priority_scheduling and self.line.arrivals
+        if scheduler.chunked_reqs or self._has_unresumable or may_outrank:
+            return False
+        return self.line.is_held(scheduler.forward_ct, len(running_batch.reqs), queue)
 
     def _run_pass(self, ask_sglang: Callable[[], Plan], running_batch: Batch) -> Plan:
         scheduler, plan = self.scheduler, ask_sglang()
-        if self._refused and len(scheduler.waiting_queue) > 1 and plan[0] is None and not scheduler.prefill_delayer:
-            return self._let_pass(ask_sglang, self._refused) or plan
+        queue = scheduler.waiting_queue
+        if plan[0] is not None or scheduler.prefill_delayer or not self.line.let_pass(scheduler.forward_ct, queue):
+            return plan
+        # A second pass, which `open_budget` begins by moving those that pass to the front.
+        places = {req: place for place, req in enumerate(queue)}
+        plan = ask_sglang()
+        queue.reorder(sorted(queue, key=lambda req: places.get(req, len(places))))
         return plan
 
     def _is_crowded(self) -> bool:
@@ -132,8 +134,8 @@ class Admission:
 
     def open_budget(self, running_batch: Batch, new_token_ratio: float) -> AdmissionBudget:
         scheduler, queue = self.scheduler, self.scheduler.waiting_queue
-        if self._passing:
-            queue.reorder([*self._passing, *(req for req in queue if req not in self._passing)])
+        if passing := self.line.passing:
+            queue.reorder([*passing, *(req for req in queue if req not in passing)])
         self.decode_tokens = get_decode_ahead()
         # A pipeline has other micro-batches, and drafts can leave the lengths on the device.
         lens: HostInts = running_batch.seq_lens_cpu
@@ -157,7 +159,7 @@ class Admission:
         if _is_unresumable(req):
             self._has_unresumable = True
             return False
-        return not self._passing or req in self._passing
+        return not self.line.passing or req in self.line.passing
 
     def is_idle(self) -> bool:
         scheduler = self.scheduler
@@ -166,59 +168,10 @@ class Admission:
     def note_start(self, req: Req, *, alone: bool) -> None:
         req.fusedpool_started, self._lone = self.scheduler.forward_ct, req if alone else None
 
-    def note_refusal(self, req: Req, refusal: Refusal | None = None, refused: Refused | None = None) -> None:
-        """Note the pass's first refusal. With no `refusal`, SGLang made it, for want of a page."""
-        if self._passing or self._refusal:
-            return
-        if refusal is None:
-            pools = self.counts.pools
-            tightest = min(pools, key=lambda name: self.counts.spare(name) / pools[name].capacity)
-            refusal, refused = Refusal(tightest, 1, for_growth=False), None
-        self._head, self._refusal, self._refused = req, refusal, refused if refusal.lacking else None
 
-    def withdraw_refusal(self) -> None:
-        if not self._passing:
-            self._refusal = self._refused = None
-
-    def _is_held(self, queue: Any, running_batch: Batch) -> bool:
-        """Whether to skip this step's pass. An arrival that might go ahead of the head ends the hold."""
-        scheduler = self.scheduler
-        if scheduler.chunked_reqs or self._head not in queue or self._has_unresumable:
-            return False
-        if arrivals := self._arrivals:
-            self._arrivals = []
-            if scheduler.enable_priority_scheduling:
-                return False
-            if len(queue) - len(arrivals) < NUM_PASSING and (
-                not self.line.knows(self._head.rid) or any(map(self._may_pass, arrivals))
-            ):
-                return False
-        return self.line.is_held(scheduler.forward_ct, len(running_batch.reqs), len(queue))
-
-    def _let_pass(self, ask_sglang: Callable[[], Plan], refused: Refused) -> Plan | None:
-        """A second pass, for the requests that will be gone before the refused one could start."""
-        queue, head = self.scheduler.waiting_queue, self._head
-        self.line.note_head(head.rid, self.scheduler.forward_ct, refused.budget, refused.quote)
-        self._passing = [req for req in islice(queue, NUM_PASSING) if req is not head and self._may_pass(req)]
-        if not self._passing:
-            return None
-        order = list(queue)
-        try:
-            return ask_sglang()
-        finally:
-            self._passing = []
-            indices = {id(req): index for index, req in enumerate(order)}
-            queue.reorder(sorted(queue, key=lambda req: indices.get(id(req), len(order))))
-
-    def _may_pass(self, req: Req) -> bool:
-        written, sampling = len(req.output_ids), req.sampling_params
-        return req.priority == self._head.priority and self.line.may_pass(
-            self._head.rid,
-            self.scheduler.forward_ct,
-            written=written,
-            left=sampling.max_new_tokens - written,
-            ignores_eos=sampling.ignore_eos,
-        )
+def _describe(req: Req) -> Waiter:
+    written, sampling = len(req.output_ids), req.sampling_params
+    return Waiter(written, sampling.max_new_tokens - written, sampling.ignore_eos, req.priority)
 
 
 def _is_unresumable(req: Req) -> bool:

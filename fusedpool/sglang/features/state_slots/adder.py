@@ -44,7 +44,7 @@ class SlotsAdder(BudgetAdder):
         result = super().add_one_req(req, *args, **kwargs)
         while result is AddReqResult.NO_TOKEN and not self._has(req) and self._makes_room(req):
             self._refusal = None
-            self.admission.withdraw_refusal()
+            self.admission.line.release()
             result = super().add_one_req(req, *args, **kwargs)
         if not self._has(req):
             return result
@@ -59,7 +59,7 @@ class SlotsAdder(BudgetAdder):
 
     def batch_is_full_after_rejection(self, req: Req) -> bool:
         if self._lacks_slot():
-            self.admission.note_refusal(req, Refusal(self.slots.pool, 1, for_growth=False))
+            self.admission.line.refuse(req, Refusal(self.slots.pool, 1, for_growth=False))
         return super().batch_is_full_after_rejection(req)
 
     def _more_slots(self, req: Req, asked: int, quote: Quote) -> int:
@@ -88,9 +88,9 @@ class SlotsAdder(BudgetAdder):
         """A request of a higher priority gives others a few steps to end, before it takes a checkpoint's slot."""
         step = self.scheduler.forward_ct
         req.fusedpool_refused = first_refused = getattr(req, "fusedpool_refused", step)
-        self.admission.withdraw_refusal()
+        self.admission.line.release()
         if step < first_refused + _MOST_STEPS_OUTRANKING:
-            self.admission.note_refusal(req, Refusal(self.slots.pool, 0, for_growth=False))
+            self.admission.line.refuse(req, Refusal(self.slots.pool, 0, for_growth=False))
             return False
         self._outranking = req
         return True
@@ -142,7 +142,7 @@ class SlotsAdmission(Admission):
         if clears or not (queue and running_batch.batch_is_full):
             self.slots.open_pass(len(queue))
         plan = super()._run_pass(ask_sglang, running_batch)
-        self.slots.note_refusal(self._refusal)
+        self.slots.note_refusal(self.line.refusal)
         return plan
 
     def _is_crowded(self) -> bool:
