@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 import numpy as np
 import torch
 
-from fusedpool.admission.counts import Balance, Counts, Ints, Refusal, Requests, sliding_tokens, whole_pages
+from fusedpool.admission.counts import Balance, Counts, Ints, Refusal, Requests, never_fits, sliding_tokens, whole_pages
 from fusedpool.admission.forecast import Habits
 from fusedpool.admission.forecaster import Forecaster
-from fusedpool.admission.outlook import Outlook
+from fusedpool.admission.outlook import TOKENS_PER_PASS, Outlook
 from fusedpool.admission.pool_counts import PoolCounts
 from fusedpool.admission.quote import Quote
 from fusedpool.pools.pages import PagePool
@@ -18,6 +18,7 @@ from fusedpool.pools.unified import UnifiedPool
 from fusedpool.pools.window import WindowPool
 from fusedpool.runtime.checks import HostInts, check_count
 
+TWIN_TOKENS = 32  # Two prefills of one pass are twins if they begin with these many equal tokens.
 _NEVER_SLIDES = 1 << 40
 
 
@@ -79,7 +80,7 @@ class AdmissionBudget:
         self._counts, self._page_size = pool, pool.page_size
         self._has_window = any(shape.window for shape in pool.pools.values())
         self._shared_slot_tokens = max(math.ceil(shape.slot) if shape.full else 0 for shape in pool.pools.values())
-        self._slots_claimed = 0
+        self._slots_claimed = self._num_repeated = 0
         self._slots_by_row: dict[int, int] = {}
         self._decode_tokens = check_count("decode_tokens", decode_tokens, least=1)
         self._decode_reserve = decode_reserve
@@ -213,12 +214,15 @@ class AdmissionBudget:
                 return Refusal(name, needed - spare, for_growth=False)
         return self._outlook.refusal(quote.request, balances) if self._outlook and quote.request else None
 
-    def covers_asks(self, quote: Quote) -> bool:
-        """Whether there is room for all the output that `quote` and those admitted before it ask for."""
-        outlook, request = self._outlook, quote.request
-        if not (outlook and request):
-            return self.refusal(quote) is None
-        return outlook.covers_asks(request, list(self._balances(quote)))
+    def defers_twin(self, quote: Quote, repeated_tokens: int) -> bool:
+        """Whether a request should wait until its prefix is cached, which a twin in this pass is about to prefill.
+
+        It waits if the tokens that twins repeat are worth a pass, and memory is short of what all the admitted ask for.
+        """
+        self._num_repeated += repeated_tokens
+        if not (repeated_tokens and self._num_repeated > TOKENS_PER_PASS and self._outlook and quote.request):
+            return False
+        return not self._outlook.covers_asks(quote.request, list(self._balances(quote)))
 
     def steps_short(self, quote: Quote, pool: str) -> int:
         """For how many steps `pool` is forecast to be too small for `quote`; 0 without a forecaster."""
@@ -228,12 +232,8 @@ class AdmissionBudget:
 
     def never_fits(self, quote: Quote) -> str | None:
         """Why even the empty pool cannot carry this request to its end, or None if it can."""
-        for name, pool in self._counts.pools.items():
-            needed = math.ceil(pool.cost(quote.peak_tokens, quote.peak_window_tokens, self._counts.slots_per_request))
-            if needed > pool.capacity:
-                unit = "tokens" if pool.full or pool.window else "slots"
-                return f"needs {needed:,} {unit} of the {name} pool, which holds {pool.capacity:,}"
-        return None
+        counts = self._counts
+        return never_fits(counts.pools, quote.peak_tokens, quote.peak_window_tokens, counts.slots_per_request)
 
     def _balances(self, quote: Quote) -> Iterator[Balance]:
         full = self._full_claimed + quote.total_tokens - quote.shared_tokens

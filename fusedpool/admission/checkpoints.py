@@ -69,7 +69,7 @@ class CheckpointPolicy:
     """
 
     def __init__(self, block_tokens: int, num_slots: int, is_cached: Callable[[Any], bool]) -> None:
-        self._block_tokens, self._num_slots, self._is_cached = block_tokens, num_slots, is_cached
+        self.block_tokens, self._num_slots, self._is_cached = block_tokens, num_slots, is_cached
         self._states: OrderedDict[Hashable, State] = OrderedDict()
         self._cached: OrderedDict[State, None] = OrderedDict()  # those with handles, oldest first
         self._beginnings: OrderedDict[Hashable, _Beginning] = OrderedDict()
@@ -98,7 +98,7 @@ class CheckpointPolicy:
 
     def note_start(self, prompt: Prompt, cached_tokens: int, step: int) -> None:
         """The state that it resumes from may have been cached since it arrived."""
-        prompt.started, count = step, cached_tokens // self._block_tokens
+        prompt.started, count = step, cached_tokens // self.block_tokens
         state = self._states.get(prompt.keys[count - 1]) if 0 < count <= len(prompt.keys) else None
         if state and state.is_shared:
             state.hits, state.used, prompt.shared_tokens = state.hits + (state is not prompt.wants), step, state.length
@@ -171,7 +171,7 @@ class CheckpointPolicy:
             _remember(self._beginnings, key, seen or _Beginning(keys), _REMEMBERED_BEGINNINGS)
         if earlier is not None:
             shorter = range(min(len(keys), len(earlier)))
-            prompt.common_tokens = bisect_left(shorter, True, key=lambda k: keys[k] != earlier[k]) * self._block_tokens
+            prompt.common_tokens = bisect_left(shorter, True, key=lambda k: keys[k] != earlier[k]) * self.block_tokens
 
     def _renews_shared(self, key: Hashable, handle: Any, step: int) -> bool:
         """Whether `key` names a shared state. That state keeps its hits, and only takes the new handle, if any."""

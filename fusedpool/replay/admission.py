@@ -1,49 +1,37 @@
 """Who may start in a replay: the plugin's admission, or SGLang's own without the decode reserve."""
 
 import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Hashable
 
 import numpy as np
 
-from fusedpool import AdmissionBudget, Forecaster, PoolShape, Quote
-from fusedpool.admission.counts import Request, whole_pages
+from fusedpool import AdmissionBudget, Forecaster, Quote
+from fusedpool.admission.budget import TWIN_TOKENS
+from fusedpool.admission.counts import Request, never_fits, spread_shared, whole_pages
 from fusedpool.admission.line import Line, Waiter
-from fusedpool.admission.outlook import TOKENS_PER_PASS
 from fusedpool.replay import windows
 from fusedpool.replay.batch import Batch
 from fusedpool.replay.cache import PrefixCache
 from fusedpool.replay.config import Config, Sizes
+from fusedpool.replay.eviction import Evictor
 from fusedpool.replay.memory import Memory, Room
+from fusedpool.replay.record import Record
 from fusedpool.replay.state_slots import StateSlots
 from fusedpool.replay.stock_budget import Candidate, OutputShare, StockBudget
-from fusedpool.replay.trace import Ints
+from fusedpool.replay.trace import Ints, Trace
 from fusedpool.replay.waiting import Waiting
-
-_TWIN_TOKENS = 32  # The plugin compares two prefills if they begin with these many equal tokens.
 
 
 class ReplayCounts:
-    """The pools as the plugin counts them. `room` tells what is free or evictable."""
+    """The pools as the plugin counts them."""
 
-    def __init__(self, config: Config, sizes: Sizes, room: Callable[[], Room], slots_per_request: int) -> None:
-        self.page_size, self.room = config.page_size, room
+    def __init__(self, config: Config, memory: Memory, evictor: Evictor) -> None:
+        self.page_size, self.pools, self.slots_per_request = config.page_size, memory.shapes, memory.slots_per_request
         self.taking = Room()  # what the pools do not count: a pass's needs besides its prefills, or checkpoints
-        self.slots_per_request = slots_per_request if config.unified or config.slots_on_demand else 0
-        self._lost = config.uncounted_tokens
-        units = {
-            "full": (1, 0, 0),
-            "window": (0, 1, 0),
-            "unified": (1, int(config.windowed), config.slot_tokens),
-            **({"state": (0, 0, 1)} if config.slots_on_demand else {}),
-        }
-        self.pools: Mapping[str, PoolShape] = {
-            name: PoolShape(size, *units[name]) for name, size in sizes.capacities.items() if name in units
-        }
+        self._evictor, self._lost = evictor, config.uncounted_tokens
 
     def spare(self, pool: str, wanted: int = 0) -> int:
-        room = self.room()
-        unused = {"window": room.window, "state": room.slots}.get(pool, room.full)
-        return int(unused - self.pools[pool].cost(*self.taking) - self._lost)
+        return self._evictor.left(self.taking)[pool] - self._lost
 
 
 class Admission:
@@ -51,17 +39,19 @@ class Admission:
 
     def __init__(
         self,
+        trace: Trace,
         config: Config,
         sizes: Sizes,
         memory: Memory,
         cache: PrefixCache,
         waiting: Waiting,
-        on_demand: StateSlots | None,
+        record: Record,
     ) -> None:
-        self.config, self.sizes, self.cache, self.on_demand = config, sizes, cache, on_demand
-        self._slots = memory.slots_per_request
-        self._waiting = waiting
-        self.counts = ReplayCounts(config, sizes, lambda: memory.spare(cache.evictor.evictable()), self._slots)
+        self.config, self.sizes, self.cache, self._memory, self.waiting = config, sizes, cache, memory, waiting
+        self.counts = ReplayCounts(config, memory, cache.evictor)
+        self.on_demand = None
+        if config.slots_on_demand:
+            self.on_demand = StateSlots(trace, config, sizes, self.counts, cache, waiting, record)
         self.share = OutputShare()
         self.started: dict[int, int] = {}  # the step at which each running request was admitted
         # Eviction goes by a length that is a step old, and keeps the window behind a state's last checkpoint.
@@ -73,22 +63,19 @@ class Admission:
         """For one pass. The scheduler has read the newest token of the first `num_read` running requests."""
         self.line.release()
         self.counts.taking = Room()
+        if self.on_demand:
+            self.on_demand.note_batch(running, chunked, len(self._memory.idle()))
         seen_lens = running.lens + (np.arange(len(running)) < num_read)
         if self.config.decode_reserve:
-            return PluginBudget(self, running, chunked, seen_lens, step, len(self._waiting))
-        return StockBudget(self.config, self.sizes, self.counts.room, running, seen_lens, self.share.current)
+            return PluginBudget(self, running, chunked, seen_lens, step)
+        return StockBudget(self.config, self.sizes, self.cache.evictor, running, seen_lens, self.share.current)
 
     def never_fits(self, prompt: int, output: int) -> str | None:
         """Why even the empty pools cannot carry a request to its end, or None if they can."""
-        config, slots = self.config, self._slots
+        config = self.config
         full = whole_pages(prompt + output + config.draft_tokens, config.page_size)
         window = windows.least_tokens(config, prompt, output) if config.windowed else 0
-        needs = {"full": full, "window": window, "state": slots, "unified": full + window + slots * config.slot_tokens}
-        for name, size in self.sizes.capacities.items():
-            if needs[name] > size:
-                unit = "slots" if name == "state" else "tokens"
-                return f"needs {needs[name]:,} {unit} of the {name} pool, which holds {size:,}"
-        return None
+        return never_fits(self.counts.pools, full, window, self.counts.slots_per_request)
 
     def note_finish(self, batch: Batch) -> None:
         for index, request in enumerate(batch.ids.tolist()):
@@ -104,13 +91,13 @@ class Admission:
     def is_held(self, step: int, running: Batch) -> bool:
         """Whether the last refusal still stands."""
         self._count_checkpoints(running)
-        return self.line.is_held(step, len(running), self._waiting.queue)
+        return self.line.is_held(step, len(running), self.waiting.queue)
 
     def passers(self, step: int, running: Batch) -> list[int]:
         """After a pass that admitted nobody: the requests that may pass the first in line."""
         taking = self.counts.taking
         self._count_checkpoints(running)
-        passers = self.line.let_pass(step, self._waiting.queue)
+        passers = self.line.let_pass(step, self.waiting.queue)
         self.counts.taking = taking
         return passers
 
@@ -119,31 +106,29 @@ class Admission:
         self._count_checkpoints(running)
         self.line.hold(step + bool(budget.admitted))
         if self.on_demand:
-            self.on_demand.note_refusal(self.line.refusal)
+            self.on_demand.end_pass(self.line.refusal)
 
     def _count_checkpoints(self, running: Batch) -> None:
         self.counts.taking = Room(slots=running.num_checkpoints if self.on_demand else 0)
 
     def _describe(self, request: int) -> Waiter:
-        turn = self._waiting.turn(request)
+        turn = self.waiting.turn(request)
         return Waiter(turn.prefill_len - turn.prompt_len, turn.cap_len - turn.prefill_len, turn.ignores_eos)
 
 
 class PluginBudget(StockBudget):
     """SGLang checks only that a prefill and the next decode can be allocated. An `AdmissionBudget` does the rest."""
 
-    def __init__(
-        self, admission: Admission, running: Batch, chunked: Batch, seen_lens: Ints, step: int, num_waiting: int
-    ) -> None:
+    def __init__(self, admission: Admission, running: Batch, chunked: Batch, seen_lens: Ints, step: int) -> None:
         config, self._counts = admission.config, admission.counts
-        super().__init__(config, admission.sizes, self._counts.room, running[:0], seen_lens[:0], 0)
+        super().__init__(config, admission.sizes, admission.cache.evictor, running[:0], seen_lens[:0], 0)
         self._admission, self._step = admission, step
         self.budget = AdmissionBudget(
             self._counts,
             forecaster=admission.forecaster,
             list_running=lambda: self._table(running, chunked, seen_lens),
             step=step,
-            num_waiting=num_waiting,
+            num_waiting=len(admission.waiting),
             crowded=admission.on_demand is not None and admission.on_demand.is_past_stock_cap(),
             running_lens=running.lens,
             decode_tokens=1 + config.draft_tokens,
@@ -152,29 +137,32 @@ class PluginBudget(StockBudget):
         )
         self._reserved = max(self.budget.next_decode_tokens - self._page, 0)  # SGLang leaves a page of its own.
         self._window_reserved = int(self._reserved) if config.windowed else 0
+        self._most_asked = 1 + config.draft_tokens
         self._anyone_runs = bool(running)
         self._beginnings: dict[Hashable, int] = {}  # this pass's requests, by where and how their prefills begin
-        self._num_repeated = 0  # tokens that several of them prefill
+
+    def resume(self, chunked: Candidate) -> int | None:
+        self._keep_to_grid(chunked)
+        return super().resume(chunked)
 
     def defers(self, new: Candidate) -> bool:
-        """Where memory is short, a request also waits for a prefix that another of this pass is about to cache."""
-        if super().defers(new):
+        """A request also waits for room on the grid, or for a prefix that another of this pass is about to cache."""
+        if (not self._keep_to_grid(new) and self.admitted) or super().defers(new):
             return True
-        self._num_repeated += (repeated := self._repeats(new))
-        is_costly = repeated > 0 and self._num_repeated > TOKENS_PER_PASS
-        return is_costly and not self.budget.covers_asks(self._quote(new, self.room))
+        repeated = self._repeats(new)
+        return repeated > 0 and self.budget.defers_twin(self._quote(new, self.room), repeated)
 
     def admit(self, new: Candidate) -> int | None:
         limit, counts = self._limit(new), self._counts
         quote = self._quote(new, limit or self.room)
         # The quote has the state slots of a new row. A session brings its own.
         before, extra = counts.taking, new.extra._replace(slots=new.extra.slots - quote.state_slots)
-        taking, on_demand = Room(*map(sum, zip(before, extra, strict=True))), self._admission.on_demand
+        taking, on_demand = before.plus(extra), self._admission.on_demand
         while True:
             set_aside = on_demand.set_aside(new) if on_demand else 0
             counts.taking = taking._replace(slots=taking.slots + set_aside)
             refusal = self.budget.refusal(quote) if self._anyone_runs or self.admitted else None
-            if not (refusal and on_demand and on_demand.shed_for(refusal)):
+            if not (refusal and on_demand and on_demand.shed(refusal)):
                 break
         if refusal or not limit:
             self._admission.line.refuse(new.request, refusal, (self.budget, quote))
@@ -206,25 +194,21 @@ class PluginBudget(StockBudget):
         return max(self._admission.cache.common_len(self._beginnings[beginning], new.request) - new.held.length, 0)
 
     def _beginning(self, new: Candidate) -> Hashable:
-        key = self._admission.cache.key_at(new.request, new.held.length + _TWIN_TOKENS - 1)
+        key = self._admission.cache.key_at(new.request, new.held.length + TWIN_TOKENS - 1)
         return new.request if key is None else (new.held.length, key)
 
-    def _asked(self, new: Candidate) -> int:
-        return min(new.turn.cap_len - new.turn.prefill_len, 1 + self._config.draft_tokens)
-
-    def _charged(self, new: Candidate) -> int:
-        return self._asked(new)
-
-    def _follows_to_end(self, new: Candidate) -> bool:
-        return False
+    def _keep_to_grid(self, new: Candidate) -> bool:
+        """A prefill can stop at a branch only if each chunk before it is whole blocks. False if not even one fits."""
+        if not self._admission.on_demand or new.branch <= new.held.length + self.room:
+            return True
+        whole_blocks = self.room - self.room % self._config.checkpoint_grid
+        self.room = whole_blocks or self.room
+        return whole_blocks > 0
 
     def _table(self, running: Batch, chunked: Batch, seen_lens: Ints) -> Ints:
         """A row of `Request`'s fields for each running request."""
         batch = running + chunked
         lens = np.maximum(batch.lens, batch.prefill_lens)
-        # As in the plugin, the tokens that several requests count are spread over all that have cached tokens.
-        num_cached = int(batch.starts.sum())
-        num_repeated = max(num_cached - self._admission.cache.held_tokens, 0)
         window_starts, lock_ends = self._windows(batch)
         fields = {
             "length": lens,
@@ -233,11 +217,13 @@ class PluginBudget(StockBudget):
             "written": np.append(seen_lens, chunked.prefill_lens) - batch.prompt_lens,
             "ignores_eos": batch.ignore_eos,
             "started": np.array([self._admission.started.get(request, 0) for request in batch.ids.tolist()], np.int64),
-            "shared": batch.starts * num_repeated // max(num_cached, 1),
+            "shared": batch.starts,
             "window_start": window_starts,
             "locked": lock_ends,
         }
-        return np.stack([fields[name] for name in Request._fields], axis=1)
+        table = np.stack([fields[name] for name in Request._fields], axis=1)
+        spread_shared(table, self._admission.cache.held_tokens)
+        return table
 
     def _windows(self, batch: Batch) -> tuple[Ints, Ints]:
         """Where each request's window pages would begin in SGLang, and where the window ends that is locked for it."""

@@ -98,7 +98,8 @@ class PrefixCache:
             self.evictor.update(link)
         if prefix.state:
             self.load_backs += prefix.state.slots is None
-            self._memory.restore_state(one, prefix)
+        if self._memory.markers:
+            self._memory.markers.restore_state(one, prefix)
         return True
 
     def insert(self, one: Batch, end: int) -> Prefix | None:

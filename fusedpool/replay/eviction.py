@@ -50,6 +50,10 @@ class Evictor:
     def evictable(self) -> Room:
         return Room(self._pages.total, self._windows.total, self._states.total)
 
+    def left(self, taken: Room) -> dict[str, int]:
+        """What each pool would have free or evictable if so much were taken."""
+        return self._memory.left(taken, self.evictable())
+
     def update(self, prefix: Prefix) -> None:
         pages, state = prefix.pages, prefix.state
         on_device, is_idle = pages.slots is not None, not prefix.users

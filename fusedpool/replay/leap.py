@@ -32,7 +32,7 @@ def leap(config: Config, memory: Memory, evictor: Evictor, running: Batch, secon
             ends = windows.evictable(config, ahead) // config.page_size * config.page_size
             ahead.evicted = np.maximum(running.evicted, ends)
             needed = needed._replace(window=max(needed.window - int((ahead.evicted - running.evicted).sum()), 0))
-        if not memory.short_of(needed.less(evictor.evictable())) and evictor.make_room(needed):
+        if min(evictor.left(needed).values()) >= 0 and evictor.make_room(needed):
             memory.leap(running, ahead.lens, ahead.evicted)
             return num_steps
         num_steps //= 2

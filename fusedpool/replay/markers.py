@@ -6,6 +6,7 @@ import torch
 from fusedpool import WindowPool, count_mismatches, fill_slots
 from fusedpool.replay.batch import Batch
 from fusedpool.replay.pools import Pools
+from fusedpool.replay.prefix import Prefix
 from fusedpool.replay.trace import Ints
 from fusedpool.runtime.backends import BackendChoice
 
@@ -17,7 +18,7 @@ class Markers:
     """
 
     def __init__(self, pools: Pools, table: torch.Tensor, backend: BackendChoice) -> None:
-        self._pool, self._backend = pools.pages, backend
+        self._pool, self._state_pool, self._backend = pools.pages, pools.states, backend
         self._flat_table, self._width = table.view(-1), table.shape[1]
         self._buffers, self._states = pools.token_buffers(), pools.state_buffer()
         self._mismatches = torch.zeros((), dtype=torch.int64, device=table.device)
@@ -32,9 +33,11 @@ class Markers:
             peers = self._pool.translate(slots) if peers is None else peers
             fill_slots(self._buffers[1], peers, markers, backend=self._backend)
 
-    def check_full(self, batch: Batch, starts: Ints, ends: Ints) -> None:
-        slots, markers = self._expected(batch, starts, ends)
+    def check_tokens(self, batch: Batch, starts: Ints) -> None:
+        """Check all that the requests hold from `starts` on."""
+        slots, markers = self._expected(batch, starts, batch.lens)
         self._mismatches += count_mismatches(self._buffers[0], slots, markers, backend=self._backend)
+        self.check_window(batch, np.maximum(starts, batch.evicted), batch.lens)
 
     def check_window(self, batch: Batch, starts: Ints, ends: Ints) -> None:
         if isinstance(self._pool, WindowPool):
@@ -59,14 +62,23 @@ class Markers:
         wrong = count_mismatches(self._states, slots.flatten(), markers, backend=self._backend)
         self._mismatches += (wrong + self._states.shape[1] - 1) // self._states.shape[1]  # in slots, like the rest
 
-    def save_state(self, slot: torch.Tensor) -> list[torch.Tensor]:
-        return [self._save(self._states, slot)]
+    def check_requests(self, batch: Batch) -> None:
+        self.check_states(self.state_slots(batch), batch.ids)
 
-    def load_state(self, slot: torch.Tensor, saved: list[torch.Tensor]) -> None:
-        self._load(self._states, slot, saved[0])
+    def save_state(self, slot: torch.Tensor) -> torch.Tensor:
+        return self._save(self._states, slot)
 
-    def copy_state(self, slot: torch.Tensor, source: torch.Tensor) -> None:
-        self._load(self._states, slot, self._states.index_select(0, source))
+    def restore_state(self, one: Batch, prefix: Prefix) -> None:
+        """Copy a prefix's checkpoint, from the device or the host, into a request's working slot."""
+        if state := prefix.state:
+            working = self.state_slots(one)[:, 0]
+            self._load(self._states, working, state.saved[0] if state.slots is None else self._states[state.slots])
+            self.check_states(working, np.array([state.writer]), prefix.end)
+            self.write_states(working, one.ids)
+
+    def state_slots(self, batch: Batch) -> torch.Tensor:
+        assert self._state_pool
+        return self._state_pool.slots.index_select(0, self._on_device(batch.rows))
 
     def mismatches(self) -> int:
         return int(self._mismatches.item())

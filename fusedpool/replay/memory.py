@@ -7,7 +7,7 @@ from typing import NamedTuple, cast
 import numpy as np
 import torch
 
-from fusedpool import Holding, PoolFault, PoolStats, Sessions, WindowPool
+from fusedpool import Holding, PoolFault, PoolShape, PoolStats, Sessions, WindowPool
 from fusedpool.admission.counts import whole_pages
 from fusedpool.replay.batch import Batch, Turn
 from fusedpool.replay.config import Config, Sizes, running_limit
@@ -28,8 +28,8 @@ class Room(NamedTuple):
     window: int = 0
     slots: int = 0
 
-    def less(self, other: "Room") -> "Room":
-        return Room(self.full - other.full, self.window - other.window, self.slots - other.slots)
+    def plus(self, other: "Room") -> "Room":
+        return Room(self.full + other.full, self.window + other.window, self.slots + other.slots)
 
 
 class Memory:
@@ -41,7 +41,10 @@ class Memory:
     def __init__(self, config: Config, sizes: Sizes) -> None:
         pools = build_pools(config, sizes)
         self.pool, self.states = pools.pages, pools.states
-        self._wholes, self._rings, self._capacities = pools.wholes, pools.rings, sizes.capacities
+        self._wholes, self._rings = pools.wholes, pools.rings
+        unified = 1, int(config.windowed), config.slot_tokens
+        costs = {"full": (1, 0, 0), "window": (0, 1, 0), "state": (0, 0, 1), "unified": unified}
+        self.shapes = {name: PoolShape(size, *costs[name]) for name, size in sizes.capacities.items()}
         # Left unwritten, so that the host maps only the part of each row that a request reaches.
         self.table = torch.empty(sizes.max_running + 1, sizes.max_len, dtype=torch.int32, device=self.pool.device)
         self._spare_row = sizes.max_running  # for a cached prefix on its way out
@@ -137,13 +140,14 @@ class Memory:
             return False
         self._slots_held += len(new) * self.slots_per_request
         if self.markers:
-            self.markers.write_states(self._state_slots(new), new.ids)
+            self.markers.write_states(self.markers.state_slots(new), new.ids)
         return True
 
     def checkpoint(self, batch: Batch) -> bool:
         """Write a new checkpoint for each request, or for none if there are too few slots."""
         assert self.states
-        self._check_states(batch)
+        if self.markers:
+            self.markers.check_requests(batch)
         borrowed = Room(slots=len(batch) if self._config.policy == "lazy" else 0)
         slots = None if self.short_of(borrowed) else self.states.track(batch.rows)
         if slots is None:
@@ -212,17 +216,6 @@ class Memory:
         self._check_tokens(run, run.starts)
         return True
 
-    def restore_state(self, one: Batch, prefix: Prefix) -> None:
-        """Copy a prefix's checkpoint, from the device or the host, into a request's working slot."""
-        if self.markers and (state := prefix.state):
-            working = self._state_slots(one)[:, 0]
-            if state.slots is None:
-                self.markers.load_state(working, state.saved)
-            else:
-                self.markers.copy_state(working, state.slots)
-            self.markers.check_states(working, np.array([state.writer]), prefix.end)
-            self.markers.write_states(working, one.ids)
-
     def evict_window(self, prefix: Prefix) -> None:
         """Free a prefix's window pages, and keep its full pages."""
         run = self._put_in_row(self._spare_row, prefix)
@@ -241,7 +234,7 @@ class Memory:
         elif self.states:
             if markers:
                 markers.check_states(piece.slots, np.array([piece.writer]), prefix.end)
-                piece.saved = markers.save_state(piece.slots) if save else []
+                piece.saved = [markers.save_state(piece.slots)] if save else []
             self.states.free(piece.slots, counted=True)
             self._slots_held -= 1
         piece.slots = None
@@ -256,13 +249,10 @@ class Memory:
             free[0] -= self._slots_held * (slot - self.pool.page_size) + len(self.locked_checkpoints) * slot
         return free
 
-    def spare(self, evictable: Room) -> Room:
-        """The memory that is free or `evictable`. A unified pool counts all of it as `full` tokens."""
-        free = dict(zip(self._capacities, self.free(), strict=True))
-        if "unified" in free:
-            return Room(free["unified"] + self._in_tokens(evictable))
-        full, window, slots = evictable
-        return Room(free["full"] + full, free.get("window", 0) + window, free.get("state", 0) + slots)
+    def left(self, taken: Room, freed: Room) -> dict[str, int]:
+        """What each pool would have free if so much were taken, and so much freed."""
+        pools = zip(self.shapes.items(), self.free(), strict=True)
+        return {name: free + shape.cost(*freed) - shape.cost(*taken) for (name, shape), free in pools}
 
     def growth(self, batch: Batch, ends: Ints) -> Room:
         """The new pages that the requests need to grow to `ends`."""
@@ -272,10 +262,7 @@ class Memory:
 
     def short_of(self, needed: Room) -> str | None:
         """The name of the first pool that has less free than is `needed`, or None."""
-        wants = {"full": needed.full, "window": needed.window, "state": needed.slots}
-        wants["unified"] = self._in_tokens(needed)
-        pools = zip(self._capacities, self.free(), strict=True)
-        return next((name for name, free in pools if wants[name] > free), None)
+        return next((name for name, left in self.left(needed, Room()).items() if left < 0), None)
 
     def stats(self) -> list[PoolStats]:
         return [pool.stats() for pool in self._wholes]
@@ -290,9 +277,6 @@ class Memory:
             self._noting_faults(pool.settle)
             self._noting_faults(pool.audit)
         return sum(abs(ring.capacity - ring.available) for stats in self.stats() for ring in stats.rings)
-
-    def _in_tokens(self, room: Room) -> int:
-        return room.full + room.window + room.slots * self._config.slot_tokens
 
     def _free(self, rows: list[int]) -> None:
         self.free_rows += rows
@@ -336,20 +320,12 @@ class Memory:
 
     def _check_all(self, batch: Batch) -> None:
         self._check_tokens(batch, batch.starts)
-        self._check_states(batch)
+        if self.markers and self.states and batch:
+            self.markers.check_requests(batch)
 
     def _check_tokens(self, batch: Batch, starts: Ints) -> None:
         if self.markers:
-            self.markers.check_full(batch, starts, batch.lens)
-            self.markers.check_window(batch, np.maximum(starts, batch.evicted), batch.lens)
-
-    def _check_states(self, batch: Batch) -> None:
-        if self.markers and self.states and batch:
-            self.markers.check_states(self._state_slots(batch), batch.ids)
-
-    def _state_slots(self, batch: Batch) -> torch.Tensor:
-        assert self.states
-        return self.states.slots.index_select(0, torch.from_numpy(batch.rows).to(self.table.device))
+            self.markers.check_tokens(batch, starts)
 
     def _noting_faults(self, call: Callable[[], object]) -> None:
         try:

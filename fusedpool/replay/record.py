@@ -1,6 +1,7 @@
 """What the scheduler notes down as it goes."""
 
 from array import array
+from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -8,19 +9,34 @@ from numpy.typing import NDArray
 from fusedpool.replay.trace import Ints, Trace
 
 
-class Record:
+@dataclass(kw_only=True)
+class Tally:
+    """The counts that a report gives as they stand."""
+
+    completed: int = 0
+    rejected: int = 0
+    first_rejection: str | None = None
+    input_tokens: int = 0
+    output_tokens: int = 0
+    steps: int = 0
+    retractions: int = 0
+    peak_running: int = 0
+    peak_rows: int = 0
+    skipped_checkpoints: int = 0
+    closed_sessions: int = 0
+    ran_short: bool = False  # whether memory ever held a request back
+
+
+class Record(Tally):
     def __init__(self, trace: Trace, capacities: dict[str, int], *, keep_timeline: bool = False) -> None:
+        super().__init__()
         self._trace, self._capacities = trace, capacities
         self._least_free = list(capacities.values())
         self._samples = array("d") if keep_timeline else None
         self.waits = np.full(len(trace), np.nan)  # seconds in the queue, of each request's slowest turn
         self.longest_wait = 0.0
-        self.ran_short = False  # whether memory ever held a request back
-        self.cached_tokens = self.skipped_checkpoints = self.closed_sessions = 0
+        self.cached_tokens = self.computed_tokens = 0
         self._running_seconds = self._now = 0.0
-        self.steps = self.computed_tokens = self.retractions = self.peak_running = self.peak_rows = 0
-        self.completed = self.input_tokens = self.output_tokens = self.rejected = 0
-        self.first_rejection: str | None = None
 
     def step(self, now: float, free: list[int], running: int, idle: int, waiting: int) -> None:
         """Note a step that ends at `now`, before its finished requests leave. `idle` counts sessions between turns."""

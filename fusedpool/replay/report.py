@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,15 +10,15 @@ from numpy.typing import NDArray
 from fusedpool.admission.outlook import TOKENS_PER_PASS
 from fusedpool.replay.config import Config, Sizes, choose_sizes, running_limit
 from fusedpool.replay.memory import Memory, Stalled
-from fusedpool.replay.record import Record
+from fusedpool.replay.record import Record, Tally
 from fusedpool.replay.scheduler import Scheduler
 from fusedpool.replay.trace import Trace
 
 Timeline = dict[str, NDArray[np.float64]]
 
 
-@dataclass(frozen=True, kw_only=True)
-class Report:
+@dataclass(kw_only=True)
+class Report(Tally):
     """The command's JSON, field for field."""
 
     trace: str
@@ -40,23 +40,11 @@ class Report:
     step_ms: float
     token_us: float
     requests: int
-    completed: int
-    rejected: int
-    first_rejection: str | None
-    input_tokens: int
-    output_tokens: int
-    steps: int
     work: float
-    retractions: int
-    peak_running: int
-    peak_rows: int
     mean_running: float
     cache_hit_rate: float
     spills: int
     load_backs: int
-    skipped_checkpoints: int
-    closed_sessions: int
-    ran_short: bool
     peak_usage: dict[str, float]
     wait_seconds: dict[str, float]
     modelled_seconds: float
@@ -128,6 +116,7 @@ def run_replay(
     waits = record.waits[admitted]
     quantiles = np.quantile(waits, [0.5, 0.99, 1]).round(6).tolist() if len(waits) else [0.0] * 3
     report = Report(
+        **asdict(record),
         trace=trace.name,
         model=config.model,
         device=str(memory.table.device),
@@ -147,23 +136,11 @@ def run_replay(
         step_ms=config.step_ms,
         token_us=config.token_us,
         requests=len(trace),
-        completed=record.completed,
-        rejected=record.rejected,
-        first_rejection=record.first_rejection,
-        input_tokens=record.input_tokens,
-        output_tokens=record.output_tokens,
-        steps=record.steps,
         work=round(record.steps + record.computed_tokens / TOKENS_PER_PASS, 1),
-        retractions=record.retractions,
-        peak_running=record.peak_running,
-        peak_rows=record.peak_rows,
         mean_running=round(record.mean_running(), 3),
         cache_hit_rate=record.cached_tokens / max(int(trace.prompts[admitted].sum()), 1),
         spills=scheduler.cache.evictor.spills,
         load_backs=scheduler.cache.load_backs,
-        skipped_checkpoints=record.skipped_checkpoints,
-        closed_sessions=record.closed_sessions,
-        ran_short=record.ran_short,
         peak_usage=record.peak_usage(),
         wait_seconds=dict(zip(("p50", "p99", "max"), quantiles, strict=True)),
         modelled_seconds=round(scheduler.now, 6),

@@ -39,15 +39,15 @@ class Results:
             self._write_checkpoints(chunk, ends, ends > starts)
 
     def note_decode(self, running: Batch, old_lens: Ints) -> None:
-        if self._on_demand:
-            self._on_demand.step += 1
-        if self._config.stateful:
-            ends = running.lens // TRACK_TOKENS * TRACK_TOKENS
-            if (is_due := ends > old_lens).any():
-                self._write_checkpoints(running, ends, is_due)
-                self.fit_checkpoints(running)
-            elif self._config.unified and self._cache.is_on:
-                self.fit_checkpoints(running, for_tokens=True)
+        if not self._config.stateful:
+            return
+        ends = running.lens // TRACK_TOKENS * TRACK_TOKENS
+        is_due = ends > old_lens
+        self._write_checkpoints(running, ends, is_due)
+        if on_demand := self._on_demand:
+            on_demand.step += 1
+            if is_due.any() or (self._config.unified and self._cache.is_on):
+                on_demand.fit(running, for_tokens=not is_due.any())
 
     def cache_prompts(self, batch: Batch) -> None:
         """Cache what the requests have prefilled, and free the window pages that have left their windows."""
@@ -89,26 +89,6 @@ class Results:
             if self._on_demand:
                 self._on_demand.note_finish(request, length, prefix)
             cache.let_go(request)
-
-    def fit_checkpoints(self, running: Batch, *, for_tokens: bool = False) -> None:
-        """On demand, leave a slot free for each checkpoint of a running request, or give the checkpoint up.
-
-        `for_tokens` says that new tokens have taken the room, in a unified pool, so that cached pages go first.
-        """
-        if self._on_demand:
-            if for_tokens and running.num_checkpoints > self._num_unused():
-                self._on_demand.unlock_sources(running)
-            num_unused = self._num_unused(0 if for_tokens else self._config.uncounted_tokens)
-            self._record.skipped_checkpoints += self._on_demand.shed(running, num_unused)
-            count = running.num_checkpoints
-            self._cache.evictor.make_room(Room(count * self._config.slot_tokens) if for_tokens else Room(slots=count))
-
-    def _num_unused(self, uncounted_tokens: int = 0) -> int:
-        """The state slots that are free or evictable."""
-        spare = self._memory.spare(self._cache.evictor.evictable())
-        if self._config.unified:
-            return max(spare.full - uncounted_tokens, 0) // self._config.slot_tokens
-        return spare.slots
 
     def _cache_pages(self, one: Batch, end: int) -> None:
         """Each insert keeps the window that ends there, so a later prompt can resume at any of these places."""

@@ -19,7 +19,6 @@ from fusedpool.replay.leap import QUIET_STEPS, leap
 from fusedpool.replay.memory import Memory, Room, Stalled
 from fusedpool.replay.record import Record
 from fusedpool.replay.results import Results
-from fusedpool.replay.state_slots import StateSlots
 from fusedpool.replay.stock_budget import Candidate, StockBudget
 from fusedpool.replay.trace import Bools, Ints, Trace
 from fusedpool.replay.waiting import Waiting
@@ -30,10 +29,8 @@ class Scheduler:
         self._trace, self._config, self._memory, self._record = trace, config, memory, record
         self._waiting = Waiting(trace, config, sizes)
         self.cache = cache = PrefixCache(trace, config, memory)
-        self._on_demand = None
-        if config.slots_on_demand:
-            self._on_demand = StateSlots(trace, config, sizes, cache, self._waiting, record)
-        self._admission = Admission(config, sizes, memory, cache, self._waiting, self._on_demand)
+        self._admission = Admission(trace, config, sizes, memory, cache, self._waiting, record)
+        self._on_demand = self._admission.on_demand
         self._results = Results(config, memory, cache, self._on_demand, record)
         self._random = np.random.default_rng(0)
         self._slots_limit_rows = running_limit(config, sizes) < sizes.max_running
@@ -129,8 +126,6 @@ class Scheduler:
         self._memory.flush()
         if not self._chunked and admission.is_held(step, self.running):
             return None
-        if self._on_demand:
-            self._on_demand.open_pass(self.running, self._chunked, len(self._memory.idle()))
         budget = admission.budget(self.running, self._chunked, step=step, num_read=num_read)
         if self._chunked and not self._resume(budget):
             return None
@@ -262,7 +257,8 @@ class Scheduler:
             chunk, self._chunked, self._is_full = chunk[~is_cut], chunk[is_cut], False
         self.running += chunk
         self._num_started = len(chunk)
-        self._results.fit_checkpoints(self.running)
+        if self._on_demand:
+            self._on_demand.fit(self.running)
         return int(counts.sum())
 
     # Decode

@@ -5,7 +5,6 @@ for as long as nobody is retracted. Requests with `ignore_eos` have known ends, 
 """
 
 import math
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from fusedpool.admission.counts import whole_pages
 from fusedpool.admission.flat import MOST_ASKED
 from fusedpool.replay.batch import Batch, Turn
 from fusedpool.replay.config import Config, Sizes
+from fusedpool.replay.eviction import Evictor
 from fusedpool.replay.memory import Room
 from fusedpool.replay.trace import Ints
 
@@ -56,13 +56,13 @@ class OutputShare:
 class StockBudget:
     """One admission pass. `resume` and `admit` give the tokens that a request prefills now, or None if it must wait.
 
-    `spare` tells what is free or evictable. `seen_lens` count the tokens that the scheduler has read.
+    `seen_lens` count the tokens that the scheduler has read.
     """
 
     def __init__(
-        self, config: Config, sizes: Sizes, spare: Callable[[], Room], running: Batch, seen_lens: Ints, share: float
+        self, config: Config, sizes: Sizes, evictor: Evictor, running: Batch, seen_lens: Ints, share: float
     ) -> None:
-        self._config, self._sizes, self._spare = config, sizes, spare
+        self._config, self._sizes, self._evictor = config, sizes, evictor
         self._running, self._seen_lens = running, seen_lens
         self._page = config.page_size
         self.room = config.prefill_tokens  # the tokens that this step may still prefill
@@ -74,6 +74,7 @@ class StockBudget:
         self._guessed = (float(expected.sum()) - known) * share  # the output of those that may stop early
         self._reserved = known + self._guessed  # tokens of the full pool that are set aside, beyond `taken`
         self._window_reserved = 0
+        self._most_asked = MOST_ASKED  # of a new request's output, the most that it is charged for
 
     @property
     def spent(self) -> bool:
@@ -83,7 +84,6 @@ class StockBudget:
 
     def resume(self, chunked: Candidate) -> int | None:
         """Debit the next chunk of a half-prefilled request. The chunk leaves the running requests their share."""
-        self.room = self._room_on_grid(chunked) or self.room
         full, window = self._left(chunked.extra)
         if self._config.unified:  # A unified pool has set the whole prompt aside, and cuts no chunk short.
             fits = (self._pages(min(chunked.rest, self.room)) + self._page) * (1 + self._config.windowed) <= full
@@ -93,11 +93,7 @@ class StockBudget:
         return self._debit(chunked, min(limit, self._to_branch(chunked, limit))) if limit > 0 else None
 
     def defers(self, new: Candidate) -> bool:
-        """Fit the pass's room to `new`, before `admit`. True if `new` is left for the next pass, whatever is free."""
-        room = self._room_on_grid(new)
-        if not room and self.admitted:
-            return True
-        self.room = room or self.room
+        """Ask before `admit`: whether `new` is left for the next pass, whatever is free."""
         return self.is_cut and self._pages(new.rest) > self.room  # Only one request can be half prefilled.
 
     def admit(self, new: Candidate) -> int | None:
@@ -110,7 +106,7 @@ class StockBudget:
         charge = (self._pages(new.rest) if config.unified else new.rest) + self._asked(new) * config.output_ratio + page
         if config.unified:
             fits = self._pages(math.ceil(charge + self._reserved)) <= full - config.unified_shortfall
-        elif self._follows_to_end(new):
+        elif new.turn.ignores_eos and not config.decode_reserve:
             fits = self._outputs_fit(new, full)
         else:
             fits = charge < full - self._reserved
@@ -130,13 +126,6 @@ class StockBudget:
         stops = self._config.stateful and is_ahead and new.rest - limit < grid and not self.is_cut
         return count if stops else new.rest
 
-    def _room_on_grid(self, new: Candidate) -> int:
-        """The plugin keeps the chunks before a branch to the checkpoints' grid, so that a later one can stop there."""
-        config = self._config
-        if config.slots_on_demand and new.branch > new.held.length + self.room:
-            return self.room // config.checkpoint_grid * config.checkpoint_grid
-        return self.room
-
     def force(self, alone: Candidate) -> int | None:
         """With nothing else running, a request starts on whatever memory there is, SGLang's margins aside."""
         config, length = self._config, alone.held.length
@@ -149,13 +138,12 @@ class StockBudget:
 
     def _left(self, extra: Room) -> tuple[float, float]:
         """The tokens of each side that this pass has not taken, once `extra` is. Minus infinity if slots are short."""
-        config = self._config
-        spare = self._spare()
-        full, window, slots = (has - taken - more for has, taken, more in zip(spare, self.taken, extra, strict=True))
-        if config.unified:
-            full += window - self._window_reserved + slots * config.slot_tokens
-            return full, full - self._reserved if config.windowed else math.inf
-        return full if slots >= 0 else -math.inf, window - self._window_reserved if config.windowed else math.inf
+        left = self._evictor.left(self.taken.plus(extra))
+        if "unified" in left:
+            full = left["unified"] - self._window_reserved
+            return full, full - self._reserved if self._config.windowed else math.inf
+        has_slots = left.get("state", 0) >= 0
+        return left["full"] if has_slots else -math.inf, left.get("window", math.inf) - self._window_reserved
 
     def _outputs_fit(self, new: Candidate, full: float) -> bool:
         """Whether the pool lasts while the requests with known ends finish one by one, and give their pages back."""
@@ -190,7 +178,7 @@ class StockBudget:
 
     def _debit(self, new: Candidate, count: int) -> int:
         config, turn, pages = self._config, new.turn, self._pages(count)
-        asked = self._charged(new)
+        asked = min(turn.cap_len - turn.prompt_len, self._most_asked)  # with any output from before a retraction
         output, whole = asked * config.output_ratio, count == new.rest
         pays_all = whole or config.unified or (config.stateful and new.held.length + count == new.branch)
         self._reserved += self._page + (output + self._pages(new.rest - count) if pays_all else 0)
@@ -198,21 +186,14 @@ class StockBudget:
         if config.windowed:  # SGLang's own guess at growth, for this pass only
             self._window_reserved += self._window_charge(pages, pages + asked * whole) - pages
         fresh = self._pages(new.held.length + count) - self._pages(new.held.length)
-        self.taken = Room(*map(sum, zip(self.taken, new.extra, (fresh, fresh * config.windowed, 0), strict=True)))
+        self.taken = self.taken.plus(new.extra).plus(Room(fresh, fresh if config.windowed else 0))
         self.room, self.is_cut = max(self.room - pages, 0), self.is_cut or not whole
         self.admitted.append((new, count))
         return count
 
     def _asked(self, new: Candidate) -> int:
         """The output that must fit for a request to be admitted."""
-        return min(new.turn.cap_len - new.turn.prefill_len, MOST_ASKED)
-
-    def _charged(self, new: Candidate) -> int:
-        """The output that a request is charged for once it is admitted."""
-        return min(new.turn.cap_len - new.turn.prompt_len, MOST_ASKED)
-
-    def _follows_to_end(self, new: Candidate) -> bool:
-        return new.turn.ignores_eos
+        return min(new.turn.cap_len - new.turn.prefill_len, self._most_asked)
 
     def _pages(self, num_tokens: int) -> int:
         return whole_pages(num_tokens, self._page)

@@ -3,7 +3,6 @@
 import heapq
 import math
 from collections import deque
-from itertools import islice
 
 from fusedpool.replay.batch import Turn
 from fusedpool.replay.config import Config, Sizes
@@ -36,9 +35,6 @@ class Waiting:
     @property
     def head(self) -> int:
         return self.queue[0]
-
-    def first(self, count: int) -> list[int]:
-        return list(islice(self.queue, count))
 
     def next_arrival(self) -> float:
         """When the next request or turn comes; infinity if none will, or none before a request ends."""

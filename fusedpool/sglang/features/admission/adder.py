@@ -9,15 +9,12 @@ from typing import Any, Protocol
 import numpy as np
 from sglang.srt.managers.scheduler_components.prefill_admission import CLIP_MAX_NEW_TOKENS, AddReqResult, PrefillAdder
 
-from fusedpool.admission.budget import AdmissionBudget
+from fusedpool.admission.budget import TWIN_TOKENS, AdmissionBudget
 from fusedpool.admission.counts import Refusal
 from fusedpool.admission.line import Line
-from fusedpool.admission.outlook import TOKENS_PER_PASS
 from fusedpool.admission.quote import Quote
 from fusedpool.sglang.counts import ServerCounts
 from fusedpool.sglang.protocols import Allocator, Batch, Cache, Req
-
-_TWIN_TOKENS = 32  # Two prefills of one pass are twins if they begin with these many equal tokens.
 
 
 class Pass(Protocol):
@@ -44,7 +41,6 @@ class BudgetAdder(PrefillAdder):  # type: ignore[misc]
         self.running_batch = running
         self._budget = self.admission.open_budget(running, self.new_token_ratio)
         self._prefills: dict[Hashable, Any] = {}  # this pass's tokens, by how they begin
-        self._num_repeated = 0  # of those tokens
         self._is_twin = False
         self._refusal: Refusal | None = None  # of the last request that the budget judged
         # Keep the running requests' next decode out of SGLang's own check, which already leaves one page spare.
@@ -136,9 +132,7 @@ class BudgetAdder(PrefillAdder):  # type: ignore[misc]
         if refusal or not fits:
             self.admission.line.refuse(req, refusal, (self._budget, quote))
             return False
-        # Where memory is short, a twin waits until its prefix is cached, and is not prefilled a second time.
-        self._num_repeated += (repeated := self._repeats(req, held))
-        self._is_twin = repeated > 0 and self._num_repeated > TOKENS_PER_PASS and not self._budget.covers_asks(quote)
+        self._is_twin = self._budget.defers_twin(quote, self._repeats(req, held))
         if not self._is_twin:
             self._budget.debit(quote)
             self.admission.note_start(req, alone=alone)
@@ -149,7 +143,7 @@ class BudgetAdder(PrefillAdder):  # type: ignore[misc]
         if not self.tree_cache.supports_prefix_sharing() or (req.return_logprob and req.logprob_start_len >= 0):
             return 0
         tokens = req.full_untruncated_fill_ids[held:]
-        beginning = req.extra_key, req.cache_salt, req.last_node, bytes(tokens[:_TWIN_TOKENS])
+        beginning = req.extra_key, req.cache_salt, req.last_node, bytes(tokens[:TWIN_TOKENS])
         if (earlier := self._prefills.setdefault(beginning, tokens)) is tokens:
             return 0
         size = min(len(tokens), len(earlier))

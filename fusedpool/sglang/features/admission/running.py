@@ -6,7 +6,7 @@ import numpy as np
 from sglang.srt.mem_cache.kv.alloc.demand import retained_window_tokens, window_retire_interval
 from sglang.srt.runtime_context import get_schedule
 
-from fusedpool.admission.counts import Ints, as_table, column
+from fusedpool.admission.counts import Ints, as_table, column, spread_shared
 from fusedpool.sglang.counts import ServerCounts
 from fusedpool.sglang.features.reclaim import keeps_only_window, num_decoded
 from fusedpool.sglang.protocols import Req, Scheduler
@@ -43,14 +43,13 @@ class Running:
             fields += length, left, kv.kv_allocated_len, written, sampling.ignore_eos, started, kv.cache_protected_len
             fields += self._window_of(req, length) if self.window else (0, 0)
         table = as_table(np.array(fields, np.int64))
-        # The prefix cache counts a shared prefix once. What the requests count beyond that is spread over them.
-        cached = column(table, "shared")
-        total = int(cached.sum())
-        repeated = max(total - self._scheduler.tree_cache.protected_size(), 0) if self.shares else 0
-        cached[:] = cached * repeated // max(total, 1)
+        if self.shares:
+            spread_shared(table, self._scheduler.tree_cache.protected_size())
+        else:
+            column(table, "shared")[:] = 0
         # A streaming session keeps what its turn holds.
         for index in [index for index, req in enumerate(reqs) if req.session is not None and req.session.streaming]:
-            cached[index] = reqs[index].kv.kv_allocated_len - 1
+            column(table, "shared")[index] = reqs[index].kv.kv_allocated_len - 1
         return table
 
     def _window_of(self, req: Req, length: int) -> tuple[int, int]:

@@ -38,7 +38,8 @@ class SlotsAdder(BudgetAdder):
     def add_one_req(self, req: Req, *args: Any, **kwargs: Any) -> Any:
         """Where slots run short, checkpoints are given up, and then requests of a lower priority."""
         self._refusal = None
-        self.slots.note_candidate(req)
+        if self.slots.marks_branches:
+            self.slots.prefixes.mark_branch(req)
         if not self._keep_to_grid(req) and self.can_run_list:
             return AddReqResult.OTHER
         result = super().add_one_req(req, *args, **kwargs)
@@ -58,8 +59,8 @@ class SlotsAdder(BudgetAdder):
         return result
 
     def batch_is_full_after_rejection(self, req: Req) -> bool:
-        if self._lacks_slot():
-            self.admission.line.refuse(req, Refusal(self.slots.pool, 1, for_growth=False))
+        if refusal := self._slot_refusal():
+            self.admission.line.refuse(req, refusal)
         return super().batch_is_full_after_rejection(req)
 
     def _more_slots(self, req: Req, asked: int, quote: Quote) -> int:
@@ -70,7 +71,7 @@ class SlotsAdder(BudgetAdder):
 
     def _makes_room(self, req: Req) -> bool:
         """Whether anything has changed that may let a refused request start."""
-        refusal = self._refusal or (Refusal(self.slots.pool, 1, for_growth=False) if self._lacks_slot() else None)
+        refusal = self._refusal or self._slot_refusal()
         if refusal is None:
             return False
         if self.slots.shed(refusal, even_kept=req is self._outranking):
@@ -114,8 +115,9 @@ class SlotsAdder(BudgetAdder):
     def _has(self, req: Req) -> bool:
         return bool(self.can_run_list) and self.can_run_list[-1] is req
 
-    def _lacks_slot(self) -> bool:
-        return bool(self.memory_budget.state_slots_exhausted())
+    def _slot_refusal(self) -> Refusal | None:
+        """SGLang's own, if it sees no slot left."""
+        return Refusal(self.slots.pool, 1, for_growth=False) if self.memory_budget.state_slots_exhausted() else None
 
 
 class SlotsAdmission(Admission):
@@ -140,9 +142,9 @@ class SlotsAdmission(Admission):
         # SGLang looks at no request while its batch is full, unless it clears that flag first.
         clears = scheduler.enable_priority_preemption or scheduler.is_hybrid_swa or not running_batch.reqs
         if clears or not (queue and running_batch.batch_is_full):
-            self.slots.open_pass(len(queue))
+            self.slots.open_pass(min(len(scheduler.running_reqs) + len(queue), scheduler.get_max_running_requests()))
         plan = super()._run_pass(ask_sglang, running_batch)
-        self.slots.note_refusal(self.line.refusal)
+        self.slots.end_pass(self.line.refusal)
         return plan
 
     def _is_crowded(self) -> bool:

@@ -1,11 +1,7 @@
 """Tells a `CheckpointPolicy` which prefixes requests bring and leave. A prefix's key is the CRC of its tokens."""
 
 from array import array
-from typing import Any
 from zlib import crc32
-
-from sglang.srt.mem_cache.kv.plan import TREE_STATE
-from sglang.srt.runtime_context import mamba_checkpoint_grid, mamba_track_grid
 
 from fusedpool.admission.checkpoints import CheckpointPolicy
 from fusedpool.sglang.protocols import Req, Scheduler
@@ -14,25 +10,15 @@ _TOKEN_BYTES = 8
 
 
 class Prefixes:
-    def __init__(self, scheduler: Scheduler, num_slots: int) -> None:
-        self._scheduler, self._cache = scheduler, scheduler.tree_cache
-        self._state = self._cache.slot_id(TREE_STATE)
-        self.block_tokens: int = mamba_checkpoint_grid(self._cache.page_size)
-        tracks = self._cache.enable_mamba_extra_buffer
-        self._decode_interval: int = mamba_track_grid(self._cache.page_size) if tracks else self.block_tokens
+    def __init__(self, scheduler: Scheduler, policy: CheckpointPolicy, decode_interval: int) -> None:
+        self._scheduler, self.policy, self._decode_interval = scheduler, policy, decode_interval
+        self.block_tokens = policy.block_tokens
         self.num_prefills = 0
-        self.policy = CheckpointPolicy(self.block_tokens, num_slots, self.has_state)
 
     @property
     def step(self) -> int:
         """Decode passes so far."""
         return int(self._scheduler.forward_ct - self.num_prefills)
-
-    def has_state(self, node: Any) -> bool:
-        try:
-            return self._cache.tree_core.get_component_device_value(node, self._state) is not None
-        except KeyError:  # The node was evicted whole.
-            return False
 
     def note_arrival(self, req: Req) -> None:
         if hasattr(req, "fusedpool_prompt"):  # It has been retracted.

@@ -1,4 +1,4 @@
-"""Shares a scheduler's state slots between working states, running requests' checkpoints and cached states.
+"""Takes and gives up the checkpoints of SGLang's requests, as `SlotShares` decides.
 
 SGLang's lazy strategy takes a checkpoint's slot when it is about to be written, and frees the old checkpoint
 afterwards. Every `extra_buffer` server runs it here, with one difference: a request may hold no checkpoint at all. Both
@@ -7,17 +7,23 @@ entries of its ping-pong buffer are then empty, and it leaves nothing in the pre
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import compress, islice
+from itertools import compress
 from typing import Any
 
 import torch
 from sglang.srt.mem_cache.kv.advance import TrackingAdvance
 from sglang.srt.mem_cache.kv.alloc.demand import KVDemand
 from sglang.srt.mem_cache.kv.plan import TREE_STATE
-from sglang.srt.runtime_context import get_exec, get_memory, get_schedule, mamba_cache_chunk_size, mamba_track_grid
+from sglang.srt.runtime_context import (
+    get_exec,
+    get_memory,
+    get_schedule,
+    mamba_cache_chunk_size,
+    mamba_checkpoint_grid,
+    mamba_track_grid,
+)
 
-from fusedpool.admission.checkpoints import sure_requests
-from fusedpool.admission.counts import Refusal
+from fusedpool.admission.slot_shares import SlotShares
 from fusedpool.sglang.counts import ServerCounts
 from fusedpool.sglang.features.state_slots.prefixes import Prefixes
 from fusedpool.sglang.protocols import KvInfo, Req, RequestTable, Scheduler
@@ -35,83 +41,33 @@ def make_lazy(requests: RequestTable) -> None:
         table.resize_(len(table), 2).zero_()
 
 
-class StateSlots:
-    """`stock_cap` is the most requests that SGLang would run. Up to there, every checkpoint is kept as it would be."""
-
+class StateSlots(SlotShares):
     def __init__(self, scheduler: Scheduler, counts: ServerCounts, stock_cap: int) -> None:
-        self._scheduler, self._counts, self._stock_cap = scheduler, counts, stock_cap
-        self._cache, allocator = scheduler.tree_cache, scheduler.token_to_kv_pool_allocator
-        self._storage, self._slots = self._cache.kv_storage(), allocator.state_slots
+        self._scheduler, self._counts, self._cache = scheduler, counts, scheduler.tree_cache
+        block_tokens, host_tier = mamba_checkpoint_grid(self._cache.page_size), get_memory().enable_hierarchical_cache
+        super().__init__(counts, block_tokens, self._has_state, stock_cap=stock_cap, host_tier=host_tier)
+        self._storage, self._slots = self._cache.kv_storage(), scheduler.token_to_kv_pool_allocator.state_slots
         self._state = self._cache.slot_id(TREE_STATE)
         self._others = tuple(part for part in self._cache.tree_components if part != self._state)
         self._tracks: bool = self._cache.enable_mamba_extra_buffer
-        self.is_static = not allocator.pools_share_memory
-        self.pool = "state" if self.is_static else "unified"
-        self._slot_size = counts.pools[self.pool].slot
-        self._num_slots = int(counts.pools[self.pool].capacity / self._slot_size)
-        self.sure_requests = sure_requests(self._num_slots, stock_cap) if self.is_static else 0
-        # Unified memory evicts by bytes, and a host tier keeps what the device gives up.
-        self.chooses_victims = self.is_static and not get_memory().enable_hierarchical_cache
         self._mixes: bool = get_schedule().enable_mixed_chunk
-        self.prefixes = Prefixes(scheduler, self._num_slots)
         state_chunk = getattr(scheduler.model_config.hf_text_config, "mamba_chunk_size", 64)
         self._shortest_checkpointed: int = min(mamba_cache_chunk_size(), state_chunk)  # the shortest prefill, in tokens
-        self._interval: int = mamba_track_grid(self._cache.page_size) if self._tracks else 0
-        self._priced = False  # whether this pass weighs checkpoints against waiting requests, or keeps them all
-        self._kept_nodes: list[Any] = []  # cache nodes whose states are worth their slots, the best first
+        self._interval: int = mamba_track_grid(self._cache.page_size) if self._tracks else block_tokens  # in decode
+        self.prefixes = Prefixes(scheduler, self.policy, self._interval)
         self._owed: set[Req] = set()  # requests that are to have a checkpoint, and have no slot for it yet
-        self._is_short = False  # whether the last pass left a request waiting for this pool
         self.num_skipped = 0  # checkpoints that were not written, or were given up
 
     # Admission
 
-    def open_pass(self, num_waiting: int) -> None:
-        scheduler = self._scheduler
-        num_wanted = min(len(scheduler.running_reqs) + num_waiting, scheduler.get_max_running_requests())
-        priced = self._is_short or num_wanted > self._stock_cap
-        self._keep_all()
-        if priced:
-            self._reprice()
-
-    def is_past_stock_cap(self) -> bool:
-        return self._num_running() >= self._stock_cap
-
     def set_aside(self, req: Req, num_admitted: int) -> int:
         """How many free or evictable slots are kept for checkpoints, and so cannot hold `req`'s working state."""
-        if self._num_running() + num_admitted < self.sure_requests:
-            return 0
-        kept = len(self._kept_nodes) - (req.last_node in self._kept_nodes)  # The state that it resumes from is locked.
-        return kept + len(self._owed) + self._is_owed(req)
-
-    def note_candidate(self, req: Req) -> None:
-        # The more requests start at once, the more of them would prefill a common prefix before any has ended.
-        if self._priced or not self.is_static:
-            self.prefixes.mark_branch(req)
+        return self._set_aside(self._num_running() + num_admitted, req.last_node, len(self._owed) + self._is_owed(req))
 
     def note_start(self, req: Req) -> None:
-        if req.last_node in self._kept_nodes:
-            self._kept_nodes.remove(req.last_node)
+        self._note_resume(req.last_node)
         if self._is_owed(req):
             self._owed.add(req)
-
-    def note_refusal(self, refusal: Refusal | None) -> None:
-        self._is_short = refusal is not None and refusal.pool == self.pool and refusal.lacking > 0
-
-    def shed(self, refusal: Refusal, *, even_kept: bool) -> bool:
-        """Give up the running requests' checkpoints that are worth least, for one that waits. False if none may go.
-
-        In a pass that has not weighed them yet, it only does that, which may free slots by itself.
-        """
-        if refusal.pool != self.pool or not refusal.lacking:
-            return False
-        if not self._priced:
-            self._reprice()
-            return True
-        spare = [req for req in self._holders() if even_kept or not self._keeps(req)]
-        for req in sorted(spare, key=_length)[: max(round(refusal.lacking / self._slot_size), 1)]:
-            self._drop(req)
-            self.num_skipped += 1
-        return bool(spare)
 
     def has_checkpoints(self) -> bool:
         return bool(self._holders())
@@ -121,11 +77,7 @@ class StateSlots:
         if self.is_static:
             return False
         unlocked = [self._unlock_source(req) for req in self._scheduler.running_reqs]
-        holders = [] if any(unlocked) else self._holders()
-        for req in sorted(holders, key=_length)[: len(holders) // 8 + 1]:
-            self._drop(req)
-            self.num_skipped += 1
-        return bool(holders) or any(unlocked)
+        return any(unlocked) or self._give_up(len(self._holders()) // 8 + 1, even_kept=True)
 
     # Checkpoints
 
@@ -149,7 +101,7 @@ class StateSlots:
     def at_boundary(self, reqs: Sequence[Req]) -> list[bool]:
         """Make room for the checkpoints that a decode is about to write. False for each that is skipped."""
         if self._priced and not (self._scheduler.waiting_queue or self.is_past_stock_cap()):
-            self._keep_all()  # The crowd has gone, and no admission pass has come to say so.
+            self._reset(priced=False)  # The crowd has gone, and no admission pass has come to say so.
         chosen = self._choose(reqs, 0)
         self._evict_for(sum(chosen))
         return chosen
@@ -165,8 +117,7 @@ class StateSlots:
         """Which requests get a slot for a checkpoint, once `num_working` slots have gone to working states."""
         room = int(self._counts.unused(self.pool) / self._slot_size) - num_working
         is_short = self._is_short and len(self._scheduler.waiting_queue) > 0
-        # Up to `sure_requests`, a request's own checkpoint comes before cached states, as it does in stock.
-        kept = len(self._kept_nodes) if self._num_running() + num_working > self.sure_requests else 0
+        kept = self._num_kept(self._num_running() + num_working)
         chosen = []
         for req in reqs:
             if _holds_checkpoint(req.kv):
@@ -189,36 +140,44 @@ class StateSlots:
         """Free so many slots. The prefix cache evicts its oldest states, so those worth more are locked meanwhile."""
         if not self.chooses_victims or (lacking := num_slots - self._slots.available_size()) <= 0:
             return
-        cache, self._kept_nodes = self._cache, list(filter(self.prefixes.has_state, self._kept_nodes))
-        del self._kept_nodes[max(cache.mamba_evictable_size() - lacking, 0) :]
-        locks = [cache.lock(node, self._others) for node in self._kept_nodes]
+        cache, self._kept = self._cache, list(filter(self._has_state, self._kept))
+        del self._kept[max(cache.mamba_evictable_size() - lacking, 0) :]
+        locks = [cache.lock(node, self._others) for node in self._kept]
         cache.evict_for_alloc(KVDemand(state_slots=num_slots))
         for lock in locks:
             cache.unlock(lock)
 
-    def _keep_all(self) -> None:
-        self._priced, self._is_short, self._kept_nodes, self._owed = False, False, [], set()
+    def _has_state(self, node: Any) -> bool:
+        try:
+            return self._cache.tree_core.get_component_device_value(node, self._state) is not None
+        except KeyError:  # The node was evicted whole.
+            return False
 
-    def _reprice(self) -> None:
-        """Ask the policy which cached states and which running requests' checkpoints are worth a slot."""
-        scheduler, self._priced = self._scheduler, True
-        running, queue = list(scheduler.running_reqs), scheduler.waiting_queue
-        front = (req.fusedpool_prompt for req in islice(queue, self._num_slots))
-        prompts = [req.fusedpool_prompt for req in running]
-        kept = self.prefixes.policy.reprice(self.prefixes.step, prompts, front, len(queue))
-        self._kept_nodes = kept if self.chooses_victims else []
+    def _weigh(self) -> None:
         self._owed = set()
+        if not self._priced:
+            return
+        running, queue = list(self._scheduler.running_reqs), self._scheduler.waiting_queue
+        prompts = [req.fusedpool_prompt for req in running]
+        self._reprice(self.prefixes.step, prompts, (req.fusedpool_prompt for req in queue), len(queue))
         for req in running:
             if req.kv.mamba_last_track_seqlen is not None or not (self._tracks and self._keeps(req)):
                 self._unlock_source(req)
             elif not (req.cached_tokens or req.kv.cache_protected_len or _holds_checkpoint(req.kv)):
                 self._owed.add(req)
 
+    def _give_up(self, count: int, *, even_kept: bool) -> bool:
+        spare = [req for req in self._holders() if even_kept or not self._keeps(req)]
+        for req in sorted(spare, key=_length)[:count]:
+            self._drop(req)
+            self.num_skipped += 1
+        return bool(spare)
+
     def _keeps(self, req: Req) -> bool:
         if not self._priced or req.session is not None or req.bidir_prefix_len >= 0:
             return True
         branches = (req.mamba_branching_seqlen or 0) > req.kv.cache_protected_len and not req.output_ids
-        return branches or self.prefixes.policy.keeps(req.fusedpool_prompt, _length(req))
+        return branches or self.policy.keeps(req.fusedpool_prompt, _length(req))
 
     def _is_owed(self, req: Req) -> bool:
         return self._tracks and not _holds_checkpoint(req.kv) and self._keeps(req)
