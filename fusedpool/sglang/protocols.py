@@ -18,6 +18,7 @@ class KvInfo(Protocol):
     kv_committed_len: int
     kv_allocated_len: int  # With drafts, this runs ahead of what is committed.
     cache_protected_len: int  # The prefix cache owns the slots before this.
+    cache_inserted_len: int
     window_evict_floor: int
     window_evicted_seqlens: dict[str, int]
     get_evicted_seqlen: Callable[[str], int]
@@ -64,12 +65,16 @@ class Req(Protocol):
     lock: Any
     extra_key: Any
     cache_salt: Any
+    media_prefix_identity: Any
+    kv_rotation_base: int | None
     cache_request_handle: Any
     skip_radix_cache_insert: bool
     mamba_branching_seqlen: int | None
+    swa_branching_seqlen: int | None
 
     # Its kind
     session: Any
+    session_id: str | None
     beam_group: Any
     input_embeds: Any
     bidir_prefix_len: int
@@ -154,6 +159,7 @@ class Allocator(Protocol):
     fusedpool_reclaims: bool
     fusedpool_recovery: Any
     fusedpool_decoder: Any
+    fusedpool_finisher: Any
     fusedpool_slots: Any
     fusedpool_sends: Any
 
@@ -178,6 +184,8 @@ class Cache(HasAllocator, Protocol):
     disable: bool
     tree_core: Any
     tree_components: Sequence[Any]
+    _components_tuple: Sequence[Any]
+    _apply_cache_action: Callable[[Any], None]
     kv_storage: Callable[[], Any]
     slot_id: Callable[[Any], Any]
     supports_prefix_sharing: Callable[[], bool]

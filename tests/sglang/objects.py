@@ -21,13 +21,17 @@ from sglang.srt.sampling.sampling_params import SamplingParams
 NO_BEAMS = SimpleNamespace(_num_live_groups=0)  # as a scheduler's beam coordinator
 
 
-def make_cache(allocator: Any, requests: Any, window: int | None, *, disable: bool = False) -> Any:
+def make_cache(allocator: Any, requests: Any, window: int | None, *, disable: bool = False, **params: Any) -> Any:
     """SGLang's prefix cache. Build it under a server configuration, and after any takeover."""
     storage = kv_storage_of(
         requests,
         allocator,
         shape=StaticPoolShape(
-            has_window=window is not None, has_state=False, token_capacity=allocator.size_full, window=window
+            has_window=window is not None,
+            has_state="enable_mamba_extra_buffer" in params,
+            token_capacity=allocator.size_full,
+            window=window,
+            checkpoint_interval=allocator.page_size,
         ),
     )
     storage.bind_window_retention(window, None)
@@ -39,6 +43,7 @@ def make_cache(allocator: Any, requests: Any, window: int | None, *, disable: bo
             page_size=allocator.page_size,
             sliding_window_size=window,
             tree_slots=storage.tree_slots(),
+            **params,
         )
     )
 
@@ -51,6 +56,7 @@ def add_states(requests: Any, num_slots: int, *, checkpoints: int = 1, width: in
     requests.enable_mamba_extra_buffer, requests.enable_mamba_extra_buffer_lazy = checkpoints > 0, lazy
     requests.mamba_initial_tracking_slots, requests.mamba_ping_pong_track_buffer_size = checkpoints, width
     requests.req_index_to_mamba_index_mapping = table.new_zeros(len(table))
+    requests.holds_state_slots = True
     requests.req_index_to_mamba_ping_pong_track_buffer_mapping = table.new_zeros(len(table), width, dtype=torch.int64)
     for name, method in vars(HybridReqToTokenPool).items():
         if "ping_pong" in name:

@@ -8,7 +8,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from sglang.srt.mem_cache.base_swa_memory_pool import BaseSWAKVPool
 from sglang.srt.mem_cache.kv.advance import advance_tracking, coalesce_ranges, retire_window_rows
 from sglang.srt.mem_cache.kv.alloc.demand import KVDemand
 from sglang.srt.mem_cache.static_kv_storage import StaticKVStorage
@@ -20,8 +19,7 @@ from fusedpool.pools.staged_slots import SlotRef
 from fusedpool.sglang.allocators import NO_SLOT
 from fusedpool.sglang.allocators.mamba.handles import SlotTensor
 from fusedpool.sglang.allocators.watch import TableWatch
-
-WINDOW: str = BaseSWAKVPool.WINDOW_SUB_POOL
+from fusedpool.sglang.counts import WINDOW
 
 
 class BatchingStorage(StaticKVStorage):  # type: ignore[misc]

@@ -1,4 +1,4 @@
-"""Hands each decode step to a `Decoder`, and each prefill's allocation to `prefill`."""
+"""Hands each decode step to a `Decoder`, each prefill's allocation to `prefill`, and each finish to a `Finisher`."""
 
 from typing import Any
 
@@ -6,8 +6,9 @@ from fusedpool.sglang import Hooks, Method, hooks_on
 from fusedpool.sglang.features import Feature
 from fusedpool.sglang.features.fused_step.decode import Decoder
 from fusedpool.sglang.features.fused_step.drafts import DraftDecoder
+from fusedpool.sglang.features.fused_step.finish import Finisher
 from fusedpool.sglang.features.fused_step.prefill import alloc_for_extend
-from fusedpool.sglang.protocols import Batch, BuiltPools, Cache, RequestTable, Scheduler
+from fusedpool.sglang.protocols import Batch, BuiltPools, Cache, Req, RequestTable, Scheduler
 
 _BATCH = "managers.schedule_batch.ScheduleBatch"
 
@@ -22,6 +23,7 @@ class FusedStepFeature(Feature):
 
     def hooks(self) -> Hooks:
         hooks = hooks_on(_BATCH, check_decode_mem, prepare_for_decode)
+        hooks |= hooks_on("mem_cache.unified_radix_cache.UnifiedRadixCache", _checkpoint_into_tree)
         if "static" in self.traits:
             hooks |= hooks_on("mem_cache.allocation", alloc_for_extend)
         if "window" in self.traits:
@@ -39,6 +41,8 @@ class FusedStepFeature(Feature):
         allocator.fusedpool_decoder = self._kind(
             scheduler.tree_cache, scheduler.beam_coordinator, prepares=writes_table
         )
+        if Finisher.serves(scheduler.tree_cache):
+            allocator.fusedpool_finisher = Finisher(scheduler.tree_cache)
 
 
 FEATURE = FusedStepFeature
@@ -61,6 +65,14 @@ def prepare_for_decode(original: Method, batch: Batch) -> None:
         decoder.prepare(batch)
     else:
         original(batch)
+
+
+def _checkpoint_into_tree(original: Method, cache: Cache, req: Req, *, up_to: int, **kwargs: Any) -> None:
+    finisher = getattr(cache.token_to_kv_pool_allocator, "fusedpool_finisher", None)
+    if finisher and finisher.takes(req):
+        finisher.finish(req, up_to)
+    else:
+        original(cache, req, up_to=up_to, **kwargs)
 
 
 def eagle_prepare_for_decode(original: Method, batch: Batch) -> None:
