@@ -10,7 +10,7 @@ import torch
 from fusedpool.kernels import layout
 from fusedpool.kernels.layout import Control, Kind, cdiv, word_of
 from fusedpool.kernels.ops import WORDS_PER_ITEM, Weights
-from fusedpool.runtime.device import Device
+from fusedpool.runtime.device import Device, GpuDevice
 
 
 @dataclass
@@ -67,7 +67,8 @@ class Rings:
         self.entries: torch.Tensor | None = None  # of a state pool's rows
         with torch.inference_mode(False):
             self.alarms = device.host_words((max(layout.Fault) + 1) * ctypes.sizeof(layout.Alarm) // 8)
-        self.movable = [(t, t.data_ptr()) for t in (self.mapping, self.memory) if t is not None and t.is_cpu]
+        on_gpu = isinstance(device, GpuDevice)
+        self.movable = [(t, t.data_ptr()) for t in (self.mapping, self.memory) if t is not None and not on_gpu]
         self.reset()
 
     def follow_moves(self) -> None:

@@ -90,8 +90,7 @@ class Decoder:
         for req in batch.reqs:
             req.decode_batch_idx += 1
             kv = req.kv
-            kv.kv_allocated_len += 1
-            kv.kv_committed_len += 1
+            kv.kv_allocated_len = kv.kv_committed_len = kv.kv_committed_len + 1  # Only drafts allocate ahead.
         if self._tracker:
             self._tracker.track(batch, lens)
         elif batch.mamba_track_mask is not None or batch.mamba_track_mask_cpu is not None:

@@ -4,7 +4,6 @@ from typing import Any
 
 from fusedpool.sglang import Hooks, Method, hooks_on
 from fusedpool.sglang.allocators import watches_of
-from fusedpool.sglang.allocators.pages import Adapter
 from fusedpool.sglang.allocators.storage import release_row
 from fusedpool.sglang.allocators.swa import WindowAdapter
 from fusedpool.sglang.allocators.watch import WRITTEN
@@ -132,9 +131,8 @@ def _check_all_pools(original: Method, checker: Any, stats: Any, *args: Any, **k
 
 def free_kv_row(original: Method, cache: Cache, kv: KvInfo, ranges: list[tuple[int, int]], **kwargs: Any) -> None:
     """Stage a row and its ranges, where SGLang would copy their slots."""
-    allocator = cache.token_to_kv_pool_allocator
-    ours = isinstance(allocator, Adapter) and allocator.watch.requests is cache.req_to_token_pool
-    if not (ours and release_row(allocator.watch, kv, ranges)):
+    watch = getattr(cache.req_to_token_pool, "fusedpool_watch", None)
+    if not (watch and watch.requests is cache.req_to_token_pool and release_row(watch, kv, ranges)):
         original(cache, kv, ranges, **kwargs)
 
 
