@@ -5,6 +5,7 @@ Mamba model a checkpoint at that very token. The trace's keys say which requests
 are cached too: no prompt can match them, but they push other prefixes out.
 """
 
+from collections import Counter
 from collections.abc import Hashable
 from typing import NamedTuple
 
@@ -34,6 +35,7 @@ class PrefixCache:
         self.evictor = Evictor(config, memory)
         self._root = Prefix(None, None, np.zeros(0, np.int64), 0, 0, 0, Piece(-1, None))
         self._held: dict[int, Prefix] = {}  # by request
+        self._shared_ends: set[int | None] = set()  # the keys at which shared prefixes are known to end
         self.barred: set[int] = set()  # requests that fit only without the memory that a cached prefix would hold
         self.held_tokens = 0  # of the prefixes that requests hold, each counted once
         self.load_backs = 0
@@ -51,6 +53,18 @@ class PrefixCache:
         if config.turns > 1:
             num_blocks = min(num_blocks, int(trace.prompts[request]) // config.turns // trace.block_tokens)
         return num_blocks * trace.block_tokens // config.page_size * config.page_size
+
+    def stand_in_len(self, request: int) -> int:
+        """Where a prompt that continues the request finds its end, or 0.
+
+        A request's last tokens have no keys, so its last key stands in for them, unless that ends a shared prefix.
+        """
+        return 0 if self._last_key(request) in self._shared_ends else self.named_len(request)
+
+    def note_together(self, requests: list[int]) -> None:
+        """None of one pass's requests continues another, so a last key that two of them have ends a shared prefix."""
+        if self.is_on and len(requests) > 1:
+            self._shared_ends.update(key for key, count in Counter(map(self._last_key, requests)).items() if count > 1)
 
     def key_at(self, request: int, position: int) -> int | None:
         """The key of a request's token, if it has one. Requests with the same key are the same up to that token."""
@@ -152,6 +166,9 @@ class PrefixCache:
         """Free everything. No request may hold a prefix."""
         for prefix in list(self._root.children.values()):
             self.evictor.drop(prefix, prefix.pages)
+
+    def _last_key(self, request: int) -> int | None:
+        return self.key_at(request, max(self.named_len(request) - 1, 0))
 
     def _can_resume_from(self, prefix: Prefix) -> bool:
         config = self._config

@@ -28,6 +28,7 @@ class Results:
     def note_prefill(self, chunk: Batch, starts: Ints) -> None:
         """The requests of `chunk` are being prefilled from `starts`."""
         config, grid = self._config, self._config.checkpoint_grid
+        self._cache.note_together(chunk.ids.tolist())
         if config.windowed:
             windows.lock_prompts(config, chunk, starts)
         if config.stateful:
@@ -92,7 +93,7 @@ class Results:
 
     def _cache_pages(self, one: Batch, end: int) -> None:
         """Each insert keeps the window that ends there, so a later prompt can resume at any of these places."""
-        for stop in sorted({int(one.branches[0]), self._cache.named_len(int(one.ids[0])), end}):
+        for stop in sorted({int(one.branches[0]), self._cache.stand_in_len(int(one.ids[0])), end}):
             if stop <= end:
                 self._cache.insert(one, stop)
 
@@ -107,9 +108,9 @@ class Results:
                 self._on_demand.note_shared(request, prefix)
 
     def _checkpoint_len(self, one: Batch) -> int:
-        """A checkpoint past the trace's keys could never be matched, so it stands for one at the last key."""
-        checkpoint, named_len = int(one.checkpoints[0]), self._cache.named_len(int(one.ids[0]))
-        return named_len if one.starts[0] < named_len < checkpoint else checkpoint
+        """A checkpoint past the trace's keys could never be matched, so one at the last key may stand in for it."""
+        checkpoint, stand_in = int(one.checkpoints[0]), self._cache.stand_in_len(int(one.ids[0]))
+        return stand_in if one.starts[0] < stand_in < checkpoint else checkpoint
 
     def _write_checkpoints(self, batch: Batch, ends: Ints, is_due: Bools) -> None:
         """A request that finds no slot for its new checkpoint keeps its old one."""

@@ -60,6 +60,12 @@ def test_a_shared_start_is_hit_by_the_second_prompt_if_dense_and_otherwise_once_
     assert hits == ([2, 4] if layout == "dense" else [0, 2])
 
 
+@pytest.mark.parametrize("layout", ["swa", "mamba", "mamba-swa"])
+def test_prompts_that_add_a_few_tokens_to_a_shared_one_leave_no_window_or_checkpoint_where_it_ends(layout):
+    trace = trace_of((0, 1300, 2, "ab"), (0, 1400, 2, "ab"), (10, 1350, 2, "ab"), (20, 1350, 2, "ab"))
+    assert hit_blocks(replay(trace, **LAYOUTS[layout])) == 2  # Only the last hits, at the third's branch.
+
+
 def test_a_mamba_prefill_stops_at_a_branch_for_one_more_pass():
     related, strangers = (replay(prompts("abc", text), model="mamba") for text in ("abd", "xyz"))
     assert related.steps == strangers.steps + 1

@@ -21,7 +21,8 @@ def test_passes_peak_running_and_retractions_agree(seed):
 
 
 @pytest.mark.parametrize(
-    ("traffic", "seed"), [("prefixes", 4), ("prefixes", 22), ("conversations", 6), ("conversations", 3009)]
+    ("traffic", "seed"),
+    [("prefixes", 4), ("prefixes", 22), ("prefixes", 4109), ("conversations", 6), ("conversations", 3009)],
 )
 def test_requests_that_share_prefixes_agree_in_their_cache_hits_too(traffic, seed):
     replayed, real = compare(*draw(seed, traffic))
