@@ -138,7 +138,9 @@ class StagingPool(KVPool):
         grown, grown_original = self._empty(count), self._empty_int32(count)
         lengths = Lengths(old, old_original, grown.data_ptr(), grown_original.data_ptr(), count)
         release, evict = self._parts_for_step() if self._core.staged else (None, None)
-        decode = DECODE, None, new_lens, rows, grown  # The host has no rows, and the device has both columns.
+        # A `Part` is a verb, its columns on the host, and their copies on the device. The host has no rows, so the
+        # kernel claims each one, to find any that comes twice. `KVPool._step` makes the launch.
+        decode = DECODE, None, new_lens, rows, grown
         args = self.table, release, evict, decode, lengths, self._claims
         slots = ranges.within("step", count, self._step, *args) if ranges.active else self._step(*args)
         return None if slots is None else (*slots, grown, grown_original)
@@ -199,7 +201,7 @@ class StagingPool(KVPool):
         if growths:
             self._grow(growths)
 
-    _apply_for_forward = _apply
+    _apply_for_forward = _apply  # The same as the base class's, with one call less.
 
     def _grow(self, growths: list[Span]) -> None:
         rows, starts, ends, window_starts = zip(*growths, strict=True)

@@ -111,6 +111,19 @@ def test_a_request_that_finishes_after_a_flush_is_cached():
     assert server.cached([1] * 8 + [2] * 8) == 16
 
 
+@pytest.mark.parametrize("ours", [False, True])
+def test_a_finish_never_frees_pages_that_the_cache_keeps(ours):
+    """A retracted request caches its thinking too, but SGLang has it give up all that follows its prompt."""
+    with get_context().override_server_args(page_size=4, strip_thinking_cache=True):
+        server = Server(4, 64, ours=ours)
+        req = server.start([1] * 16, [2] * 24, caches_prompt=False)
+        req.refresh_fill_ids()
+        req.reasoning_tokens, req.extend_end = 20, 40
+        checkpoint_kv_cache(req, server.cache)
+        with pytest.raises(AssertionError, match="cache_protected_len=40"):
+            server.finish(req)
+
+
 def test_another_eviction_policy_is_left_to_sglang():
     with get_context().override_server_args(page_size=4, radix_eviction_policy="priority"):
         assert not Finisher.serves(Server(4, ours=False).cache)

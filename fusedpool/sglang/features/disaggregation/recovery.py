@@ -102,8 +102,8 @@ class DecodeRecovery(_BesideTransfers):
         if not self._scheduler.tree_cache.disable:
             super()._taint(step)
 
-    def _advance(self, batches: list[Batch]) -> None:
-        super()._advance(batches)
+    def _recover(self, batches: list[Batch]) -> None:
+        super()._recover(batches)
         if self.under_way:
             self._diagnose()  # A padded row's release is counted as a free, and the other requests decode meanwhile.
         else:

@@ -1,7 +1,7 @@
 """A decode step. SGLang asks whether it fits (`Decoder.fits`), and then has it prepared (`Decoder.prepare`).
 
-Preparing is one launch, the pool's `advance`. It frees the rows of the requests that have finished, evicts what has
-left the windows, gives each row its next slot, and writes the request table and the batch's new lengths.
+Preparing is as a rule one launch, the pool's `advance`. It frees the rows of the requests that have finished, evicts
+what has left the windows, gives each row its next slot, and writes the request table and the batch's new lengths.
 
 This runs between every two forward passes, on CPU caches that they have emptied. So it asks SGLang only once for what
 cannot change, and does as little as it can for each request.
@@ -99,8 +99,8 @@ class Decoder:
     def _grow(self, batch: Batch, new_lens: torch.Tensor, num_rows: int) -> None:
         """Give each row a slot, and the batch its new lengths on the device."""
         arguments = batch.req_pool_indices, new_lens, batch.seq_lens, batch.orig_seq_lens
-        results = None if self._trimmer.is_due else self._pool.advance(*arguments)
-        if results is None:
+        # Trim the prefix cache first if `fits` has asked for that, and otherwise only if the step does not fit.
+        if self._trimmer.is_due or (results := self._pool.advance(*arguments)) is None:
             self._trimmer.trim(num_rows * self._page_size)
             results = self._pool.advance(*arguments)
         if results is None:

@@ -72,6 +72,8 @@ class Finisher:
         kv, tree = req.kv, self._tree
         if not (length := self._key_len(num_tokens)):
             return None
+        # SGLang's own check. The caller frees the row from `length` on, so the cache must hold none of that.
+        assert kv.cache_protected_len < length + self._page_size, f"{kv.cache_protected_len=}, {length=}"
         step = tree.begin_insert(
             self._new_insert(
                 key=req.full_untruncated_fill_ids[: length + self._overhang],

@@ -79,7 +79,8 @@ def recovery_of(owner: HasAllocator) -> Recovery | None:
     return getattr(owner.token_to_kv_pool_allocator, "fusedpool_recovery", None)
 
 
-# A step, in the order in which the scheduler calls these
+# A step, in the order in which the scheduler calls these. While it gets the next batch, it also calls
+# `check_decode_mem` and `prepare_for_decode`, which `fused_step/hooks.py` has.
 
 
 def get_next_batch_to_run(original: Method, scheduler: Scheduler, running_batch: Batch, last_batch: Batch) -> Any:

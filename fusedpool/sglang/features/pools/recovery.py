@@ -61,7 +61,8 @@ class Recovery:
         if batch.reqs:
             chunked = batch.chunked_req is not None and batch.forward_mode.is_extend()
             wait = self._watches[0].device.record_event()
-            self._steps.append(Step(self._scheduler.forward_ct + 1, stamps, wait, batch.reqs, chunked))
+            number = self._scheduler.forward_ct + 1  # SGLang counts the pass only as it launches it.
+            self._steps.append(Step(number, stamps, wait, batch.reqs, chunked))
 
     def rows_to_commit(self, batch: Batch, rows: list[bool]) -> list[bool]:
         """Which `rows` of a step's result may be kept. The caller is about to wait for that forward pass."""
@@ -74,9 +75,10 @@ class Recovery:
 
     def before_scheduling(self, *batches: Batch | None) -> None:
         """`batches` are those that the scheduler is about to build on."""
-        self._look(0)  # This looks at steps only with a storage back end, which is about to be given their pages.
+        if self._scheduler.enable_hicache_storage:  # It is about to be given the pages of the steps in flight.
+            self._look(self._scheduler.forward_ct)
         if self.under_way:
-            self._advance([batch for batch in batches if batch is not None])
+            self._recover([batch for batch in batches if batch is not None])
 
     def look_when_idle(self, *, leaks: bool) -> bool:
         """Deal with a fault in the last frees, or with the `leaks` that SGLang has found. True if there was either."""
@@ -160,7 +162,7 @@ class Recovery:
             self._logged.add(cause)
             logger.error("fusedpool met a fault in the %s pool: %s", "state" if pool_index else "KV", fault)
 
-    def _advance(self, batches: list[Batch]) -> None:
+    def _recover(self, batches: list[Batch]) -> None:
         """Take a recovery as far as the steps in flight allow. It is called before each step until it is over."""
         scheduler = self._scheduler
         if not self._reset_due:
