@@ -12,6 +12,8 @@ import numpy as np
 from fusedpool.admission.counts import Balance, Ints, PoolShape, Refusal, Request, column
 
 MOST_ASKED = 4096  # output tokens of one request
+LEAST_SHARE = 1e-6  # A budget's `output_ratio` must be above 0, and SGLang's share need not be.
+DP_ATTENTION_SCALE = 0.3  # With DP attention, SGLang multiplies --schedule-conservativeness by this.
 
 
 class FlatCharge(NamedTuple):

@@ -146,7 +146,7 @@ def _print_shortfall(plan: Plan, asked: Server, server: Server) -> None:
     if plan.longest_context:
         print_lines(
             f"{server} cannot hold one request of {plan.context_tokens:,} tokens; for flags to deploy there, "
-            f"give a --context-length of at most {plan.longest_context}",
+            f"give a --context-length of at most {plan.longest_context}, which leaves little memory for other requests",
             style="bold",
         )
     if plan.would_fit:

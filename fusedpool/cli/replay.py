@@ -110,8 +110,8 @@ def _load_trace(options: Options, config: Config, server: Server | RunningServer
         trace = with_unknown_caps(trace, 0 if options.ignore_eos else NO_LIMIT)
     if config.context_tokens:
         trace = within_context(trace, config, config.context_tokens)
-    if trace.prefixes is None and (options.prefix_cache or config.host_tokens):
+    if trace.prefixes is None and (options.prefix_cache or options.host_tokens):
         warn(f"{trace.name} has no hash_ids, sessions or cached_tokens, so nothing is cached")
-    elif config.host_tokens and not config.caches(trace):
+    elif options.host_tokens and not config.caches(trace):
         warn("--host-tokens does nothing with --no-prefix-cache")
     return first_share(trace, server.schedulers) if server else trace

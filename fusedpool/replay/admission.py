@@ -8,6 +8,7 @@ import numpy as np
 from fusedpool import AdmissionBudget, Forecaster, Quote
 from fusedpool.admission.budget import TWIN_TOKENS
 from fusedpool.admission.counts import Request, never_fits, spread_shared, whole_pages
+from fusedpool.admission.flat import LEAST_SHARE
 from fusedpool.admission.line import Line, Waiter
 from fusedpool.replay import windows
 from fusedpool.replay.batch import Batch
@@ -52,11 +53,16 @@ class Admission:
         self.on_demand = None
         if config.slots_on_demand:
             self.on_demand = StateSlots(trace, config, sizes, self.counts, cache, waiting, record)
-        self.share = OutputShare()
+        self.share = OutputShare(config)
         self.started: dict[int, int] = {}  # the step at which each running request was admitted
         # Eviction goes by a length that is a step old, and keeps the window behind a state's last checkpoint.
         kept = config.kept_tokens + 1 + (config.eviction_interval if config.stateful else 0)
-        self.forecaster = Forecaster(kept_tokens=kept, locks_prompts=True, unlocks_prompts=not config.stateful)
+        self.forecaster = Forecaster(
+            conservativeness=config.conservativeness,
+            kept_tokens=kept,
+            locks_prompts=True,
+            unlocks_prompts=not config.stateful,
+        )
         self.line = Line(self.forecaster, self.counts, self._describe)
 
     def budget(self, running: Batch, chunked: Batch, *, step: int, num_read: int) -> StockBudget:
@@ -132,7 +138,7 @@ class PluginBudget(StockBudget):
             crowded=admission.on_demand is not None and admission.on_demand.is_past_stock_cap(),
             running_lens=running.lens,
             decode_tokens=1 + config.draft_tokens,
-            output_ratio=admission.share.current,
+            output_ratio=max(admission.share.current, LEAST_SHARE),
             sliding_window=config.window if config.windowed else None,
         )
         self._reserved = max(self.budget.next_decode_tokens - self._page, 0)  # SGLang leaves a page of its own.

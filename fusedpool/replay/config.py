@@ -47,6 +47,9 @@ class Config:
     chunk_tokens: int = 8192
     decode_reserve: bool = True
     output_ratio: float = 1.0
+    conservativeness: float = 1.0  # a running server's --schedule-conservativeness
+    has_radix_cache: bool = True  # False for a running server with --disable-radix-cache
+    dp_attention: bool = False
     draft_tokens: int = 0
     draft_accept: float = 0.7
     step_ms: float = 25.0
@@ -64,13 +67,24 @@ class Config:
         return self.model in ("mamba", "mamba-swa")
 
     @property
+    def disables_radix_cache(self) -> bool:
+        """Whether the flags do. SGLang would then size a window or unified pool itself, whatever the others say."""
+        return self.prefix_cache is False and not self.windowed and not self.unified
+
+    @property
+    def writes_checkpoints(self) -> bool:
+        return self.stateful and self.has_radix_cache and not self.disables_radix_cache
+
+    @property
     def slots_on_demand(self) -> bool:
-        """Whether a request needs only its working slot, as with the plugin's admission."""
-        return self.stateful and self.decode_reserve
+        """Whether a checkpoint has a slot only if it is worth one, as with the plugin's admission."""
+        return self.writes_checkpoints and self.decode_reserve
 
     @property
     def stock_slots_per_row(self) -> int:
         """SGLang allows one running request for this many slots of a static state pool, and starts with no fewer."""
+        if not self.writes_checkpoints:
+            return 1
         return 4 if self.policy == "lazy" else 5
 
     @property

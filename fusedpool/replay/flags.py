@@ -43,12 +43,11 @@ def sglang_flags(trace: Trace, config: Config, report: Report, *, attn_dp: int =
         words.append(f"--swa-full-tokens-ratio {_ratio(window, full, page)}")
     if "state" in sizes:
         words.append(f"--max-mamba-cache-size {sizes['state'] * attn_dp}")
-    if config.stateful:
+    if config.writes_checkpoints:
         words.append(f"--mamba-radix-cache-strategy {_STRATEGIES[config.policy]}")
         if TRACK_TOKENS % page:  # SGLang starts only if its checkpoints are whole pages apart.
             words.append(f"--mamba-track-interval {math.lcm(TRACK_TOKENS, page)}")
-    # Without its cache, SGLang ignores the ratio and sizes the window pool for the worst case, which may not fit.
-    if config.prefix_cache is False and not config.windowed:
+    if config.disables_radix_cache:
         words.append("--disable-radix-cache")
     return " ".join(words)
 

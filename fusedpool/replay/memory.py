@@ -55,8 +55,8 @@ class Memory:
         self.markers = Markers(pools, self.table, config.backend) if config.verify else None
         self.faults: list[str] = []
         self.pool.serve(self.table)
-        # On demand, a row has only its working entry.
-        self._working = self.states is not None and config.slots_on_demand
+        # On demand, or with no checkpoints, a row has only its working entry.
+        self._working = config.stateful and (config.slots_on_demand or not config.writes_checkpoints)
         self.slots_per_request = 1 if self._working else self.states.slots_per_request if self.states else 0
 
     # A step

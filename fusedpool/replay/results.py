@@ -31,7 +31,7 @@ class Results:
         self._cache.note_together(chunk.ids.tolist())
         if config.windowed:
             windows.lock_prompts(config, chunk, starts)
-        if config.stateful:
+        if config.writes_checkpoints:
             # A chunk writes one checkpoint, the last that it can. A branch has it instead if a later chunk writes one.
             ends = starts + (chunk.lens - starts) // grid * grid
             ends -= ends % config.page_size
@@ -40,7 +40,7 @@ class Results:
             self._write_checkpoints(chunk, ends, ends > starts)
 
     def note_decode(self, running: Batch, old_lens: Ints) -> None:
-        if not self._config.stateful:
+        if not self._config.writes_checkpoints:
             return
         ends = running.lens // TRACK_TOKENS * TRACK_TOKENS
         is_due = ends > old_lens

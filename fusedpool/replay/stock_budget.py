@@ -11,14 +11,14 @@ import numpy as np
 
 from fusedpool import Holding
 from fusedpool.admission.counts import whole_pages
-from fusedpool.admission.flat import MOST_ASKED
+from fusedpool.admission.flat import DP_ATTENTION_SCALE, MOST_ASKED
 from fusedpool.replay.batch import Batch, Turn
 from fusedpool.replay.config import Config, Sizes
 from fusedpool.replay.eviction import Evictor
 from fusedpool.replay.memory import Room
 from fusedpool.replay.trace import Ints
 
-_FIRST_SHARE, _LAST_SHARE, _DECAY_STEPS = 0.7, 0.7 * 0.14, 600
+_FIRST_SHARE, _LAST_OF_FIRST, _DECAY_STEPS = 0.7, 0.14, 600
 _STEPS_AFTER_RETRACTION = 20  # that the share then leaves room for
 
 
@@ -40,17 +40,20 @@ class Candidate(NamedTuple):
 class OutputShare:
     """SGLang's `new_token_ratio`: the share of what a running request may still write that it is charged."""
 
-    current = _FIRST_SHARE
+    def __init__(self, config: Config) -> None:
+        scale = config.conservativeness * (DP_ATTENTION_SCALE if config.dp_attention else 1)
+        self.current = self._first = min(_FIRST_SHARE * scale, 1)
+        self._last = self._first * _LAST_OF_FIRST
 
     def note_idle(self) -> None:
-        self.current = _FIRST_SHARE
+        self.current = self._first
 
     def note_decode(self, running: Batch, *, retracted: bool) -> None:
         if retracted:
             written, asked = (running.lens - running.prompt_lens).sum(), (running.cap_lens - running.prompt_lens).sum()
             self.current = min(float(written + _STEPS_AFTER_RETRACTION * len(running)) / float(asked + 1), 1)
         else:
-            self.current = max(self.current - (_FIRST_SHARE - _LAST_SHARE) / _DECAY_STEPS, _LAST_SHARE)
+            self.current = max(self.current - (self._first - self._last) / _DECAY_STEPS, self._last)
 
 
 class StockBudget:

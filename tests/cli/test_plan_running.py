@@ -93,6 +93,39 @@ def test_the_servers_pools_are_replayed_with_the_plugin_and_without(command, rep
     assert "with the plugin" in command(info()).out
 
 
+@pytest.mark.parametrize("file", [info, log])
+def test_a_server_that_sets_less_aside_gains_less(report, file):
+    def without_plugin(**arguments):
+        plan = report(file(**arguments), traffic="replay --burst 48x100x20 --max-new-tokens 900")["plan"]
+        return plan["without_plugin"]["peak_running"]
+
+    assert without_plugin(schedule_conservativeness=0.3) > without_plugin(schedule_conservativeness=1.0)
+    assert without_plugin(schedule_conservativeness=0) > without_plugin()
+    assert without_plugin(schedule_conservativeness=0.3) == without_plugin(attn_dp_size=2)  # which is its default
+
+
+@pytest.mark.parametrize(
+    ("text", "host_tokens"),
+    [
+        (info(enable_hierarchical_cache=True, hicache_ratio=2.5), 10240),
+        (log(enable_hierarchical_cache=True, hicache_ratio=2.5), 10240),
+        (log(KV.format("", 4096, gb=2), enable_hierarchical_cache=True, hicache_size=10), 9536),
+        (info(enable_hierarchical_cache=True, hicache_host_memory_mode="buffer_only"), 0),
+        (info(enable_hierarchical_cache=False, hicache_ratio=2.0), 0),
+    ],
+    ids=["info", "log", "in GB", "a buffer", "off"],
+)
+def test_a_servers_hierarchical_cache_is_replayed(report, text, host_tokens):
+    assert report(text)["host_tokens"] == host_tokens
+
+
+def test_a_plan_names_the_servers_settings_that_it_does_not_replay(command):
+    usual = {"schedule_policy": "fcfs", "enable_mixed_chunk": False, "max_queued_requests": None}
+    assert "leaves out" not in command(info(**usual)).out
+    out = command(info(schedule_policy="lpm", pp_size=2, enable_hierarchical_cache=True, hicache_size=10)).out
+    assert "leaves out the server's --schedule-policy, --pp-size" in out and "no hierarchical cache" in out
+
+
 def test_a_running_servers_waits_are_shown_only_under_the_name_of_their_side(command):
     sizes, _ = command(info()).out.split("with the plugin")
     assert "4,096" in sizes and "wait" not in sizes

@@ -135,7 +135,7 @@ def disagreements(replayed, real):
 
 
 def serve(trace, config, flags):
-    """Call in a forked process. Of `config`, only the model's shape is used: all else must come from the flags."""
+    """Call in a forked process. Of `config`, only what no flag is printed for is used."""
     from sglang.srt.managers.scheduler import Scheduler
 
     from fusedpool.bench.scheduler.stubs import Stage
@@ -161,6 +161,7 @@ def serve(trace, config, flags):
     }[config.model]
     server = {"load_format": "dummy", "json_model_override_args": json.dumps(shape), "log_level": "warning"}
     server["context_length"] = context_length(trace, config)  # for the model's own, which is too short
+    server["schedule_conservativeness"] = config.conservativeness
     if config.unified:
         server["attention_backend"] = "triton"
     outputs, caps = trace.outputs.tolist(), config.caps(trace)

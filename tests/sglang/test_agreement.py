@@ -59,6 +59,24 @@ def test_requests_that_ask_for_far_more_than_they_write_run_as_many_at_once(rese
     assert not disagreements(replayed, real) and replayed.peak_running == real.peak_running == running
 
 
+@pytest.mark.parametrize("unified", [False, True])
+@pytest.mark.parametrize("reserve", [False, True])
+def test_the_flags_without_a_prefix_cache_run_as_many_mamba_requests_as_the_replay(reserve, unified):
+    shape = {"model": "mamba", "state_tokens": 146, "unified": unified, "prefix_cache": False}
+    trace = burst("24x100x300")
+    config = Config(state_slots=12, full_tokens=4096 if unified else 16384, decode_reserve=reserve, **shape, **PASSES)
+    replayed, real = compare(trace, config, choose_sizes(trace, config))
+    assert not disagreements(replayed, real) and (unified or real.peak_running == 12)  # one for each slot
+
+
+@pytest.mark.parametrize("reserve", [False, True])
+def test_the_replay_sets_as_much_aside_as_a_less_conservative_server(reserve):
+    config = Config(max_new_tokens=380, full_tokens=2176, decode_reserve=reserve, conservativeness=0.3, **PASSES)
+    trace = burst("40x100x14")
+    replayed, real = compare(trace, config, choose_sizes(trace, config))
+    assert not disagreements(replayed, real) and real.peak_running > 5
+
+
 @pytest.mark.parametrize("page", [1, 16])
 def test_the_least_pool_admits_a_request_with_ignore_eos_that_fills_the_context(page):
     trace, config = burst("1x97x15"), Config(page_size=page, **PASSES)

@@ -26,6 +26,13 @@ def test_the_features_follow_from_the_model_and_the_flags(model, flags, serving)
     assert features == dict.fromkeys(serving.split())
 
 
+def test_a_quantization_that_needs_a_gpu_is_judged_without_one(capsys, monkeypatch):
+    monkeypatch.delenv("SGLANG_USE_CPU_ENGINE", raising=False)
+    flags = """--json-model-override-args '{"quantization_config": {"quant_method": "mxfp4"}}'"""
+    assert main(["doctor", "--device", "cpu", "--json", "--model", model_path("swa"), "--server-flags", flags]) == 0
+    assert json.loads(capsys.readouterr().out)["features"]["admission"] is None
+
+
 def test_the_doctor_says_why_a_feature_would_be_off_and_under_strict_fails(capsys, monkeypatch):
     monkeypatch.setenv("FUSEDPOOL_STRICT", "1")
     flags = "--disaggregation-mode prefill --enable-streaming-session"

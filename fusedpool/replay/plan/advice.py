@@ -18,6 +18,19 @@ TP_SIZES = (1, 2, 4, 8, 16)
 _LARGER_GPUS = ("H100", "H200", "B200", "MI300X", "B300")
 _MOST_FRACTION = 0.92  # Above this, too little is left for activations to suggest it.
 _CONTEXT_STEP = 1024
+# A server's arguments that change whom it runs or evicts, each with the only value that the replay has.
+_REPLAYED_AS = {
+    "schedule_policy": "fcfs",
+    "retraction_policy": "length",
+    "radix_eviction_policy": "lru",
+    "pp_size": 1,
+    "enable_priority_scheduling": False,
+    "enable_mixed_chunk": False,
+    "enable_prefill_delayer": False,
+    "prefill_max_requests": None,
+    "max_queued_requests": None,
+    "hicache_storage_backend": None,
+}
 
 
 def fewest_gpus(server: Server, capacities: Mapping[str, int]) -> Server | None:
@@ -104,11 +117,20 @@ def _of_config(server: Server, config: Config) -> list[str]:
 
 def _of_running_server(server: RunningServer, config: Config) -> list[str]:
     notes = [_clock(config, None), "you keep the server's other flags"]
+    arguments = server.arguments
+    others = [name for name, value in _REPLAYED_AS.items() if arguments.values.get(name) not in (None, value)]
+    if others:
+        notes.append("the replay leaves out the server's " + ", ".join(f"--{n.replace('_', '-')}" for n in others))
+    if config.host_tokens:
+        notes.append(f"the prefix cache spills to {config.host_tokens:,} tokens on the host, at once (--host-tokens)")
+    elif server.host_tokens is None:
+        notes.append("no hierarchical cache, since the file does not show how many tokens it holds (--host-tokens)")
     if not server.is_priced and len(server.replayed_sizes) > 1:
         notes.append("the split stays as it is, since the file does not show what a token takes (--model-config)")
-    if config.windowed and server.arguments.get("disable_radix_cache", False):
-        notes.append("SGLang sizes the window pool itself if it has --disable-radix-cache and --max-running-requests")
-    if config.stateful and server.arguments.get("mamba_radix_cache_strategy", "") == "no_buffer":
+    if (config.windowed or config.unified) and not config.has_radix_cache:
+        pool = "unified" if config.unified else "window"
+        notes.append(f"SGLang sizes the {pool} pool itself if it has --disable-radix-cache and --max-running-requests")
+    if config.writes_checkpoints and arguments.get("mamba_radix_cache_strategy", "") == "no_buffer":
         notes.append("a request has the state slots of extra_buffer_lazy, since the replay has no no_buffer")
     return notes
 

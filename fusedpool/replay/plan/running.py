@@ -6,6 +6,7 @@ arguments, and its sizes under the names that the log gives them.
 
 import ast
 import json
+import math
 import re
 import warnings
 from collections.abc import Mapping
@@ -14,6 +15,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
+from fusedpool.admission.flat import DP_ATTENTION_SCALE
 from fusedpool.kernels.layout import cdiv
 from fusedpool.replay.config import MAX_POOL_TOKENS, MAX_STATE_SLOTS, MAX_TABLE_ENTRIES, Config, Sizes, choose_sizes
 from fusedpool.replay.models.fields import Fields
@@ -67,6 +69,31 @@ class RunningServer:
     @property
     def windowed(self) -> bool:
         return "window" in (self.unit_bytes if "unified" in self.sizes else self.sizes)
+
+    @property
+    def host_tokens(self) -> int | None:
+        """The hierarchical cache's size. None if that is in GB, and the file does not show what a token takes."""
+        arguments = self.arguments
+        is_buffer = arguments.get("hicache_host_memory_mode", "") == "buffer_only"
+        if is_buffer or not arguments.get("enable_hierarchical_cache", False):
+            return 0
+        ratio = self._amount("hicache_ratio", 2.0)
+        if size_gb := self._amount("hicache_size", 0.0):
+            if not self.is_priced:
+                return None
+            ratio = size_gb * 1e9 / sum(self.pool_bytes(self.replayed_sizes).values())
+        return int(min(ratio * next(iter(self.sizes.values())), MAX_POOL_TOKENS))
+
+    @property
+    def _conservativeness(self) -> float:
+        """As it was given. The file has it as SGLang has scaled it."""
+        scale = DP_ATTENTION_SCALE if self.attn_dp > 1 else 1.0
+        return self._amount("schedule_conservativeness", scale) / scale
+
+    def _amount(self, name: str, default: float) -> float:
+        if not 0 <= (value := self.arguments.get(name, default)) < math.inf:
+            raise self.arguments.error(f"{name} must be 0 or more, not {value}")
+        return value
 
     def with_model(self, model: Model) -> "RunningServer":
         """With the model's window and, where the file does not show it, what a token takes."""
@@ -131,13 +158,16 @@ class RunningServer:
             "chunk_tokens": self.chunk_tokens,
             "max_running": self.max_running,
             "policy": "eager" if arguments.get("mamba_radix_cache_strategy", "") == "extra_buffer" else "lazy",
+            "conservativeness": self._conservativeness,
+            "dp_attention": self.attn_dp > 1,
+            "host_tokens": self.host_tokens or 0,
         }
         if self.window:
             settings["window"] = self.window
         if unified:
             settings["state_tokens"] = cdiv(units["state"], units["full"])
         if arguments.get("disable_radix_cache", False):
-            settings["prefix_cache"] = False
+            settings["prefix_cache"] = settings["has_radix_cache"] = False
         if "speculative_algorithm" in arguments:  # SGLang counts the token that is certain among its draft tokens.
             settings["draft_tokens"] = arguments.count("speculative_num_draft_tokens", most=257) - 1
         return settings
@@ -167,7 +197,7 @@ def _from_log(file: Fields, logged: str) -> RunningServer:
     if len(start_ups) > 1:
         warnings.warn(f"{file.path} holds {len(start_ups)} start-ups; planning from the last", stacklevel=2)
     # Only plain values are needed, and others may not be Python literals.
-    pairs = re.findall(r"'(\w+)': (None|True|False|-?\d{1,18}|'[^'\\]*')(?=[,}])", first_line)
+    pairs = re.findall(r"'(\w+)': (None|True|False|-?\d{1,18}(?:\.\d{1,20})?(?:e-\d\d)?|'[^'\\]*')(?=[,}])", first_line)
     arguments = Fields(file.path, {name: ast.literal_eval(value) for name, value in reversed(pairs)})
     unit_bytes = {}
     for kind, count, rest in _POOL.findall(last):

@@ -240,6 +240,7 @@ class Server:
             "page_size": self.page_size,
             "chunk_tokens": self.chunk_tokens,
             "context_tokens": self.context_tokens,
+            "dp_attention": self.attn_dp > 1,
         }
         if self.model.window:
             settings["window"] = self.model.window

@@ -15,6 +15,7 @@ from sglang.srt.mem_cache.allocation_sizing import get_decode_ahead
 from sglang.srt.runtime_context import get_parallel, get_schedule
 
 from fusedpool.admission.budget import AdmissionBudget
+from fusedpool.admission.flat import DP_ATTENTION_SCALE, LEAST_SHARE
 from fusedpool.admission.forecaster import Forecaster
 from fusedpool.admission.line import Line, Waiter
 from fusedpool.runtime.checks import HostInts
@@ -26,8 +27,6 @@ from fusedpool.sglang.protocols import Batch, Req, Scheduler
 logger = logging.getLogger("fusedpool")
 
 _CUT_SHORT = FINISH_LENGTH, FINISH_ABORT
-_DP_ATTENTION_SCALE = 0.3  # SGLang has multiplied --schedule-conservativeness by this.
-_LEAST_RATIO = 1e-6
 Plan = tuple[Any, Any]  # a prefill batch or None, and the running batch
 
 
@@ -41,7 +40,7 @@ class Admission:
         self._running = running = Running(scheduler, counts)
         conservativeness = get_schedule().schedule_conservativeness
         self.forecaster = Forecaster(
-            conservativeness=conservativeness / (_DP_ATTENTION_SCALE if get_parallel().attn_dp_enabled else 1),
+            conservativeness=conservativeness / (DP_ATTENTION_SCALE if get_parallel().attn_dp_enabled else 1),
             kept_tokens=running.kept_tokens,
             locks_prompts=running.shares,
             unlocks_prompts=running.unlocks_prompts,
@@ -150,7 +149,7 @@ class Admission:
             crowded=self._is_crowded(),
             running_lens=lens,
             decode_tokens=self.decode_tokens,
-            output_ratio=max(new_token_ratio, _LEAST_RATIO),
+            output_ratio=max(new_token_ratio, LEAST_SHARE),
             sliding_window=self._running.window,
         )
 
