@@ -129,7 +129,7 @@ class PrefixCache:
         if config.turns > 1 and end > named_len:  # A session keeps its later turns to itself.
             return None
         if config.windowed:
-            self._memory.evict(one, np.array([end - config.window]))
+            self._memory.evict(one, np.array([end - config.window_behind]))
         prefix = self._held.get(request, self._root)
         while prefix.end < end:
             stop = min(end, named_len) if prefix.end < named_len else end
@@ -174,7 +174,7 @@ class PrefixCache:
         config = self._config
         if config.stateful and not prefix.state:
             return False
-        return not config.windowed or prefix.has_window(config.window)
+        return not config.windowed or prefix.has_window(config.window_behind)
 
     def _name(self, keys: Ints, start: int) -> Hashable:
         """A node is named by the key of its first page's last token."""
@@ -233,7 +233,7 @@ class PrefixCache:
             if not link.users:
                 self.held_tokens += link.num_tokens
             link.users.add(request)
-            if link.end > prefix.end - self._config.window:
+            if link.end > prefix.end - self._config.window_behind:
                 link.window_users.add(request)
         for link in max(old_chain, chain, key=len):  # One of the two continues the other.
             self.evictor.update(link)

@@ -116,6 +116,11 @@ class Config:
         return whole_pages(self.window, self.page_size)
 
     @property
+    def window_behind(self) -> int:
+        """SGLang's length of the window, which leaves out the token that attends."""
+        return max(self.window - 1, 1)
+
+    @property
     def eviction_interval(self) -> int:
         return TRACK_TOKENS if self.stateful else _EVICTION_INTERVAL
 

@@ -73,7 +73,7 @@ class Evictor:
     def touch_window(self, prefix: Prefix) -> None:
         """Put the prefix's last window at the end of its order."""
         for link in reversed(prefix.chain()):
-            if link.end > prefix.end - self._config.window:
+            if link.end > prefix.end - self._config.window_behind:
                 self._windows.touch(link.pages)
 
     def evict(self, pool: str) -> bool:

@@ -176,7 +176,7 @@ class StockBudget:
         return min(self.room, max(int(left - self._window_charge(0, self._asked(new))), 0) // self._page * self._page)
 
     def _window_charge(self, chunk: int, total: int) -> int:
-        behind = self._config.window - 1  # SGLang's window leaves out the token that attends.
+        behind = self._config.window_behind
         return max(chunk - behind, 0) + min(total, behind) + self._page
 
     def _debit(self, new: Candidate, count: int) -> int:

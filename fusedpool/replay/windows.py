@@ -15,7 +15,7 @@ from fusedpool.replay.trace import Ints
 
 def lock_prompts(config: Config, chunk: Batch, starts: Ints) -> None:
     """Note what stays locked of requests that have just prefilled from `starts`."""
-    page, kept = config.page_size, config.kept_tokens
+    page, kept = config.page_size, whole_pages(config.window_behind, config.page_size)
     ends = chunk.lens // page * page
     new = ends - starts // page * page
     # The lock takes whole chunks until they cover the window.
@@ -24,10 +24,10 @@ def lock_prompts(config: Config, chunk: Batch, starts: Ints) -> None:
 
 def evictable(config: Config, batch: Batch) -> Ints:
     """The token up to which each request can give up its window pages."""
-    page = config.page_size
+    page, kept = config.page_size, whole_pages(config.window_behind, config.page_size)
     # Decode evicts by a length that is a step old.
-    own = np.maximum(np.minimum(batch.lens, batch.prefill_lens), batch.lens - 1 - config.kept_tokens) // page * page
-    ends: Ints = np.minimum(own - batch.locked, batch.lens - config.window)
+    own = np.maximum(np.minimum(batch.lens, batch.prefill_lens), batch.lens - 1 - kept) // page * page
+    ends: Ints = np.minimum(own - batch.locked, batch.lens - config.window_behind)
     return ends
 
 

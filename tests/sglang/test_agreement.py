@@ -13,8 +13,8 @@ pytestmark = pytest.mark.sglang
 pytest.importorskip("sgl_cpu_shim", reason="an engine runs on CPU only under the test shim")
 
 
-# Each kind of model in each room. Seed 13 is retracted.
-@pytest.mark.parametrize("seed", [0, 2, 4, 6, 7, 8, 9, 13, 15, 17, 22, 23], ids=describe)
+# Each kind of model in each room. Seed 13 is retracted, and in 4201 a token of each request's window counts.
+@pytest.mark.parametrize("seed", [0, 2, 4, 6, 7, 8, 9, 13, 15, 17, 22, 23, 4201], ids=describe)
 def test_passes_peak_running_and_retractions_agree(seed):
     replayed, real = compare(*draw(seed))
     assert not disagreements(replayed, real), (replayed, real)
