@@ -81,10 +81,27 @@ def test_a_unit_in_doubt_is_named_with_the_option_that_sets_it(read, rows, unit,
     assert read(rows, time_unit="ns").arrivals[-1] <= 30
 
 
-def test_the_day_numbers_of_a_spreadsheet_are_pointed_out(read):
-    with pytest.warns(UserWarning) as caught:
-        read("timestamp,prompt_len,output_len\n45352.375,1,1\n45352.5,1,1\n")
-    assert "spreadsheet's day numbers" in str(caught[-1].message)
+@pytest.mark.parametrize(
+    "header",
+    [
+        "timestamp,prompt_len,output_len",
+        "TIMESTAMP,ContextTokens,GeneratedTokens",
+        "timestamp,input_length,output_length",
+    ],
+)
+def test_the_day_numbers_of_a_spreadsheet_are_read_as_dates(read, header):
+    text = f"{header}\n45352.3750347222,1,1\n45352.3750925926,1,1\n45353.5,1,1\n"
+    with pytest.warns(UserWarning, match="as a spreadsheet's day numbers, .* --time-unit"):
+        assert read(text).arrivals.tolist() == [0, 5, 97_197]
+    assert read(text, time_unit="s").arrivals[-1] < 2
+
+
+def test_over_a_month_of_day_numbers_could_be_seconds_and_must_be_named(read):
+    text = "timestamp,prompt_len,output_len\n45352.25,1,1\n45452.25,1,1\n"
+    with pytest.raises(ReplayError, match=r"45352\.25 .* --time-unit d .* --time-unit s"):
+        read(text)
+    assert read(text, time_unit="d").arrivals[-1] == 100 * 86_400
+    assert read(text, time_unit="s").arrivals[-1] == 100
 
 
 def test_a_second_column_that_could_be_the_arrival_is_named(read):

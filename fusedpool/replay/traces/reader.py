@@ -19,7 +19,7 @@ from fusedpool.replay.traces.columns import HIDDEN, Layout, Notes, Row, key_of
 from fusedpool.replay.traces.formats import read_rows
 from fusedpool.replay.traces.lines import Lines
 from fusedpool.replay.traces.sessions import find_sessions, gives_new_tokens, link_turns, with_history
-from fusedpool.replay.traces.units import SECONDS_PER_UNIT, infer_unit
+from fusedpool.replay.traces.units import infer_unit, seconds_from_first
 
 _UNKNOWN_CAP = -2
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")
@@ -113,8 +113,7 @@ class _Table:
         if layout.rival:
             self._notes[f"reading arrivals from {layout.arrival}, not from {layout.rival}; keep only one"] += 1
         unit = "s" if self._has_dates else time_unit or infer_unit(times[~np.isnan(times)], layout, self._notes)
-        # Whole microseconds, so that spelling does not change the replay.
-        arrivals = np.round((times - np.nanmin(times)) * SECONDS_PER_UNIT[unit], 6)
+        arrivals = seconds_from_first(times, unit)
         counts = np.fromiter(map(len, self._hash_ids), np.int64)
         block_tokens = infer_block_tokens(prompts, counts, block_tokens, self._notes)
         counts = np.minimum(counts, prompts // block_tokens)
