@@ -51,10 +51,11 @@ class ChainStorage(KVStorage):  # type: ignore[misc]
     def take_tracking_slots(self, candidates: Sequence[tuple[Any, int]], cache: Any) -> int:
         """Fill this position of each request's ping-pong buffer, for as many of the first as there is room for."""
         chain, count = self._allocator, len(candidates)
-        if not chain.state_slots_fit(count) and cache.supports_mamba():
-            cache.evict_for_alloc(KVDemand(state_slots=count))
         if not chain.state_slots_fit(count):
-            count = bisect_left(range(1, count), True, key=lambda wanted: not chain.state_slots_fit(wanted))
+            if cache.supports_mamba():
+                cache.evict_for_alloc(KVDemand(state_slots=count))
+            if not chain.state_slots_fit(count):
+                count = bisect_left(range(1, count), True, key=lambda wanted: not chain.state_slots_fit(wanted))
         served = candidates[:count]
         entries = [entry for req, position in served for entry in self._entries_of(req.kv, position)]
         chain.alloc_state_slots(count, entries)
