@@ -17,6 +17,7 @@ from fusedpool.bench.scheduler.worker import hide_kernel_library
 def survey(model: str, flags: list[str]) -> dict[str, str | None]:
     """Why each feature is off, or None where it would serve."""
     if not (has_gpu := torch.cuda.is_available()):
+        os.environ["SGLANG_USE_CPU_ENGINE"] = "1"  # With no device at all, SGLang would not know MXFP4 and its like.
         hide_kernel_library()
     from sglang.srt.arg_groups.model_override_base import model_config_of
     from sglang.srt.configs.hybrid_arch import mambaish_config

@@ -108,9 +108,7 @@ def _survey(model: str, flags: str) -> dict[str, str | None]:
     if reason := status.not_loaded():
         raise InputError(f"no feature would serve {model}: {reason}")
     command = [sys.executable, "-m", "fusedpool.bench.survey", model, *split_flags(flags)]
-    # With no device at all, SGLang would not know quantization methods such as MXFP4.
-    env = None if torch.cuda.is_available() else {**os.environ, "SGLANG_USE_CPU_ENGINE": "1"}
-    done = subprocess.run(command, env=env, capture_output=True, text=True, errors="replace")
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if done.returncode or not done.stdout:
         cause = "".join((exceptions_in(done.stderr) or done.stderr.splitlines())[-1:])
         raise InputError(f"SGLang would not start with this model and these flags: {cause}")
