@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from fusedpool.admission.counts import Balance, Counts, Ints, Refusal, Requests, never_fits, sliding_tokens, whole_pages
+from fusedpool.admission.flat import FlatCharge
 from fusedpool.admission.forecast import Habits
 from fusedpool.admission.forecaster import Forecaster
 from fusedpool.admission.outlook import TOKENS_PER_PASS, Outlook
@@ -20,6 +21,7 @@ from fusedpool.runtime.checks import HostInts, check_count
 
 TWIN_TOKENS = 32  # Two prefills of one pass are twins if they begin with these many equal tokens.
 _NEVER_SLIDES = 1 << 40
+_NOTHING = Quote(total_tokens=0, current_tokens=0, window_tokens=0, window_rings=0, peak_tokens=0, peak_window_tokens=0)
 
 
 class AdmissionBudget:
@@ -110,12 +112,11 @@ class AdmissionBudget:
             )
             self._outlook = Outlook(
                 forecaster,
-                pool.pools,
+                FlatCharge(pool.pools, output_ratio, kept, self.next_decode_tokens),
                 habits,
                 list_running,
                 step=step,
                 num_waiting=num_waiting,
-                output_ratio=output_ratio,
                 crowded=crowded,
             )
 
@@ -213,6 +214,12 @@ class AdmissionBudget:
             if needed > spare:
                 return Refusal(name, needed - spare, for_growth=False)
         return self._outlook.refusal(quote.request, balances) if self._outlook and quote.request else None
+
+    def tightest(self, quote: Quote = _NOTHING) -> Refusal:
+        """What a refusal by the server's own check is put down to: the pool that this pass leaves the least of."""
+        pools = self._counts.pools
+        least = min(self._balances(quote), key=lambda each: (each.spare - each.needed) / pools[each.pool].capacity)
+        return Refusal(least.pool, 1, for_growth=False)
 
     def defers_twin(self, quote: Quote, repeated_tokens: int) -> bool:
         """Whether a request should wait until its prefix is cached, which a twin in this pass is about to prefill.

@@ -20,13 +20,15 @@ class FlatCharge(NamedTuple):
     pools: Mapping[str, PoolShape]
     share: float
     kept_tokens: int
+    next_decode_tokens: int  # of the running requests. A balance has them already, so growth leaves them out.
 
     def refusal(self, new: Request, balances: Sequence[Balance], running: Ints, admitted: Ints) -> Refusal | None:
         others = np.concatenate([running, admitted])
         asked = np.clip(column(others, "left"), 0, MOST_ASKED)
         growth = np.where(column(others, "ignores_eos"), asked, (asked * self.share).astype(np.int64))
         unprefilled = np.maximum(column(running, "length") - column(running, "allocated"), 0)
-        full, window = growth.sum() + unprefilled.sum(), np.minimum(growth, self.kept_tokens).sum()
+        full = max(growth.sum() - self.next_decode_tokens, 0) + unprefilled.sum()
+        window = max(np.minimum(growth, self.kept_tokens).sum() - self.next_decode_tokens, 0)
         for name, spare, needed, chunk_tokens in balances:
             pool = self.pools[name]
             # SGLang sets nothing aside in a window pool that stands beside a full one.

@@ -61,7 +61,7 @@ class Forecaster:
         self._debt = min(self._debt + 1, _MOST_DEBT)
 
     def note_idle(self) -> None:
-        """Nothing runs, so the next requests may be of another kind. Nobody is held back for the old ones' lengths."""
+        """Nothing runs or waits. The next requests may be of another kind, so old lengths hold nobody back."""
         self._lengths.note_idle()
         self.slack.clear()
         self.reserves.clear()

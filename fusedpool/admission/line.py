@@ -51,17 +51,16 @@ class Line:
         if not self.passing:
             self.refusal = None
 
-    def refuse(
-        self, request: Any, refusal: Refusal | None, quoted: tuple[AdmissionBudget, Quote] | None = None
-    ) -> None:
-        """Note a pass's first refusal. With no `refusal`, the server's own check made it, for want of a page."""
-        if self.refusal:
-            return
-        if refusal is None:
-            pools = self._counts.pools
-            tightest = min(pools, key=lambda name: self._counts.spare(name, 0) / pools[name].capacity)
-            refusal, quoted = Refusal(tightest, 1, for_growth=False), None
-        self._head, self.refusal, self._quoted = request, refusal, quoted if refusal.lacking else None
+    def refuse(self, request: Any, refusal: Refusal) -> None:
+        """Note a pass's first refusal. Nobody may pass that request."""
+        if not self.refusal:
+            self._head, self.refusal, self._quoted = request, refusal, None
+
+    def refuse_quote(self, request: Any, refusal: Refusal | None, budget: AdmissionBudget, quote: Quote) -> None:
+        """`refuse` a request that has been priced. With no `refusal`, the server's own check has refused it."""
+        if not self.refusal:
+            self.refuse(request, refusal or budget.tightest(quote))
+            self._quoted = (budget, quote) if refusal and refusal.lacking else None
 
     def let_pass(self, step: int, queue: Collection[Any]) -> list[Any]:
         """After a pass that admitted nobody: the requests that will be gone before the head could start."""

@@ -5,23 +5,13 @@ the flat charge fits, unless the traffic so far shows a retraction that would co
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fusedpool.admission.counts import (
-    Balance,
-    Ints,
-    PoolShape,
-    Refusal,
-    Request,
-    Requests,
-    as_table,
-    column,
-    whole_pages,
-)
+from fusedpool.admission.counts import Balance, Ints, Refusal, Request, Requests, as_table, column, whole_pages
 from fusedpool.admission.flat import MOST_ASKED, FlatCharge
 from fusedpool.admission.forecast import Demand, Forecast, Habits
 from fusedpool.admission.forecaster import Forecaster, Slack
@@ -38,18 +28,16 @@ class Outlook:
     def __init__(
         self,
         forecaster: Forecaster,
-        pools: Mapping[str, PoolShape],
+        flat: FlatCharge,
         habits: Habits,
         list_running: Callable[[], Requests],
         *,
         step: int,
         num_waiting: int,
-        output_ratio: float,
         crowded: bool,
     ) -> None:
-        self._forecaster, self._pools, self._habits, self._list_running = forecaster, pools, habits, list_running
-        self._step, self._num_waiting, self._crowded = step, num_waiting, crowded
-        self._flat = FlatCharge(pools, output_ratio, habits.kept_tokens)
+        self._forecaster, self._flat, self._pools, self._habits = forecaster, flat, flat.pools, habits
+        self._list_running, self._step, self._num_waiting, self._crowded = list_running, step, num_waiting, crowded
         self._admitted: list[Request] = []
         self._forecasts: dict[str, tuple[Forecast, int]] = {}  # with how many of the admitted it counts
         self._judged: dict[str, tuple[Request, Ints]] = {}  # the last request that each was asked about, and its sums

@@ -171,7 +171,7 @@ class PluginBudget(StockBudget):
             if not (refusal and on_demand and on_demand.shed(refusal)):
                 break
         if refusal or not limit:
-            self._admission.line.refuse(new.request, refusal, (self.budget, quote))
+            self._admission.line.refuse_quote(new.request, refusal, self.budget, quote)
             counts.taking = before
             return None
         counts.taking = taking
@@ -181,6 +181,17 @@ class PluginBudget(StockBudget):
             on_demand.note_start(new)
         self._admission.started[new.request] = self._step
         return self._take(new, limit)
+
+    def _debit(self, new: Candidate, count: int) -> int:
+        """A prefill that ends its prompt is charged its first decode's pages, and no spare page."""
+        reserved, window_reserved, length = self._reserved, self._window_reserved, new.turn.prefill_len
+        super()._debit(new, count)
+        if count == new.rest:
+            first_decode = self._pages(length + self._most_asked) - self._pages(length)
+            self._reserved = reserved + first_decode
+            if "window" in self._counts.pools:
+                self._window_reserved = window_reserved + first_decode
+        return count
 
     def _quote(self, new: Candidate, chunk_tokens: int) -> Quote:
         turn = new.turn

@@ -100,6 +100,7 @@ class Scheduler:
             idle_since, self.now = self.now, self._waiting.next_arrival()
             self._record.idle(idle_since, self.now, self._memory.free())
             self._admission.share.note_idle()
+            self._admission.forecaster.note_idle()
             if not self._memory.idle():
                 self._first_busy = self._waiting.num_due
         for request in self._waiting.take_arrivals(self.now):
@@ -118,11 +119,8 @@ class Scheduler:
     def _prefill(self, num_read: int) -> int | None:
         """Prefill one chunk and return its tokens, or None if nothing can start. `num_read` is as in `budget`."""
         waiting, admission, step = self._waiting, self._admission, self._record.steps
-        if not self._chunked:
-            if not self.running:
-                admission.forecaster.note_idle()
-            if self._is_full or not waiting or (self.running and not self._has_row(waiting.head)):
-                return None
+        if not self._chunked and (self._is_full or not waiting or (self.running and not self._has_row(waiting.head))):
+            return None
         self._memory.flush()
         if not self._chunked and admission.is_held(step, self.running):
             return None

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 
 from fusedpool import Forecaster
@@ -45,9 +47,16 @@ def test_room_that_comes_back_ends_a_hold_and_for_a_prompt_any_is_worth_a_look(f
     assert not line.is_held(1, 20, [HEAD] * 5)
 
 
-def test_a_refusal_by_the_servers_own_check_holds_the_queue_while_that_request_waits():
-    line, *_ = held(None)
+def test_a_refusal_by_the_servers_own_check_waits_for_the_pool_that_the_pass_has_drained():
+    forecaster, counts = Forecaster(), Numbers({"full": 5000, "window": 6000})
+    line, budget = Line(forecaster, counts, Waiter._make), budget_for(forecaster, counts, [], sliding_window=128)
+    quote = replace(budget.quote(prompt_tokens=10, max_new_tokens=10), window_tokens=2900)
+    budget.debit(quote)
+    line.refuse_quote(HEAD, None, budget, quote)
+    line.hold(0)
     assert line.is_held(1, 20, [HEAD]) and not line.is_held(1, 20, [HEAD._replace(left=1)])
+    counts.free["window"] += 1
+    assert not line.is_held(1, 20, [HEAD])
 
 
 def test_only_requests_that_will_be_gone_in_time_may_pass_and_that_time_is_never_put_off():
@@ -58,7 +67,7 @@ def test_only_requests_that_will_be_gone_in_time_may_pass_and_that_time_is_never
         budget = budget_for(forecaster, counts, [running(5000, 400, certain=True)], step=step)
         quote = budget.quote(prompt_tokens=4000, max_new_tokens=800, ignore_eos=True)
         line.release()
-        line.refuse(HEAD, budget.refusal(quote), (budget, quote))
+        line.refuse_quote(HEAD, budget.refusal(quote), budget, quote)
         passes.append(line.let_pass(step, [HEAD, *others]))
         line.hold(step)
     assert passes == [others[:3], others[:2], others[:1], []]

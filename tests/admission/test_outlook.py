@@ -73,6 +73,13 @@ def test_what_a_flat_share_of_the_asks_covers_starts_unless_the_traffic_has_show
     assert admitted(taught(*[1000] * 300), 600_000, output_ratio=0.1) == pytest.approx(600_000 / 1600, rel=0.02)
 
 
+def test_the_flat_share_counts_the_next_decode_once():
+    requests, quote = [running(64, 200, written=1)] * 10, {"prompt_tokens": 15, "max_new_tokens": 201}
+    for spare, starts in (10 * 100 + 16 + 200, True), (10 * 100 + 16 + 199, False):
+        budget = budget_for(Forecaster(), Numbers({"full": spare}, page_size=16), requests, output_ratio=0.5)
+        assert budget.admit(budget.quote(**quote)) == starts
+
+
 def test_after_an_idle_spell_nobody_is_held_back_for_the_lengths_of_earlier_traffic():
     def started(forecaster):
         counts = Numbers({"full": HUGE, "window": 16_000})

@@ -96,7 +96,7 @@ def test_a_trace_gives_the_sizes_and_other_operations_keep_their_settings(run, m
     run(f"{TUNE} --op held")
     operations = json.loads(run(f"{TUNE} --json --trace", trace).out)["operations"]
     sizes = {name: [size["size"] for size in entry["sizes"]] for name, entry in operations.items()}
-    assert (max(sizes["extend"]), sizes["append"], sizes["decode"]) == (2048, sizes["extend"], [1, 8])
+    assert (max(sizes["extend"]), sizes["append"], sizes["decode"]) == (2048, sizes["extend"], [8])
     assert set(read_table(table_path).operations) == {*sizes, "held"} > set(sizes)
 
 

@@ -55,8 +55,8 @@ def test_a_long_prompt_needs_no_window_pool_of_its_own_length():
 
 def test_a_fit_grows_past_the_default_sizes():
     found = fit_sizes(burst("400x4x4"), Config(model="mamba", page_size=8), 0)
-    # SGLang charges each request its prompt's page, one more, and its first decode.
-    assert 400 * 17 <= found.sizes.capacities["full"] <= 404 * 17 and 400 <= found.sizes.capacities["state"] <= 404
+    # Each request takes one page, and SGLang's own check wants one more to spare.
+    assert 401 * 8 <= found.sizes.capacities["full"] <= 404 * 8 and 400 <= found.sizes.capacities["state"] <= 404
 
 
 def test_the_default_delay_is_a_second_more_than_with_memory_to_spare():

@@ -202,8 +202,22 @@ def test_the_turn_after_a_rejected_one_is_still_sent():
 
 def test_the_plugin_admits_requests_by_what_they_write():
     report = replay(burst("40x100x14"), full_tokens=2176, max_new_tokens=380)
-    assert (report.peak_running, report.retractions) == (16, 0)  # as on SGLang, whose own check stops the 17th
+    assert (report.peak_running, report.retractions) == (17, 0)  # 17 of 128 tokens fill the pool.
     assert report.work == pytest.approx(report.steps + 40 * (100 + 14) / 250, abs=0.05)
+
+
+@pytest.mark.parametrize(
+    "shape", [{}, {"model": "swa", "window_tokens": 16_384}, {"model": "mamba", "state_slots": 2048}]
+)
+def test_one_pass_of_prompts_that_are_shorter_than_a_page_fills_the_pool(shape):
+    report = replay(burst("500x50x10"), page_size=64, full_tokens=16_384, chunk_tokens=16_384, **shape)
+    assert report.peak_running >= 254 and report.steps == 2 * 10
+
+
+def test_the_lengths_of_one_wave_hold_for_the_next_that_waited_behind_it():
+    report = replay(burst("600x250x40"), max_new_tokens=64, page_size=64, full_tokens=16_384)
+    first_wave = replay(burst("60x250x40"), max_new_tokens=64, page_size=64, full_tokens=16_384)
+    assert report.retractions == first_wave.retractions
 
 
 def test_a_burst_whose_windows_turn_their_pages_together_runs_all_at_once_in_a_pool_that_almost_holds_it():

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from tests.sglang.forked import run_forked
-from tests.sglang.grid import compare, draw, shortfalls
+from tests.sglang.grid import compare, counts_of, draw, shortfalls
 from tests.sglang.runs import HOST_CACHE
 from tests.sglang.traffic import Traffic, serve
 
@@ -13,6 +13,7 @@ pytestmark = pytest.mark.sglang
 pytest.importorskip("sgl_cpu_shim", reason="an engine runs on CPU only under the test shim")
 
 CHAT = Traffic(320, 256, 150, 60, "early", full_tokens=16384, ask=1024, sigma=0.7, clients=160)
+UNIFIED = {"enable_unified_memory": True}
 WINDOW_CHAT = Traffic(96, 96, 80, 60, "early", 128, 16, window_tokens=5243, full_tokens=65536)
 
 
@@ -37,6 +38,23 @@ def test_more_requests_run_in_the_same_pool_for_less_work(traffic):
     stock, ours = compare(traffic)
     assert not shortfalls(stock, ours)
     assert ours["running"] > 1.1 * stock["running"] and ours["work"] < 0.95 * stock["work"]
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [{}, {"window": 128, "window_tokens": 16_384}, {"states": True}, {"states": True, "server": UNIFIED}],
+    ids=["dense", "window", "mamba", "unified"],
+)
+@pytest.mark.parametrize("env", [{}, {"FUSEDPOOL_DISABLE_FEATURES": "pools"}], ids=["ours", "stock's allocators"])
+def test_one_pass_of_prompts_that_are_shorter_than_a_page_fills_the_pool(shape, env):
+    server = shape.get("server", {}) | {"chunked_prefill_size": 16_384}
+    burst = Traffic(480, 480, 50, 10, "ignore_eos", page_size=64, full_tokens=16_384, spread=False)
+    ours = counts_of(replace(burst, **shape | {"server": server}), FUSEDPOOL_STRICT="1", **env)
+    assert ours["passes"] <= 2 * 10 + 1 and (ours["retractions"], ours["outputs"]) == (0, [10] * 480)
+
+
+def test_the_lengths_of_one_wave_hold_for_the_next_that_waited_behind_it():
+    assert not shortfalls(*compare(Traffic(600, 600, 250, 40, "early", 0, 64, 0, 16_384, ask=64, spread=False)))
 
 
 def test_the_operator_can_move_the_margin_or_have_stocks_admission():

@@ -59,7 +59,7 @@ class BudgetAdder(PrefillAdder):  # type: ignore[misc]
 
     def batch_is_full_after_rejection(self, req: Req) -> bool:
         """Admission's own `Line` says when to look again."""
-        self.admission.line.refuse(req, None)
+        self.admission.line.refuse(req, self._budget.tightest())
         return False
 
     def preempt_to_schedule(self, req: Req, *args: Any) -> bool:
@@ -92,7 +92,18 @@ class BudgetAdder(PrefillAdder):  # type: ignore[misc]
         return not (self.can_run_list or self.running_batch.reqs)
 
     def _update_prefill_budget(self, prefix: int, extend: int, output: int, *args: Any, **kwargs: Any) -> None:
-        super()._update_prefill_budget(prefix, extend, min(output, self.admission.decode_tokens), *args, **kwargs)
+        """Charge a prefill that ends its prompt just its own pages and its first decode's.
+
+        SGLang adds a spare page for each request, so one pass of short prompts could fill only half of the pool.
+        """
+        memory, decode_tokens = self.memory_budget, self.admission.decode_tokens
+        total, current, window = memory.total_offset, memory.current_offset, memory.swa_offset
+        super()._update_prefill_budget(prefix, extend, min(output, decode_tokens), *args, **kwargs)
+        if not kwargs["unfinished_input_len"]:
+            taken = self.ceil_paged_tokens(extend + decode_tokens)
+            memory.total_offset, memory.current_offset = total + taken, current + taken
+            if "window" in self.admission.counts.pools:
+                memory.swa_offset = window + taken
 
     def _refused(self) -> Any:
         return AddReqResult.OTHER if self._is_twin else super()._refused()
@@ -130,7 +141,7 @@ class BudgetAdder(PrefillAdder):  # type: ignore[misc]
         alone = not self.can_run_list and self.admission.is_idle()
         self._refusal = refusal = None if alone or self.preempt_list else self._budget.refusal(quote)
         if refusal or not fits:
-            self.admission.line.refuse(req, refusal, (self._budget, quote))
+            self.admission.line.refuse_quote(req, refusal, self._budget, quote)
             return False
         self._is_twin = self._budget.defers_twin(quote, self._repeats(req, held))
         if not self._is_twin:

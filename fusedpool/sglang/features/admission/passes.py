@@ -95,7 +95,7 @@ class Admission:
         scheduler, queue = self.scheduler, self.scheduler.waiting_queue
         if self._has_unresumable:
             self._has_unresumable = any(map(_is_unresumable, chain(queue, self._running.reqs())))
-        if self.is_idle():
+        if not queue and self.is_idle():
             self.forecaster.note_idle()
         elif self.line.refusal and self._is_held(queue, running_batch):
             if scheduler.grammar_manager.has_waiting_grammars():  # SGLang asks at every step, full or not.
