@@ -139,7 +139,7 @@ class PluginBudget(StockBudget):
             running_lens=running.lens,
             decode_tokens=1 + config.draft_tokens,
             output_ratio=max(admission.share.current, LEAST_SHARE),
-            sliding_window=config.window if config.windowed else None,
+            sliding_window=config.window_behind if config.windowed else None,
         )
         self._reserved = max(self.budget.next_decode_tokens - self._page, 0)  # SGLang leaves a page of its own.
         self._window_reserved = int(self._reserved) if config.windowed else 0

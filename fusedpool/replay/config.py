@@ -112,13 +112,14 @@ class Config:
         return whole_pages(self.slot_tokens, page) + page * (1 + self.windowed) + self.unified_shortfall
 
     @property
-    def kept_tokens(self) -> int:
-        return whole_pages(self.window, self.page_size)
-
-    @property
     def window_behind(self) -> int:
         """SGLang's length of the window, which leaves out the token that attends."""
         return max(self.window - 1, 1)
+
+    @property
+    def kept_tokens(self) -> int:
+        """How far behind its newest token a request keeps its window pages."""
+        return whole_pages(self.window_behind, self.page_size)
 
     @property
     def eviction_interval(self) -> int:
@@ -189,7 +190,7 @@ def least_sizes(trace: Trace, config: Config) -> dict[str, int]:
 
 def least_window(trace: Trace, config: Config) -> int:
     """Up to two windows of its prompt stay locked beside a request's own. SGLang refuses under a window and a page."""
-    kept, page = config.kept_tokens, config.page_size
+    kept, page = whole_pages(config.window, config.page_size), config.page_size
     held = 3 * kept + TRACK_TOKENS * config.stateful + config.draft_tokens
     return whole_pages(max(min(held, context_length(trace, config)), kept), page) + 2 * page
 

@@ -303,7 +303,8 @@ class Scheduler:
         if decodes() or decodes_after_early_eviction():
             return
         if config.windowed and not config.stateful:  # The plugin does this before anyone is retracted.
-            self._unlock_prompts(self.running, self.running.lens - self.running.prefill_lens >= config.window)
+            num_decoded = self.running.lens - self.running.prefill_lens
+            self._unlock_prompts(self.running, num_decoded >= config.window_behind)
         if config.unified and self._on_demand:
             self._on_demand.unlock_sources(self.running)
         while not decodes_after_early_eviction():
@@ -334,8 +335,8 @@ class Scheduler:
     def _keep_only_window(self, alone: Batch) -> None:
         """SGLang would be stuck by now, or abort the request. Its pools are sized so that this does not happen."""
         alone.locked[:] = 0
-        self._unlock_prompts(alone, alone.lens - alone.starts >= self._config.window)
-        self._memory.evict(alone, alone.lens - self._config.window)
+        self._unlock_prompts(alone, alone.lens - alone.starts >= self._config.window_behind)
+        self._memory.evict(alone, alone.lens - self._config.window_behind)
         self._memory.locked_checkpoints.discard(int(alone.rows[0]))
         self.cache.unlock_state(int(alone.ids[0]))
 

@@ -15,7 +15,7 @@ from fusedpool.replay.trace import Ints
 
 def lock_prompts(config: Config, chunk: Batch, starts: Ints) -> None:
     """Note what stays locked of requests that have just prefilled from `starts`."""
-    page, kept = config.page_size, whole_pages(config.window_behind, config.page_size)
+    page, kept = config.page_size, config.kept_tokens
     ends = chunk.lens // page * page
     new = ends - starts // page * page
     # The lock takes whole chunks until they cover the window.
@@ -24,7 +24,7 @@ def lock_prompts(config: Config, chunk: Batch, starts: Ints) -> None:
 
 def evictable(config: Config, batch: Batch) -> Ints:
     """The token up to which each request can give up its window pages."""
-    page, kept = config.page_size, whole_pages(config.window_behind, config.page_size)
+    page, kept = config.page_size, config.kept_tokens
     # Decode evicts by a length that is a step old.
     own = np.maximum(np.minimum(batch.lens, batch.prefill_lens), batch.lens - 1 - kept) // page * page
     ends: Ints = np.minimum(own - batch.locked, batch.lens - config.window_behind)
@@ -33,14 +33,14 @@ def evictable(config: Config, batch: Batch) -> Ints:
 
 def due(config: Config, batch: Batch) -> Ints | None:
     """`evictable`, for the decoding requests that are a whole interval past their window. None if there are none."""
-    late = batch.lens - batch.evicted - batch.locked > config.window + config.eviction_interval
+    late = batch.lens - batch.evicted - batch.locked > config.window_behind + config.eviction_interval
     late &= batch.lens > batch.prefill_lens  # Until its first decode, a request's prefill may still be running.
     return evictable(config, batch) * late if late.any() else None
 
 
 def least_tokens(config: Config, prompt: int, output: int) -> int:
     """The window tokens that a request needs, alone and in the smallest chunks."""
-    page, window, ahead = config.page_size, config.window, 1 + config.draft_tokens
+    page, window, ahead = config.page_size, config.window_behind, 1 + config.draft_tokens
     sliding = max(sliding_tokens(window, ahead, page), config.kept_tokens + page)
     beside_lock = min(prompt // page * page, config.kept_tokens) + prompt % page + min(output, window)
     return whole_pages(min(max(sliding, beside_lock), prompt + output + config.draft_tokens), page)

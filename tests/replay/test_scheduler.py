@@ -154,7 +154,7 @@ def test_a_chunk_gives_up_its_window_pages_at_once_and_the_last_a_step_later():
 
 
 def test_a_decoding_request_keeps_its_prompts_window_and_evicts_its_own_every_128_tokens():
-    assert window_tokens_held("1x15x200", 135, window=3)[-4:] == [2 + 131, 2 + 132, 2 + 4, 2 + 5]
+    assert window_tokens_held("1x15x200", 134, window=3)[-4:] == [2 + 130, 2 + 131, 2 + 4, 2 + 5]
 
 
 def test_a_prompt_far_past_its_window_still_holds_it_all_in_its_first_decode():
