@@ -71,7 +71,7 @@ class Scheduler:
             stops = (running.final_lens < running.cap_lens) & (running.lens < running.final_lens)
             self._finish(running.over * ~stops)
         if not prefilled and self.running:
-            num_tokens = self._decode()
+            num_tokens = self._decode(lag=int(not follows_prefill))
         if num_tokens is None:
             return
         self._advance(1, num_tokens)
@@ -261,12 +261,13 @@ class Scheduler:
 
     # Decode
 
-    def _decode(self) -> int | None:
-        """Decode the running requests and return their tokens, or None if all were retracted."""
+    def _decode(self, lag: int) -> int | None:
+        """Return the tokens of a decode, or None if all were retracted. `lag` is as in `windows.evictable`."""
         config, memory, retractions = self._config, self._memory, self._record.retractions
         per_request = 1 + config.draft_tokens
-        if not memory.decode(self.running, per_request, windows.due(config, self.running) if config.windowed else None):
-            self._decode_at_any_cost(per_request)
+        due = windows.due(config, self.running, lag) if config.windowed else None
+        if not memory.decode(self.running, per_request, due):
+            self._decode_at_any_cost(per_request, lag)
         if not (running := self.running):
             return None
         self._admission.share.note_decode(running, retracted=self._record.retractions > retractions)
@@ -285,7 +286,7 @@ class Scheduler:
             if num_steps := leap(self._config, self._memory, self.cache.evictor, self.running, seconds):
                 self._advance(num_steps, len(self.running) * (1 + self._config.draft_tokens))
 
-    def _decode_at_any_cost(self, per_request: int) -> None:
+    def _decode_at_any_cost(self, per_request: int, lag: int) -> None:
         """Give up the cache, window pages that are not due yet, locked prompts, idle sessions and then requests."""
         config, memory = self._config, self._memory
 
@@ -296,7 +297,7 @@ class Scheduler:
         def decodes_after_early_eviction() -> bool:
             if config.windowed:
                 running = self.running
-                memory.evict(running, windows.evictable(config, running) * (running.lens > running.prefill_lens))
+                memory.evict(running, windows.evictable(config, running, lag) * (running.lens > running.prefill_lens))
             return decodes()
 
         memory.flush()

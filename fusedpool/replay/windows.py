@@ -22,20 +22,22 @@ def lock_prompts(config: Config, chunk: Batch, starts: Ints) -> None:
     chunk.locked[:] = np.minimum(kept + new * (new < kept), np.maximum(ends - chunk.evicted, 0))
 
 
-def evictable(config: Config, batch: Batch) -> Ints:
-    """The token up to which each request can give up its window pages."""
+def evictable(config: Config, batch: Batch, lag: int = 1) -> Ints:
+    """The token up to which each request can give up its window pages.
+
+    SGLang goes by the tokens that it has read, which `lag` a step behind, except just after a prefill.
+    """
     page, kept = config.page_size, config.kept_tokens
-    # Decode evicts by a length that is a step old.
-    own = np.maximum(np.minimum(batch.lens, batch.prefill_lens), batch.lens - 1 - kept) // page * page
+    own = np.maximum(np.minimum(batch.lens, batch.prefill_lens), batch.lens - lag - kept) // page * page
     ends: Ints = np.minimum(own - batch.locked, batch.lens - config.window_behind)
     return ends
 
 
-def due(config: Config, batch: Batch) -> Ints | None:
+def due(config: Config, batch: Batch, lag: int) -> Ints | None:
     """`evictable`, for the decoding requests that are a whole interval past their window. None if there are none."""
-    late = batch.lens - batch.evicted - batch.locked > config.window_behind + config.eviction_interval
+    late = batch.lens - lag - batch.evicted - batch.locked >= config.window_behind + config.eviction_interval
     late &= batch.lens > batch.prefill_lens  # Until its first decode, a request's prefill may still be running.
-    return evictable(config, batch) * late if late.any() else None
+    return evictable(config, batch, lag) * late if late.any() else None
 
 
 def least_tokens(config: Config, prompt: int, output: int) -> int:
