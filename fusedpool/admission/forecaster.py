@@ -11,6 +11,7 @@ _UNSEEN_TOKENS = 640  # by which an output is taken to exceed the longest so far
 _MOST_UNSEEN_TOKENS = 1 << 16
 _ALLOWED_RETRACTIONS = 1 / 50  # of the requests that end
 _MOST_DEBT = 8
+_AVERAGED = 64  # requests
 
 
 class Slack(NamedTuple):
@@ -18,6 +19,17 @@ class Slack(NamedTuple):
 
     amount: float
     step: int
+
+
+class RecentMean:
+    """The mean of about the newest `_AVERAGED` values, or 0 before the first."""
+
+    def __init__(self) -> None:
+        self.value, self._count = 0.0, 0
+
+    def add(self, value: int) -> None:
+        self._count = min(self._count + 1, _AVERAGED)
+        self.value += (value - self.value) / self._count
 
 
 class Forecaster:
@@ -44,6 +56,7 @@ class Forecaster:
         self._conservativeness, self._lengths = conservativeness, OutputLengths()
         self._survival: Survival | None = None  # the last that was estimated
         self.num_finished = 0
+        self.output_tokens, self.prefill_tokens = RecentMean(), RecentMean()  # of a request
         self._debt = 0.0  # retractions beyond the allowed share
         self.emptied_queue = -2  # the last step that admitted all who waited
         self.slack: dict[str, Slack] = {}  # by pool
@@ -52,6 +65,7 @@ class Forecaster:
     def note_finish(self, *, started: int, written: int, stopped: bool, ignores_eos: bool = False) -> None:
         """A request that was admitted at step `started` has ended: by itself if `stopped`, else cut short."""
         self.num_finished += 1
+        self.output_tokens.add(written)
         self._debt = max(self._debt - _ALLOWED_RETRACTIONS, 0)
         if written and not ignores_eos:
             self._lengths.note_finish(started, written, stopped=stopped)

@@ -1,4 +1,4 @@
-"""The queue behind a refused request: when to look at it again, and who may pass it."""
+"""The queue of a full server: when to look at it again, and who may pass a refused request."""
 
 from collections.abc import Callable, Collection
 from itertools import islice
@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 from fusedpool.admission.budget import AdmissionBudget
 from fusedpool.admission.counts import Counts, Refusal
 from fusedpool.admission.forecaster import Forecaster
+from fusedpool.admission.gathering import MOST_STEPS, Gathering
 from fusedpool.admission.quote import Quote
 
 _NUM_PASSING = 32  # How many requests behind a refused one are considered.
-_GATHERED_SHARE, _MOST_STEPS_GATHERING = 32, 16
 _STEPS_BETWEEN_LOOKS = 64
 _STEPS_BETWEEN_WINDOW_LOOKS = 8  # Windows slide, which makes room although nobody ends.
 
@@ -25,17 +25,20 @@ class Waiter(NamedTuple):
 
 
 class Line:
-    """A prefill costs a forward pass however few requests it starts, and a look costs the scheduler's time.
+    """A look at the queue costs the scheduler's time, so after a refusal it waits for room and for the `gathering`.
 
-    So after a refusal nobody is looked at until a thirty-second of the running requests have ended. A request that will
-    be gone before the refused one could start may pass it. That moment is fixed once, so nobody starves.
+    A request that will be gone before the refused one could start may pass it. That moment is fixed once, so nobody
+    starves.
 
     For each admission pass call `release`, then `refuse` if a request must wait, then `hold`. A request is any object
-    that `describe` takes.
+    that `describe` takes. `gathered_tokens` is the most that a gathered prefill may take.
     """
 
-    def __init__(self, forecaster: Forecaster, counts: Counts, describe: Callable[[Any], Waiter]) -> None:
+    def __init__(
+        self, forecaster: Forecaster, counts: Counts, describe: Callable[[Any], Waiter], *, gathered_tokens: int
+    ) -> None:
         self._forecaster, self._counts, self._describe = forecaster, counts, describe
+        self.gathering = Gathering(forecaster, gathered_tokens)
         self.refusal: Refusal | None = None  # why the queue is held
         self.passing: list[Any] = []  # the requests that may go ahead of the head, in this pass
         self.arrivals: list[Any] = []  # those queued during the hold, and not looked at yet
@@ -77,6 +80,7 @@ class Line:
     def hold(self, step: int) -> None:
         """End a pass, once the requests that it admitted have their memory. `step` follows their prefill."""
         self.passing, self.arrivals = [], []
+        self.gathering.end()
         if refusal := self.refusal:
             self._held_at, self._num_finished = step, self._forecaster.num_finished
             # A prompt can be cut into shorter chunks, so any more room is worth a look.
@@ -95,11 +99,10 @@ class Line:
         if not refusal.lacking:
             return waited < 1
         pool = self._counts.pools[refusal.pool]
-        gathering = min(num_running // _GATHERED_SHARE, len(queue)) if waited < _MOST_STEPS_GATHERING else 1
-        if finished >= max(gathering, 1) or waited >= _STEPS_BETWEEN_LOOKS:
-            return False
-        if gathering > 1:
-            return True
+        if finished or waited >= _STEPS_BETWEEN_LOOKS:
+            return self.gathering.holds(finished, num_running, len(queue))
+        if waited < MOST_STEPS and self.gathering.is_worth(1, num_running, len(queue)):
+            return True  # Room that comes back before anyone ends is as a rule for one request.
         if pool.window and refusal.for_growth and waited >= _STEPS_BETWEEN_WINDOW_LOOKS:
             return False
         return self._counts.spare(refusal.pool, self._wanted) < self._wanted

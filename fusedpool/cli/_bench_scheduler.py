@@ -48,12 +48,15 @@ def bench_scheduler(options: Options, settings: Settings) -> None:
     traced = _traced_requests(options, seed)
     if status.untested(status.sglang_version()):
         raise InputError(f"--scheduler needs SGLang and the plugin: {status.describe()}")
-    has_targets = settings.device.type == "cpu" and not (options.server_flags or traced or options.chat)
+    is_built_in = not (options.server_flags or traced or options.chat)
+    has_targets = settings.device.type == "cpu" and is_built_in
     with runs.open_runner(settings.device.type, settings.backend) as runner:
         planned = []
         for set_up, running in itertools.product(chosen, batch_limits):
             requests = traced or (set_ups.chat_traffic if set_up.chat else set_ups.drawn_traffic)(running, seed)
             sized = set_ups.sized_server(set_up, running, requests) | server
+            if set_up.target and is_built_in:
+                sized |= set_ups.SAME_PASSES
             job = Job(server=sized, configs=set_up.configs, requests=requests)
             target = set_up.target if has_targets and running >= TARGET_RUNNING else None
             measure = partial(compare, set_up.name, job, runner, counts=not options.no_counts, target=target)
@@ -81,7 +84,7 @@ def _set_ups(options: Options, model: str | None) -> list[SetUp]:
             raise InputError("--set-up names a built-in model, so it does not go with --model")
         chosen = [SetUp(model, {"model_path": model})]
     elif not options.set_up and (options.chat or options.trace is not None):
-        chosen.remove(BUILT_IN["chat"])  # Under other traffic, it would repeat `dense-page-1`.
+        chosen = [set_up for set_up in chosen if set_up.target]  # Under other traffic, the rest repeat `dense-page-1`.
     return [replace(set_up, chat=True) for set_up in chosen] if options.chat else chosen
 
 

@@ -63,7 +63,7 @@ class Admission:
             locks_prompts=True,
             unlocks_prompts=not config.stateful,
         )
-        self.line = Line(self.forecaster, self.counts, self._describe)
+        self.line = Line(self.forecaster, self.counts, self._describe, gathered_tokens=config.prefill_tokens)
 
     def budget(self, running: Batch, chunked: Batch, *, step: int, num_read: int) -> StockBudget:
         """For one pass. The scheduler has read the newest token of the first `num_read` running requests."""
@@ -95,7 +95,9 @@ class Admission:
             self.on_demand.note_arrival(request)
 
     def is_held(self, step: int, running: Batch) -> bool:
-        """Whether the last refusal still stands."""
+        """Whether the last refusal still stands, or free rows are being gathered."""
+        if self.config.decode_reserve and not self.line.refusal:
+            return self.line.gathering.holds(len(self._memory.free_rows), len(running), len(self.waiting))
         self._count_checkpoints(running)
         return self.line.is_held(step, len(running), self.waiting.queue)
 

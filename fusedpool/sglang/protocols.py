@@ -279,7 +279,10 @@ class Scheduler(HasAllocator, Protocol):
     running_mbs: list[Batch | None]  # a pipeline's micro-batches
     last_mbs: list[Batch | None]
     max_queued_requests: int | None
+    chunked_prefill_size: int | None
+    max_prefill_tokens: int
     get_max_running_requests: Callable[[], int]
+    get_num_allocatable_reqs: Callable[..., int]
     _add_request_to_queue: Callable[..., None]
     is_hybrid_swa: bool
     enable_priority_scheduling: bool

@@ -10,22 +10,24 @@ from tests.admission.counts import Numbers, budget_for, running, taught
 HEAD = Waiter(written=0, left=800, ignores_eos=True)  # Here a request is its own description.
 
 
+def line_of(forecaster, counts):
+    return Line(forecaster, counts, Waiter._make, gathered_tokens=8192)
+
+
 def held(refusal):
     forecaster, counts = Forecaster(), Numbers({"full": 100, "window": 100})
-    line = Line(forecaster, counts, Waiter._make)
+    line = line_of(forecaster, counts)
     line.refuse(HEAD, refusal)
     line.hold(0)
     return line, forecaster, counts
 
 
-@pytest.mark.parametrize(("num_running", "num_waiting", "finishes"), [(20, 500, 1), (256, 500, 8), (256, 3, 3)])
-def test_the_queue_is_looked_at_again_once_a_share_of_the_running_requests_have_ended(
-    num_running, num_waiting, finishes
-):
+@pytest.mark.parametrize(("num_running", "num_waiting", "finishes"), [(20, 500, 1), (256, 500, 13), (256, 3, 3)])
+def test_the_queue_is_looked_at_again_once_enough_requests_have_ended(num_running, num_waiting, finishes):
     line, forecaster, _ = held(Refusal("full", 500, for_growth=True))
     for _ in range(finishes):
         assert line.is_held(1, num_running, [HEAD] * num_waiting)
-        forecaster.note_finish(started=0, written=5, stopped=True)
+        forecaster.note_finish(started=0, written=400, stopped=True)
     assert not line.is_held(1, num_running, [HEAD] * num_waiting)
 
 
@@ -49,7 +51,7 @@ def test_room_that_comes_back_ends_a_hold_and_for_a_prompt_any_is_worth_a_look(f
 
 def test_a_refusal_by_the_servers_own_check_waits_for_the_pool_that_the_pass_has_drained():
     forecaster, counts = Forecaster(), Numbers({"full": 5000, "window": 6000})
-    line, budget = Line(forecaster, counts, Waiter._make), budget_for(forecaster, counts, [], sliding_window=128)
+    line, budget = line_of(forecaster, counts), budget_for(forecaster, counts, [], sliding_window=128)
     quote = replace(budget.quote(prompt_tokens=10, max_new_tokens=10), window_tokens=2900)
     budget.debit(quote)
     line.refuse_quote(HEAD, None, budget, quote)
@@ -61,7 +63,7 @@ def test_a_refusal_by_the_servers_own_check_waits_for_the_pool_that_the_pass_has
 
 def test_only_requests_that_will_be_gone_in_time_may_pass_and_that_time_is_never_put_off():
     forecaster, counts = taught(*[20] * 300), Numbers({"full": 3000})
-    line, passes = Line(forecaster, counts, Waiter._make), []
+    line, passes = line_of(forecaster, counts), []
     others = [Waiter(0, 2, True), Waiter(0, 4096, False), Waiter(0, 150, True), Waiter(0, 2, True, priority=1)]
     for step in (0, 100, 190, 300):
         budget = budget_for(forecaster, counts, [running(5000, 400, certain=True)], step=step)

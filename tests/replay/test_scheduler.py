@@ -220,6 +220,29 @@ def test_the_lengths_of_one_wave_hold_for_the_next_that_waited_behind_it():
     assert report.retractions == first_wave.retractions
 
 
+@pytest.mark.parametrize("seed", range(24))
+def test_the_plugin_takes_no_more_work_than_stock_on_short_answers_in_a_full_server(seed):
+    rng, count = np.random.default_rng(seed), 400
+    prompt, output, page_size = (int(rng.choice(values)) for values in ([20, 50, 250], [2, 10, 30], [16, 64, 128]))
+    spread = rng.choice([0, 0.5])
+    prompts, outputs = (
+        np.ceil(mean * rng.uniform(1 - spread, 1 + spread, count)).astype(int) for mean in (prompt, output)
+    )
+    trace = Trace("", np.zeros(count), prompts, outputs, caps=2 * outputs * rng.integers(2))
+    limit = {"max_running": 48} if seed % 3 == 0 else {"full_tokens": 48 * (prompt + output + page_size) // 128 * 128}
+    ours, stock = (
+        run_replay(trace, Config(page_size=page_size, decode_reserve=on, **limit))[0] for on in (True, False)
+    )
+    assert ours.work <= 1.01 * stock.work
+
+
+def test_at_the_limit_on_running_requests_one_prefill_fills_several_rows():
+    outputs = np.random.default_rng(0).integers(30, 90, 288)
+    trace = Trace("", np.zeros(288), np.full(288, 60), outputs)
+    ours, stock = (replay(trace, max_running=48, decode_reserve=on) for on in (True, False))
+    assert ours.work < 0.92 * stock.work and ours.wait_seconds["max"] < stock.wait_seconds["max"]
+
+
 def test_a_burst_whose_windows_turn_their_pages_together_runs_all_at_once_in_a_pool_that_almost_holds_it():
     shape = {"model": "swa", "window": 128, "page_size": 256, "full_tokens": 1 << 18, "window_tokens": 150 * 256}
     ours, stock = (replay(burst("64x1024x800"), decode_reserve=on, **shape) for on in (True, False))

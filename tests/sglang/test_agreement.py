@@ -13,7 +13,7 @@ pytestmark = pytest.mark.sglang
 pytest.importorskip("sgl_cpu_shim", reason="an engine runs on CPU only under the test shim")
 
 
-# Each kind of model in each room. Seed 13 is retracted, and in 4201 a token of each request's window counts.
+# Each kind of model in each room. Seed 13 is retracted, and in 4201 a token of each window counts.
 @pytest.mark.parametrize("seed", [0, 2, 4, 6, 7, 8, 9, 13, 15, 17, 22, 23, 4201], ids=describe)
 def test_passes_peak_running_and_retractions_agree(seed):
     replayed, real = compare(*draw(seed))
@@ -52,7 +52,7 @@ def test_stocks_admission_agrees_where_one_token_decides(seed):
     assert replayed == real
 
 
-@pytest.mark.parametrize(("reserve", "running"), [(False, 5), (True, 16)])
+@pytest.mark.parametrize(("reserve", "running"), [(False, 5), (True, 17)])
 def test_requests_that_ask_for_far_more_than_they_write_run_as_many_at_once(reserve, running):
     trace, config = burst("40x100x14"), Config(max_new_tokens=380, full_tokens=2176, decode_reserve=reserve, **PASSES)
     replayed, real = compare(trace, config, choose_sizes(trace, config))

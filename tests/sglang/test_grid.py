@@ -13,6 +13,7 @@ pytestmark = pytest.mark.sglang
 pytest.importorskip("sgl_cpu_shim", reason="an engine runs on CPU only under the test shim")
 
 CHAT = Traffic(320, 256, 150, 60, "early", full_tokens=16384, ask=1024, sigma=0.7, clients=160)
+CAPPED = Traffic(288, 48, 60, 60, "early", ask=256, sigma=0.6)
 UNIFIED = {"enable_unified_memory": True}
 WINDOW_CHAT = Traffic(96, 96, 80, 60, "early", 128, 16, window_tokens=5243, full_tokens=65536)
 
@@ -55,6 +56,37 @@ def test_one_pass_of_prompts_that_are_shorter_than_a_page_fills_the_pool(shape, 
 
 def test_the_lengths_of_one_wave_hold_for_the_next_that_waited_behind_it():
     assert not shortfalls(*compare(Traffic(600, 600, 250, 40, "early", 0, 64, 0, 16_384, ask=64, spread=False)))
+
+
+@pytest.mark.parametrize(
+    "traffic",
+    [CAPPED, replace(CAPPED, states=True), replace(CAPPED, window=128, window_tokens=1 << 16)],
+    ids=["dense", "mamba", "window"],
+)
+def test_at_the_limit_on_running_requests_one_prefill_fills_several_rows(traffic):
+    stock, ours = compare(traffic)
+    assert not shortfalls(stock, ours)
+    assert ours["work"] < 0.92 * stock["work"] and ours["wait"] < 0.9 * stock["wait"]
+
+
+@pytest.mark.parametrize(
+    "traffic",
+    [
+        replace(CAPPED, server={"min_free_slots_delay": 1}),
+        replace(CAPPED, server={"enable_mixed_chunk": True}),
+        replace(CAPPED, priorities=True),
+        replace(CAPPED, clients=48),
+    ],
+    ids=["SGLang's own rule", "mixed chunks", "priorities", "no queue"],
+)
+def test_no_rows_are_gathered_where_that_is_not_wanted(traffic):
+    stock, ours = compare(traffic)
+    assert (ours["passes"], ours["wait"]) == (stock["passes"], stock["wait"])
+
+
+def test_short_requests_beside_long_ones_do_not_wait_for_rows_that_never_come_free():
+    groups = (50, 20, 500, 0, 0), (300, 20, 4, 20, 0)
+    assert not shortfalls(*compare(Traffic(350, 54, 0, 0, "ignore_eos", spread=False, groups=groups)))
 
 
 def test_the_operator_can_move_the_margin_or_have_stocks_admission():

@@ -58,6 +58,7 @@ _MAMBA = {
 _EXTRA_BUFFER = {"mamba_radix_cache_strategy": "extra_buffer", "mamba_track_interval": 256}
 _LAZY = {"mamba_radix_cache_strategy": "extra_buffer_lazy", "mamba_track_interval": 64}
 _UNIFIED = {"enable_unified_memory": True}
+SAME_PASSES = {"min_free_slots_delay": 1}  # The plugin then gathers no rows, so that like steps are compared.
 _EAGLE = {
     "speculative_algorithm": "EAGLE",
     "speculative_num_steps": 2,
@@ -118,6 +119,7 @@ BUILT_IN = {
         _built_in("unified-window", 2, _WINDOW, **_UNIFIED),
         _built_in("unified-mamba", 2, _MAMBA, **_LAZY, **_UNIFIED),
         _built_in("eagle", 2, _DENSE, **_EAGLE),
+        SetUp("capped", {"page_size": 1}, None, {"model_path": _DENSE}),
         SetUp("chat", {"page_size": 1}, None, {"model_path": _DENSE}, chat=True),
     )
 }

@@ -27,6 +27,7 @@ _REPLAYED_AS = {
     "enable_priority_scheduling": False,
     "enable_mixed_chunk": False,
     "enable_prefill_delayer": False,
+    "min_free_slots_delay": None,
     "prefill_max_requests": None,
     "max_queued_requests": None,
     "hicache_storage_backend": None,

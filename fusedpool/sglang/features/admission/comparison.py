@@ -32,7 +32,7 @@ def _admit(prompts: list[tuple[int, int]], chunk_tokens: int | None, *, ours: bo
     counts = counts_of(server.allocator, server.cache)
     scheduler_side = SimpleNamespace(
         counts=counts,
-        line=SimpleNamespace(refuse=lambda *_: None),
+        line=SimpleNamespace(refuse_quote=lambda *_: None),
         decode_tokens=1,
         open_budget=lambda *_: AdmissionBudget(counts),
         takes=lambda req: True,

@@ -2,6 +2,7 @@
 
 A *pass* is one look at the waiting queue by SGLang, with our adder. After a pass that refuses a request, the `Line`
 holds the queue until enough memory should be back. A second pass may let short requests go ahead of the refused one.
+At the limit on running requests, it holds the queue until enough rows are free to be worth a prefill.
 """
 
 import logging
@@ -38,17 +39,24 @@ class Admission:
     def __init__(self, scheduler: Scheduler, counts: ServerCounts) -> None:
         self.scheduler, self.counts = scheduler, counts
         self._running = running = Running(scheduler, counts)
-        conservativeness = get_schedule().schedule_conservativeness
+        schedule = get_schedule()
+        conservativeness = schedule.schedule_conservativeness
         self.forecaster = Forecaster(
             conservativeness=conservativeness / (DP_ATTENTION_SCALE if get_parallel().attn_dp_enabled else 1),
             kept_tokens=running.kept_tokens,
             locks_prompts=running.shares,
             unlocks_prompts=running.unlocks_prompts,
         )
-        self.line = Line(self.forecaster, counts, _describe)
+        gathered_tokens = scheduler.chunked_prefill_size or scheduler.max_prefill_tokens
+        if schedule.enable_mixed_chunk:  # A prefill then takes no pass of its own.
+            gathered_tokens = 0
+        self.line = Line(self.forecaster, counts, _describe, gathered_tokens=gathered_tokens)
         self.decode_tokens: int = get_decode_ahead()
         self._adder = type(self.adder_base.__name__, (self.adder_base,), {"admission": self})
         self._pipelined = get_parallel().pp_size > 1
+        has_own_rule = schedule.min_free_slots_delay is not None or scheduler.prefill_delayer
+        self._gathers_rows = not (has_own_rule or self._pipelined or scheduler.enable_priority_scheduling)
+        self._is_held = False  # whether the last step's pass was skipped
         self._has_unresumable = False  # While a request could not be resumed after a retraction, SGLang admits.
         self._lone: Req | None = None  # a request that started on an idle server, until another one starts
 
@@ -57,10 +65,13 @@ class Admission:
 
     def figures(self) -> dict[str, Any]:
         reserves = self.forecaster.reserves if self.scheduler.running_reqs else {}
-        figures = {"decode_reserve": True, "reserve_tokens": reserves.get("window", max(reserves.values(), default=0))}
-        if (refusal := self.line.refusal) and (num_waiting := len(self.scheduler.waiting_queue)):
-            cause = "growth" if refusal.for_growth else "prompt"
-            return figures | {"waiting": {f"{refusal.pool}_{cause}": num_waiting}}
+        reserve_tokens = reserves.get("window", max(reserves.values(), default=0))
+        figures: dict[str, Any] = {"decode_reserve": True, "reserve_tokens": reserve_tokens}
+        refusal, num_waiting = self.line.refusal, len(self.scheduler.waiting_queue)
+        if num_waiting and refusal:
+            figures["waiting"] = {f"{refusal.pool}_{'growth' if refusal.for_growth else 'prompt'}": num_waiting}
+        elif num_waiting and self._is_held:
+            figures["waiting"] = {"running_limit": num_waiting}
         return figures
 
     def note_finish(self, req: Req) -> None:
@@ -97,7 +108,8 @@ class Admission:
             self._has_unresumable = any(map(_is_unresumable, chain(queue, self._running.reqs())))
         if not queue and self.is_idle():
             self.forecaster.note_idle()
-        elif self.line.refusal and self._is_held(queue, running_batch):
+        self._is_held = self._holds(queue, running_batch)
+        if self._is_held:
             if scheduler.grammar_manager.has_waiting_grammars():  # SGLang asks at every step, full or not.
                 for req in scheduler.grammar_manager.get_ready_grammar_requests():
                     scheduler._add_request_to_queue(req)
@@ -107,12 +119,17 @@ class Admission:
         self.line.hold(scheduler.forward_ct + (plan[0] is not None))
         return plan
 
-    def _is_held(self, queue: Any, running_batch: Batch) -> bool:
-        scheduler = self.scheduler
+    def _holds(self, queue: Any, running_batch: Batch) -> bool:
+        scheduler, num_running = self.scheduler, len(running_batch.reqs)
         may_outrank = scheduler.enable_priority_scheduling and self.line.arrivals
         if scheduler.chunked_reqs or self._has_unresumable or may_outrank:
             return False
-        return self.line.is_held(scheduler.forward_ct, len(running_batch.reqs), queue)
+        if self.line.refusal:
+            return self.line.is_held(scheduler.forward_ct, num_running, queue)
+        if running_batch.batch_is_full or not self._gathers_rows:
+            return False
+        num_free = scheduler.get_num_allocatable_reqs(num_running, running_batch=running_batch)
+        return self.line.gathering.holds(max(num_free, 0), num_running, len(queue))
 
     def _run_pass(self, ask_sglang: Callable[[], Plan], running_batch: Batch) -> Plan:
         scheduler, plan = self.scheduler, ask_sglang()
