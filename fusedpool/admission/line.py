@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from fusedpool.admission.budget import AdmissionBudget
 from fusedpool.admission.counts import Counts, Refusal
 from fusedpool.admission.forecaster import Forecaster
-from fusedpool.admission.gathering import MOST_STEPS, Gathering
+from fusedpool.admission.gathering import Gathering
 from fusedpool.admission.quote import Quote
 
 _NUM_PASSING = 32  # How many requests behind a refused one are considered.
@@ -55,12 +55,15 @@ class Line:
             self.refusal = None
 
     def refuse(self, request: Any, refusal: Refusal) -> None:
-        """Note a pass's first refusal. Nobody may pass that request."""
+        """Note a pass's first refusal."""
         if not self.refusal:
             self._head, self.refusal, self._quoted = request, refusal, None
 
     def refuse_quote(self, request: Any, refusal: Refusal | None, budget: AdmissionBudget, quote: Quote) -> None:
-        """`refuse` a request that has been priced. With no `refusal`, the server's own check has refused it."""
+        """`refuse` a request that has been priced, which lets others pass it if the budget lacks memory for it.
+
+        With no `refusal` from the budget, the server's own check has refused it.
+        """
         if not self.refusal:
             self.refuse(request, refusal or budget.tightest(quote))
             self._quoted = (budget, quote) if refusal and refusal.lacking else None
@@ -98,12 +101,12 @@ class Line:
         waited, finished = step - self._held_at, self._forecaster.num_finished - self._num_finished
         if not refusal.lacking:
             return waited < 1
-        pool = self._counts.pools[refusal.pool]
+        has_window = self._counts.pools[refusal.pool].window
         if finished or waited >= _STEPS_BETWEEN_LOOKS:
-            return self.gathering.holds(finished, num_running, len(queue))
-        if waited < MOST_STEPS and self.gathering.is_worth(1, num_running, len(queue)):
-            return True  # Room that comes back before anyone ends is as a rule for one request.
-        if pool.window and refusal.for_growth and waited >= _STEPS_BETWEEN_WINDOW_LOOKS:
+            # A prefill gives most of its window pages back at once, so room for the next does not wait on finishes.
+            may_gather = refusal.for_growth or not has_window
+            return may_gather and self.gathering.waits(finished, num_running, len(queue))
+        if has_window and refusal.for_growth and waited >= _STEPS_BETWEEN_WINDOW_LOOKS:
             return False
         return self._counts.spare(refusal.pool, self._wanted) < self._wanted
 

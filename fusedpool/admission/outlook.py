@@ -84,7 +84,7 @@ class Outlook:
         return self._flat_refusal(new, list(map(with_asks, balances))) is None
 
     def add(self, admitted: Request) -> None:
-        self._forecaster.prefill_tokens.add(admitted.length - admitted.allocated)
+        self._forecaster.prefill_tokens.add(whole_pages(admitted.length - admitted.allocated, self._habits.page_size))
         slacks = self._forecaster.slack
         for name, (amount, step) in slacks.items():
             slacks[name] = Slack(amount - self._most(name, admitted), step)

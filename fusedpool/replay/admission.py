@@ -97,7 +97,7 @@ class Admission:
     def is_held(self, step: int, running: Batch) -> bool:
         """Whether the last refusal still stands, or free rows are being gathered."""
         if self.config.decode_reserve and not self.line.refusal:
-            return self.line.gathering.holds(len(self._memory.free_rows), len(running), len(self.waiting))
+            return self.line.gathering.waits(len(self._memory.free_rows), len(running), len(self.waiting))
         self._count_checkpoints(running)
         return self.line.is_held(step, len(running), self.waiting.queue)
 
@@ -185,14 +185,13 @@ class PluginBudget(StockBudget):
         return self._take(new, limit)
 
     def _debit(self, new: Candidate, count: int) -> int:
-        """A prefill that ends its prompt is charged its first decode's pages, and no spare page."""
+        """In static pools, a prefill that ends its prompt is charged its first decode's pages, and no spare page."""
         reserved, window_reserved, length = self._reserved, self._window_reserved, new.turn.prefill_len
         super()._debit(new, count)
-        if count == new.rest:
+        if count == new.rest and not self._config.unified:
             first_decode = self._pages(length + self._most_asked) - self._pages(length)
             self._reserved = reserved + first_decode
-            if "window" in self._counts.pools:
-                self._window_reserved = window_reserved + first_decode
+            self._window_reserved = window_reserved + first_decode * self._config.windowed
         return count
 
     def _quote(self, new: Candidate, chunk_tokens: int) -> Quote:

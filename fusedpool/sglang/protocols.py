@@ -292,6 +292,7 @@ class Scheduler(HasAllocator, Protocol):
     request_retirer: Any
     grammar_manager: Any
     prefill_delayer: Any
+    min_free_slots_delayer: Any
     beam_coordinator: Any
     draft_worker: Any
     invariant_checker: Any

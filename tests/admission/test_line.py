@@ -31,6 +31,12 @@ def test_the_queue_is_looked_at_again_once_enough_requests_have_ended(num_runnin
     assert not line.is_held(1, num_running, [HEAD] * num_waiting)
 
 
+def test_no_finishes_are_gathered_for_a_prompt_that_lacks_window_pages():
+    line, forecaster, _ = held(Refusal("window", 500, for_growth=False))
+    forecaster.note_finish(started=0, written=400, stopped=True)
+    assert not line.is_held(1, 256, [HEAD] * 500)
+
+
 @pytest.mark.parametrize(
     ("refusal", "steps"), [(("full", 500, True), 64), (("window", 500, True), 8), (("window", 0, True), 1)]
 )

@@ -15,6 +15,8 @@ pytest.importorskip("sgl_cpu_shim", reason="an engine runs on CPU only under the
 CHAT = Traffic(320, 256, 150, 60, "early", full_tokens=16384, ask=1024, sigma=0.7, clients=160)
 CAPPED = Traffic(288, 48, 60, 60, "early", ask=256, sigma=0.6)
 UNIFIED = {"enable_unified_memory": True}
+STATIC = [{}, {"window": 128, "window_tokens": 16_384}, {"states": True}]
+ALLOCATORS = [{}, {"FUSEDPOOL_DISABLE_FEATURES": "pools"}]
 WINDOW_CHAT = Traffic(96, 96, 80, 60, "early", 128, 16, window_tokens=5243, full_tokens=65536)
 
 
@@ -41,17 +43,28 @@ def test_more_requests_run_in_the_same_pool_for_less_work(traffic):
     assert ours["running"] > 1.1 * stock["running"] and ours["work"] < 0.95 * stock["work"]
 
 
+@pytest.mark.parametrize("shape", STATIC, ids=["dense", "window", "mamba"])
+@pytest.mark.parametrize("env", ALLOCATORS, ids=["ours", "stock's allocators"])
+def test_one_pass_of_prompts_that_are_shorter_than_a_page_fills_the_pool(shape, env):
+    burst = Traffic(480, 480, 50, 10, "ignore_eos", page_size=64, full_tokens=16_384, spread=False, **shape)
+    ours = counts_of(replace(burst, server={"chunked_prefill_size": 16_384}), FUSEDPOOL_STRICT="1", **env)
+    assert (ours["passes"], ours["retractions"], ours["outputs"]) == (2 * 10, 0, [10] * 480)
+
+
 @pytest.mark.parametrize(
     "shape",
-    [{}, {"window": 128, "window_tokens": 16_384}, {"states": True}, {"states": True, "server": UNIFIED}],
-    ids=["dense", "window", "mamba", "unified"],
+    [*STATIC, {"states": True, "server": UNIFIED}, {"window": 128, "window_tokens": 16_384, "server": UNIFIED}],
+    ids=["dense", "window", "mamba", "unified mamba", "unified window"],
 )
-@pytest.mark.parametrize("env", [{}, {"FUSEDPOOL_DISABLE_FEATURES": "pools"}], ids=["ours", "stock's allocators"])
-def test_one_pass_of_prompts_that_are_shorter_than_a_page_fills_the_pool(shape, env):
-    server = shape.get("server", {}) | {"chunked_prefill_size": 16_384}
-    burst = Traffic(480, 480, 50, 10, "ignore_eos", page_size=64, full_tokens=16_384, spread=False)
-    ours = counts_of(replace(burst, **shape | {"server": server}), FUSEDPOOL_STRICT="1", **env)
-    assert ours["passes"] <= 2 * 10 + 1 and (ours["retractions"], ours["outputs"]) == (0, [10] * 480)
+@pytest.mark.parametrize("env", ALLOCATORS, ids=["ours", "stock's allocators"])
+def test_a_pass_that_fills_the_pool_gets_its_pages_from_the_prefix_cache(shape, env):
+    burst = Traffic(400, 400, 90, 4, "exact", page_size=64, full_tokens=16_384, **shape)
+    assert min(counts_of(burst, FUSEDPOOL_STRICT="1", **env)["outputs"]) >= 2
+
+
+def test_a_burst_of_long_prompts_takes_the_window_pages_that_each_prefill_gives_back():
+    groups = (8, 1000, 100, 0, 0), (64, 1000, 100, 200, 0)
+    assert not shortfalls(*compare(Traffic(72, 128, 0, 0, "ignore_eos", 128, 16, 16_384, groups=groups)))
 
 
 def test_the_lengths_of_one_wave_hold_for_the_next_that_waited_behind_it():
@@ -74,10 +87,11 @@ def test_at_the_limit_on_running_requests_one_prefill_fills_several_rows(traffic
     [
         replace(CAPPED, server={"min_free_slots_delay": 1}),
         replace(CAPPED, server={"enable_mixed_chunk": True}),
+        replace(CAPPED, server={"prefill_max_requests": 1}),
         replace(CAPPED, priorities=True),
         replace(CAPPED, clients=48),
     ],
-    ids=["SGLang's own rule", "mixed chunks", "priorities", "no queue"],
+    ids=["SGLang's own rule", "mixed chunks", "one to a prefill", "priorities", "no queue"],
 )
 def test_no_rows_are_gathered_where_that_is_not_wanted(traffic):
     stock, ours = compare(traffic)

@@ -95,11 +95,12 @@ class BudgetAdder(PrefillAdder):  # type: ignore[misc]
         """Charge a prefill that ends its prompt just its own pages and its first decode's.
 
         SGLang adds a spare page for each request, so one pass of short prompts could fill only half of the pool.
+        Unified memory needs those pages: it makes room for them too, and evicts nothing if that is out of reach.
         """
         memory, decode_tokens = self.memory_budget, self.admission.decode_tokens
         total, current, window = memory.total_offset, memory.current_offset, memory.swa_offset
         super()._update_prefill_budget(prefix, extend, min(output, decode_tokens), *args, **kwargs)
-        if not kwargs["unfinished_input_len"]:
+        if not (kwargs["unfinished_input_len"] or self.token_to_kv_pool_allocator.pools_share_memory):
             taken = self.ceil_paged_tokens(extend + decode_tokens)
             memory.total_offset, memory.current_offset = total + taken, current + taken
             if "window" in self.admission.counts.pools:

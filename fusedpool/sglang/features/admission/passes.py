@@ -48,15 +48,16 @@ class Admission:
             unlocks_prompts=running.unlocks_prompts,
         )
         gathered_tokens = scheduler.chunked_prefill_size or scheduler.max_prefill_tokens
-        if schedule.enable_mixed_chunk:  # A prefill then takes no pass of its own.
+        if schedule.enable_mixed_chunk or schedule.prefill_max_requests:  # Gathering may then save no pass.
             gathered_tokens = 0
         self.line = Line(self.forecaster, counts, _describe, gathered_tokens=gathered_tokens)
         self.decode_tokens: int = get_decode_ahead()
         self._adder = type(self.adder_base.__name__, (self.adder_base,), {"admission": self})
         self._pipelined = get_parallel().pp_size > 1
-        has_own_rule = schedule.min_free_slots_delay is not None or scheduler.prefill_delayer
+        delayer = scheduler.min_free_slots_delayer or scheduler.prefill_delayer
+        has_own_rule = delayer or schedule.min_free_slots_delay is not None
         self._gathers_rows = not (has_own_rule or self._pipelined or scheduler.enable_priority_scheduling)
-        self._is_held = False  # whether the last step's pass was skipped
+        self._skipped_last_pass = False
         self._has_unresumable = False  # While a request could not be resumed after a retraction, SGLang admits.
         self._lone: Req | None = None  # a request that started on an idle server, until another one starts
 
@@ -70,7 +71,7 @@ class Admission:
         refusal, num_waiting = self.line.refusal, len(self.scheduler.waiting_queue)
         if num_waiting and refusal:
             figures["waiting"] = {f"{refusal.pool}_{'growth' if refusal.for_growth else 'prompt'}": num_waiting}
-        elif num_waiting and self._is_held:
+        elif num_waiting and self._skipped_last_pass:
             figures["waiting"] = {"running_limit": num_waiting}
         return figures
 
@@ -108,8 +109,8 @@ class Admission:
             self._has_unresumable = any(map(_is_unresumable, chain(queue, self._running.reqs())))
         if not queue and self.is_idle():
             self.forecaster.note_idle()
-        self._is_held = self._holds(queue, running_batch)
-        if self._is_held:
+        self._skipped_last_pass = self._skips_pass(queue, running_batch)
+        if self._skipped_last_pass:
             if scheduler.grammar_manager.has_waiting_grammars():  # SGLang asks at every step, full or not.
                 for req in scheduler.grammar_manager.get_ready_grammar_requests():
                     scheduler._add_request_to_queue(req)
@@ -119,7 +120,7 @@ class Admission:
         self.line.hold(scheduler.forward_ct + (plan[0] is not None))
         return plan
 
-    def _holds(self, queue: Any, running_batch: Batch) -> bool:
+    def _skips_pass(self, queue: Any, running_batch: Batch) -> bool:
         scheduler, num_running = self.scheduler, len(running_batch.reqs)
         may_outrank = scheduler.enable_priority_scheduling and self.line.arrivals
         if scheduler.chunked_reqs or self._has_unresumable or may_outrank:
@@ -129,7 +130,7 @@ class Admission:
         if running_batch.batch_is_full or not self._gathers_rows:
             return False
         num_free = scheduler.get_num_allocatable_reqs(num_running, running_batch=running_batch)
-        return self.line.gathering.holds(max(num_free, 0), num_running, len(queue))
+        return self.line.gathering.waits(max(num_free, 0), num_running, len(queue))
 
     def _run_pass(self, ask_sglang: Callable[[], Plan], running_batch: Batch) -> Plan:
         scheduler, plan = self.scheduler, ask_sglang()
