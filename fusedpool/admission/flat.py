@@ -20,19 +20,20 @@ class FlatCharge(NamedTuple):
     pools: Mapping[str, PoolShape]
     share: float
     kept_tokens: int
-    next_decode_tokens: int  # of the running requests. A balance has them already, so growth leaves them out.
+    next_decode_tokens: int  # of the running requests
 
     def refusal(self, new: Request, balances: Sequence[Balance], running: Ints, admitted: Ints) -> Refusal | None:
         others = np.concatenate([running, admitted])
         asked = np.clip(column(others, "left"), 0, MOST_ASKED)
         growth = np.where(column(others, "ignores_eos"), asked, (asked * self.share).astype(np.int64))
         unprefilled = np.maximum(column(running, "length") - column(running, "allocated"), 0)
-        full = max(growth.sum() - self.next_decode_tokens, 0) + unprefilled.sum()
-        window = max(np.minimum(growth, self.kept_tokens).sum() - self.next_decode_tokens, 0)
+        full, window = growth.sum() + unprefilled.sum(), np.minimum(growth, self.kept_tokens).sum()
         for name, spare, needed, chunk_tokens in balances:
             pool = self.pools[name]
             # SGLang sets nothing aside in a window pool that stands beside a full one.
             set_aside = pool.cost(full, window) if pool.full or len(self.pools) == 1 else 0
+            if not pool.window:  # The balance has the next decode already. Beside windows, SGLang too keeps a margin.
+                set_aside -= pool.cost(min(self.next_decode_tokens, growth.sum()), 0)
             if (excess := needed + set_aside + self.asked(name, new, chunk_tokens) - spare) > 0:
                 return Refusal(name, math.ceil(excess), for_growth=True)
         return None
