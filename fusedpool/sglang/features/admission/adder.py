@@ -59,7 +59,8 @@ class BudgetAdder(PrefillAdder):  # type: ignore[misc]
 
     def batch_is_full_after_rejection(self, req: Req) -> bool:
         """Admission's own `Line` says when to look again."""
-        self.admission.line.refuse(req, self._budget.tightest())
+        if not self.admission.line.refusal:
+            self.admission.line.refuse(req, self._budget.tightest())
         return False
 
     def preempt_to_schedule(self, req: Req, *args: Any) -> bool:

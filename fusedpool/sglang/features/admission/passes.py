@@ -39,8 +39,7 @@ class Admission:
     def __init__(self, scheduler: Scheduler, counts: ServerCounts) -> None:
         self.scheduler, self.counts = scheduler, counts
         self._running = running = Running(scheduler, counts)
-        schedule = get_schedule()
-        conservativeness = schedule.schedule_conservativeness
+        conservativeness = get_schedule().schedule_conservativeness
         self.forecaster = Forecaster(
             conservativeness=conservativeness / (DP_ATTENTION_SCALE if get_parallel().attn_dp_enabled else 1),
             kept_tokens=running.kept_tokens,
@@ -48,14 +47,14 @@ class Admission:
             unlocks_prompts=running.unlocks_prompts,
         )
         gathered_tokens = scheduler.chunked_prefill_size or scheduler.max_prefill_tokens
-        if schedule.enable_mixed_chunk or schedule.prefill_max_requests:  # Gathering may then save no pass.
-            gathered_tokens = 0
+        if get_schedule().enable_mixed_chunk or get_schedule().prefill_max_requests:
+            gathered_tokens = 0  # Gathering may then save no pass.
         self.line = Line(self.forecaster, counts, _describe, gathered_tokens=gathered_tokens)
         self.decode_tokens: int = get_decode_ahead()
         self._adder = type(self.adder_base.__name__, (self.adder_base,), {"admission": self})
         self._pipelined = get_parallel().pp_size > 1
         delayer = scheduler.min_free_slots_delayer or scheduler.prefill_delayer
-        has_own_rule = delayer or schedule.min_free_slots_delay is not None
+        has_own_rule = delayer or get_schedule().min_free_slots_delay is not None
         self._gathers_rows = not (has_own_rule or self._pipelined or scheduler.enable_priority_scheduling)
         self._skipped_last_pass = False
         self._has_unresumable = False  # While a request could not be resumed after a retraction, SGLang admits.
@@ -127,7 +126,7 @@ class Admission:
             return False
         if self.line.refusal:
             return self.line.is_held(scheduler.forward_ct, num_running, queue)
-        if running_batch.batch_is_full or not self._gathers_rows:
+        if not queue or running_batch.batch_is_full or not self._gathers_rows:
             return False
         num_free = scheduler.get_num_allocatable_reqs(num_running, running_batch=running_batch)
         return self.line.gathering.waits(max(num_free, 0), num_running, len(queue))
