@@ -13,6 +13,7 @@ from tests.sglang import stand_ins
 from tests.sglang.engines import around, figures_of, running_engine
 
 ENDINGS = ("early", "exact", "ignore_eos", "mixed")
+_CONTEXT_TOKENS = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,9 @@ class Traffic:
     steps_between: float = 0  # mean forward passes between two arrivals; at 0 all are queued at the start
     clients: int = 0  # or else each of so many sends its next request when the last is answered
     turns: int = 1  # of a client's conversations, whose later prompts are the history and a fifth of a prompt
+    turns_vary: bool = False  # A conversation then ends after each turn at a chance of one in `turns`.
+    pause: int = 0  # mean time between an answer and its client's next request; log-normal, like lengths
+    by_work: bool = False  # Times are in work, and not in forward passes.
     long_prompts: float = 0  # the share that are eight times as long
     shift: float = 1  # Outputs in the second half are so many times as long.
     groups: tuple = ()  # or else (count, prompt, new, first arrival, passes between) of each run of requests
@@ -48,17 +52,22 @@ class Traffic:
         shared, prompts, outputs, rids, sampling = rng.choices(range(6, 512), k=self.shared), [], [], [], []
         for place, (prompt, new, arrival) in enumerate(self._means(rng)):
             follows = place - self.clients if 0 < self.clients <= place else None
-            goes_on = follows is not None and place // self.clients % self.turns
+            goes_on = follows is not None and self._goes_on(rng, place, len(prompts[follows]))
             start = prompts[follows] + outputs[follows] if goes_on else shared
             prompts.append(start + rng.choices(range(6, 512), k=self._length(rng, prompt // 5 if goes_on else prompt)))
             length = self._length(rng, new)
             ending = rng.choice(ENDINGS[:3]) if self.ending == "mixed" else self.ending
             outputs.append([TOKEN] * length + [STOP] * (ending == "early"))
-            rids.append(request_id(place, int(arrival), length, follows))
+            rids.append(request_id(place, int(arrival), length, follows, self.pause and self._length(rng, self.pause)))
             stops = {"ignore_eos": True} if ending == "ignore_eos" else {"stop_token_ids": [STOP]}
             sampling.append({"temperature": 0, "max_new_tokens": self.ask if ending == "early" else length, **stops})
         arguments = {"input_ids": prompts, "rid": rids, "sampling_params": sampling}
         return arguments, {rid: rng.randrange(3) * 20 for rid in rids}
+
+    def _goes_on(self, rng, place, history):
+        if history > _CONTEXT_TOKENS // 2:
+            return False
+        return rng.randrange(self.turns) if self.turns_vary else place // self.clients % self.turns
 
     def _means(self, rng):
         """For each request: the mean lengths of its prompt and its output, and its arrival."""
@@ -83,7 +92,7 @@ def serve(traffic):
     from fusedpool.bench.scheduler import gpu_host
     from fusedpool.bench.scheduler.stubs import Stage
 
-    counts, stage = Counter(), Stage(traffic.count, Clock())
+    counts, stage = Counter(), Stage(traffic.count, Clock(), by_work=traffic.by_work)
     arguments, priorities = traffic.requests()
     _count_preemptions(counts)
     around(CheckpointPolicy, "reprice", lambda reprice, *args: counts.update(["weighings"]) or reprice(*args))
@@ -96,7 +105,7 @@ def serve(traffic):
         "max_total_tokens": traffic.full_tokens,
         "max_running_requests": traffic.running,
         "enable_priority_scheduling": traffic.priorities,
-        "context_length": 32768,
+        "context_length": _CONTEXT_TOKENS,
         "chunked_prefill_size": 8192,
         "log_level": "warning",
     }

@@ -63,9 +63,9 @@ class Load:
     prefills: int = 0
     prefilled_tokens: int = 0
     decoded: int = 0  # requests, summed over the decode passes
-    waited: int = 0  # before a first token, summed over the requests
-    worst_wait: int = 0
-    latency: int = 0  # before a last token, summed likewise
+    waited: float = 0  # before a first token, summed over the requests
+    worst_wait: float = 0
+    latency: float = 0  # before a last token, summed likewise
     queued_decodes: int = 0  # decode passes at which somebody waited
     queued_running: int = 0  # requests, summed over those
     queued_occupancy: float = 0  # their tokens over the full-attention pool, summed likewise

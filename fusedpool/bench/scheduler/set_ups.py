@@ -84,12 +84,12 @@ class Request(NamedTuple):
         return self.new_tokens - 1 if self.max_new_tokens > self.new_tokens else self.new_tokens
 
 
-def request_id(index: int, arrival: int, new_tokens: int, follows: int | None = None) -> str:
+def request_id(index: int, arrival: int, new_tokens: int, follows: int | None = None, pause: int = 0) -> str:
     """The id tells the scheduler's process when a request arrives, and where the model stops it.
 
-    A request that `follows` another arrives when that other is answered.
+    A request that `follows` another arrives `pause` after that other is answered.
     """
-    return f"{index}-{arrival if follows is None else f'after{follows}'}-{new_tokens}"
+    return f"{index}-{arrival if follows is None else f'{pause}after{follows}'}-{new_tokens}"
 
 
 @dataclass(frozen=True)

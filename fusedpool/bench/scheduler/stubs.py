@@ -16,6 +16,7 @@ from sglang.srt.runtime_context import get_parallel
 from sglang.srt.speculative.eagle_info import EagleDraftInput
 from sglang.srt.speculative.eagle_worker_v2 import EAGLEWorkerV2
 
+from fusedpool.admission.outlook import TOKENS_PER_PASS
 from fusedpool.bench.patching import around
 from fusedpool.bench.scheduler.clock import UNBILLED, Clock
 from fusedpool.bench.scheduler.job import Load
@@ -23,16 +24,21 @@ from fusedpool.bench.scheduler.set_ups import STOP, TOKEN
 
 
 class Stage:
-    """Patches SGLang for a run of `num_requests`, before its scheduler is built, and counts what the scheduler does."""
+    """Patches SGLang for a run of `num_requests`, before its scheduler is built, and counts what the scheduler does.
 
-    def __init__(self, num_requests: int, clock: Clock, on_start: Callable[[Any], None] = lambda _: None) -> None:
-        self.load = Load()
-        self._waits: dict[str, int] = {}  # passes from each request's arrival to its first token
-        self._now = 0  # in passes, but it skips ahead when nothing runs
+    Times are in forward passes, or `by_work` in work, where a long prefill takes longer than a decode.
+    """
+
+    def __init__(
+        self, num_requests: int, clock: Clock, on_start: Callable[[Any], None] = lambda _: None, by_work: bool = False
+    ) -> None:
+        self.load, self._by_work = Load(), by_work
+        self._waits: dict[str, float] = {}  # from each request's arrival to its first token
+        self._now: float = 0  # It skips ahead when nothing runs.
         self._missing, self._on_start = num_requests, on_start
-        self._due: list[tuple[int, int, Any]] = []  # a heap of (arrival, index, request)
-        self._followers: dict[str, Any] = {}  # by the index of the request that each follows
-        self._arrivals: dict[str, int] = {}
+        self._due: list[tuple[float, int, Any]] = []  # a heap of (arrival, index, request)
+        self._followers: dict[str, tuple[int, Any]] = {}  # (pause, request), by the index of the one that it follows
+        self._arrivals: dict[str, float] = {}
         self._started = False
         self._reqs: list[Any] = []
         note_batch, note_end = clock.billed(UNBILLED, self._note_batch), clock.billed(UNBILLED, self._note_end)
@@ -58,17 +64,19 @@ class Stage:
     def _note_batch(self, scheduler: Any, batch: Any) -> None:
         self._reqs, load = list(batch.reqs), self.load
         load.passes += 1
-        self._now += 1
-        if batch.forward_mode.is_extend():
+        is_prefill = batch.forward_mode.is_extend()
+        num_tokens = batch.extend_num_tokens if is_prefill else len(batch.reqs)
+        self._now += 1 + num_tokens / TOKENS_PER_PASS if self._by_work else 1
+        if is_prefill:
             load.prefills += 1
-            load.prefilled_tokens += batch.extend_num_tokens
+            load.prefilled_tokens += num_tokens
             for req in batch.reqs:
                 if not req.output_ids and not req.decode_batch_idx:  # The wait ends at a prompt's last chunk.
                     wait = self._now - self._arrivals[req.rid]
                     load.waited += wait - self._waits.get(req.rid, 0)
                     load.worst_wait, self._waits[req.rid] = max(load.worst_wait, wait), wait
             return
-        load.decoded += len(batch.reqs)
+        load.decoded += num_tokens
         if scheduler.waiting_queue:
             load.queued_decodes += 1
             load.queued_running += len(batch.reqs)
@@ -77,8 +85,9 @@ class Stage:
     def _note_end(self, req: Any) -> None:
         if req.finished() and req.rid in self._arrivals:
             self.load.latency += self._now - self._arrivals.pop(req.rid)
-            if follower := self._followers.pop(req.rid.partition("-")[0], None):
-                heapq.heappush(self._due, (self._now, int(follower.rid.partition("-")[0]), follower))
+            pause, follower = self._followers.pop(req.rid.partition("-")[0], (0, None))
+            if follower:
+                heapq.heappush(self._due, (self._now + pause, int(follower.rid.partition("-")[0]), follower))
 
     def _hold(self, add_to_queue: Any, req: Any, *args: Any, **kwargs: Any) -> None:
         """Hold requests back until all have come, so that no step depends on how fast they were sent."""
@@ -87,10 +96,11 @@ class Stage:
             return
         self._missing -= 1
         index, arrival, _ = req.rid.split("-")
-        if arrival.startswith("after"):
-            self._followers[arrival.removeprefix("after")] = req
+        time, _, follows = arrival.partition("after")
+        if follows:
+            self._followers[follows] = int(time), req
         else:
-            heapq.heappush(self._due, (int(arrival), int(index), req))
+            heapq.heappush(self._due, (int(time), int(index), req))
 
     def _let_in(self, ingest: Any, scheduler: Any, *args: Any, **kwargs: Any) -> Any:
         if "_add_request_to_queue" not in vars(scheduler):

@@ -1,0 +1,59 @@
+"""python -m tests.sglang.conversation_grid: conversations that do not all fit in memory, stock beside fusedpool."""
+
+import random
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+from fusedpool.admission.counts import whole_pages
+from tests.sglang.grid import asked_for, compare, shortfalls, summarise
+from tests.sglang.traffic import ENDINGS, Traffic
+
+_COUNTS = ("running", "work", "latency", "worst_wait", "prefilled")
+_MODELS = ("dense", "window", "mamba", "dense", "unified window", "dense", "unified mamba")
+
+
+def draw(seed):
+    """One kind of traffic. The pool holds from a third of the conversations to all of them."""
+    rng, model = random.Random(seed), _MODELS[seed % len(_MODELS)]
+    clients, turns = rng.choice([16, 32, 64]), rng.choice([2, 3, 5, 8])
+    prompt, new = rng.choice([300, 1000, 3000, 6000]), rng.choice([16, 40, 100, 250])
+    server = {"chunked_prefill_size": rng.choice([1024, 8192, 8192]), "enable_unified_memory": "unified" in model}
+    drawn = Traffic(clients * max(turns, 6), 256, prompt, new, rng.choice(ENDINGS), clients=clients, turns=turns)
+    drawn = replace(drawn, sigma=rng.choice([0, 0.4, 0.8]), shared=rng.choice([0, 0, 96, 2048]), server=server)
+    drawn = replace(drawn, turns_vary=rng.random() < 0.6, pause=rng.choice([0, 4, new, 4 * new]), by_work=True)
+    drawn = replace(drawn, page_size=rng.choice([1, 16, 64]), states="mamba" in model, seed=seed)
+
+    lengths = [len(ids) + new for ids in drawn.requests()[0]["input_ids"]]
+    own = sum(lengths) / len(lengths) - drawn.shared
+    tokens = max(int(rng.choice([0.35, 0.5, 0.7, 0.9, 1.2]) * clients * own) + drawn.shared, max(lengths) + 4096)
+    if "window" in model:
+        window = rng.choice([128, 1024])
+        window_tokens = max(int(rng.choice([0.7, 1.5, 3]) * clients * min(own, window + new)), 3 * window + 2048)
+        drawn, tokens = replace(drawn, window=window, window_tokens=window_tokens), max(tokens, window_tokens)
+    slots = rng.choice([2, 3, 6]) * clients if model == "mamba" else 0
+    return replace(drawn, full_tokens=whole_pages(tokens, drawn.page_size), slots=slots)
+
+
+def describe(traffic, stock, ours):
+    sizes = f"{traffic.clients}x{traffic.turns}x{traffic.prompt}x{traffic.new}+{traffic.shared}"
+    counts = "  ".join(f"{stock[name]:7.0f} {ours[name]:7.0f}" for name in _COUNTS)
+    failures = "".join(f"  FAILS: {broken}" for broken in shortfalls(stock, ours))
+    return f"{traffic.seed:5} {_MODELS[traffic.seed % len(_MODELS)]:14} {sizes:20} {traffic.pause:5} {counts}{failures}"
+
+
+def main():
+    seeds, jobs = asked_for(__doc__)
+    grid = list(map(draw, seeds))
+    print("Each pair is stock, then fusedpool. Sizes are clients x turns x prompt x new + shared. Times are in work.")
+    print(f"{' seed model          sizes':41} pause" + "".join(f"{name:>17}" for name in _COUNTS))
+    pairs = []
+    with ThreadPoolExecutor(jobs) as pool:
+        for traffic, pair in zip(grid, pool.map(compare, grid), strict=True):
+            print(describe(traffic, *pair), flush=True)
+            pairs.append(pair)
+    sys.exit(not summarise(pairs))
+
+
+if __name__ == "__main__":
+    main()
