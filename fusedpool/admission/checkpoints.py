@@ -8,16 +8,16 @@ Requests that wrote no checkpoint are remembered too, so the chance of a hit is 
 A step here is a decode pass, since a larger batch saves no prefill.
 """
 
-from bisect import bisect_left
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from fusedpool.admission.beginnings import Beginning, Beginnings, Keys, remember
 from fusedpool.admission.outlook import TOKENS_PER_PASS
 from fusedpool.admission.returns import Returns
 
-_REMEMBERED_STATES, _REMEMBERED_BEGINNINGS, _REMEMBERED_LIVES = 1 << 13, 1 << 14, 256
+_REMEMBERED_STATES, _REMEMBERED_LIVES = 1 << 13, 256
 _STEPS_BETWEEN_ESTIMATES = 16
 
 
@@ -43,23 +43,15 @@ class State:
 
 
 @dataclass(slots=True)
-class _Beginning:
-    """A prefix of 1, 2, 4... blocks."""
-
-    keys: Sequence[Hashable]  # of the last prompt that began with it
-    sightings: int = 1
-
-
-@dataclass(slots=True)
 class Prompt:
     """What a prompt has in common with earlier requests."""
 
-    keys: Sequence[Hashable]
+    keys: Keys
     started: int = 0  # the step at which it was last admitted
     wants: State | None = None  # the longest state that it could resume from
     shared_tokens: int = 0  # up to the longest state on its way that many prompts share
     common_tokens: int = 0  # with an earlier prompt
-    beginning: _Beginning | None = None  # the longest within those
+    beginning: Beginning | None = None  # the longest within those
 
 
 class CheckpointPolicy:
@@ -72,13 +64,13 @@ class CheckpointPolicy:
         self.block_tokens, self._num_slots, self._is_cached = block_tokens, num_slots, is_cached
         self._states: OrderedDict[Hashable, State] = OrderedDict()
         self._cached: OrderedDict[State, None] = OrderedDict()  # those with handles, oldest first
-        self._beginnings: OrderedDict[Hashable, _Beginning] = OrderedDict()
+        self._beginnings = Beginnings()
         self._lives: deque[int] = deque(maxlen=_REMEMBERED_LIVES)  # the steps that requests ran for
-        self._returns = Returns()
+        self._returns = Returns(hopeful=True)
         self._holding, self._estimated = self._returns.estimate(0), 0
         self._least_gain = 0.0
 
-    def note_arrival(self, keys: Sequence[Hashable], step: int) -> Prompt:
+    def note_arrival(self, keys: Keys, step: int) -> Prompt:
         """`keys` name each prefix of a new prompt."""
         prompt = Prompt(keys)
         for key in filter(self._states.__contains__, keys):
@@ -93,7 +85,8 @@ class CheckpointPolicy:
             state.hits, state.used = state.hits + 1, step
             if state in self._cached:
                 self._cached.move_to_end(state)
-        self._note_beginnings(prompt)
+        num_common, prompt.beginning = self._beginnings.note(keys)
+        prompt.common_tokens = num_common * self.block_tokens
         return prompt
 
     def note_start(self, prompt: Prompt, cached_tokens: int, step: int) -> None:
@@ -162,17 +155,6 @@ class CheckpointPolicy:
         """Whether a request of `length` tokens should have a slot for its checkpoint."""
         return length - prompt.shared_tokens >= self._least_gain
 
-    def _note_beginnings(self, prompt: Prompt) -> None:
-        keys, earlier = prompt.keys, None
-        for key in (keys[(1 << power) - 1] for power in range(len(keys).bit_length())):
-            if seen := self._beginnings.pop(key, None):
-                prompt.beginning, earlier = seen, seen.keys
-                seen.keys, seen.sightings = keys, seen.sightings + 1
-            _remember(self._beginnings, key, seen or _Beginning(keys), _REMEMBERED_BEGINNINGS)
-        if earlier is not None:
-            shorter = range(min(len(keys), len(earlier)))
-            prompt.common_tokens = bisect_left(shorter, True, key=lambda k: keys[k] != earlier[k]) * self.block_tokens
-
     def _renews_shared(self, key: Hashable, handle: Any, step: int) -> bool:
         """Whether `key` names a shared state. That state keeps its hits, and only takes the new handle, if any."""
         state = self._states.get(key)
@@ -186,7 +168,7 @@ class CheckpointPolicy:
     def _add(self, key: Hashable, state: State) -> None:
         if (old := self._states.pop(key, state)) is not state:
             self._forget_handle(old)
-        _remember(self._states, key, state, _REMEMBERED_STATES)
+        remember(self._states, key, state, _REMEMBERED_STATES)
         if state.handle is not None:
             self._cached[state] = None
             self._cached.move_to_end(state)
@@ -196,9 +178,3 @@ class CheckpointPolicy:
     def _forget_handle(self, state: State) -> None:
         self._cached.pop(state, None)
         state.handle = None
-
-
-def _remember(table: OrderedDict[Hashable, Any], key: Hashable, value: object, most: int) -> None:
-    table[key] = value
-    if len(table) > most:
-        table.popitem(last=False)

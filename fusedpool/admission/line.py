@@ -5,6 +5,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from fusedpool.admission.budget import AdmissionBudget
+from fusedpool.admission.conversations import Conversations, Yielding
 from fusedpool.admission.counts import Counts, Refusal
 from fusedpool.admission.forecaster import Forecaster
 from fusedpool.admission.gathering import Gathering
@@ -28,20 +29,30 @@ class Line:
     """A look at the queue costs the scheduler's time, so after a refusal it waits for room and for the `gathering`.
 
     A request that will be gone before the refused one could start may pass it. That moment is fixed once, so nobody
-    starves.
+    starves. With `conversations`, warm requests also pass the cold ones that yield to them.
 
-    For each admission pass call `release`, then `refuse` if a request must wait, then `hold`. A request is any object
-    that `describe` takes. `gathered_tokens` is the most that a gathered prefill may take.
+    For each admission pass call `release` and `order`, then `takes` for each request and `refuse` if it must wait, then
+    `hold`. A request is any object that `describe` takes. `gathered_tokens` is the most that a gathered prefill may
+    take.
     """
 
     def __init__(
-        self, forecaster: Forecaster, counts: Counts, describe: Callable[[Any], Waiter], *, gathered_tokens: int
+        self,
+        forecaster: Forecaster,
+        counts: Counts,
+        describe: Callable[[Any], Waiter],
+        *,
+        gathered_tokens: int,
+        conversations: Conversations | None = None,
     ) -> None:
+        self._conversations = conversations
         self._forecaster, self._counts, self._describe = forecaster, counts, describe
         self.gathering = Gathering(forecaster, gathered_tokens)
         self.refusal: Refusal | None = None  # why the queue is held
         self.passing: list[Any] = []  # the requests that may go ahead of the head, in this pass
         self.arrivals: list[Any] = []  # those queued during the hold, and not looked at yet
+        self._yielding: Yielding | None = None  # as the last pass found it
+        self._num_warm_arrivals = 0  # during the hold
         self._head: Any = None  # the refused request
         self._quoted: tuple[AdmissionBudget, Quote] | None = None  # the head's, if the budget refused it for memory
         self._timed: Any = None  # the last head whose start was forecast
@@ -53,6 +64,30 @@ class Line:
         """Forget the refusal, unless others are passing that request."""
         if not self.passing:
             self.refusal = None
+
+    def order(self, step: int, queue: Collection[Any], *, is_idle: bool) -> list[Any] | None:
+        """The queue as this pass should take it, or None if that is as it stands."""
+        if self.passing:
+            return [*self.passing, *(request for request in queue if request not in self.passing)]
+        conversations = self._conversations
+        self._yielding = conversations.first_to_yield(queue, step, is_idle=is_idle) if conversations else None
+        if not (self._yielding and conversations and conversations.warm):
+            return None
+        requests = list(queue)
+        place = requests.index(self._yielding.request)
+        return requests[:place] + sorted(requests[place:], key=lambda request: request not in conversations.warm)
+
+    def takes(self, request: Any) -> bool:
+        """Whether this pass goes on to `request`. It ends at one that yields, and after those that pass the head."""
+        if self._yielding and request == self._yielding.request:
+            self.refuse(*self._yielding)
+            return False
+        return not self.passing or request in self.passing
+
+    @property
+    def head_yields(self) -> bool:
+        """Whether the queue is held to keep conversations cached."""
+        return self._yielding is not None and self.refusal is self._yielding.refusal
 
     def refuse(self, request: Any, refusal: Refusal) -> None:
         """Note a pass's first refusal."""
@@ -70,7 +105,7 @@ class Line:
 
     def let_pass(self, step: int, queue: Collection[Any]) -> list[Any]:
         """After a pass that admitted nobody: the requests that will be gone before the head could start."""
-        if not (self.refusal and self._quoted and len(queue) > 1):
+        if self._yielding or not (self.refusal and self._quoted and len(queue) > 1):
             return []
         budget, quote = self._quoted
         if self._timed != self._head and (pool := budget.short_of(quote)):
@@ -82,7 +117,7 @@ class Line:
 
     def hold(self, step: int) -> None:
         """End a pass, once the requests that it admitted have their memory. `step` follows their prefill."""
-        self.passing, self.arrivals = [], []
+        self.passing, self.arrivals, self._num_warm_arrivals = [], [], 0
         self.gathering.end()
         if refusal := self.refusal:
             self._held_at, self._num_finished = step, self._forecaster.num_finished
@@ -92,6 +127,7 @@ class Line:
     def note_queued(self, request: Any) -> None:
         if self.refusal:
             self.arrivals.append(request)
+            self._num_warm_arrivals += self._conversations is not None and request in self._conversations.warm
 
     def is_held(self, step: int, num_running: int, queue: Collection[Any]) -> bool:
         """Whether to skip this step's pass."""
@@ -99,6 +135,10 @@ class Line:
         if not (refusal and num_running and self._head in queue) or self._has_news(step, len(queue)):
             return False
         waited, finished = step - self._held_at, self._forecaster.num_finished - self._num_finished
+        if self.head_yields and self._conversations:
+            if self._conversations.is_overdue(self._head, step):
+                return False
+            finished = max(finished, self._num_warm_arrivals)  # Each can take the place that its last turn left.
         if not refusal.lacking:
             return waited < 1
         has_window = self._counts.pools[refusal.pool].window
@@ -113,7 +153,7 @@ class Line:
     def _has_news(self, step: int, num_waiting: int) -> bool:
         """Whether a request has arrived that might pass the head. Until the head's start is forecast, any might."""
         arrivals, self.arrivals = self.arrivals, []
-        if not arrivals or num_waiting - len(arrivals) >= _NUM_PASSING:
+        if self._yielding or not arrivals or num_waiting - len(arrivals) >= _NUM_PASSING:
             return False
         return self._timed != self._head or any(self._may_pass(request, step) for request in arrivals)
 

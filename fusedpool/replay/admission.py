@@ -7,6 +7,7 @@ import numpy as np
 
 from fusedpool import AdmissionBudget, Forecaster, Quote
 from fusedpool.admission.budget import TWIN_TOKENS
+from fusedpool.admission.conversations import Conversations, Turn
 from fusedpool.admission.counts import Request, never_fits, spread_shared, whole_pages
 from fusedpool.admission.flat import LEAST_SHARE
 from fusedpool.admission.line import Line, Waiter
@@ -63,7 +64,23 @@ class Admission:
             locks_prompts=True,
             unlocks_prompts=not config.stateful,
         )
-        self.line = Line(self.forecaster, self.counts, self._describe, gathered_tokens=config.prefill_tokens)
+        self._trace, self._turns = trace, dict[int, Turn]()  # of the requests that have arrived and not ended
+        self.conversations = None
+        if config.decode_reserve and cache.is_on and config.turns == 1 and not config.host_tokens:
+            self.conversations = Conversations(
+                self.counts,
+                self._turns.__getitem__,
+                self._look_up,
+                block_tokens=trace.block_tokens,
+                window=config.window_behind,
+            )
+        self.line = Line(
+            self.forecaster,
+            self.counts,
+            self._describe,
+            gathered_tokens=config.prefill_tokens,
+            conversations=self.conversations,
+        )
 
     def budget(self, running: Batch, chunked: Batch, *, step: int, num_read: int) -> StockBudget:
         """For one pass. The scheduler has read the newest token of the first `num_read` running requests."""
@@ -83,13 +100,28 @@ class Admission:
         window = windows.least_tokens(config, prompt, output) if config.windowed else 0
         return never_fits(self.counts.pools, full, window, self.counts.slots_per_request)
 
-    def note_finish(self, batch: Batch) -> None:
+    def note_finish(self, batch: Batch, step: int) -> None:
         for index, request in enumerate(batch.ids.tolist()):
             turn, started = batch.turn(index), self.started.pop(request, 0)
             written, stopped = turn.final_len - turn.prompt_len, turn.final_len < turn.cap_len
             self.forecaster.note_finish(started=started, written=written, stopped=stopped, ignores_eos=turn.ignores_eos)
+            if self.conversations:
+                self.conversations.note_finish(request, written, step)
+                del self._turns[request]
 
-    def note_queued(self, request: int) -> None:
+    def note_idle(self) -> None:
+        self.share.note_idle()
+        self.forecaster.note_idle()
+        if self.conversations:
+            self.conversations.note_idle()
+
+    def note_queued(self, request: int, step: int) -> None:
+        if self.conversations and self._trace.prefixes and request not in self._turns:
+            prompt = int(self._trace.prompts[request])
+            keys = self._trace.prefixes[request][: (prompt - 1) // self._trace.block_tokens].tolist()
+            self._turns[request] = self.conversations.note_arrival(
+                request, keys, prompt, step=step, num_ahead=len(self.waiting) - 1
+            )
         self.line.note_queued(request)
         if self.on_demand:
             self.on_demand.note_arrival(request)
@@ -118,6 +150,11 @@ class Admission:
 
     def _count_checkpoints(self, running: Batch) -> None:
         self.counts.taking = Room(slots=running.num_checkpoints if self.on_demand else 0)
+
+    def _look_up(self, request: int) -> int:
+        cached_len = self.cache.match(request, self.waiting.turn(request).prefill_len - 1).cached_len
+        self.cache.let_go(request)
+        return cached_len
 
     def _describe(self, request: int) -> Waiter:
         turn = self.waiting.turn(request)
@@ -181,6 +218,8 @@ class PluginBudget(StockBudget):
         self._beginnings.setdefault(self._beginning(new), new.request)
         if on_demand:
             on_demand.note_start(new)
+        if conversations := self._admission.conversations:
+            conversations.note_start(new.request, new.rest)
         self._admission.started[new.request] = self._step
         return self._take(new, limit)
 

@@ -99,12 +99,11 @@ class Scheduler:
         if self._is_idle and self.now < self._waiting.next_arrival():
             idle_since, self.now = self.now, self._waiting.next_arrival()
             self._record.idle(idle_since, self.now, self._memory.free())
-            self._admission.share.note_idle()
-            self._admission.forecaster.note_idle()
+            self._admission.note_idle()
             if not self._memory.idle():
                 self._first_busy = self._waiting.num_due
         for request in self._waiting.take_arrivals(self.now):
-            self._admission.note_queued(request)
+            self._admission.note_queued(request, self._record.steps)
 
     def _advance(self, num_steps: int, num_tokens: int) -> None:
         """Move the clock over steps that each compute `num_tokens`."""
@@ -127,7 +126,9 @@ class Scheduler:
         budget = admission.budget(self.running, self._chunked, step=step, num_read=num_read)
         if self._chunked and not self._resume(budget):
             return None
-        self._admit(budget)
+        with waiting.in_order(admission.line.order(step, waiting.queue, is_idle=not (self.running or self._chunked))):
+            self._admit(budget)
+        self._record.ran_short |= admission.line.head_yields
         for request in () if budget.admitted else admission.passers(step, self.running):
             if self._never_fits(request):
                 continue
@@ -159,7 +160,7 @@ class Scheduler:
     def _admit(self, budget: StockBudget) -> None:
         """Start waiting requests, in order, while the chunk has room."""
         waiting = self._waiting
-        while waiting and budget.room and not self._is_full:
+        while waiting and budget.room and not self._is_full and self._admission.line.takes(waiting.head):
             request, alone = waiting.head, not self.running and not budget.admitted
             if reason := self._never_fits(request):
                 waiting.pop(request)
@@ -354,7 +355,7 @@ class Scheduler:
     def _retract(self, one: Batch) -> None:
         self._waiting.put_back(int(one.ids[0]), int(max(one.lens[0], one.prefill_lens[0])))
         self._release(one)
-        self._admission.note_queued(int(one.ids[0]))
+        self._admission.note_queued(int(one.ids[0]), self._record.steps)
         self._admission.forecaster.note_retraction()
         self._record.retractions += 1
         self._record.ran_short = True
@@ -364,7 +365,7 @@ class Scheduler:
         if not is_over.any():
             return
         self.running, ended = self.running[is_over == 0], self.running[is_over > 0]
-        self._admission.note_finish(ended)
+        self._admission.note_finish(ended, self._record.steps)
         self._is_full, self._last_change = False, self._record.steps
         back_at = self.now + self._config.think_ms * 1e-3
         goes_on = np.array([self._waiting.end_turn(request, back_at) for request in ended.ids.tolist()])

@@ -3,6 +3,8 @@
 import heapq
 import math
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from fusedpool.replay.batch import Turn
 from fusedpool.replay.config import Config, Sizes
@@ -36,6 +38,16 @@ class Waiting:
     def head(self) -> int:
         return self.queue[0]
 
+    @contextmanager
+    def in_order(self, order: list[int] | None) -> Iterator[None]:
+        """Put the queue in this order, if any, for one pass. Those that stay then have their old places again."""
+        if order is None:
+            yield
+            return
+        places, self.queue = self.queue, deque(order)
+        yield
+        self.queue = deque(filter(set(self.queue).__contains__, places))
+
     def next_arrival(self) -> float:
         """When the next request or turn comes; infinity if none will, or none before a request ends."""
         arrivals, follows = self._trace.arrivals, self._trace.follows
@@ -44,9 +56,8 @@ class Waiting:
         new = float(arrivals[self.num_due]) if self.num_due < len(arrivals) else math.inf
         return min(new, self._returning[0][0]) if self._returning else new
 
-    def take_arrivals(self, now: float) -> list[int]:
-        """Queue all that have come by `now`, and return them."""
-        arrivals = []
+    def take_arrivals(self, now: float) -> Iterator[int]:
+        """Queue those that have come by `now`, one by one."""
         while (arrival := self.next_arrival()) <= now:
             if self._returning and self._returning[0][0] == arrival:
                 _, request = heapq.heappop(self._returning)
@@ -54,8 +65,7 @@ class Waiting:
                 request, self.num_due = self.num_due, self.num_due + 1
             self._arrival_times[request] = arrival
             self.queue.append(request)
-            arrivals.append(request)
-        return arrivals
+            yield request
 
     def turn(self, request: int) -> Turn:
         """What the request has to do next."""

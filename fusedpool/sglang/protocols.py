@@ -93,6 +93,7 @@ class Req(Protocol):
     fusedpool_refused: int  # the step at which it first waited for a checkpoint's slot
     fusedpool_first_pass: int  # the step that copies the state that it resumes from
     fusedpool_skipped: int  # the last boundary at which it skipped a checkpoint
+    fusedpool_turn: Any  # its record in `Conversations`
     fusedpool_prompt: Any  # its record in the `CheckpointPolicy`
 
 
@@ -156,6 +157,7 @@ class Allocator(Protocol):
     fusedpool_rank: Any
     fusedpool_features: list[Any]
     fusedpool_admission: Any  # Each feature keeps its state here, once it has started.
+    fusedpool_conversations: Any
     fusedpool_reclaims: bool
     fusedpool_recovery: Any
     fusedpool_decoder: Any
@@ -189,6 +191,7 @@ class Cache(HasAllocator, Protocol):
     kv_storage: Callable[[], Any]
     slot_id: Callable[[Any], Any]
     supports_prefix_sharing: Callable[[], bool]
+    match_prefix: Callable[[Any], Any]
     prefix_device_indices: Callable[[Req], Tensor]
     evictable_size: Callable[[], int]
     full_evictable_size: Callable[[], int]

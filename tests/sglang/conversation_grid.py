@@ -6,16 +6,23 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from fusedpool.admission.counts import whole_pages
+from fusedpool.admission.outlook import TOKENS_PER_PASS
 from tests.sglang.grid import asked_for, compare, shortfalls, summarise
 from tests.sglang.traffic import ENDINGS, Traffic
 
 _COUNTS = ("running", "work", "latency", "worst_wait", "prefilled")
 _MODELS = ("dense", "window", "mamba", "dense", "unified window", "dense", "unified mamba")
+_SHAPES = ("clients", "arrivals", "clients", "shift", "arrivals", "documents")
 
 
 def draw(seed):
-    """One kind of traffic. The pool holds from a third of the conversations to all of them."""
-    rng, model = random.Random(seed), _MODELS[seed % len(_MODELS)]
+    """One kind of traffic. The pool holds from a third of the clients' conversations to all of them.
+
+    A client sends its next request a while after each answer. With "arrivals", conversations instead begin at random
+    times, at from 0.8 to 2.4 times the rate that could be served with no hits. In a "shift" they give way to single
+    turns. "Documents" are single turns, on long prefixes that several share.
+    """
+    rng, model, shape = random.Random(seed), _MODELS[seed % len(_MODELS)], _SHAPES[seed % len(_SHAPES)]
     clients, turns = rng.choice([16, 32, 64]), rng.choice([2, 3, 5, 8])
     prompt, new = rng.choice([300, 1000, 3000, 6000]), rng.choice([16, 40, 100, 250])
     server = {"chunked_prefill_size": rng.choice([1024, 8192, 8192]), "enable_unified_memory": "unified" in model}
@@ -23,14 +30,24 @@ def draw(seed):
     drawn = replace(drawn, sigma=rng.choice([0, 0.4, 0.8]), shared=rng.choice([0, 0, 96, 2048]), server=server)
     drawn = replace(drawn, turns_vary=rng.random() < 0.6, pause=rng.choice([0, 4, new, 4 * new]), by_work=True)
     drawn = replace(drawn, page_size=rng.choice([1, 16, 64]), states="mamba" in model, seed=seed)
+    if shape == "arrivals":
+        drawn = replace(drawn, count=40 * min(turns, 5) * 2, clients=80, turns=min(turns, 5), turns_vary=False)
+    elif shape == "shift":
+        drawn = replace(drawn, count=10 * clients, turns_end=True)
+    elif shape == "documents":
+        drawn = replace(drawn, prompt=prompt // 10, turns=1, shared=prompt, num_shared=clients)
 
     lengths = [len(ids) + new for ids in drawn.requests()[0]["input_ids"]]
-    own = sum(lengths) / len(lengths) - drawn.shared
-    tokens = max(int(rng.choice([0.35, 0.5, 0.7, 0.9, 1.2]) * clients * own) + drawn.shared, max(lengths) + 4096)
+    shared = 0 if shape == "documents" else drawn.shared
+    own = sum(lengths) / len(lengths) - shared
+    tokens = max(int(rng.choice([0.35, 0.5, 0.7, 0.9, 1.2]) * clients * own) + shared, max(lengths) + 4096)
     if "window" in model:
         window = rng.choice([128, 1024])
         window_tokens = max(int(rng.choice([0.7, 1.5, 3]) * clients * min(own, window + new)), 3 * window + 2048)
         drawn, tokens = replace(drawn, window=window, window_tokens=window_tokens), max(tokens, window_tokens)
+    if shape == "arrivals":
+        work = drawn.turns * (own * (1 / TOKENS_PER_PASS + new / tokens) + 1)
+        drawn = replace(drawn, steps_between=work / rng.choice([0.8, 1.2, 1.6, 2.4]))
     slots = rng.choice([2, 3, 6]) * clients if model == "mamba" else 0
     return replace(drawn, full_tokens=whole_pages(tokens, drawn.page_size), slots=slots)
 
@@ -39,14 +56,15 @@ def describe(traffic, stock, ours):
     sizes = f"{traffic.clients}x{traffic.turns}x{traffic.prompt}x{traffic.new}+{traffic.shared}"
     counts = "  ".join(f"{stock[name]:7.0f} {ours[name]:7.0f}" for name in _COUNTS)
     failures = "".join(f"  FAILS: {broken}" for broken in shortfalls(stock, ours))
-    return f"{traffic.seed:5} {_MODELS[traffic.seed % len(_MODELS)]:14} {sizes:20} {traffic.pause:5} {counts}{failures}"
+    kind = f"{_MODELS[traffic.seed % len(_MODELS)]:14} {_SHAPES[traffic.seed % len(_SHAPES)]:9}"
+    return f"{traffic.seed:5} {kind} {sizes:20} {traffic.pause:5} {counts}{failures}"
 
 
 def main():
     seeds, jobs = asked_for(__doc__)
     grid = list(map(draw, seeds))
     print("Each pair is stock, then fusedpool. Sizes are clients x turns x prompt x new + shared. Times are in work.")
-    print(f"{' seed model          sizes':41} pause" + "".join(f"{name:>17}" for name in _COUNTS))
+    print(f"{' seed model          traffic   sizes':51} pause" + "".join(f"{name:>17}" for name in _COUNTS))
     pairs = []
     with ThreadPoolExecutor(jobs) as pool:
         for traffic, pair in zip(grid, pool.map(compare, grid), strict=True):

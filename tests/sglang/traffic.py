@@ -33,11 +33,13 @@ class Traffic:
     sigma: float = 0  # of log-normal lengths; at 0 they are uniform, within half of the mean
     spread: bool = field(default=True, repr=False)  # or every length is the average
     shared: int = 0  # tokens that all prompts begin with
+    num_shared: int = 1  # or that each conversation begins with one of so many, such as documents
     priorities: bool = False
     steps_between: float = 0  # mean forward passes between two arrivals; at 0 all are queued at the start
     clients: int = 0  # or else each of so many sends its next request when the last is answered
     turns: int = 1  # of a client's conversations, whose later prompts are the history and a fifth of a prompt
     turns_vary: bool = False  # A conversation then ends after each turn at a chance of one in `turns`.
+    turns_end: bool = False  # The second half of the requests have no next turns.
     pause: int = 0  # mean time between an answer and its client's next request; log-normal, like lengths
     by_work: bool = False  # Times are in work, and not in forward passes.
     long_prompts: float = 0  # the share that are eight times as long
@@ -49,11 +51,12 @@ class Traffic:
     def requests(self):
         """The arguments of `Engine.generate`. Then each request's priority, by its id."""
         rng = random.Random(self.seed)
-        shared, prompts, outputs, rids, sampling = rng.choices(range(6, 512), k=self.shared), [], [], [], []
+        shared = [rng.choices(range(6, 512), k=self.shared) for _ in range(self.num_shared)]
+        prompts, outputs, rids, sampling = [], [], [], []
         for place, (prompt, new, arrival) in enumerate(self._means(rng)):
             follows = place - self.clients if 0 < self.clients <= place else None
             goes_on = follows is not None and self._goes_on(rng, place, len(prompts[follows]))
-            start = prompts[follows] + outputs[follows] if goes_on else shared
+            start = prompts[follows] + outputs[follows] if goes_on else shared[place * place % 1009 % len(shared)]
             prompts.append(start + rng.choices(range(6, 512), k=self._length(rng, prompt // 5 if goes_on else prompt)))
             length = self._length(rng, new)
             ending = rng.choice(ENDINGS[:3]) if self.ending == "mixed" else self.ending
@@ -65,7 +68,7 @@ class Traffic:
         return arguments, {rid: rng.randrange(3) * 20 for rid in rids}
 
     def _goes_on(self, rng, place, history):
-        if history > _CONTEXT_TOKENS // 2:
+        if history > _CONTEXT_TOKENS // 2 or (self.turns_end and 2 * place > self.count):
             return False
         return rng.randrange(self.turns) if self.turns_vary else place // self.clients % self.turns
 

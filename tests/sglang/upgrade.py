@@ -18,6 +18,7 @@ from tests.rig.tools import ROOT
 TESTS = {  # files in this folder, without their `test_`
     fingerprint.START_UP: "plugin server",
     "admission": "admission grid",
+    "conversations": "conversations",
     "pools": "against_stock beam_search engine frees mamba recovery set_ups storage_back_ends unpaired",
     "fused_step": "decode draft_engines drafts engine scheduling tracking",
     "state_slots": "state_slots",

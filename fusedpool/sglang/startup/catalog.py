@@ -29,6 +29,7 @@ FEATURES = {
     "disaggregation": Entry(lambda traits: "disaggregated" in traits, needs=("pools",)),
     "fused_step": Entry(lambda traits: True, needs=("pools",)),
     "state_slots": Entry(lambda traits: "mamba" in traits and _admits(traits), needs=("admission", "pools")),
+    "conversations": Entry(_admits, needs=("admission",)),
 }
 
 

@@ -16,6 +16,7 @@ from sglang.srt.mem_cache.allocation_sizing import get_decode_ahead
 from sglang.srt.runtime_context import get_parallel, get_schedule
 
 from fusedpool.admission.budget import AdmissionBudget
+from fusedpool.admission.conversations import Conversations
 from fusedpool.admission.flat import DP_ATTENTION_SCALE, LEAST_SHARE
 from fusedpool.admission.forecaster import Forecaster
 from fusedpool.admission.line import Line, Waiter
@@ -49,7 +50,12 @@ class Admission:
         gathered_tokens = scheduler.chunked_prefill_size or scheduler.max_prefill_tokens
         if get_schedule().enable_mixed_chunk or get_schedule().prefill_max_requests:
             gathered_tokens = 0  # Gathering may then save no pass.
-        self.line = Line(self.forecaster, counts, _describe, gathered_tokens=gathered_tokens)
+        allocator = scheduler.token_to_kv_pool_allocator
+        self._conversations: Conversations | None = getattr(allocator, "fusedpool_conversations", None)
+        self.line = Line(
+            self.forecaster, counts, _describe, gathered_tokens=gathered_tokens, conversations=self._conversations
+        )
+        self._places: dict[Req, int] = {}  # in the queue, while a pass takes it in another order
         self.decode_tokens: int = get_decode_ahead()
         self._adder = type(self.adder_base.__name__, (self.adder_base,), {"admission": self})
         self._pipelined = get_parallel().pp_size > 1
@@ -68,7 +74,9 @@ class Admission:
         reserve_tokens = reserves.get("window", max(reserves.values(), default=0))
         figures: dict[str, Any] = {"decode_reserve": True, "reserve_tokens": reserve_tokens}
         refusal, num_waiting = self.line.refusal, len(self.scheduler.waiting_queue)
-        if num_waiting and refusal:
+        if num_waiting and self.line.head_yields:
+            figures["waiting"] = {"conversations": num_waiting}
+        elif num_waiting and refusal:
             figures["waiting"] = {f"{refusal.pool}_{'growth' if refusal.for_growth else 'prompt'}": num_waiting}
         elif num_waiting and self._skipped_last_pass:
             figures["waiting"] = {"running_limit": num_waiting}
@@ -82,6 +90,8 @@ class Admission:
                 stopped=not isinstance(req.finished_reason, _CUT_SHORT),
                 ignores_eos=req.sampling_params.ignore_eos,
             )
+            if self._conversations and hasattr(req, "fusedpool_turn"):
+                self._conversations.note_finish(req, len(req.output_ids), self.scheduler.forward_ct)
 
     def note_queued(self, req: Req, *, retracted: bool) -> None:
         if retracted:
@@ -108,6 +118,8 @@ class Admission:
             self._has_unresumable = any(map(_is_unresumable, chain(queue, self._running.reqs())))
         if not queue and self.is_idle():
             self.forecaster.note_idle()
+            if self._conversations:
+                self._conversations.note_idle()
         self._skipped_last_pass = self._skips_pass(queue, running_batch)
         if self._skipped_last_pass:
             if scheduler.grammar_manager.has_waiting_grammars():  # SGLang asks at every step, full or not.
@@ -132,14 +144,13 @@ class Admission:
         return self.line.gathering.waits(max(num_free, 0), num_running, len(queue))
 
     def _run_pass(self, ask_sglang: Callable[[], Plan], running_batch: Batch) -> Plan:
-        scheduler, plan = self.scheduler, ask_sglang()
-        queue = scheduler.waiting_queue
-        if plan[0] is not None or scheduler.prefill_delayer or not self.line.let_pass(scheduler.forward_ct, queue):
-            return plan
-        # A second pass, which `open_budget` begins by moving those that pass to the front.
-        places = {req: place for place, req in enumerate(queue)}
-        plan = ask_sglang()
-        queue.reorder(sorted(queue, key=lambda req: places.get(req, len(places))))
+        """A pass that admits nobody may be followed by a second, for the requests that pass the head."""
+        scheduler, queue, plan = self.scheduler, self.scheduler.waiting_queue, ask_sglang()
+        if plan[0] is None and not scheduler.prefill_delayer and self.line.let_pass(scheduler.forward_ct, queue):
+            plan = ask_sglang()
+        if places := self._places:
+            queue.reorder(sorted(queue, key=lambda req: places.get(req, len(places))))
+            self._places = {}
         return plan
 
     def _is_crowded(self) -> bool:
@@ -150,8 +161,9 @@ class Admission:
 
     def open_budget(self, running_batch: Batch, new_token_ratio: float) -> AdmissionBudget:
         scheduler, queue = self.scheduler, self.scheduler.waiting_queue
-        if passing := self.line.passing:
-            queue.reorder([*passing, *(req for req in queue if req not in passing)])
+        if order := self.line.order(scheduler.forward_ct, queue, is_idle=self.is_idle()):
+            self._places = {req: place for place, req in enumerate(queue)}
+            queue.reorder(order)
         self.decode_tokens = get_decode_ahead()
         # A pipeline has other micro-batches, and drafts can leave the lengths on the device.
         lens: HostInts = running_batch.seq_lens_cpu
@@ -175,13 +187,15 @@ class Admission:
         if _is_unresumable(req):
             self._has_unresumable = True
             return False
-        return not self.line.passing or req in self.line.passing
+        return self.line.takes(req)
 
     def is_idle(self) -> bool:
         scheduler = self.scheduler
         return not (scheduler.running_reqs or scheduler.prefill_launched_reqs or scheduler.chunked_reqs)
 
     def note_start(self, req: Req, *, alone: bool) -> None:
+        if self._conversations:
+            self._conversations.note_start(req, req.seqlen - req.prefix_len)
         req.fusedpool_started, self._lone = self.scheduler.forward_ct, req if alone else None
 
 

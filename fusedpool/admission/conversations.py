@@ -1,0 +1,187 @@
+"""Keeps conversations in the prefix cache between their turns, in a server that has no room for all of them.
+
+In arrival order, each request of such a server evicts the history that a later one needs, and every turn is prefilled
+whole. So a request whose history is cached, a *warm* one, goes first. The others are *cold*, and yield: they wait while
+they would evict a warm request's history, or one whose next turn should come soon.
+
+A history of H tokens saves H / `TOKENS_PER_PASS` passes when it is hit. In a pool of P tokens it makes the batch
+smaller, at H / P of a pass for each step that it is held. So a hit is worth P / `TOKENS_PER_PASS` steps of holding,
+whatever H is. How soon turns follow each other is learnt, and nothing is held before one has.
+
+Nothing is locked. The prefix cache evicts what was used least recently, so it is enough to leave it the room.
+"""
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Hashable
+from dataclasses import dataclass
+from itertools import islice, takewhile
+from typing import Any, NamedTuple
+
+from fusedpool.admission.beginnings import Beginnings, Keys, remember
+from fusedpool.admission.counts import Counts, PoolShape, Refusal
+from fusedpool.admission.forecaster import RecentMean
+from fusedpool.admission.outlook import TOKENS_PER_PASS
+from fusedpool.admission.returns import Returns
+
+_PATIENCE = 2  # A request yields for at most so many times the work that was queued ahead of it.
+_LEAST_GAIN = 2  # Holding must save so many times the work that it costs.
+_WARM_SHARE = 0.25  # of a request's own tokens, that must be cached
+_REMEMBERED_HISTORIES = 1 << 13
+_NUM_LOOKED_UP = 32  # warm requests, in one pass
+_STEPS_BETWEEN_ESTIMATES = _STEPS_BETWEEN_LOOK_UPS = 16
+
+
+@dataclass(slots=True)
+class Turn:
+    """A request, as a turn of its conversation."""
+
+    key: Hashable | None  # of its prompt's last whole block. A prompt that has this key continues the conversation.
+    shared_tokens: int  # that other conversations begin with too, such as a system prompt
+    own_tokens: int  # the rest of its prompt
+    deadline: float  # in work. From then on it yields to nobody.
+    next_look_up: int = 0  # the step
+
+
+class _History(NamedTuple):
+    """What a turn has left in the prefix cache."""
+
+    shared_tokens: int
+    own_tokens: int
+    ended: int  # the step
+    number: int  # in `Returns`
+
+
+class Yielding(NamedTuple):
+    request: Any
+    refusal: Refusal
+
+
+class Conversations:
+    """Keep one for each scheduler, and tell it of each arrival, start, finish and idle spell.
+
+    Args:
+        turn_of: gives what `note_arrival` returned for a request.
+        look_up: gives how many tokens of a waiting request are cached, and makes those the most recently used.
+        block_tokens: the tokens between two keys of a prompt.
+        window: how many of a history's tokens have window pages.
+    """
+
+    def __init__(
+        self,
+        counts: Counts,
+        turn_of: Callable[[Any], Turn],
+        look_up: Callable[[Any], int],
+        *,
+        block_tokens: int,
+        window: int,
+    ) -> None:
+        self._counts, self._turn_of, self._look_up = counts, turn_of, look_up
+        self._block_tokens, self._window = block_tokens, window
+        self._pools = {name: pool for name, pool in counts.pools.items() if pool.full or pool.window}
+        self._beginnings, self._returns = Beginnings(), Returns(hopeful=False)
+        self._histories: OrderedDict[Hashable, _History] = OrderedDict()  # with no next turn yet, the oldest first
+        self.warm: dict[Any, Turn] = {}  # the waiting next turns, until they start or are found to be evicted
+        self._own_tokens, self._output_tokens = RecentMean(), RecentMean()
+        self._prefilled_tokens = 0
+        self._has_returns = False  # since the last idle spell
+        self._horizon = self._next_estimate = 0  # for how many steps a history is held; the step
+
+    def note_arrival(self, request: Any, keys: Keys, prompt_tokens: int, *, step: int, num_ahead: int) -> Turn:
+        """`keys` name each prefix of its prompt, short of the last token."""
+        if not num_ahead:
+            self.warm.clear()  # Any that are left were aborted.
+        shared = self._beginnings.note(keys)[0] * self._block_tokens
+        history = self._histories.pop(next(filter(self._histories.__contains__, reversed(keys)), None), None)
+        if history:
+            self._returns.note_return(history.number, step)
+            shared, self._has_returns = history.shared_tokens, True
+        self._own_tokens.add(prompt_tokens - shared)
+        patience = _PATIENCE * num_ahead * self._mean_work() if num_ahead else 0
+        turn = Turn(keys[-1] if keys else None, shared, prompt_tokens - shared, self._work(step) + patience)
+        if history:
+            self.warm[request] = turn
+        return turn
+
+    def note_start(self, request: Any, prefill_tokens: int) -> None:
+        self.warm.pop(request, None)
+        self._prefilled_tokens += prefill_tokens
+
+    def note_finish(self, request: Any, output_tokens: int, step: int) -> None:
+        self._output_tokens.add(output_tokens)
+        turn = self._turn_of(request)
+        if turn.key is not None:
+            own_tokens = turn.own_tokens + output_tokens
+            history = _History(turn.shared_tokens, own_tokens, step, self._returns.note_left(step, own_tokens))
+            self._histories.pop(turn.key, None)
+            remember(self._histories, turn.key, history, _REMEMBERED_HISTORIES)
+
+    def note_idle(self) -> None:
+        """Nothing runs or waits. The next requests may be of another kind, so the old ones hold nobody back."""
+        self._returns.forget()
+        self._has_returns, self._horizon = False, 0
+
+    def is_overdue(self, request: Any, step: int) -> bool:
+        return self._turn_of(request).deadline <= self._work(step)
+
+    def first_to_yield(self, queue: Collection[Any], step: int, *, is_idle: bool) -> Yielding | None:
+        """The first cold request for which there is no room beside the histories that are held.
+
+        Warm requests should go ahead of it, and the cold ones behind it wait too. An idle server takes the first of its
+        queue in any case.
+        """
+        if not self._has_returns or all(request in self.warm or self.is_overdue(request, step) for request in queue):
+            return None
+        if step >= self._next_estimate:
+            steps_per_hit = self._capacity() / TOKENS_PER_PASS / _LEAST_GAIN
+            self._horizon = self._returns.estimate(step).horizon(steps_per_hit)
+            self._next_estimate = step + _STEPS_BETWEEN_ESTIMATES
+        yielding = self._first_without_room(queue, step, is_idle)
+        if yielding and self._drop_evicted(queue, step):
+            return self._first_without_room(queue, step, is_idle)
+        return yielding
+
+    def _first_without_room(self, queue: Collection[Any], step: int, is_idle: bool) -> Yielding | None:
+        recent = takewhile(lambda history: step - history.ended < self._horizon, reversed(self._histories.values()))
+        held = [history.own_tokens for history in recent] + [turn.own_tokens for turn in self.warm.values()]
+        if not held:
+            return None
+        room = {name: self._counts.spare(name, 0) - self._cost(pool, held) for name, pool in self._pools.items()}
+        for place, request in enumerate(queue):
+            if request in self.warm:
+                continue
+            size = self._turn_of(request).own_tokens + round(self._output_tokens.value)
+            room = {name: room[name] - self._cost(pool, [size]) for name, pool in self._pools.items()}
+            name = min(room, key=room.__getitem__)
+            if room[name] < 0 and not self.is_overdue(request, step) and (place or not is_idle):
+                return Yielding(request, Refusal(name, math.ceil(-room[name]), for_growth=True))
+        return None
+
+    def _drop_evicted(self, queue: Collection[Any], step: int) -> bool:
+        """Look the first warm requests up, the very first last, so that it is evicted last. True if any is cold."""
+        num_before = len(self.warm)
+        for request, turn in reversed(list(islice(self.warm.items(), _NUM_LOOKED_UP))):
+            if step < turn.next_look_up:
+                continue
+            turn.next_look_up = step + _STEPS_BETWEEN_LOOK_UPS
+            if request not in queue or self._look_up(request) - turn.shared_tokens < _WARM_SHARE * turn.own_tokens:
+                del self.warm[request]
+        return len(self.warm) < num_before
+
+    def _cost(self, pool: PoolShape, sizes: list[int]) -> float:
+        """What histories of these sizes take of a pool."""
+        window_tokens = sum(min(size, self._window) for size in sizes) if pool.window else 0
+        return float(pool.cost(sum(sizes), window_tokens, len(sizes) * self._counts.slots_per_request))
+
+    def _capacity(self) -> float:
+        """How many tokens of average histories the tightest pool holds."""
+        size = math.ceil(self._own_tokens.value)
+        return min(pool.capacity * size / self._cost(pool, [size]) for pool in self._pools.values())
+
+    def _mean_work(self) -> float:
+        """Of a cold request in a full server: its prefill, and its share of the decodes."""
+        return self._own_tokens.value * (1 / TOKENS_PER_PASS + self._output_tokens.value / self._capacity())
+
+    def _work(self, step: int) -> float:
+        """The server's work so far. It stands in for a clock, on which ranks would not agree."""
+        return step + self._prefilled_tokens / TOKENS_PER_PASS

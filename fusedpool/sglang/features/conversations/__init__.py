@@ -1,0 +1,1 @@
+"""The `conversations` feature: a full server keeps histories cached, and starts their next turns first."""

@@ -1,0 +1,32 @@
+"""Names the prefixes of a request. A prefix's key is the CRC of its tokens."""
+
+from array import array
+from collections.abc import Sequence
+from zlib import crc32
+
+from fusedpool.sglang.protocols import Req
+
+_TOKEN_BYTES = 8
+
+
+def prompt_keys(req: Req, block_tokens: int) -> Sequence[int]:
+    """A key for each whole block that the prefix cache could give a prompt."""
+    # A streaming session resumes from its own slots. A prompt's last token is always prefilled.
+    data = b"" if is_streaming(req) else array("q", req.origin_input_ids[:-1]).tobytes()
+    size, key = block_tokens * _TOKEN_BYTES, _namespace(req)
+    return array("I", [key := crc32(data[end - size : end], key) for end in range(size, len(data) + 1, size)])
+
+
+def key_at(req: Req, length: int) -> int:
+    """Of the first `length` tokens of its prompt and output."""
+    tokens = array("q", req.origin_input_ids)
+    tokens.extend(req.output_ids)
+    return crc32(tokens[:length], _namespace(req))
+
+
+def is_streaming(req: Req) -> bool:
+    return req.session is not None and bool(req.session.streaming)
+
+
+def _namespace(req: Req) -> int:
+    return crc32(ascii((req.extra_key, req.cache_salt)).encode())
