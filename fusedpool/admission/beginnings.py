@@ -31,8 +31,12 @@ class Beginnings:
                 longest, earlier = seen, seen.keys
                 seen.keys, seen.sightings = keys, seen.sightings + 1
             remember(self._seen, key, seen or Beginning(keys), _REMEMBERED)
-        shorter = range(min(len(keys), len(earlier)))
-        return bisect_left(shorter, True, key=lambda block: keys[block] != earlier[block]), longest
+        return num_common(keys, earlier), longest
+
+
+def num_common(keys: Keys, others: Keys) -> int:
+    """How many blocks two prompts begin with alike."""
+    return bisect_left(range(min(len(keys), len(others))), True, key=lambda block: keys[block] != others[block])
 
 
 def remember(table: OrderedDict[Hashable, Any], key: Hashable, value: object, most: int) -> None:

@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
-from fusedpool.admission.beginnings import Beginnings, Keys, remember
+from fusedpool.admission.beginnings import Beginnings, Keys, num_common, remember
 from fusedpool.admission.counts import Counts, PoolShape, Refusal
 from fusedpool.admission.forecaster import RecentMean
 from fusedpool.admission.outlook import TOKENS_PER_PASS
@@ -26,10 +26,12 @@ from fusedpool.admission.returns import Returns
 
 _PATIENCE = 2  # A request yields for at most so many times the work that was queued ahead of it.
 _LEAST_GAIN = 2  # Holding must save so many times the work that it costs.
+_LEAST_SAVED = 0.15  # It must also save this share of all histories' prefills, since others wait for it.
 _WARM_SHARE = 0.25  # of a request's own tokens, that must be cached
 _REMEMBERED_HISTORIES = 1 << 13
-_NUM_LOOKED_UP = 32  # warm requests, in one pass
-_STEPS_BETWEEN_ESTIMATES = _STEPS_BETWEEN_LOOK_UPS = 16
+_NUM_LOOKED_UP, _NUM_JUDGED = 32, 128  # requests, in one pass
+_STEPS_BETWEEN_ESTIMATES = 16
+_WORK_BETWEEN_LOOK_UPS = 16
 
 
 @dataclass(slots=True)
@@ -40,7 +42,7 @@ class Turn:
     shared_tokens: int  # that other conversations begin with too, such as a system prompt
     own_tokens: int  # the rest of its prompt
     deadline: float  # in work. From then on it yields to nobody.
-    next_look_up: int = 0  # the step
+    was_looked_up: bool = False
 
 
 class _History(NamedTuple):
@@ -82,6 +84,9 @@ class Conversations:
         self._beginnings, self._returns = Beginnings(), Returns(hopeful=False)
         self._histories: OrderedDict[Hashable, _History] = OrderedDict()  # with no next turn yet, the oldest first
         self.warm: dict[Any, Turn] = {}  # the waiting next turns, until they start or are found to be evicted
+        self._wanting: dict[Any, Turn] = {}  # those, and the waiting requests that begin like only some others
+        self._last_keys: Keys = ()
+        self._next_look_up = 0.0  # in work
         self._own_tokens, self._output_tokens = RecentMean(), RecentMean()
         self._prefilled_tokens = 0
         self._has_returns = False  # since the last idle spell
@@ -90,7 +95,7 @@ class Conversations:
     def note_arrival(self, request: Any, keys: Keys, prompt_tokens: int, *, step: int, num_ahead: int) -> Turn:
         """`keys` name each prefix of its prompt, short of the last token."""
         if not num_ahead:
-            self.warm.clear()  # Any that are left were aborted.
+            self.warm, self._wanting = {}, {}  # Any that are left were aborted.
         shared = self._beginnings.note(keys)[0] * self._block_tokens
         history = self._histories.pop(next(filter(self._histories.__contains__, reversed(keys)), None), None)
         if history:
@@ -101,10 +106,13 @@ class Conversations:
         turn = Turn(keys[-1] if keys else None, shared, prompt_tokens - shared, self._work(step) + patience)
         if history:
             self.warm[request] = turn
+        if history or shared > num_common(keys, self._last_keys) * self._block_tokens + TOKENS_PER_PASS:
+            self._wanting[request] = turn
+        self._last_keys = keys
         return turn
 
     def note_start(self, request: Any, prefill_tokens: int) -> None:
-        self.warm.pop(request, None)
+        self._forget(request)
         self._prefilled_tokens += prefill_tokens
 
     def note_finish(self, request: Any, output_tokens: int, step: int) -> None:
@@ -130,43 +138,49 @@ class Conversations:
         Warm requests should go ahead of it, and the cold ones behind it wait too. An idle server takes the first of its
         queue in any case.
         """
-        if not self._has_returns or all(request in self.warm or self.is_overdue(request, step) for request in queue):
+        if len(queue) > 1:
+            self._refresh(queue, step)
+        front = list(islice(queue, _NUM_JUDGED)) if self._has_returns else []
+        if all(request in self.warm or self.is_overdue(request, step) for request in front):
             return None
         if step >= self._next_estimate:
             steps_per_hit = self._capacity() / TOKENS_PER_PASS / _LEAST_GAIN
-            self._horizon = self._returns.estimate(step).horizon(steps_per_hit)
+            self._horizon = self._returns.estimate(step).horizon(steps_per_hit, _LEAST_SAVED)
             self._next_estimate = step + _STEPS_BETWEEN_ESTIMATES
-        yielding = self._first_without_room(queue, step, is_idle)
-        if yielding and self._drop_evicted(queue, step):
-            return self._first_without_room(queue, step, is_idle)
-        return yielding
-
-    def _first_without_room(self, queue: Collection[Any], step: int, is_idle: bool) -> Yielding | None:
         recent = takewhile(lambda history: step - history.ended < self._horizon, reversed(self._histories.values()))
         held = [history.own_tokens for history in recent] + [turn.own_tokens for turn in self.warm.values()]
         if not held:
             return None
         room = {name: self._counts.spare(name, 0) - self._cost(pool, held) for name, pool in self._pools.items()}
-        for place, request in enumerate(queue):
+        for place, request in enumerate(front):
             if request in self.warm:
                 continue
             size = self._turn_of(request).own_tokens + round(self._output_tokens.value)
             room = {name: room[name] - self._cost(pool, [size]) for name, pool in self._pools.items()}
             name = min(room, key=room.__getitem__)
             if room[name] < 0 and not self.is_overdue(request, step) and (place or not is_idle):
+                self._next_look_up = 0  # A request that passed as warm after its eviction would evict the others.
                 return Yielding(request, Refusal(name, math.ceil(-room[name]), for_growth=True))
         return None
 
-    def _drop_evicted(self, queue: Collection[Any], step: int) -> bool:
-        """Look the first warm requests up, the very first last, so that it is evicted last. True if any is cold."""
-        num_before = len(self.warm)
-        for request, turn in reversed(list(islice(self.warm.items(), _NUM_LOOKED_UP))):
-            if step < turn.next_look_up:
-                continue
-            turn.next_look_up = step + _STEPS_BETWEEN_LOOK_UPS
-            if request not in queue or self._look_up(request) - turn.shared_tokens < _WARM_SHARE * turn.own_tokens:
-                del self.warm[request]
-        return len(self.warm) < num_before
+    def _refresh(self, queue: Collection[Any], step: int) -> None:
+        """Look up the first requests that want a cached prefix, from the last to the first, which is then evicted last.
+
+        SGLang does this at every 32nd pass, which is too seldom where one pass starts many requests.
+        """
+        if is_due := self._work(step) >= self._next_look_up:
+            self._next_look_up = self._work(step) + _WORK_BETWEEN_LOOK_UPS
+        for request, turn in reversed(list(islice(self._wanting.items(), _NUM_LOOKED_UP))):
+            if request not in queue:
+                self._forget(request)
+            elif is_due or not turn.was_looked_up:
+                turn.was_looked_up, cached = True, self._look_up(request)
+                if request in self.warm and cached - turn.shared_tokens < _WARM_SHARE * turn.own_tokens:
+                    self._forget(request)
+
+    def _forget(self, request: Any) -> None:
+        self.warm.pop(request, None)
+        self._wanting.pop(request, None)
 
     def _cost(self, pool: PoolShape, sizes: list[int]) -> float:
         """What histories of these sizes take of a pool."""

@@ -79,9 +79,13 @@ class Holding:
         """Of a state that will be left after `num_steps`, and takes a slot until then."""
         return self._least(0, num_steps)
 
-    def horizon(self, steps_per_hit: float) -> int:
-        """The age up to which it pays best to hold states, if a hit is worth so many steps of holding one."""
-        return int(_EDGES[np.argmin(self._held / steps_per_hit + self._unwanted)])
+    def horizon(self, steps_per_hit: float, least_hits: float) -> int:
+        """The age up to which it pays best to hold states, if a hit is worth so many steps of holding one.
+
+        It is 0 unless that gains `least_hits` for each state, after what the holding costs.
+        """
+        gains = 1 - self._unwanted - self._held / steps_per_hit
+        return int(_EDGES[gains.argmax()]) if gains.max() >= least_hits else 0
 
     def _least(self, band: int, lead: float) -> float:
         unwanted, held = self._unwanted[band:], self._held[band:]
