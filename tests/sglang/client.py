@@ -4,6 +4,7 @@ import asyncio
 import random
 import time
 from dataclasses import asdict
+from functools import partial
 
 from tests.sglang import stand_ins
 from tests.sglang.engines import around, figures_of, model_path, running_engine
@@ -47,6 +48,12 @@ class Client:
         shared = self.tokens(70)
         prompts = [shared[: 70 * (n % 2)] + self.tokens(self.random.randrange(5, 40)) for n in range(self.count)]
         self.generate([[*history, 7, 8, 9] for history in self.generate(prompts)])
+
+    def rollouts(self):
+        """Conversations take each turn together, in the same order, so the last ones' histories are the newest."""
+        prompts = [self.tokens(200) for _ in range(self.count)]
+        for _ in range(3):
+            prompts = [[*history, 7, 8, 9] for history in self.generate(prompts)]
 
     def repeats(self):
         """The same prompts twice, so that drafts from the first answers are accepted."""
@@ -213,17 +220,22 @@ def serve(model, scripts, count, new, server, seed=0, prepare=None):
         rows = {"peak_slots": max(slots_used), "free_rows": scheduler.req_to_token_pool.available_size()}
         return {**_audit(scheduler), "steps": len(steps), **peaks, **rows}
 
-    def together(add_to_queue, scheduler, req, *args, **kwargs):
+    def together(add_to_queue, req, *args, **kwargs):
         """The requests of one `generate` join the queue at once, so that a run repeats exactly."""
         if "/" not in req.rid or req.retraction_count:
-            return add_to_queue(scheduler, req, *args, **kwargs)
+            return add_to_queue(req, *args, **kwargs)
         arrived.append(req)
         if len(arrived) == int(req.rid.split("/")[1]):
             while arrived:
-                add_to_queue(scheduler, arrived.pop(0))
+                add_to_queue(arrived.pop(0))
+
+    def looping(run_event_loop, scheduler):
+        # This must stand outside the plugin's hooks, which would learn of each request before it is queued.
+        scheduler._add_request_to_queue = partial(together, scheduler._add_request_to_queue)
+        return run_event_loop(scheduler)
 
     around(Scheduler, "run_batch", counting)
-    around(Scheduler, "_add_request_to_queue", together)
+    around(Scheduler, "run_event_loop", looping)
     with running_engine(model, server, report) as (engine, reports):
         client = Client(engine, count, new, seed)
         for script in scripts:

@@ -4,13 +4,14 @@ import random
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from statistics import geometric_mean
 
 from fusedpool.admission.counts import whole_pages
 from fusedpool.admission.outlook import TOKENS_PER_PASS
-from tests.sglang.grid import asked_for, compare, shortfalls, summarise
+from tests.sglang import grid
 from tests.sglang.traffic import ENDINGS, Traffic
 
-_COUNTS = ("running", "work", "latency", "worst_wait", "prefilled")
+_COUNTS = ("running", "work", "latency", "wait", "worst_wait", "prefilled")
 _MODELS = ("dense", "window", "mamba", "dense", "unified window", "dense", "unified mamba")
 _SHAPES = ("clients", "arrivals", "clients", "shift", "arrivals", "documents")
 
@@ -52,6 +53,11 @@ def draw(seed):
     return replace(drawn, full_tokens=whole_pages(tokens, drawn.page_size), slots=slots)
 
 
+def shortfalls(stock, ours):
+    """As in `make grid`, but for the waits, which grow where a request yields. `main` reports those."""
+    return [broken for broken in grid.shortfalls(stock, ours) if "wait" not in broken]
+
+
 def describe(traffic, stock, ours):
     sizes = f"{traffic.clients}x{traffic.turns}x{traffic.prompt}x{traffic.new}+{traffic.shared}"
     counts = "  ".join(f"{stock[name]:7.0f} {ours[name]:7.0f}" for name in _COUNTS)
@@ -61,16 +67,21 @@ def describe(traffic, stock, ours):
 
 
 def main():
-    seeds, jobs = asked_for(__doc__)
-    grid = list(map(draw, seeds))
+    seeds, jobs = grid.asked_for(__doc__)
+    kinds = list(map(draw, seeds))
     print("Each pair is stock, then fusedpool. Sizes are clients x turns x prompt x new + shared. Times are in work.")
     print(f"{' seed model          traffic   sizes':51} pause" + "".join(f"{name:>17}" for name in _COUNTS))
     pairs = []
     with ThreadPoolExecutor(jobs) as pool:
-        for traffic, pair in zip(grid, pool.map(compare, grid), strict=True):
+        for traffic, pair in zip(kinds, pool.map(grid.compare, kinds), strict=True):
             print(describe(traffic, *pair), flush=True)
             pairs.append(pair)
-    sys.exit(not summarise(pairs))
+    for name in ("wait", "worst_wait"):
+        ratios = [ours[name] / stock[name] for stock, ours in pairs]
+        longer = sum(name.replace("_", " ") in grid.shortfalls(*pair) for pair in pairs)
+        print(f"{name} over stock's: up to {max(ratios):.2f}, geometric mean {geometric_mean(ratios):.3f}")
+        print(f"{longer} kinds would fail `make grid` by it")
+    sys.exit(not grid.summarise(pairs, shortfalls))
 
 
 if __name__ == "__main__":

@@ -97,7 +97,7 @@ def describe(traffic, stock, ours):
     )
 
 
-def summarise(pairs):
+def summarise(pairs, shortfalls=shortfalls):
     """Prints the totals. True if at most one kind in thirty fails, and none is far worse."""
     worst = 0
     for name in ("work", "latency"):

@@ -15,8 +15,8 @@ pytestmark = pytest.mark.sglang
 @pytest.mark.parametrize(
     ("model", "flags", "serving"),
     [
-        ("swa", "--tp 2", "admission pools fused_step"),
-        ("gdn", "", "admission pools fused_step state_slots"),
+        ("swa", "--tp 2", "admission pools fused_step conversations"),
+        ("gdn", "", "admission pools fused_step state_slots conversations"),
         ("gdn", "--disable-radix-cache --enable-unified-memory", "admission pools unified fused_step"),
         ("dense", "--disaggregation-mode decode", "pools disaggregation fused_step"),
     ],

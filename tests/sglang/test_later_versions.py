@@ -31,6 +31,7 @@ OWN_CODE = {
     "pools": "srt/mem_cache/common.py:release_kv_cache",
     "fused_step": f"{BATCH}.check_decode_mem",
     "state_slots": "srt/mem_cache/kv_cache_configurator.py:KVCacheConfigurator._calculate_mamba_ratio",
+    "conversations": "srt/mem_cache/unified_radix_cache.py:UnifiedRadixCache._match_tree",
     "unified": "srt/mem_cache/kv/alloc/chain.py:take_new_pages",
     "disaggregation": "srt/disaggregation/decode.py:DecodePreallocQueue._pre_alloc",
 }
@@ -96,7 +97,10 @@ def test_the_stored_fingerprints_are_up_to_date():
 
 
 def test_a_dense_server_and_admission_rely_on_few_fingerprints():
-    assert len(fingerprinted([fingerprint.START_UP, "admission", "pools", "fused_step"], {"static"})) <= 150
+    assert (
+        len(fingerprinted([fingerprint.START_UP, "admission", "pools", "fused_step", "conversations"], {"static"}))
+        <= 150
+    )
     for traits in ALL_TRAITS - {"static"}, ALL_TRAITS - {"unified"}:
         assert len(fingerprinted([fingerprint.START_UP, "admission"], traits)) <= 25
 
@@ -141,7 +145,9 @@ def test_a_dense_server_keeps_every_feature_where_other_code_has_changed(nightly
     for feature in ("state_slots", "unified", "disaggregation"):
         nightly.change(feature)
     run = serve("dense", "turns", count=2, new=8, env={**nightly.env, "FUSEDPOOL_STRICT": "1"})
-    assert "The cache is empty." in run.log and run.lines[0].endswith("features admission, pools, fused_step")
+    assert "The cache is empty." in run.log and run.lines[0].endswith(
+        "features admission, pools, fused_step, conversations"
+    )
 
 
 def test_admission_serves_on_where_the_step_has_changed_in_a_way_that_the_fused_step_would_break(nightly):
@@ -178,7 +184,8 @@ TIGHT_WINDOW = {"max_total_tokens": 1024, "swa_full_tokens_ratio": 0.5}
 @pytest.mark.parametrize(
     ("feature", "others", "model", "server"),
     [
-        ("admission", ["state_slots"], "gdn", FEW_SLOTS),
+        ("admission", ["state_slots", "conversations"], "gdn", FEW_SLOTS),
+        ("conversations", [], "swa", TIGHT_WINDOW),
         ("pools", ["fused_step"], "swa", TIGHT_WINDOW),
         ("fused_step", [], "swa", TIGHT_WINDOW),
         ("fused_step", [], "gdn", FEW_SLOTS),

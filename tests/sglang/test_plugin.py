@@ -27,7 +27,7 @@ from tests.sglang.parts import Parts, configurator
 
 pytestmark = [pytest.mark.sglang, pytest.mark.usefixtures("server")]
 
-USED = "admission", "pools", "fused_step"
+USED = "admission", "pools", "fused_step", "conversations"
 STOCK = ["SWATokenToKVPoolAllocator", *["PagedTokenToKVPoolAllocator"] * 2, "MambaSlotAllocator"]
 
 
@@ -80,7 +80,7 @@ def test_an_active_rank_logs_its_pools_back_end_and_tuning(start):
     assert start.classes() == STOCK
     (line,) = start()
     assert line.startswith("fusedpool active: 8 full and 6 window pages of 4, 5 state slots; cpu back end on cpu; tun")
-    assert line.endswith("; features admission, pools, fused_step")
+    assert line.endswith("; features admission, pools, fused_step, conversations")
     assert start.classes() == ["WindowAdapter", "PagedAdapter", "PagedAdapter", "SlotAdapter"]
 
 
@@ -108,10 +108,11 @@ def test_the_user_can_turn_the_plugin_off(start, monkeypatch):
 @pytest.mark.parametrize(
     ("variable", "value", "off"),
     [
-        ("FUSEDPOOL_DISABLE_FEATURES", "Fused-Step, admission", {"fused_step", "admission"}),
+        ("FUSEDPOOL_DISABLE_FEATURES", "Fused-Step, admission", {"fused_step", "admission", "conversations"}),
         ("FUSEDPOOL_DISABLE_FEATURES", "pools", {"pools", "fused_step"}),
         ("FUSEDPOOL_DISABLE_FEATURES", "unified", set()),
-        ("FUSEDPOOL_DISABLE_RESERVE", "1", {"admission"}),
+        ("FUSEDPOOL_DISABLE_RESERVE", "1", {"admission", "conversations"}),
+        ("FUSEDPOOL_DISABLE_FEATURES", "conversations", {"conversations"}),
     ],
 )
 def test_the_user_can_turn_features_off_even_under_strict(start, monkeypatch, variable, value, off):
@@ -263,7 +264,7 @@ def test_each_feature_starts_before_those_that_it_needs_even_where_no_status_can
     assert start()[-1].startswith("fusedpool cannot publish its status")
     with suppress(AttributeError):  # SGLang's own loop needs a real scheduler.
         Scheduler.run_event_loop(SimpleNamespace(token_to_kv_pool_allocator=start.parts.allocator))
-    assert started == ["reclaim", "fused_step", "pools", "admission"]
+    assert started == ["reclaim", "conversations", "fused_step", "pools", "admission"]
 
 
 @pytest.mark.parametrize(("name", "state"), [("admission", "fusedpool_admission"), ("pools", "fusedpool_recovery")])
@@ -294,8 +295,10 @@ def test_admission_is_off_on_a_release_whose_adder_goes_another_way_for_ours(sta
         return usual(adder, req, **kwargs)
 
     monkeypatch.setattr(BudgetAdder.__base__, "add_one_req", needs_its_own_offset)
-    ((name, reason),) = start.off().items()
-    assert name == "admission" and reason.startswith("at start-up, an admission pass came to")
+    off = start.off()
+    assert off.keys() == {"admission", "conversations"} and off["admission"].startswith(
+        "at start-up, an admission pass came to"
+    )
 
 
 @pytest.mark.usefixtures("later_release")

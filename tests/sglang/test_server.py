@@ -139,5 +139,6 @@ def test_a_rank_says_which_features_are_off_and_why(tmp_path):
     features = {labels["feature"]: (value, labels["reason"]) for name, labels, value in series if "feature" in labels}
     assert features == {name: (each["on"], each["reason"] or "") for name, each in status["features"].items()}
     assert "there is no back end 'cu\"da\\n'" in features.pop("pools")[1] and status["active"]
-    assert features == {"admission": (1, ""), "fused_step": (0, "it needs pools, which is off")}
+    assert features.pop("fused_step") == (0, "it needs pools, which is off")
+    assert features == {"admission": (1, ""), "conversations": (1, "")}
     assert {labels["pool"] for name, labels, _ in series if name == "fusedpool_occupancy"} == {"full", "window"}

@@ -1,0 +1,87 @@
+"""Conversations that do not all fit in memory, on the real scheduler. The counts repeat exactly."""
+
+from dataclasses import replace
+
+import pytest
+
+from fusedpool.admission.conversations import Conversations
+from tests.sglang import conversation_grid, state_grid
+from tests.sglang.engines import around
+from tests.sglang.grid import compare, counts_of
+from tests.sglang.runs import HOST_CACHE, LAZY, serve
+from tests.sglang.traffic import Traffic
+
+pytestmark = pytest.mark.sglang
+
+OFF = {"FUSEDPOOL_DISABLE_FEATURES": "conversations"}
+AGENTS = Traffic(
+    120, 64, 2000, 30, "exact", page_size=16, full_tokens=40_000, clients=24, turns=5, pause=20, by_work=True
+)
+WINDOW = {"window": 128, "window_tokens": 24_000}
+
+
+# These seeds were fixed before any of their results were seen. Do not trade one for another.
+@pytest.mark.parametrize("seed", range(9000, 9004))
+def test_the_server_is_no_worse_than_stock(seed):
+    assert not conversation_grid.shortfalls(*compare(conversation_grid.draw(seed)))
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [{}, WINDOW, {"states": True}, {**WINDOW, "server": {"enable_unified_memory": True}}, {"running": 12}],
+    ids=["dense", "window", "mamba", "unified", "limited rows"],
+)
+def test_next_turns_find_their_histories_cached(shape):
+    stock, ours = compare(replace(AGENTS, **shape))
+    assert not conversation_grid.shortfalls(stock, ours)
+    assert ours["prefilled"] < 0.8 * stock["prefilled"] and ours["work"] < 0.85 * stock["work"]
+
+
+@pytest.mark.parametrize("server", [{"tp_size": 2}, {"pp_size": 2}], ids=["tensor", "pipeline"])
+def test_two_ranks_let_the_same_turns_go_first(server):
+    stock, ours = compare(replace(AGENTS, server=server))
+    assert ours["outputs"] == stock["outputs"] and ours["prefilled"] < 0.8 * stock["prefilled"]
+
+
+def test_a_larger_batch_of_long_mamba_conversations_costs_no_more_work_than_stock():
+    stock, ours = compare(state_grid.draw(2084))
+    assert ours["running"] > 1.5 * stock["running"] and ours["work"] < stock["work"]
+
+
+def test_a_larger_batch_does_not_evict_the_documents_of_waiting_requests():
+    stock, ours = compare(conversation_grid.draw(119))
+    assert ours["running"] > 1.1 * stock["running"] and ours["prefilled"] < stock["prefilled"]
+
+
+@pytest.mark.parametrize(
+    "traffic",
+    [
+        replace(AGENTS, turns=1),
+        replace(AGENTS, full_tokens=1 << 19, running=12),
+        replace(AGENTS, priorities=True),
+        replace(AGENTS, server={"schedule_policy": "lpm"}),
+        replace(AGENTS, server=HOST_CACHE),
+    ],
+    ids=["single turns", "room for all", "priorities", "another policy", "a host tier"],
+)
+def test_nothing_changes_with(traffic):
+    assert counts_of(traffic, FUSEDPOOL_STRICT="1") == counts_of(traffic, **OFF)
+
+
+def _log_yielding():
+    def logged(first_to_yield, *args, **kwargs):
+        if yielding := first_to_yield(*args, **kwargs):
+            print("a request yields", flush=True)
+        return yielding
+
+    around(Conversations, "first_to_yield", logged)
+
+
+@pytest.mark.parametrize(
+    ("model", "server"),
+    [("dense", {}), ("swa", {"swa_full_tokens_ratio": 1}), ("gdn", LAZY)],
+    ids=["dense", "window", "mamba"],
+)
+def test_the_tokens_are_right_where_next_turns_go_first(model, server):
+    run = serve(model, "rollouts", "aborts", count=10, new=6, prepare=_log_yielding, max_total_tokens=1024, **server)
+    assert run.cached and "a request yields" in run.log
