@@ -2,7 +2,8 @@
 
 In arrival order, each request of such a server evicts the history that a later one needs, and every turn is prefilled
 whole. So a request whose history is cached, a *warm* one, goes first. The others are *cold*, and yield: they wait while
-they would evict a warm request's history, or one whose next turn should come soon.
+they would evict a warm request's history, or one whose next turn should come soon. A request that is too small to
+evict much counts as warm.
 
 A history of H tokens saves H / `TOKENS_PER_PASS` passes when it is hit. In a pool of P tokens it makes the batch
 smaller, at H / P of a pass for each step that it is held. So a hit is worth P / `TOKENS_PER_PASS` steps of holding,
@@ -28,10 +29,21 @@ _PATIENCE = 2  # A request yields for at most so many times the work that was qu
 _LEAST_GAIN = 2  # Holding must save so many times the work that it costs.
 _LEAST_SAVED = 0.15  # It must also save this share of all histories' prefills, since others wait for it.
 _WARM_SHARE = 0.25  # of a request's own tokens, that must be cached
+_SMALL_SHARE = 1 / 8  # of the mean of those
 _REMEMBERED_HISTORIES = 1 << 13
 _NUM_LOOKED_UP, _NUM_JUDGED = 32, 128  # requests, in one pass
 _STEPS_BETWEEN_ESTIMATES = 16
 _WORK_BETWEEN_LOOK_UPS = 16
+
+
+class _History(NamedTuple):
+    """What a turn has left in the prefix cache."""
+
+    key: Hashable
+    shared_tokens: int
+    own_tokens: int
+    ended: int  # the step
+    number: int  # in `Returns`
 
 
 @dataclass(slots=True)
@@ -41,17 +53,9 @@ class Turn:
     key: Hashable | None  # of its prompt's last whole block. A prompt that has this key continues the conversation.
     shared_tokens: int  # that other conversations begin with too, such as a system prompt
     own_tokens: int  # the rest of its prompt
-    deadline: float  # in work. From then on it yields to nobody.
+    deadline: float  # in work. From then on it waits only for room, and for those that came before it.
+    history: _History | None  # of the turn before
     was_looked_up: bool = False
-
-
-class _History(NamedTuple):
-    """What a turn has left in the prefix cache."""
-
-    shared_tokens: int
-    own_tokens: int
-    ended: int  # the step
-    number: int  # in `Returns`
 
 
 class Yielding(NamedTuple):
@@ -83,8 +87,9 @@ class Conversations:
         self._pools = {name: pool for name, pool in counts.pools.items() if pool.full or pool.window}
         self._beginnings, self._returns = Beginnings(), Returns(hopeful=False)
         self._histories: OrderedDict[Hashable, _History] = OrderedDict()  # with no next turn yet, the oldest first
-        self.warm: dict[Any, Turn] = {}  # the waiting next turns, until they start or are found to be evicted
-        self._wanting: dict[Any, Turn] = {}  # those, and the waiting requests that begin like only some others
+        # Waiting requests, in order of arrival. Those that may have a cached prefix to lose are watched.
+        self._watched: dict[Any, Turn] = {}
+        self.warm: dict[Any, Turn] = {}  # some of the watched
         self._last_keys: Keys = ()
         self._next_look_up = 0.0  # in work
         self._own_tokens, self._output_tokens = RecentMean(), RecentMean()
@@ -92,27 +97,29 @@ class Conversations:
         self._has_returns = False  # since the last idle spell
         self._horizon = self._next_estimate = 0  # for how many steps a history is held; the step
 
-    def note_arrival(self, request: Any, keys: Keys, prompt_tokens: int, *, step: int, num_ahead: int) -> Turn:
-        """`keys` name each prefix of its prompt, short of the last token."""
-        if not num_ahead:
-            self.warm, self._wanting = {}, {}  # Any that are left were aborted.
+    def note_arrival(self, request: Any, keys: Keys, prompt_tokens: int, ahead: Collection[Any], step: int) -> Turn:
+        """Call before it joins the queue `ahead`. `keys` name each prefix of it that the prefix cache could give."""
+        if len(self._watched) > len(ahead):
+            self._drop_departed(list(self._watched), ahead, step)
         shared = self._beginnings.note(keys)[0] * self._block_tokens
         history = self._histories.pop(next(filter(self._histories.__contains__, reversed(keys)), None), None)
         if history:
             self._returns.note_return(history.number, step)
             shared, self._has_returns = history.shared_tokens, True
         self._own_tokens.add(prompt_tokens - shared)
-        patience = _PATIENCE * num_ahead * self._mean_work() if num_ahead else 0
-        turn = Turn(keys[-1] if keys else None, shared, prompt_tokens - shared, self._work(step) + patience)
-        if history:
-            self.warm[request] = turn
-        if history or shared > num_common(keys, self._last_keys) * self._block_tokens + TOKENS_PER_PASS:
-            self._wanting[request] = turn
+        key = keys[-1] if len(keys) * self._block_tokens > shared else None
+        patience = _PATIENCE * len(ahead) * self._mean_work() if ahead else 0
+        turn = Turn(key, shared, prompt_tokens - shared, self._work(step) + patience, history)
+        if history or (self._has_returns and self._is_small(turn)):
+            self.warm[request] = self._watched[request] = turn
+        elif shared > num_common(keys, self._last_keys) * self._block_tokens + TOKENS_PER_PASS:
+            # It shares more with an earlier prompt than with the last, such as a document behind the system prompt.
+            self._watched[request] = turn
         self._last_keys = keys
         return turn
 
     def note_start(self, request: Any, prefill_tokens: int) -> None:
-        self._forget(request)
+        self._unwatch(request)
         self._prefilled_tokens += prefill_tokens
 
     def note_finish(self, request: Any, output_tokens: int, step: int) -> None:
@@ -120,9 +127,9 @@ class Conversations:
         turn = self._turn_of(request)
         if turn.key is not None:
             own_tokens = turn.own_tokens + output_tokens
-            history = _History(turn.shared_tokens, own_tokens, step, self._returns.note_left(step, own_tokens))
-            self._histories.pop(turn.key, None)
-            remember(self._histories, turn.key, history, _REMEMBERED_HISTORIES)
+            self._remember(
+                _History(turn.key, turn.shared_tokens, own_tokens, step, self._returns.note_left(step, own_tokens))
+            )
 
     def note_idle(self) -> None:
         """Nothing runs or waits. The next requests may be of another kind, so the old ones hold nobody back."""
@@ -132,23 +139,33 @@ class Conversations:
     def is_overdue(self, request: Any, step: int) -> bool:
         return self._turn_of(request).deadline <= self._work(step)
 
+    def refresh(self, queue: Collection[Any], step: int) -> None:
+        """Call before each pass. It looks up the first requests that are watched, to find which are still warm.
+
+        That goes from the last to the first, whose prefix is then evicted last. SGLang does the same at every 32nd
+        pass, which is too seldom where one pass starts many requests.
+        """
+        self._drop_departed(list(islice(self._watched, _NUM_LOOKED_UP)), queue, step)
+        if len(queue) < 2:
+            return
+        if is_due := self._work(step) >= self._next_look_up:
+            self._next_look_up = self._work(step) + _WORK_BETWEEN_LOOK_UPS
+        for request, turn in reversed(list(islice(self._watched.items(), _NUM_LOOKED_UP))):
+            if (is_due or not turn.was_looked_up) and not (request in self.warm and self._is_small(turn)):
+                turn.was_looked_up, cached = True, self._look_up(request)
+                if request in self.warm and cached - turn.shared_tokens < _WARM_SHARE * turn.own_tokens:
+                    self._unwatch(request)
+
     def first_to_yield(self, queue: Collection[Any], step: int, *, is_idle: bool) -> Yielding | None:
         """The first cold request for which there is no room beside the histories that are held.
 
         Warm requests should go ahead of it, and the cold ones behind it wait too. An idle server takes the first of its
         queue in any case.
         """
-        if len(queue) > 1:
-            self._refresh(queue, step)
         front = list(islice(queue, _NUM_JUDGED)) if self._has_returns else []
         if all(request in self.warm or self.is_overdue(request, step) for request in front):
             return None
-        if step >= self._next_estimate:
-            steps_per_hit = self._capacity() / TOKENS_PER_PASS / _LEAST_GAIN
-            self._horizon = self._returns.estimate(step).horizon(steps_per_hit, _LEAST_SAVED)
-            self._next_estimate = step + _STEPS_BETWEEN_ESTIMATES
-        recent = takewhile(lambda history: step - history.ended < self._horizon, reversed(self._histories.values()))
-        held = [history.own_tokens for history in recent] + [turn.own_tokens for turn in self.warm.values()]
+        held = self._held_sizes(step)
         if not held:
             return None
         room = {name: self._counts.spare(name, 0) - self._cost(pool, held) for name, pool in self._pools.items()}
@@ -158,29 +175,39 @@ class Conversations:
             size = self._turn_of(request).own_tokens + round(self._output_tokens.value)
             room = {name: room[name] - self._cost(pool, [size]) for name, pool in self._pools.items()}
             name = min(room, key=room.__getitem__)
-            if room[name] < 0 and not self.is_overdue(request, step) and (place or not is_idle):
+            must_start = self.is_overdue(request, step) or (is_idle and place == 0)
+            if room[name] < 0 and not must_start:
                 self._next_look_up = 0  # A request that passed as warm after its eviction would evict the others.
                 return Yielding(request, Refusal(name, math.ceil(-room[name]), for_growth=True))
         return None
 
-    def _refresh(self, queue: Collection[Any], step: int) -> None:
-        """Look up the first requests that want a cached prefix, from the last to the first, which is then evicted last.
+    def _held_sizes(self, step: int) -> list[int]:
+        """The tokens of each warm request, and of each history that is young enough to be worth holding."""
+        if step >= self._next_estimate:
+            steps_per_hit = self._capacity() / TOKENS_PER_PASS / _LEAST_GAIN
+            self._horizon = self._returns.estimate(step).horizon(steps_per_hit, _LEAST_SAVED)
+            self._next_estimate = step + _STEPS_BETWEEN_ESTIMATES
+        young = takewhile(lambda history: step - history.ended < self._horizon, reversed(self._histories.values()))
+        return [history.own_tokens for history in young] + [turn.own_tokens for turn in self.warm.values()]
 
-        SGLang does this at every 32nd pass, which is too seldom where one pass starts many requests.
-        """
-        if is_due := self._work(step) >= self._next_look_up:
-            self._next_look_up = self._work(step) + _WORK_BETWEEN_LOOK_UPS
-        for request, turn in reversed(list(islice(self._wanting.items(), _NUM_LOOKED_UP))):
+    def _is_small(self, turn: Turn) -> bool:
+        return turn.own_tokens < _SMALL_SHARE * self._own_tokens.value
+
+    def _drop_departed(self, requests: list[Any], queue: Collection[Any], step: int) -> None:
+        """A request that has left the queue with no start was aborted or rejected. Its history awaits another try."""
+        for request in requests:
             if request not in queue:
-                self._forget(request)
-            elif is_due or not turn.was_looked_up:
-                turn.was_looked_up, cached = True, self._look_up(request)
-                if request in self.warm and cached - turn.shared_tokens < _WARM_SHARE * turn.own_tokens:
-                    self._forget(request)
+                if history := self._watched[request].history:
+                    self._remember(history._replace(ended=step))
+                self._unwatch(request)
 
-    def _forget(self, request: Any) -> None:
+    def _unwatch(self, request: Any) -> None:
         self.warm.pop(request, None)
-        self._wanting.pop(request, None)
+        self._watched.pop(request, None)
+
+    def _remember(self, history: _History) -> None:
+        self._histories.pop(history.key, None)
+        remember(self._histories, history.key, history, _REMEMBERED_HISTORIES)
 
     def _cost(self, pool: PoolShape, sizes: list[int]) -> float:
         """What histories of these sizes take of a pool."""

@@ -51,7 +51,7 @@ class Line:
         self.refusal: Refusal | None = None  # why the queue is held
         self.passing: list[Any] = []  # the requests that may go ahead of the head, in this pass
         self.arrivals: list[Any] = []  # those queued during the hold, and not looked at yet
-        self._yielding: Yielding | None = None  # as the last pass found it
+        self._yielding: Yielding | None = None  # the first cold request with no room, wherever it is in the queue
         self._num_warm_arrivals = 0  # during the hold
         self._head: Any = None  # the refused request
         self._quoted: tuple[AdmissionBudget, Quote] | None = None  # the head's, if the budget refused it for memory
@@ -69,9 +69,11 @@ class Line:
         """The queue as this pass should take it, or None if that is as it stands."""
         if self.passing:
             return [*self.passing, *(request for request in queue if request not in self.passing)]
-        conversations = self._conversations
-        self._yielding = conversations.first_to_yield(queue, step, is_idle=is_idle) if conversations else None
-        if not (self._yielding and conversations and conversations.warm):
+        if (conversations := self._conversations) is None:
+            return None
+        conversations.refresh(queue, step)
+        self._yielding = conversations.first_to_yield(queue, step, is_idle=is_idle)
+        if not (self._yielding and conversations.warm):
             return None
         requests = list(queue)
         place = requests.index(self._yielding.request)
@@ -104,7 +106,10 @@ class Line:
             self._quoted = (budget, quote) if refusal and refusal.lacking else None
 
     def let_pass(self, step: int, queue: Collection[Any]) -> list[Any]:
-        """After a pass that admitted nobody: the requests that will be gone before the head could start."""
+        """After a pass that admitted nobody: the requests that will be gone before the head could start.
+
+        None does while any request yields, since a short answer may come with a long prompt.
+        """
         if self._yielding or not (self.refusal and self._quoted and len(queue) > 1):
             return []
         budget, quote = self._quoted

@@ -119,9 +119,7 @@ class Admission:
         if self.conversations and self._trace.prefixes and request not in self._turns:
             prompt = int(self._trace.prompts[request])
             keys = self._trace.prefixes[request][: (prompt - 1) // self._trace.block_tokens].tolist()
-            self._turns[request] = self.conversations.note_arrival(
-                request, keys, prompt, step=step, num_ahead=len(self.waiting) - 1
-            )
+            self._turns[request] = self.conversations.note_arrival(request, keys, prompt, self.waiting.queue, step)
         self.line.note_queued(request)
         if self.on_demand:
             self.on_demand.note_arrival(request)

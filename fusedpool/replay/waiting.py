@@ -57,15 +57,15 @@ class Waiting:
         return min(new, self._returning[0][0]) if self._returning else new
 
     def take_arrivals(self, now: float) -> Iterator[int]:
-        """Queue those that have come by `now`, one by one."""
+        """Those that have come by `now`, each just before it joins the queue."""
         while (arrival := self.next_arrival()) <= now:
             if self._returning and self._returning[0][0] == arrival:
                 _, request = heapq.heappop(self._returning)
             else:
                 request, self.num_due = self.num_due, self.num_due + 1
             self._arrival_times[request] = arrival
-            self.queue.append(request)
             yield request
+            self.queue.append(request)
 
     def turn(self, request: int) -> Turn:
         """What the request has to do next."""

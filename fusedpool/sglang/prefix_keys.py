@@ -11,8 +11,9 @@ _TOKEN_BYTES = 8
 
 def prompt_keys(req: Req, block_tokens: int) -> Sequence[int]:
     """A key for each whole block that the prefix cache could give a prompt."""
-    # A streaming session resumes from its own slots. A prompt's last token is always prefilled.
-    data = b"" if is_streaming(req) else array("q", req.origin_input_ids[:-1]).tobytes()
+    # A streaming session resumes from its own slots. SGLang prefills the last token, and any whose logprobs are wanted.
+    length = 0 if is_streaming(req) else req._compute_max_prefix_len(len(req.origin_input_ids))
+    data = array("q", req.origin_input_ids[:length]).tobytes()
     size, key = block_tokens * _TOKEN_BYTES, _namespace(req)
     return array("I", [key := crc32(data[end - size : end], key) for end in range(size, len(data) + 1, size)])
 

@@ -54,6 +54,7 @@ class Req(Protocol):
     detach_kv: Callable[[], Any]
 
     # Its prefill, and its match in the prefix cache
+    _compute_max_prefix_len: Callable[[int], int]
     prefix_len: int
     extend_len: int
     extend_end: int

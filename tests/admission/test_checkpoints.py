@@ -149,7 +149,7 @@ def test_a_conversations_own_history_is_no_common_prefix():
 
 
 def test_a_return_to_a_state_that_is_forgotten_does_not_count_for_the_one_in_its_place():
-    returns = Returns()
+    returns = Returns(hopeful=True)
     numbers = [returns.note_left(step) for step in range(5000)]
     before = returns.estimate(6000).from_before(100)
     for number in numbers[:900]:

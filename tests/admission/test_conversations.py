@@ -39,9 +39,7 @@ class Server:
         keys += [(document, block) for block in range(10 if document else 0)]
         keys += [(name, block) for block in range((tokens + turn * 200) // BLOCK)]
         request, length = (name, turn), len(keys) * BLOCK + 1
-        self.turns[request] = self.conversations.note_arrival(
-            request, keys, length, step=self.step, num_ahead=len(self.queue)
-        )
+        self.turns[request] = self.conversations.note_arrival(request, keys, length, self.queue, self.step)
         self.queue.append(request)
         self.line.note_queued(request)
         return request
@@ -139,10 +137,47 @@ def test_a_next_turn_whose_history_is_evicted_while_it_waits_passes_nobody():
     assert server.admitted() == ["cold 0"]
 
 
-def test_an_aborted_next_turn_holds_no_room():
-    server = crowded(Server().learn(10), spare=6 * SIZE + 50)
+def test_an_aborted_next_turn_holds_no_more_room_than_its_history():
+    server = crowded(Server().learn(10), spare=7 * SIZE + 50)
     server.queue.remove(server.arrive("ended 3", 1))
     assert server.admitted() == ["cold 0", "cold 1"] and not server.conversations.warm
+
+
+def test_a_lone_request_does_not_yield_to_an_aborted_one():
+    server = crowded(Server().learn(10), ended=1, cold=0, spare=2 * SIZE + 50)
+    aborted = server.arrive("ended 0", 1)
+    server.arrive("cold")
+    server.queue.remove(aborted)
+    assert server.admitted() == ["cold"] and not server.conversations.warm
+
+
+def test_rejected_requests_are_not_kept():
+    server = crowded(Server(), ended=100, cold=3)
+    for index in range(100):
+        server.queue.remove(server.arrive(f"ended {index}", 1))
+    assert len(server.conversations.warm) <= 4
+
+
+def test_a_turn_that_is_tried_again_still_has_its_history():
+    server = crowded(Server().learn(10), spare=0)
+    server.queue.remove(server.arrive("ended 3", 1))
+    server.admitted()
+    request = server.arrive("ended 3", 1)
+    assert server.admitted() == ["cold 0", "ended 3"] and server.turns[request].own_tokens > HISTORY
+
+
+def test_a_small_request_goes_with_the_warm_ones():
+    server = crowded(Server().learn(10), spare=0)
+    server.arrive("small", tokens=100)
+    assert server.admitted() == ["cold 0", "small"]
+
+
+def test_short_prompts_behind_a_system_prompt_are_not_taken_for_a_conversation():
+    server = Server(system=2000)
+    server.serve("long")
+    server.serve("short", tokens=0)
+    server.arrive("another", tokens=0)
+    assert not server.conversations.warm
 
 
 def test_a_request_yields_for_at_most_twice_the_work_that_was_queued_ahead_of_it():

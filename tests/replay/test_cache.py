@@ -17,6 +17,7 @@ LAYOUTS = {
     "unified pair": {"model": "mamba", "unified": True, "state_tokens": 16, "policy": "eager"},
     "unified triple": {"model": "mamba-swa", "unified": True, "state_tokens": 16, "window": 100},
 }
+TURNS = [(turn, client) for turn in range(4) for client in range(24)]
 
 
 def prompts(*texts):
@@ -269,3 +270,15 @@ def test_a_checkpoint_on_the_host_needs_no_slot_but_the_requests_own():
     options = {"policy": "eager", "state_slots": 3, "host_tokens": 9999, "decode_reserve": False}
     report = replay(prompts("a", "b", "a", "a"), model="mamba", **options)
     assert (report.completed, report.load_backs) == (4, 2)
+
+
+@pytest.mark.parametrize("layout", ["dense", "swa", "mamba"])
+def test_a_full_server_keeps_conversations_cached_where_stock_evicts_them_in_turn(layout):
+    turns = [
+        (0, 512 * (4 + turn) + 10, 30, [f"{client}/{block}" for block in range(4 + turn)]) for turn, client in TURNS
+    ]
+    follows = np.array([place - 24 if turn else -1 for place, (turn, _) in enumerate(TURNS)])
+    trace = replace(trace_of(*turns), follows=follows, delays=np.full(len(TURNS), 0.1))
+    sizes = {**LAYOUTS[layout], "full_tokens": 40_000, "window_tokens": 40_000, "state_slots": 200}
+    stock, ours = (replay(trace, decode_reserve=plugin, **sizes) for plugin in (False, True))
+    assert ours.cache_hit_rate > stock.cache_hit_rate + 0.25 and ours.work < 0.8 * stock.work

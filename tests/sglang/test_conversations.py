@@ -1,10 +1,12 @@
 """Conversations that do not all fit in memory, on the real scheduler. The counts repeat exactly."""
 
+from array import array
 from dataclasses import replace
 
 import pytest
 
 from fusedpool.admission.conversations import Conversations
+from fusedpool.sglang.prefix_keys import prompt_keys
 from tests.sglang import conversation_grid, state_grid
 from tests.sglang.engines import around
 from tests.sglang.grid import compare, counts_of
@@ -85,3 +87,13 @@ def _log_yielding():
 def test_the_tokens_are_right_where_next_turns_go_first(model, server):
     run = serve(model, "rollouts", "aborts", count=10, new=6, prepare=_log_yielding, max_total_tokens=1024, **server)
     assert run.cached and "a request yields" in run.log
+
+
+@pytest.mark.parametrize(("logprob_start_len", "num_keys"), [(-1, 3), (130, 2), (0, 0)])
+def test_a_prompt_has_no_keys_for_tokens_whose_logprobs_are_wanted(logprob_start_len, num_keys):
+    from sglang.srt.managers.req import Req
+    from sglang.srt.sampling.sampling_params import SamplingParams
+
+    req = Req("a", "", array("q", range(256)), SamplingParams(), return_logprob=True)
+    req.logprob_start_len = logprob_start_len
+    assert len(prompt_keys(req, 64)) == num_keys

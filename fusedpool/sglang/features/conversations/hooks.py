@@ -12,7 +12,7 @@ from fusedpool.admission.conversations import Conversations
 from fusedpool.sglang import Hooks, Method, hooks_on
 from fusedpool.sglang.counts import counts_of
 from fusedpool.sglang.features import Feature
-from fusedpool.sglang.prefix_keys import prompt_keys
+from fusedpool.sglang.prefix_keys import is_streaming, prompt_keys
 from fusedpool.sglang.protocols import Cache, Req, Scheduler
 
 _BLOCK_TOKENS = 64
@@ -53,8 +53,8 @@ def _add_request_to_queue(original: Method, scheduler: Scheduler, req: Req, *arg
     """A request that is queued again after a retraction keeps its turn."""
     conversations = getattr(scheduler.token_to_kv_pool_allocator, "fusedpool_conversations", None)
     if conversations and not hasattr(req, "fusedpool_turn"):
-        keys, step, num_ahead = prompt_keys(req, _BLOCK_TOKENS), scheduler.forward_ct, len(scheduler.waiting_queue)
-        req.fusedpool_turn = conversations.note_arrival(
-            req, keys, len(req.origin_input_ids), step=step, num_ahead=num_ahead
-        )
+        # A streaming session has its history in memory of its own, so its turn counts as small.
+        keys, num_tokens = prompt_keys(req, _BLOCK_TOKENS), 1 if is_streaming(req) else len(req.origin_input_ids)
+        queue, step = scheduler.waiting_queue, scheduler.forward_ct
+        req.fusedpool_turn = conversations.note_arrival(req, keys, num_tokens, queue, step)
     return original(scheduler, req, *args, **kwargs)
