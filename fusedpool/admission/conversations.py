@@ -93,6 +93,7 @@ class Conversations:
         self._last_keys: Keys = ()
         self._next_look_up = 0.0  # in work
         self._own_tokens, self._output_tokens = RecentMean(), RecentMean()
+        self._large_tokens = RecentMean()  # the own tokens of requests that are not small, which make up a queue
         self._prefilled_tokens = 0
         self._has_returns = False  # since the last idle spell
         self._horizon = self._next_estimate = 0  # for how many steps a history is held; the step
@@ -106,11 +107,14 @@ class Conversations:
         if history:
             self._returns.note_return(history.number, step)
             shared, self._has_returns = history.shared_tokens, True
-        self._own_tokens.add(prompt_tokens - shared)
+        own = prompt_tokens - shared
+        self._own_tokens.add(own)
+        if not self._is_small(own):
+            self._large_tokens.add(own)
         key = keys[-1] if len(keys) * self._block_tokens > shared else None
         patience = _PATIENCE * len(ahead) * self._mean_work() if ahead else 0
-        turn = Turn(key, shared, prompt_tokens - shared, self._work(step) + patience, history)
-        if history or (self._has_returns and self._is_small(turn)):
+        turn = Turn(key, shared, own, self._work(step) + patience, history)
+        if history or (self._has_returns and self._is_small(own)):
             self.warm[request] = self._watched[request] = turn
         elif shared > num_common(keys, self._last_keys) * self._block_tokens + TOKENS_PER_PASS:
             # It shares more with an earlier prompt than with the last, such as a document behind the system prompt.
@@ -151,7 +155,7 @@ class Conversations:
         if is_due := self._work(step) >= self._next_look_up:
             self._next_look_up = self._work(step) + _WORK_BETWEEN_LOOK_UPS
         for request, turn in reversed(list(islice(self._watched.items(), _NUM_LOOKED_UP))):
-            if (is_due or not turn.was_looked_up) and not (request in self.warm and self._is_small(turn)):
+            if (is_due or not turn.was_looked_up) and not (request in self.warm and self._is_small(turn.own_tokens)):
                 turn.was_looked_up, cached = True, self._look_up(request)
                 if request in self.warm and cached - turn.shared_tokens < _WARM_SHARE * turn.own_tokens:
                     self._unwatch(request)
@@ -190,8 +194,8 @@ class Conversations:
         young = takewhile(lambda history: step - history.ended < self._horizon, reversed(self._histories.values()))
         return [history.own_tokens for history in young] + [turn.own_tokens for turn in self.warm.values()]
 
-    def _is_small(self, turn: Turn) -> bool:
-        return turn.own_tokens < _SMALL_SHARE * self._own_tokens.value
+    def _is_small(self, own_tokens: int) -> bool:
+        return own_tokens < _SMALL_SHARE * self._own_tokens.value
 
     def _drop_departed(self, requests: list[Any], queue: Collection[Any], step: int) -> None:
         """A request that has left the queue with no start was aborted or rejected. Its history awaits another try."""
@@ -216,12 +220,12 @@ class Conversations:
 
     def _capacity(self) -> float:
         """How many tokens of average histories the tightest pool holds."""
-        size = math.ceil(self._own_tokens.value)
+        size = math.ceil(self._large_tokens.value)
         return min(pool.capacity * size / self._cost(pool, [size]) for pool in self._pools.values())
 
     def _mean_work(self) -> float:
         """Of a cold request in a full server: its prefill, and its share of the decodes."""
-        return self._own_tokens.value * (1 / TOKENS_PER_PASS + self._output_tokens.value / self._capacity())
+        return self._large_tokens.value * (1 / TOKENS_PER_PASS + self._output_tokens.value / self._capacity())
 
     def _work(self, step: int) -> float:
         """The server's work so far. It stands in for a clock, on which ranks would not agree."""

@@ -5,7 +5,7 @@ import pytest
 from fusedpool import Forecaster
 from fusedpool.admission.conversations import Conversations
 from fusedpool.admission.line import Line, Waiter
-from tests.admission.counts import Numbers
+from tests.admission.counts import Numbers, budget_for, running
 
 BLOCK, HISTORY, OUTPUT = 100, 1000, 100
 SIZE = HISTORY + OUTPUT
@@ -92,6 +92,33 @@ def test_new_requests_get_only_the_room_that_histories_leave_if_next_turns_come_
 def test_nothing_is_held_where_next_turns_are_not_worth_it(learnt):
     server = crowded(Server().learn(**learnt) if learnt else Server())
     assert len(server.admitted()) == 4 and not server.line.head_yields
+
+
+def test_short_conversations_do_not_make_long_single_turns_worth_holding():
+    server = Server()
+    for index in range(20):
+        server.serve(f"single {index}", tokens=40_000)
+    assert len(crowded(server.learn(10)).admitted()) == 4
+
+
+def test_no_short_answer_passes_a_refused_request_while_another_yields():
+    server = crowded(Server().learn(10))
+    server.counts.free["full"] = 6 * SIZE + 50
+    line, budget = server.line, budget_for(server.forecaster, server.counts, [running(100, 900, certain=True)])
+    quote = budget.quote(prompt_tokens=HISTORY, max_new_tokens=20_000, ignore_eos=True)
+    line.order(server.step, server.queue, is_idle=False)
+    line.refuse_quote(server.queue[0], budget.refusal(quote), budget, quote)
+    assert line.refusal and line.let_pass(server.step, server.queue) == []
+
+
+def test_small_requests_do_not_shorten_the_patience_of_large_ones():
+    def patience(num_small):
+        server = crowded(Server().learn(10), cold=0)
+        for index in range(num_small):
+            server.queue.remove(server.arrive(f"small {index}", tokens=0))
+        return server.turns[crowded(server, ended=0).queue[-1]].deadline - server.step
+
+    assert patience(60) == pytest.approx(patience(0))
 
 
 def test_a_history_is_given_up_once_its_next_turn_is_unlikely():
