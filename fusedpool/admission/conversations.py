@@ -114,10 +114,11 @@ class Conversations:
         key = keys[-1] if len(keys) * self._block_tokens > shared else None
         patience = _PATIENCE * len(ahead) * self._mean_work() if ahead else 0
         turn = Turn(key, shared, own, self._work(step) + patience, history)
-        if history or (self._has_returns and self._is_small(own)):
+        # A prompt that shares more with an earlier one than with the last has a document, which may have been evicted.
+        has_document = shared > num_common(keys, self._last_keys) * self._block_tokens + TOKENS_PER_PASS
+        if history or (self._has_returns and self._is_small(own) and not has_document):
             self.warm[request] = self._watched[request] = turn
-        elif shared > num_common(keys, self._last_keys) * self._block_tokens + TOKENS_PER_PASS:
-            # It shares more with an earlier prompt than with the last, such as a document behind the system prompt.
+        elif has_document:
             self._watched[request] = turn
         self._last_keys = keys
         return turn
@@ -220,7 +221,7 @@ class Conversations:
 
     def _capacity(self) -> float:
         """How many tokens of average histories the tightest pool holds."""
-        size = math.ceil(self._large_tokens.value)
+        size = max(round(self._large_tokens.value), 1)
         return min(pool.capacity * size / self._cost(pool, [size]) for pool in self._pools.values())
 
     def _mean_work(self) -> float:

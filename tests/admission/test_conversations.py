@@ -101,14 +101,15 @@ def test_short_conversations_do_not_make_long_single_turns_worth_holding():
     assert len(crowded(server.learn(10)).admitted()) == 4
 
 
-def test_no_short_answer_passes_a_refused_request_while_another_yields():
-    server = crowded(Server().learn(10))
+@pytest.mark.parametrize(("ended", "num_passing"), [(5, 0), (0, 3)])
+def test_no_short_answer_passes_a_refused_request_while_another_yields(ended, num_passing):
+    server = crowded(Server().learn(10), ended=ended)
     server.counts.free["full"] = 6 * SIZE + 50
     line, budget = server.line, budget_for(server.forecaster, server.counts, [running(100, 900, certain=True)])
-    quote = budget.quote(prompt_tokens=HISTORY, max_new_tokens=20_000, ignore_eos=True)
+    quote = budget.quote(prompt_tokens=5000, max_new_tokens=20_000, ignore_eos=True)
     line.order(server.step, server.queue, is_idle=False)
     line.refuse_quote(server.queue[0], budget.refusal(quote), budget, quote)
-    assert line.refusal and line.let_pass(server.step, server.queue) == []
+    assert len(line.let_pass(server.step, server.queue)) == num_passing
 
 
 def test_small_requests_do_not_shorten_the_patience_of_large_ones():
@@ -197,6 +198,13 @@ def test_a_small_request_goes_with_the_warm_ones():
     server = crowded(Server().learn(10), spare=0)
     server.arrive("small", tokens=100)
     assert server.admitted() == ["cold 0", "small"]
+
+
+def test_a_short_question_on_a_long_document_is_not_small():
+    server = Server().learn(10)
+    server.serve("on a", document="a")
+    crowded(server, spare=0).arrive("question", tokens=100, document="a")
+    assert server.admitted() == ["cold 0"]
 
 
 def test_short_prompts_behind_a_system_prompt_are_not_taken_for_a_conversation():

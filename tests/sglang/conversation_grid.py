@@ -11,7 +11,7 @@ from fusedpool.admission.outlook import TOKENS_PER_PASS
 from tests.sglang import grid
 from tests.sglang.traffic import ENDINGS, Traffic
 
-_COUNTS = ("running", "work", "latency", "wait", "worst_wait", "prefilled")
+_COUNTS = ("work", "latency", "wait", "worst_wait")
 _MODELS = ("dense", "window", "mamba", "dense", "unified window", "dense", "unified mamba")
 _SHAPES = ("clients", "arrivals", "clients", "shift", "arrivals", "documents")
 
@@ -32,7 +32,7 @@ def draw(seed):
     drawn = replace(drawn, turns_vary=rng.random() < 0.6, pause=rng.choice([0, 4, new, 4 * new]), by_work=True)
     drawn = replace(drawn, page_size=rng.choice([1, 16, 64]), states="mamba" in model, seed=seed)
     if shape == "arrivals":
-        drawn = replace(drawn, count=40 * min(turns, 5) * 2, clients=80, turns=min(turns, 5), turns_vary=False)
+        drawn = replace(drawn, count=80 * min(turns, 5), clients=80, turns=min(turns, 5), turns_vary=False)
     elif shape == "shift":
         drawn = replace(drawn, count=10 * clients, turns_end=True)
     elif shape == "documents":
@@ -58,29 +58,47 @@ def shortfalls(stock, ours):
     return [broken for broken in grid.shortfalls(stock, ours) if "wait" not in broken]
 
 
-def describe(traffic, stock, ours):
-    sizes = f"{traffic.clients}x{traffic.turns}x{traffic.prompt}x{traffic.new}+{traffic.shared}"
-    counts = "  ".join(f"{stock[name]:7.0f} {ours[name]:7.0f}" for name in _COUNTS)
-    failures = "".join(f"  FAILS: {broken}" for broken in shortfalls(stock, ours))
+def compare_with_lpm(traffic):
+    """The counts of stock, of stock with the longest cached prefix first, and of fusedpool."""
+    stock, ours = grid.compare(traffic)
+    lpm = replace(traffic, server=traffic.server | {"schedule_policy": "lpm"})
+    return stock, grid.counts_of(lpm, FUSEDPOOL_DISABLE="1"), ours
+
+
+def describe(traffic, stock, lpm, ours):
     kind = f"{_MODELS[traffic.seed % len(_MODELS)]:14} {_SHAPES[traffic.seed % len(_SHAPES)]:9}"
+    sizes = f"{traffic.clients}x{traffic.turns}x{traffic.prompt}x{traffic.new}+{traffic.shared}"
+    counts = "  ".join(" ".join(f"{side[name]:6.0f}" for side in (stock, lpm, ours)) for name in _COUNTS)
+    failures = "".join(f"  FAILS: {broken}" for broken in shortfalls(stock, ours))
     return f"{traffic.seed:5} {kind} {sizes:20} {traffic.pause:5} {counts}{failures}"
+
+
+def print_ratios(title, pairs):
+    """Of each count over stock's: the least, the geometric mean and the most."""
+    ratios = ([other[name] / stock[name] for stock, other in pairs] for name in _COUNTS)
+    columns = (f"{min(each):6.2f} {geometric_mean(each):6.2f} {max(each):6.2f}" for each in ratios)
+    print(f"{f'{title}, {len(pairs)} kinds':58}{'  '.join(columns)}")
 
 
 def main():
     seeds, jobs = grid.asked_for(__doc__)
     kinds = list(map(draw, seeds))
-    print("Each pair is stock, then fusedpool. Sizes are clients x turns x prompt x new + shared. Times are in work.")
-    print(f"{' seed model          traffic   sizes':51} pause" + "".join(f"{name:>17}" for name in _COUNTS))
-    pairs = []
+    print("Each triple is stock, stock with lpm and fusedpool. Sizes are clients x turns x prompt x new + shared.")
+    print(f"{' seed model          traffic   sizes':51} pause" + "".join(f"{name:>22}" for name in _COUNTS))
+    triples = []
     with ThreadPoolExecutor(jobs) as pool:
-        for traffic, pair in zip(kinds, pool.map(grid.compare, kinds), strict=True):
-            print(describe(traffic, *pair), flush=True)
-            pairs.append(pair)
-    for name in ("wait", "worst_wait"):
-        ratios = [ours[name] / stock[name] for stock, ours in pairs]
-        longer = sum(name.replace("_", " ") in grid.shortfalls(*pair) for pair in pairs)
-        print(f"{name} over stock's: up to {max(ratios):.2f}, geometric mean {geometric_mean(ratios):.3f}")
-        print(f"{longer} kinds would fail `make grid` by it")
+        for traffic, triple in zip(kinds, pool.map(compare_with_lpm, kinds), strict=True):
+            print(describe(traffic, *triple), flush=True)
+            triples.append(triple)
+    pairs = [(stock, ours) for stock, _, ours in triples]
+    print("Over stock, each triple is the least, the geometric mean and the most.")
+    for shape in dict.fromkeys(_SHAPES[seed % len(_SHAPES)] for seed in seeds):
+        of_shape = [pair for seed, pair in zip(seeds, pairs, strict=True) if _SHAPES[seed % len(_SHAPES)] == shape]
+        print_ratios(f"fusedpool, {shape}", of_shape)
+    print_ratios("fusedpool", pairs)
+    print_ratios("stock with lpm", [triple[:2] for triple in triples])
+    for wait in ("wait", "worst wait"):
+        print(f"{sum(wait in grid.shortfalls(*pair) for pair in pairs)} would fail `make grid` by their {wait}")
     sys.exit(not grid.summarise(pairs, shortfalls))
 
 
