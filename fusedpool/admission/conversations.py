@@ -83,7 +83,8 @@ class Conversations:
         window: int,
     ) -> None:
         self._counts, self._turn_of, self._look_up = counts, turn_of, look_up
-        self._block_tokens, self._window = block_tokens, window
+        self._block_tokens = block_tokens
+        self._window = window + 2 * counts.page_size  # It begins and ends within a page.
         self._pools = {name: pool for name, pool in counts.pools.items() if pool.full or pool.window}
         self._beginnings, self._returns = Beginnings(), Returns(hopeful=False)
         self._histories: OrderedDict[Hashable, _History] = OrderedDict()  # with no next turn yet, the oldest first
@@ -173,7 +174,11 @@ class Conversations:
         held = self._held_sizes(step)
         if not held:
             return None
-        room = {name: self._counts.spare(name, 0) - self._cost(pool, held) for name, pool in self._pools.items()}
+        # A prefill takes window pages for all its tokens at once, and evicts for them.
+        room = {
+            name: self._counts.spare(name, 0) - self._cost(pool, held) - pool.cost(0, self._large_tokens.value)
+            for name, pool in self._pools.items()
+        }
         for place, request in enumerate(front):
             if request in self.warm:
                 continue

@@ -143,9 +143,9 @@ def test_a_system_prompt_is_not_held_once_for_each_conversation():
     assert crowded(Server(system=20_000).learn(10), spare=7 * SIZE + 50).admitted() == ["cold 0", "cold 1"]
 
 
-def test_a_history_holds_one_window_of_the_window_pool():
+def test_the_window_pool_holds_a_window_for_each_history_and_room_for_a_prefill():
     server = crowded(Server("full", "window", window=100).learn(10), spare=100_000)
-    server.counts.free["window"] = 850
+    server.counts.free["window"] = 850 + SIZE
     assert server.admitted() == ["cold 0", "cold 1", "cold 2"] and server.line.refusal.pool == "window"
 
 

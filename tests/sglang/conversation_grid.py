@@ -44,7 +44,8 @@ def draw(seed):
     tokens = max(int(rng.choice([0.35, 0.5, 0.7, 0.9, 1.2]) * clients * own) + shared, max(lengths) + 4096)
     if "window" in model:
         window = rng.choice([128, 1024])
-        window_tokens = max(int(rng.choice([0.7, 1.5, 3]) * clients * min(own, window + new)), 3 * window + 2048)
+        least = min(max(lengths), server["chunked_prefill_size"]) + 3 * window + 256  # With less, stock can stall.
+        window_tokens = max(int(rng.choice([0.7, 1.5, 3]) * clients * min(own, window + new)), least)
         drawn, tokens = replace(drawn, window=window, window_tokens=window_tokens), max(tokens, window_tokens)
     if shape == "arrivals":
         work = drawn.turns * (own * (1 / TOKENS_PER_PASS + new / tokens) + 1)

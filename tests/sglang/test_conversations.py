@@ -20,6 +20,7 @@ AGENTS = Traffic(
     120, 64, 2000, 30, "exact", page_size=16, full_tokens=40_000, clients=24, turns=5, pause=20, by_work=True
 )
 WINDOW = {"window": 128, "window_tokens": 24_000}
+SHORT_WINDOW = {**vars(conversation_grid.draw(1002)), "count": 256}
 
 
 # These seeds were fixed before any of their results were seen. Do not trade one for another.
@@ -30,8 +31,15 @@ def test_the_server_is_no_worse_than_stock(seed):
 
 @pytest.mark.parametrize(
     "shape",
-    [{}, WINDOW, {"states": True}, {**WINDOW, "server": {"enable_unified_memory": True}}, {"running": 12}],
-    ids=["dense", "window", "mamba", "unified", "limited rows"],
+    [
+        {},
+        WINDOW,
+        {"states": True},
+        {**WINDOW, "server": {"enable_unified_memory": True}},
+        {"running": 12},
+        SHORT_WINDOW,
+    ],
+    ids=["dense", "window", "mamba", "unified", "limited rows", "short window pool"],
 )
 def test_next_turns_find_their_histories_cached(shape):
     stock, ours = compare(replace(AGENTS, **shape))

@@ -175,3 +175,11 @@ def test_equal_requests_in_pages_larger_than_their_window_take_less_work_than_on
 )
 def test_two_ranks_admit_the_same_requests(server):
     assert not shortfalls(*compare(replace(WINDOW_CHAT, count=192, server=server)))
+
+
+@pytest.mark.parametrize("page_size", [1, 16])
+def test_a_prompt_starts_that_fits_the_window_pool_only_without_its_cached_prefix(page_size):
+    """Stock waits for ever here."""
+    traffic = Traffic(3, 8, 2200, 20, "ignore_eos", 256, page_size, 2400, 32_000, spread=False, shared=1024)
+    ours = counts_of(replace(traffic, clients=1), FUSEDPOOL_STRICT="1")
+    assert ours["outputs"] == [20] * 3

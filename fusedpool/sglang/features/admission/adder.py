@@ -3,7 +3,9 @@
 SGLang still checks that each prefill and the next decode can be allocated, and still cuts the chunks.
 """
 
+import math
 from collections.abc import Hashable, Mapping
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -113,9 +115,13 @@ class BudgetAdder(PrefillAdder):  # type: ignore[misc]
     def _check_prefill_budget(
         self, req: Req, *, window_host_hit_lengths: Mapping[str, int], **asked: Any
     ) -> tuple[bool, int | None]:
-        fits, limit = super()._check_prefill_budget(req, window_host_hit_lengths=window_host_hit_lengths, **asked)
+        check = partial(super()._check_prefill_budget, req, window_host_hit_lengths=window_host_hit_lengths)
+        fits, limit = check(**asked)
         if asked["chunk_limit"] is not None and asked["chunk_limit"] <= 0:  # SGLang is about to end the pass.
             return fits, limit
+        while not fits and (shorter := self._shorter_chunk(asked)):
+            asked["chunk_limit"] = shorter
+            fits, limit = check(**asked)
         length, counts = len(req.full_untruncated_fill_ids), self.admission.counts
         held = length - asked["extend_input_len"]
         quote = self._budget.quote(
@@ -133,6 +139,18 @@ class BudgetAdder(PrefillAdder):  # type: ignore[misc]
             return (True, limit) if self._admits(req, quote, held, fits=fits) else (False, None)
         finally:
             counts.loading = 0, 0, 0
+
+    def _shorter_chunk(self, asked: Mapping[str, Any]) -> int:
+        """Half the chunk of a request that an idle server has refused, or 0 if it should wait.
+
+        SGLang cuts a chunk only if it exceeds the whole window pool. It overlooks the window that the request's own
+        cached prefix locks, and would wait for those pages for ever.
+        """
+        is_alone = not self.can_run_list and self.admission.is_idle()
+        if not (is_alone and asked["chunk_limit"] and "window" in self.admission.counts.pools):
+            return 0
+        unit = math.lcm(self.page_size, asked.get("chunk_align") or 1)
+        return int(min(asked["chunk_limit"], asked["extend_input_len"]) // 2 // unit * unit)
 
     def _more_slots(self, req: Req, asked: int, quote: Quote) -> int:
         """The state slots to count beyond `quote`'s, where SGLang has `asked` for so many."""
