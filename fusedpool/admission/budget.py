@@ -10,7 +10,7 @@ from fusedpool.admission.counts import Balance, Counts, Ints, Refusal, Requests,
 from fusedpool.admission.flat import FlatCharge
 from fusedpool.admission.forecast import Habits
 from fusedpool.admission.forecaster import Forecaster
-from fusedpool.admission.outlook import TOKENS_PER_PASS, Outlook
+from fusedpool.admission.outlook import Outlook
 from fusedpool.admission.pool_counts import PoolCounts
 from fusedpool.admission.quote import Quote
 from fusedpool.pools.pages import PagePool
@@ -19,7 +19,6 @@ from fusedpool.pools.unified import UnifiedPool
 from fusedpool.pools.window import WindowPool
 from fusedpool.runtime.checks import HostInts, check_count
 
-TWIN_TOKENS = 32  # Two prefills of one pass are twins if they begin with these many equal tokens.
 _NEVER_SLIDES = 1 << 40
 _NOTHING = Quote(total_tokens=0, current_tokens=0, window_tokens=0, window_rings=0, peak_tokens=0, peak_window_tokens=0)
 
@@ -82,7 +81,7 @@ class AdmissionBudget:
         self._counts, self._page_size = pool, pool.page_size
         self._has_window = any(shape.window for shape in pool.pools.values())
         self._shared_slot_tokens = max(math.ceil(shape.slot) if shape.full else 0 for shape in pool.pools.values())
-        self._slots_claimed = self._num_repeated = 0
+        self._slots_claimed = 0
         self._slots_by_row: dict[int, int] = {}
         self._decode_tokens = check_count("decode_tokens", decode_tokens, least=1)
         self._decode_reserve = decode_reserve
@@ -220,16 +219,6 @@ class AdmissionBudget:
         pools = self._counts.pools
         least = min(self._balances(quote), key=lambda each: (each.spare - each.needed) / pools[each.pool].capacity)
         return Refusal(least.pool, 1, for_growth=False)
-
-    def defers_twin(self, quote: Quote, repeated_tokens: int) -> bool:
-        """Whether a request should wait until its prefix is cached, which a twin in this pass is about to prefill.
-
-        It waits if the tokens that twins repeat are worth a pass, and memory is short of what all the admitted ask for.
-        """
-        self._num_repeated += repeated_tokens
-        if not (repeated_tokens and self._num_repeated > TOKENS_PER_PASS and self._outlook and quote.request):
-            return False
-        return not self._outlook.covers_asks(quote.request, list(self._balances(quote)))
 
     def steps_short(self, quote: Quote, pool: str) -> int:
         """For how many steps `pool` is forecast to be too small for `quote`; 0 without a forecaster."""

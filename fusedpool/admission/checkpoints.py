@@ -89,12 +89,19 @@ class CheckpointPolicy:
         prompt.common_tokens = num_common * self.block_tokens
         return prompt
 
-    def note_start(self, prompt: Prompt, cached_tokens: int, step: int) -> None:
-        """The state that it resumes from may have been cached since it arrived."""
-        prompt.started, count = step, cached_tokens // self.block_tokens
+    def note_match(self, prompt: Prompt, cached_tokens: int) -> State | None:
+        """A shared state may have been cached since the prompt arrived. Returns the one that it would resume from."""
+        count = cached_tokens // self.block_tokens
         state = self._states.get(prompt.keys[count - 1]) if 0 < count <= len(prompt.keys) else None
-        if state and state.is_shared:
-            state.hits, state.used, prompt.shared_tokens = state.hits + (state is not prompt.wants), step, state.length
+        if not (state and state.is_shared):
+            return None
+        prompt.shared_tokens = state.length
+        return state
+
+    def note_start(self, prompt: Prompt, cached_tokens: int, step: int) -> None:
+        prompt.started = step
+        if state := self.note_match(prompt, cached_tokens):
+            state.hits, state.used = state.hits + (state is not prompt.wants), step
 
     def branch_point(self, prompt: Prompt, cached_tokens: int) -> int | None:
         """Where its prefill should stop to cache a prefix that other prompts share, if that is worth a pass and a slot.

@@ -75,16 +75,6 @@ def column(table: Ints, field: str) -> Ints:
     return table[:, Request._fields.index(field)]
 
 
-def spread_shared(table: Ints, cached_tokens: int) -> None:
-    """Each request has counted its whole cached prefix as `shared`. Leave it its part of what several have counted.
-
-    `cached_tokens` is the size of those prefixes with each token counted once.
-    """
-    shared = column(table, "shared")
-    total = int(shared.sum())
-    shared[:] = shared * max(total - cached_tokens, 0) // max(total, 1)
-
-
 def never_fits(pools: Mapping[str, PoolShape], full_tokens: int, window_tokens: int, num_slots: int) -> str | None:
     """Why even the empty pools cannot hold so much, or None if they can."""
     for name, pool in pools.items():

@@ -34,11 +34,11 @@ class FlatCharge(NamedTuple):
             set_aside = pool.cost(full, window) if pool.full or len(self.pools) == 1 else 0
             if not pool.window:  # The balance has the next decode already. Beside windows, SGLang too keeps a margin.
                 set_aside -= pool.cost(min(self.next_decode_tokens, growth.sum()), 0)
-            if (excess := needed + set_aside + self.asked(name, new, chunk_tokens) - spare) > 0:
+            if (excess := needed + set_aside + self._asked(name, new, chunk_tokens) - spare) > 0:
                 return Refusal(name, math.ceil(excess), for_growth=True)
         return None
 
-    def asked(self, name: str, new: Request, chunk_tokens: int) -> int:
+    def _asked(self, name: str, new: Request, chunk_tokens: int) -> int:
         """What `new` takes of a pool after its chunk, if it writes all that it asks for."""
         pool, output, kept = self.pools[name], min(new.left, MOST_ASKED), self.kept_tokens
         window = min(output, kept) if pool.full else min(new.length - new.allocated + output, kept) - chunk_tokens

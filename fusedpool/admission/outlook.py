@@ -76,13 +76,6 @@ class Outlook:
             return min(flat, doubts[0], key=lambda refusal: refusal.lacking)
         return overflows[0] if overflows else None
 
-    def covers_asks(self, new: Request, balances: Sequence[Balance]) -> bool:
-        def with_asks(balance: Balance) -> Balance:
-            asked = (self._flat.asked(balance.pool, each, each.length - each.allocated) for each in self._admitted)
-            return balance._replace(needed=balance.needed + sum(asked))
-
-        return self._flat_refusal(new, list(map(with_asks, balances))) is None
-
     def add(self, admitted: Request) -> None:
         self._forecaster.prefill_tokens.add(whole_pages(admitted.length - admitted.allocated, self._habits.page_size))
         slacks = self._forecaster.slack

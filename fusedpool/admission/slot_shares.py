@@ -31,10 +31,9 @@ class SlotShares(ABC):
         self._kept: list[Any] = []  # the prefix cache's nodes whose states are worth their slots, the best first
         self._is_short = False  # whether the last pass left a request waiting for this pool
 
-    @property
-    def marks_branches(self) -> bool:
+    def branch_point(self, prompt: Prompt, cached_tokens: int) -> int | None:
         """The more requests start at once, the more of them would prefill a common prefix before any has ended."""
-        return self._priced or not self.is_static
+        return self.policy.branch_point(prompt, cached_tokens) if self._priced or not self.is_static else None
 
     def is_past_stock_cap(self) -> bool:
         return self._num_running() >= self._stock_cap

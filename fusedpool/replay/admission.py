@@ -1,16 +1,16 @@
 """Who may start in a replay: the plugin's admission, or SGLang's own without the decode reserve."""
 
 import math
-from collections.abc import Hashable
 
 import numpy as np
 
 from fusedpool import AdmissionBudget, Forecaster, Quote
-from fusedpool.admission.budget import TWIN_TOKENS
 from fusedpool.admission.conversations import Conversations, Turn
-from fusedpool.admission.counts import Request, never_fits, spread_shared, whole_pages
+from fusedpool.admission.counts import Request, never_fits, whole_pages
 from fusedpool.admission.flat import LEAST_SHARE
 from fusedpool.admission.line import Line, Waiter
+from fusedpool.admission.sharing import mark_shared
+from fusedpool.admission.twins import Twins
 from fusedpool.replay import windows
 from fusedpool.replay.batch import Batch
 from fusedpool.replay.cache import PrefixCache
@@ -65,6 +65,8 @@ class Admission:
             unlocks_prompts=not config.stateful,
         )
         self._trace, self._turns = trace, dict[int, Turn]()  # of the requests that have arrived and not ended
+        self._keys: dict[int, list[int]] = {}  # of those among them that a pass has looked at
+        self.twins = Twins(self.keys, config.checkpoint_grid, has_states=config.stateful)
         self.conversations = None
         if config.decode_reserve and cache.is_on and config.turns == 1 and not config.host_tokens:
             self.conversations = Conversations(
@@ -85,6 +87,10 @@ class Admission:
     def budget(self, running: Batch, chunked: Batch, *, step: int, num_read: int) -> StockBudget:
         """For one pass. The scheduler has read the newest token of the first `num_read` running requests."""
         self.line.release()
+        # Those that are not read yet were started by the step before, and are cached a step late.
+        in_flight = running[num_read:] + chunked
+        cached = dict(zip(in_flight.ids.tolist(), in_flight.starts.tolist(), strict=True))
+        self.twins.open_pass(lambda request, length: cached.get(request, length) < length)
         self.counts.taking = Room()
         if self.on_demand:
             self.on_demand.note_batch(running, chunked, len(self._memory.idle()))
@@ -105,6 +111,7 @@ class Admission:
             turn, started = batch.turn(index), self.started.pop(request, 0)
             written, stopped = turn.final_len - turn.prompt_len, turn.final_len < turn.cap_len
             self.forecaster.note_finish(started=started, written=written, stopped=stopped, ignores_eos=turn.ignores_eos)
+            self._keys.pop(request, None)
             if self.conversations:
                 self.conversations.note_finish(request, written, step)
                 del self._turns[request]
@@ -123,6 +130,18 @@ class Admission:
         self.line.note_queued(request)
         if self.on_demand:
             self.on_demand.note_arrival(request)
+
+    def keys(self, request: int) -> list[int]:
+        if request not in self._keys:
+            self._keys[request] = self.cache.block_keys(request, int(self._trace.prompts[request]) - 1)
+        return self._keys[request]
+
+    def branch_len(self, request: int, cached_len: int) -> int:
+        """Where the plugin stops a prefill to cache a prefix that other prompts share; or 0."""
+        if not self.on_demand:
+            return 0
+        of_earlier = self.on_demand.branch_len(request, cached_len)
+        return of_earlier or self.twins.branch_point(request, cached_len, self.waiting.queue) or 0
 
     def is_held(self, step: int, running: Batch) -> bool:
         """Whether the last refusal still stands, or free rows are being gathered."""
@@ -182,18 +201,16 @@ class PluginBudget(StockBudget):
         self._window_reserved = int(self._reserved) if config.windowed else 0
         self._most_asked = 1 + config.draft_tokens
         self._anyone_runs = bool(running)
-        self._beginnings: dict[Hashable, int] = {}  # this pass's requests, by where and how their prefills begin
 
     def resume(self, chunked: Candidate) -> int | None:
         self._keep_to_grid(chunked)
         return super().resume(chunked)
 
     def defers(self, new: Candidate) -> bool:
-        """A request also waits for room on the grid, or for a prefix that another of this pass is about to cache."""
+        """A request also waits for room on the grid, or for a prefix that another is about to cache."""
         if (not self._keep_to_grid(new) and self.admitted) or super().defers(new):
             return True
-        repeated = self._repeats(new)
-        return repeated > 0 and self.budget.defers_twin(self._quote(new, self.room), repeated)
+        return self._admission.twins.waits(new.request, new.held.length, self._admission.waiting.queue)
 
     def admit(self, new: Candidate) -> int | None:
         limit, counts = self._limit(new), self._counts
@@ -213,7 +230,7 @@ class PluginBudget(StockBudget):
             return None
         counts.taking = taking
         self.budget.debit(quote)
-        self._beginnings.setdefault(self._beginning(new), new.request)
+        self._admission.twins.note_start(new.request, new.held.length, new.branch)
         if on_demand:
             on_demand.note_start(new)
         if conversations := self._admission.conversations:
@@ -242,16 +259,6 @@ class PluginBudget(StockBudget):
             ignore_eos=turn.ignores_eos,
         )
 
-    def _repeats(self, new: Candidate) -> int:
-        """How many tokens `new` would prefill that the first request of this pass with the same beginning does."""
-        if (beginning := self._beginning(new)) not in self._beginnings:
-            return 0
-        return max(self._admission.cache.common_len(self._beginnings[beginning], new.request) - new.held.length, 0)
-
-    def _beginning(self, new: Candidate) -> Hashable:
-        key = self._admission.cache.key_at(new.request, new.held.length + TWIN_TOKENS - 1)
-        return new.request if key is None else (new.held.length, key)
-
     def _keep_to_grid(self, new: Candidate) -> bool:
         """A prefill can stop at a branch only if each chunk before it is whole blocks. False if not even one fits."""
         if not self._admission.on_demand or new.branch <= new.held.length + self.room:
@@ -277,7 +284,8 @@ class PluginBudget(StockBudget):
             "locked": lock_ends,
         }
         table = np.stack([fields[name] for name in Request._fields], axis=1)
-        spread_shared(table, self._admission.cache.held_tokens)
+        keys = map(self._admission.keys, batch.ids.tolist())
+        mark_shared(table, self._admission.cache.held_tokens, keys, self._config.checkpoint_grid)
         return table
 
     def _windows(self, batch: Batch) -> tuple[Ints, Ints]:

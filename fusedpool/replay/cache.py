@@ -66,19 +66,14 @@ class PrefixCache:
         if self.is_on and len(requests) > 1:
             self._shared_ends.update(key for key, count in Counter(map(self._last_key, requests)).items() if count > 1)
 
-    def key_at(self, request: int, position: int) -> int | None:
-        """The key of a request's token, if it has one. Requests with the same key are the same up to that token."""
-        if position >= self.named_len(request):
-            return None
-        return int(self._keys[request][position // self._trace.block_tokens])
-
-    def common_len(self, request: int, other: int) -> int:
-        """How many tokens two requests begin with alike, in whole pages."""
-        block, page = self._trace.block_tokens, self._config.page_size
-        end = min(self.named_len(request), self.named_len(other))
-        num_blocks = cdiv(end, block)
-        num_same = int(np.count_nonzero(self._keys[request][:num_blocks] == self._keys[other][:num_blocks]))
-        return min(num_same * block, end) // page * page
+    def block_keys(self, request: int, length: int) -> list[int]:
+        """A key for each place within `length` tokens where a checkpoint can be, as far as the trace names them."""
+        grid = self._config.checkpoint_grid
+        ends = np.arange(grid, min(length, self.named_len(request)) + 1, grid)
+        if not len(ends):
+            return []
+        keys: list[int] = (self._keys[request][(ends - 1) // self._trace.block_tokens] ^ ends << 32).tolist()
+        return keys
 
     def held_by(self, request: int) -> Prefix | None:
         return self._held.get(request)
@@ -168,7 +163,8 @@ class PrefixCache:
             self.evictor.drop(prefix, prefix.pages)
 
     def _last_key(self, request: int) -> int | None:
-        return self.key_at(request, max(self.named_len(request) - 1, 0))
+        length = self.named_len(request)
+        return int(self._keys[request][(length - 1) // self._trace.block_tokens]) if length else None
 
     def _can_resume_from(self, prefix: Prefix) -> bool:
         config = self._config

@@ -215,7 +215,7 @@ class Scheduler:
         if config.stateful:
             branch = branch // config.checkpoint_grid * config.checkpoint_grid
         if branch <= cached_len:
-            branch = self._on_demand.branch_len(request, cached_len) if self._on_demand else 0
+            branch = self._admission.branch_len(request, cached_len)
         held = Holding(row=memory.free_rows[-1], length=cached_len, start=cached_len, evicted=cached_len)
         return Candidate(request, held, turn, load._replace(slots=memory.slots_per_request), branch)
 

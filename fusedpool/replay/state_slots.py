@@ -46,7 +46,7 @@ class StateSlots(SlotShares):
 
     def note_arrival(self, request: int) -> None:
         if request not in self._prompts:  # Otherwise it was retracted, or comes for its next turn.
-            keys = self._keys(request, int(self._trace.prompts[request]) - 1)
+            keys = self._cache.block_keys(request, int(self._trace.prompts[request]) - 1)
             self._prompts[request] = self.policy.note_arrival(keys, self.step)
 
     def note_batch(self, running: Batch, chunked: Batch, num_idle: int) -> None:
@@ -77,10 +77,11 @@ class StateSlots(SlotShares):
 
     def branch_len(self, request: int, cached_len: int) -> int:
         """Where the plugin stops a prefill to cache a prefix that many prompts share; or 0."""
-        return (self.marks_branches and self.policy.branch_point(self._prompts[request], cached_len)) or 0
+        return self.branch_point(self._prompts[request], cached_len) or 0
 
     def set_aside(self, new: Candidate) -> int:
         """The slots that this request cannot have for its working state, though they are free or evictable."""
+        self.policy.note_match(self._prompts[new.request], new.held.start)
         num_checkpoints = self._num_keeping + len(self._spare) + self._is_owed(new)
         return self._set_aside(self._num_running(), self._cache.held_by(new.request), num_checkpoints)
 
@@ -148,17 +149,8 @@ class StateSlots(SlotShares):
             length = min(length, self._cache.named_len(request) or length)
         self.policy.note_finish(self._prompts.pop(request), self._key(request, length), length, left, self.step)
 
-    def _keys(self, request: int, length: int) -> list[int]:
-        """A key for each place within `length` tokens where a checkpoint can be, as far as the trace names them."""
-        grid = self._config.checkpoint_grid
-        ends = np.arange(grid, min(length, self._cache.named_len(request)) + 1, grid)
-        if self._trace.prefixes is None or not len(ends):
-            return []
-        keys: list[int] = (self._trace.prefixes[request][(ends - 1) // self._trace.block_tokens] ^ ends << 32).tolist()
-        return keys
-
     def _key(self, request: int, length: int) -> Hashable:
-        keys = self._keys(request, length) if length <= self._cache.named_len(request) else []
+        keys = self._cache.block_keys(request, length) if length <= self._cache.named_len(request) else []
         return keys[-1] if keys else ("unnamed", request)
 
 

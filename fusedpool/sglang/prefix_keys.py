@@ -6,11 +6,19 @@ from zlib import crc32
 
 from fusedpool.sglang.protocols import Req
 
+BLOCK_TOKENS = 64  # between two keys, unless a page or a Mamba model's checkpoints need more
 _TOKEN_BYTES = 8
 
 
 def prompt_keys(req: Req, block_tokens: int) -> Sequence[int]:
-    """A key for each whole block that the prefix cache could give a prompt."""
+    """A key for each whole block that the prefix cache could give a prompt. They are computed once."""
+    known: dict[int, Sequence[int]] = vars(req).setdefault("fusedpool_keys", {})
+    if (keys := known.get(block_tokens)) is None:
+        keys = known[block_tokens] = _block_keys(req, block_tokens)
+    return keys
+
+
+def _block_keys(req: Req, block_tokens: int) -> Sequence[int]:
     # A streaming session resumes from its own slots. SGLang prefills the last token, and any whose logprobs are wanted.
     length = 0 if is_streaming(req) else req._compute_max_prefix_len(len(req.origin_input_ids))
     data = array("q", req.origin_input_ids[:length]).tobytes()

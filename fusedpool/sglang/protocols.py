@@ -94,6 +94,7 @@ class Req(Protocol):
     fusedpool_refused: int  # the step at which it first waited for a checkpoint's slot
     fusedpool_first_pass: int  # the step that copies the state that it resumes from
     fusedpool_skipped: int  # the last boundary at which it skipped a checkpoint
+    fusedpool_keys: dict[int, Sequence[int]]  # of its prompt's prefixes, by the tokens between two
     fusedpool_turn: Any  # its record in `Conversations`
     fusedpool_prompt: Any  # its record in the `CheckpointPolicy`
 

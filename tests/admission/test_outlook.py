@@ -19,17 +19,6 @@ def test_a_cold_server_leaves_room_for_a_long_answer_and_a_taught_one_for_the_an
     assert admitted(taught(*[1000] * 300)) in range(35, 38)
 
 
-@pytest.mark.parametrize(
-    ("spare", "repeated", "defers"), [(3000, [200, 200, 0], [False, True, False]), (HUGE, [600], [False])]
-)
-def test_twins_wait_for_the_cache_once_they_repeat_a_passes_worth_and_only_where_memory_is_short(
-    spare, repeated, defers
-):
-    budget = budget_for(taught(*CHAT), Numbers({"full": spare}), [])
-    quote = budget.quote(prompt_tokens=600, max_new_tokens=4096)
-    assert [budget.defers_twin(quote, num_tokens) for num_tokens in repeated] == defers
-
-
 def test_the_same_rule_serves_a_pool_of_ours():
     pool, forecaster = PagePool(60_000, page_size=1), taught(*CHAT)
     budget = AdmissionBudget(pool, forecaster=forecaster, list_running=list, num_waiting=1000)

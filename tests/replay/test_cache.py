@@ -64,7 +64,8 @@ def test_a_shared_start_is_hit_by_the_second_prompt_if_dense_and_otherwise_once_
 @pytest.mark.parametrize("layout", ["swa", "mamba", "mamba-swa"])
 def test_prompts_that_add_a_few_tokens_to_a_shared_one_leave_no_window_or_checkpoint_where_it_ends(layout):
     trace = trace_of((0, 1300, 2, "ab"), (0, 1400, 2, "ab"), (10, 1350, 2, "ab"), (20, 1350, 2, "ab"))
-    assert hit_blocks(replay(trace, **LAYOUTS[layout])) == 2  # Only the last hits, at the third's branch.
+    report = replay(trace, **LAYOUTS[layout], decode_reserve=False)
+    assert hit_blocks(report) == 2  # Only the last hits, at the third's branch.
 
 
 def test_a_mamba_prefill_stops_at_a_branch_for_one_more_pass():
@@ -97,10 +98,10 @@ def test_the_chunks_before_a_branch_are_whole_checkpoints_apart():
     assert record.computed_tokens - before == 100 + 128
 
 
-@pytest.mark.parametrize(("full_tokens", "blocks"), [(32768, 0), (8192, 4)])
-def test_where_memory_is_short_a_request_waits_for_a_prefix_that_its_pass_is_caching(full_tokens, blocks):
-    trace = trace_of(*[(0, 1030, 9, "ab")] * 4)
-    assert hit_blocks(replay(trace, full_tokens=full_tokens, max_new_tokens=4000)) == blocks
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_requests_that_bring_one_prefix_together_wait_for_the_first_to_cache_it(layout):
+    trace = trace_of(*[(0, 1030, 9, "ab")] * 4, *[(0, 1030, 9, "cd")] * 3)
+    assert [hit_blocks(replay(trace, **LAYOUTS[layout], decode_reserve=on)) for on in (False, True)] == [0, 6 + 4]
 
 
 def test_checkpoints_that_are_not_worth_their_slots_go_as_soon_as_a_request_must_wait_for_unified_memory():
@@ -133,7 +134,8 @@ def test_a_hit_saves_its_prefill_and_its_pages():
 
 
 def test_requests_that_prefill_one_prefix_together_keep_one_copy_of_it():
-    scheduler, memory, record = build(trace_of(*[(0, 1030, 9, "ab")] * 3), Config(full_tokens=4096))
+    config = Config(full_tokens=4096, decode_reserve=False)
+    scheduler, memory, record = build(trace_of(*[(0, 1030, 9, "ab")] * 3), config)
     scheduler.step()
     scheduler.step()
     assert (record.cached_tokens, memory.free()) == (0, [4096 - 1024 - 3 * 16])
@@ -141,7 +143,8 @@ def test_requests_that_prefill_one_prefix_together_keep_one_copy_of_it():
 
 @pytest.mark.parametrize("model", ["dense", "swa"])
 def test_a_request_whose_whole_prompt_was_a_second_copy_decodes_from_the_caches_pages(model):
-    assert replay(trace_of(*[(0, 1024, 9, "ab")] * 3), model=model, chunk_tokens=2048).completed == 3
+    trace = trace_of(*[(0, 1024, 9, "ab")] * 3)
+    assert replay(trace, model=model, chunk_tokens=2048, decode_reserve=False).completed == 3
 
 
 @pytest.mark.parametrize(("model", "hit"), [("dense", 896), ("swa", 896), ("mamba", 768)])

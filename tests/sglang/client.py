@@ -55,6 +55,12 @@ class Client:
         for _ in range(3):
             prompts = [[*history, 7, 8, 9] for history in self.generate(prompts)]
 
+    def samples(self):
+        """Groups that bring a new prefix together: a prompt of whole blocks, one that is not, and a document."""
+        document = self.tokens(300)
+        questions = [document + self.tokens(self.random.randrange(5, 90)) for _ in range(self.count)]
+        self.generate([self.tokens(320)] * self.count + [self.tokens(290)] * self.count + questions)
+
     def repeats(self):
         """The same prompts twice, so that drafts from the first answers are accepted."""
         prompts = [self.tokens(35) for _ in range(self.count)]

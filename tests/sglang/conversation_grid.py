@@ -2,6 +2,7 @@
 
 import random
 import sys
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from statistics import geometric_mean
@@ -66,12 +67,11 @@ def compare_with_lpm(traffic):
     return stock, grid.counts_of(lpm, FUSEDPOOL_DISABLE="1"), ours
 
 
-def describe(traffic, stock, lpm, ours):
-    kind = f"{_MODELS[traffic.seed % len(_MODELS)]:14} {_SHAPES[traffic.seed % len(_SHAPES)]:9}"
-    sizes = f"{traffic.clients}x{traffic.turns}x{traffic.prompt}x{traffic.new}+{traffic.shared}"
-    counts = "  ".join(" ".join(f"{side[name]:6.0f}" for side in (stock, lpm, ours)) for name in _COUNTS)
-    failures = "".join(f"  FAILS: {broken}" for broken in shortfalls(stock, ours))
-    return f"{traffic.seed:5} {kind} {sizes:20} {traffic.pause:5} {counts}{failures}"
+def describe(traffic):
+    """Its shape, and a line's label."""
+    shape, sizes = _SHAPES[traffic.seed % len(_SHAPES)], (traffic.clients, traffic.turns, traffic.prompt, traffic.new)
+    label = f"{'x'.join(map(str, sizes))}+{traffic.shared}, {traffic.pause}"
+    return shape, f"{_MODELS[traffic.seed % len(_MODELS)]:14} {shape:9} {label}"
 
 
 def print_ratios(title, pairs):
@@ -81,27 +81,29 @@ def print_ratios(title, pairs):
     print(f"{f'{title}, {len(pairs)} kinds':58}{'  '.join(columns)}")
 
 
-def main():
-    seeds, jobs = grid.asked_for(__doc__)
-    kinds = list(map(draw, seeds))
-    print("Each triple is stock, stock with lpm and fusedpool. Sizes are clients x turns x prompt x new + shared.")
-    print(f"{' seed model          traffic   sizes':51} pause" + "".join(f"{name:>22}" for name in _COUNTS))
-    triples = []
+def main(description, draw, describe, sizes):
+    seeds, jobs = grid.asked_for(description)
+    kinds, pairs, lpm_pairs, by_shape = list(map(draw, seeds)), [], [], defaultdict(list)
+    print(f"Each triple is stock, stock with lpm and fusedpool. Sizes are {sizes}.")
+    print(f"{' seed model          traffic   sizes':57}" + "".join(f"{name:>22}" for name in _COUNTS))
     with ThreadPoolExecutor(jobs) as pool:
-        for traffic, triple in zip(kinds, pool.map(compare_with_lpm, kinds), strict=True):
-            print(describe(traffic, *triple), flush=True)
-            triples.append(triple)
-    pairs = [(stock, ours) for stock, _, ours in triples]
+        for traffic, (stock, lpm, ours) in zip(kinds, pool.map(compare_with_lpm, kinds), strict=True):
+            shape, label = describe(traffic)
+            counts = "  ".join(" ".join(f"{side[name]:6.0f}" for side in (stock, lpm, ours)) for name in _COUNTS)
+            failures = "".join(f"  FAILS: {broken}" for broken in shortfalls(stock, ours))
+            print(f"{traffic.seed:5} {label:51} {counts}{failures}", flush=True)
+            pairs.append((stock, ours))
+            lpm_pairs.append((stock, lpm))
+            by_shape[shape].append((stock, ours))
     print("Over stock, each triple is the least, the geometric mean and the most.")
-    for shape in dict.fromkeys(_SHAPES[seed % len(_SHAPES)] for seed in seeds):
-        of_shape = [pair for seed, pair in zip(seeds, pairs, strict=True) if _SHAPES[seed % len(_SHAPES)] == shape]
+    for shape, of_shape in by_shape.items():
         print_ratios(f"fusedpool, {shape}", of_shape)
     print_ratios("fusedpool", pairs)
-    print_ratios("stock with lpm", [triple[:2] for triple in triples])
+    print_ratios("stock with lpm", lpm_pairs)
     for wait in ("wait", "worst wait"):
         print(f"{sum(wait in grid.shortfalls(*pair) for pair in pairs)} would fail `make grid` by their {wait}")
     sys.exit(not grid.summarise(pairs, shortfalls))
 
 
 if __name__ == "__main__":
-    main()
+    main(__doc__, draw, describe, "clients x turns x prompt x new + shared, pause")

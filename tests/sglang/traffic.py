@@ -34,6 +34,8 @@ class Traffic:
     spread: bool = field(default=True, repr=False)  # or every length is the average
     shared: int = 0  # tokens that all prompts begin with
     num_shared: int = 1  # or that each conversation begins with one of so many, such as documents
+    samples: int = 1  # So many requests in a row have one prompt, and arrive together.
+    question: int = 0  # tokens of its own that each of those adds, on average
     priorities: bool = False
     steps_between: float = 0  # mean forward passes between two arrivals; at 0 all are queued at the start
     clients: int = 0  # or else each of so many sends its next request when the last is answered
@@ -57,7 +59,9 @@ class Traffic:
             follows = place - self.clients if 0 < self.clients <= place else None
             goes_on = follows is not None and self._goes_on(rng, place, len(prompts[follows]))
             start = prompts[follows] + outputs[follows] if goes_on else shared[place * place % 1009 % len(shared)]
-            prompts.append(start + rng.choices(range(6, 512), k=self._length(rng, prompt // 5 if goes_on else prompt)))
+            if place % self.samples == 0:
+                common = start + self._tokens(rng, prompt // 5 if goes_on else prompt)
+            prompts.append(common + self._tokens(rng, self.question) if self.question else common)
             length = self._length(rng, new)
             ending = rng.choice(ENDINGS[:3]) if self.ending == "mixed" else self.ending
             outputs.append([TOKEN] * length + [STOP] * (ending == "early"))
@@ -80,7 +84,10 @@ class Traffic:
         for place in range(0 if self.groups else self.count):
             prompt = self.prompt * (8 if rng.random() < self.long_prompts else 1)
             yield prompt, round(self.new * (self.shift if 2 * place >= self.count else 1)), arrival
-            arrival += rng.expovariate(1) * self.steps_between
+            arrival += rng.expovariate(1) * self.steps_between * (place % self.samples == self.samples - 1)
+
+    def _tokens(self, rng, mean):
+        return rng.choices(range(6, 512), k=self._length(rng, mean))
 
     def _length(self, rng, mean):
         if not self.spread:

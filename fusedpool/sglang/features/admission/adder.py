@@ -4,26 +4,28 @@ SGLang still checks that each prefill and the next decode can be allocated, and 
 """
 
 import math
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from functools import partial
 from typing import Any, Protocol
 
-import numpy as np
 from sglang.srt.managers.scheduler_components.prefill_admission import CLIP_MAX_NEW_TOKENS, AddReqResult, PrefillAdder
 
-from fusedpool.admission.budget import TWIN_TOKENS, AdmissionBudget
+from fusedpool.admission.budget import AdmissionBudget
 from fusedpool.admission.counts import Refusal
 from fusedpool.admission.line import Line
 from fusedpool.admission.quote import Quote
+from fusedpool.admission.twins import Twins
 from fusedpool.sglang.counts import ServerCounts
-from fusedpool.sglang.protocols import Allocator, Batch, Cache, Req
+from fusedpool.sglang.protocols import Allocator, Batch, Cache, Req, Scheduler
 
 
 class Pass(Protocol):
     """The scheduler's side of an admission pass."""
 
+    scheduler: Scheduler
     counts: ServerCounts
     line: Line
+    twins: Twins
     decode_tokens: int
 
     def open_budget(self, running_batch: Batch, new_token_ratio: float) -> AdmissionBudget: ...
@@ -42,8 +44,6 @@ class BudgetAdder(PrefillAdder):  # type: ignore[misc]
         super().__init__(page_size, cache, allocator, None, *args, **kwargs)
         self.running_batch = running
         self._budget = self.admission.open_budget(running, self.new_token_ratio)
-        self._prefills: dict[Hashable, Any] = {}  # this pass's tokens, by how they begin
-        self._is_twin = False
         self._refusal: Refusal | None = None  # of the last request that the budget judged
         # Keep the running requests' next decode out of SGLang's own check, which already leaves one page spare.
         memory, next_decode = self.memory_budget, max(self._budget.next_decode_tokens - page_size, 0)
@@ -55,9 +55,15 @@ class BudgetAdder(PrefillAdder):  # type: ignore[misc]
             memory.swa_offset += next_decode
 
     def add_one_req(self, req: Req, *args: Any, **kwargs: Any) -> Any:
-        if not self.admission.takes(req):
+        admission, cached = self.admission, req.prefix_len + req.host_hit_length
+        if not admission.takes(req):
             return AddReqResult.OTHER
-        return super().add_one_req(req, *args, **kwargs)
+        if not self.preempt_list and admission.twins.waits(req, cached, admission.scheduler.waiting_queue):
+            return AddReqResult.OTHER
+        result = super().add_one_req(req, *args, **kwargs)
+        if self._has(req):
+            admission.twins.note_start(req, cached, req.mamba_branching_seqlen)
+        return result
 
     def batch_is_full_after_rejection(self, req: Req) -> bool:
         """Admission's own `Line` says when to look again."""
@@ -109,9 +115,6 @@ class BudgetAdder(PrefillAdder):  # type: ignore[misc]
             if "window" in self.admission.counts.pools:
                 memory.swa_offset = window + taken
 
-    def _refused(self) -> Any:
-        return AddReqResult.OTHER if self._is_twin else super()._refused()
-
     def _check_prefill_budget(
         self, req: Req, *, window_host_hit_lengths: Mapping[str, int], **asked: Any
     ) -> tuple[bool, int | None]:
@@ -136,7 +139,7 @@ class BudgetAdder(PrefillAdder):  # type: ignore[misc]
         loaded_window = max(window_host_hit_lengths.values(), default=0) if window_host_hit_lengths else 0
         counts.loading = held - req.prefix_len, loaded_window, self._more_slots(req, asked["state_slots"], quote)
         try:
-            return (True, limit) if self._admits(req, quote, held, fits=fits) else (False, None)
+            return (True, limit) if self._admits(req, quote, fits=fits) else (False, None)
         finally:
             counts.loading = 0, 0, 0
 
@@ -156,27 +159,16 @@ class BudgetAdder(PrefillAdder):  # type: ignore[misc]
         """The state slots to count beyond `quote`'s, where SGLang has `asked` for so many."""
         return max(asked - quote.state_slots, 0)
 
-    def _admits(self, req: Req, quote: Quote, held: int, *, fits: bool) -> bool:
+    def _admits(self, req: Req, quote: Quote, *, fits: bool) -> bool:
         # The forecast refuses neither the first request on an idle server, nor one that has preempted others.
         alone = not self.can_run_list and self.admission.is_idle()
         self._refusal = refusal = None if alone or self.preempt_list else self._budget.refusal(quote)
         if refusal or not fits:
             self.admission.line.refuse_quote(req, refusal, self._budget, quote)
             return False
-        self._is_twin = self._budget.defers_twin(quote, self._repeats(req, held))
-        if not self._is_twin:
-            self._budget.debit(quote)
-            self.admission.note_start(req, alone=alone)
-        return not self._is_twin
+        self._budget.debit(quote)
+        self.admission.note_start(req, alone=alone)
+        return True
 
-    def _repeats(self, req: Req, held: int) -> int:
-        """How many tokens, in whole pages, `req` would prefill that an earlier request of this pass does."""
-        if not self.tree_cache.supports_prefix_sharing() or (req.return_logprob and req.logprob_start_len >= 0):
-            return 0
-        tokens = req.full_untruncated_fill_ids[held:]
-        beginning = req.extra_key, req.cache_salt, req.last_node, bytes(tokens[:TWIN_TOKENS])
-        if (earlier := self._prefills.setdefault(beginning, tokens)) is tokens:
-            return 0
-        size = min(len(tokens), len(earlier))
-        same = np.asarray(tokens[:size]) == np.asarray(earlier[:size])
-        return int((size if same.all() else int(same.argmin())) // self.page_size * self.page_size)
+    def _has(self, req: Req) -> bool:
+        return bool(self.can_run_list) and self.can_run_list[-1] is req

@@ -20,6 +20,7 @@ from fusedpool.admission.conversations import Conversations
 from fusedpool.admission.flat import DP_ATTENTION_SCALE, LEAST_SHARE
 from fusedpool.admission.forecaster import Forecaster
 from fusedpool.admission.line import Line, Waiter
+from fusedpool.admission.twins import Twins
 from fusedpool.runtime.checks import HostInts
 from fusedpool.sglang.counts import ServerCounts
 from fusedpool.sglang.features.admission.adder import BudgetAdder
@@ -55,6 +56,7 @@ class Admission:
         self.line = Line(
             self.forecaster, counts, _describe, gathered_tokens=gathered_tokens, conversations=self._conversations
         )
+        self.twins = Twins(running.keys, running.block_tokens, has_states=scheduler.tree_cache.supports_mamba())
         self._places: dict[Req, int] = {}  # in the queue, while a pass takes it in another order
         self.decode_tokens: int = get_decode_ahead()
         self._adder = type(self.adder_base.__name__, (self.adder_base,), {"admission": self})
@@ -127,6 +129,7 @@ class Admission:
                     scheduler._add_request_to_queue(req)
             return None, running_batch
         self.line.release()
+        self.twins.open_pass(self._is_in_flight)
         plan = self._run_pass(ask_sglang, running_batch)
         self.line.hold(scheduler.forward_ct + (plan[0] is not None))
         return plan
@@ -152,6 +155,10 @@ class Admission:
             queue.reorder(sorted(queue, key=lambda req: places.get(req, len(places))))
             self._places = {}
         return plan
+
+    def _is_in_flight(self, req: Req, length: int) -> bool:
+        """Whether a prefill that is under way has yet to cache the first `length` tokens of `req`."""
+        return req.prefix_len < length and (req.inflight_steps > 0 or req in self.scheduler.chunked_reqs)
 
     def _is_crowded(self) -> bool:
         """Whether a decode goes between the prefills of a stream of arrivals, however much memory is free."""

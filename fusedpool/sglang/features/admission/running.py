@@ -1,14 +1,18 @@
 """A scheduler's requests, as the forecast follows them."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from sglang.srt.mem_cache.kv.alloc.demand import retained_window_tokens, window_retire_interval
-from sglang.srt.runtime_context import get_schedule
+from sglang.srt.runtime_context import get_schedule, mamba_checkpoint_grid
 
-from fusedpool.admission.counts import Ints, as_table, column, spread_shared
+from fusedpool.admission.counts import Ints, as_table, column
+from fusedpool.admission.sharing import mark_shared
 from fusedpool.sglang.counts import ServerCounts
 from fusedpool.sglang.features.reclaim import keeps_only_window, num_decoded
+from fusedpool.sglang.prefix_keys import BLOCK_TOKENS, prompt_keys
 from fusedpool.sglang.protocols import Req, Scheduler
 
 
@@ -16,6 +20,9 @@ class Running:
     def __init__(self, scheduler: Scheduler, counts: ServerCounts) -> None:
         self._scheduler, cache = scheduler, scheduler.tree_cache
         self.shares: bool = cache.supports_prefix_sharing()
+        self.block_tokens: int = math.lcm(BLOCK_TOKENS, cache.page_size)  # between two of a request's `keys`
+        if cache.supports_mamba():
+            self.block_tokens = mamba_checkpoint_grid(cache.page_size)
         reclaims = "unified" not in counts.pools  # see `reclaim`
         self.unlocks_prompts = reclaims and keeps_only_window(cache)
         self.window: int | None = None
@@ -31,6 +38,9 @@ class Running:
         scheduler = self._scheduler
         return [*scheduler.running_reqs, *scheduler.prefill_launched_reqs, *scheduler.chunked_reqs]
 
+    def keys(self, req: Req) -> Sequence[int]:
+        return prompt_keys(req, self.block_tokens) if self.shares else ()
+
     def table(self) -> Ints:
         """The requests that hold memory, each as a row of `Request`'s fields."""
         reqs = [req for req in self.reqs() if req.kv.holds_kv]
@@ -44,7 +54,7 @@ class Running:
             fields += self._window_of(req, length) if self.window else (0, 0)
         table = as_table(np.array(fields, np.int64))
         if self.shares:
-            spread_shared(table, self._scheduler.tree_cache.protected_size())
+            mark_shared(table, self._scheduler.tree_cache.protected_size(), map(self.keys, reqs), self.block_tokens)
         else:
             column(table, "shared")[:] = 0
         # A streaming session keeps what its turn holds.

@@ -12,10 +12,8 @@ from fusedpool.admission.conversations import Conversations
 from fusedpool.sglang import Hooks, Method, hooks_on
 from fusedpool.sglang.counts import counts_of
 from fusedpool.sglang.features import Feature
-from fusedpool.sglang.prefix_keys import is_streaming, prompt_keys
+from fusedpool.sglang.prefix_keys import BLOCK_TOKENS, is_streaming, prompt_keys
 from fusedpool.sglang.protocols import Cache, Req, Scheduler
-
-_BLOCK_TOKENS = 64
 
 
 class ConversationsFeature(Feature):
@@ -35,7 +33,7 @@ class ConversationsFeature(Feature):
                 counts_of(allocator, cache),
                 attrgetter("fusedpool_turn"),
                 partial(_look_up, cache),
-                block_tokens=_BLOCK_TOKENS,
+                block_tokens=BLOCK_TOKENS,
                 window=max(length for _, length in cache.window_lengths()) if cache.supports_swa() else 0,
             )
 
@@ -54,7 +52,7 @@ def _add_request_to_queue(original: Method, scheduler: Scheduler, req: Req, *arg
     conversations = getattr(scheduler.token_to_kv_pool_allocator, "fusedpool_conversations", None)
     if conversations and not hasattr(req, "fusedpool_turn"):
         # A streaming session has its history in memory of its own, so its turn counts as small.
-        keys, num_tokens = prompt_keys(req, _BLOCK_TOKENS), 1 if is_streaming(req) else len(req.origin_input_ids)
+        keys, num_tokens = prompt_keys(req, BLOCK_TOKENS), 1 if is_streaming(req) else len(req.origin_input_ids)
         queue, step = scheduler.waiting_queue, scheduler.forward_ct
         req.fusedpool_turn = conversations.note_arrival(req, keys, num_tokens, queue, step)
     return original(scheduler, req, *args, **kwargs)

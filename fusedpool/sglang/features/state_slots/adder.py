@@ -38,8 +38,9 @@ class SlotsAdder(BudgetAdder):
     def add_one_req(self, req: Req, *args: Any, **kwargs: Any) -> Any:
         """Where slots run short, checkpoints are given up, and then requests of a lower priority."""
         self._refusal = None
-        if self.slots.marks_branches:
-            self.slots.prefixes.mark_branch(req)
+        cached = req.prefix_len + req.host_hit_length
+        self.slots.policy.note_match(req.fusedpool_prompt, cached)
+        self._mark_branch(req, cached)
         if not self._keep_to_grid(req) and self.can_run_list:
             return AddReqResult.OTHER
         result = super().add_one_req(req, *args, **kwargs)
@@ -103,6 +104,14 @@ class SlotsAdder(BudgetAdder):
         threshold = self.priority_scheduling_preemption_threshold
         return any(sign * (req.priority - other.priority) > threshold for other in self.running_batch.reqs)
 
+    def _mark_branch(self, req: Req, cached: int) -> None:
+        """SGLang cuts a prefill at its branch, and caches the state there. It finds one only in cached tokens."""
+        can_branch = self.mamba_branch_checkpoint_grid and req.bidir_prefix_len < 0 and not req.skip_radix_cache_insert
+        if req.mamba_branching_seqlen is None and can_branch:
+            of_earlier = self.slots.branch_point(req.fusedpool_prompt, cached)
+            queue = self.scheduler.waiting_queue
+            req.mamba_branching_seqlen = of_earlier or self.admission.twins.branch_point(req, cached, queue)
+
     def _keep_to_grid(self, req: Req) -> bool:
         """A prefill can stop at a branch only if each chunk before it is whole blocks. False if not even one fits."""
         block, room = self.slots.prefixes.block_tokens, self.rem_chunk_tokens
@@ -111,9 +120,6 @@ class SlotsAdder(BudgetAdder):
         if room >= block:
             self.rem_chunk_tokens = room // block * block
         return bool(room >= block)
-
-    def _has(self, req: Req) -> bool:
-        return bool(self.can_run_list) and self.can_run_list[-1] is req
 
     def _slot_refusal(self) -> Refusal | None:
         """SGLang's own, if it sees no slot left."""

@@ -20,12 +20,6 @@ class Prefixes:
         if not hasattr(req, "fusedpool_prompt"):  # Otherwise it has been retracted.
             req.fusedpool_prompt = self.policy.note_arrival(prompt_keys(req, self.block_tokens), self.step)
 
-    def mark_branch(self, req: Req) -> None:
-        """Call once its prefix is matched. SGLang cuts its prefill at the branch, and caches the state there."""
-        if req.mamba_branching_seqlen is None and req.bidir_prefix_len < 0 and not req.skip_radix_cache_insert:
-            cached = req.prefix_len + req.host_hit_length
-            req.mamba_branching_seqlen = self.policy.branch_point(req.fusedpool_prompt, cached)
-
     def note_start(self, req: Req) -> None:
         self.policy.note_start(req.fusedpool_prompt, req.prefix_len, self.step)
 

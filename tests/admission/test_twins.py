@@ -1,0 +1,121 @@
+import random
+
+import numpy as np
+import pytest
+
+from fusedpool.admission.counts import Request, as_table, column
+from fusedpool.admission.sharing import mark_shared
+from fusedpool.admission.twins import Twins
+
+BLOCK = 100
+
+
+def keys_of(text):
+    """Each letter is a block, and what follows a space names the request."""
+    blocks = text.partition(" ")[0]
+    return [blocks[: end + 1] for end in range(len(blocks))]
+
+
+def group(text, count):
+    return [f"{text} {number}" for number in range(count)]
+
+
+def run_pass(twins, queue, cached=0, in_flight=False, marks=False):
+    """Starts the first of the queue, and returns how many."""
+    twins.open_pass(lambda request, length: in_flight)
+    started = 0
+    for request in queue:
+        if twins.waits(request, cached, queue):
+            break
+        twins.note_start(request, cached, twins.branch_point(request, cached, queue) if marks else None)
+        started += 1
+    del queue[:started]
+    return started
+
+
+@pytest.mark.parametrize(
+    ("queue", "cached", "started"),
+    [
+        (group("abcde", 3), 0, 1),
+        (group("abcde", 2), 0, 2),
+        (group("a", 11), 0, 1),
+        (group("a", 10), 0, 10),
+        (group("abcde", 3), 100, 3),
+        (group("abcde", 9), 500, 9),
+        (["abcdefghij", "xbcdefghij", "abcdefghijk", "y"], 0, 2),
+        (["abcdefghij", "abcdxxxxxx", "abcdyyyyyy"], 0, 3),
+        (group("", 40), 0, 40),
+    ],
+)
+def test_a_pass_ends_at_a_twin_if_its_group_would_repeat_four_passes_worth(queue, cached, started):
+    assert run_pass(Twins(keys_of, BLOCK, has_states=False), list(queue), cached) == started
+
+
+def test_twins_wait_for_as_long_as_their_leader_is_in_flight():
+    twins, queue = Twins(keys_of, BLOCK, has_states=False), group("abcde", 4)
+    assert [run_pass(twins, queue), run_pass(twins, queue, in_flight=True), run_pass(twins, queue, 500)] == [1, 0, 3]
+
+
+@pytest.mark.parametrize(("marks", "started"), [(False, 4), (True, 1)])
+def test_a_mamba_request_leads_only_if_it_has_a_branch(marks, started):
+    assert run_pass(Twins(keys_of, BLOCK, has_states=True), group("abcde", 4), marks=marks) == started
+
+
+def test_no_request_waits_for_a_state_that_lies_past_what_it_shares():
+    queue = ["abcdefghij", *group("abcdexxxxx", 4)]
+    twins = Twins(keys_of, BLOCK, has_states=True)
+    twins.note_start(queue[0], 0, 1000)
+    assert not twins.waits(queue[1], 0, queue)
+
+
+@pytest.mark.parametrize(
+    ("others", "cached", "branch"),
+    [
+        (["abcdefghijkl 2"], 0, 1200),
+        (["abcdefghijkl 2"], 300, None),
+        (["abcdefghijkl 2", *group("abcdx", 2)], 0, 400),
+        (["abcdefghijkl 2", *group("abx", 3)], 0, 1200),
+        (group("xyz", 9), 0, None),
+        (group("abcdefghijkl", 9), 1200, None),
+    ],
+)
+def test_a_branch_is_where_the_waiting_requests_save_the_most(others, cached, branch):
+    twins = Twins(keys_of, BLOCK, has_states=True)
+    assert twins.branch_point("abcdefghijkl", cached, ["abcdefghijkl", *others]) == branch
+
+
+def test_waits_in_vain_grow_rare_until_one_brings_a_hit():
+    twins = Twins(keys_of, BLOCK, has_states=False)
+
+    def passes_for(letter, cached):
+        queue = group(letter * 10, 4)
+        run_pass(twins, queue)
+        return 1 + bool(queue and run_pass(twins, queue, cached)) + len(queue)
+
+    assert [passes_for(letter, 0) for letter in "abcdefghi"] == [2, 2, 1, 2, 1, 1, 1, 2, 1]
+    assert [passes_for(letter, 1000) for letter in "jklmnopqrs"] == [1] * 6 + [2] * 4
+
+
+def shared_of(texts, cached_tokens, extra=0):
+    table = as_table([Request(0, 0, 0, shared=len(text) * BLOCK + extra) for text in texts])
+    mark_shared(table, cached_tokens, map(keys_of, texts), BLOCK)
+    return column(table, "shared").tolist()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_request_frees_only_the_blocks_that_no_other_holds(seed):
+    rng = random.Random(seed)
+    texts = ["".join(rng.choices("ab", k=rng.randrange(6))) for _ in range(rng.randrange(1, 12))]
+    every_key = [key for text in texts for key in keys_of(text)]
+    expected = [BLOCK * sum(every_key.count(key) > 1 for key in keys_of(text)) for text in texts]
+    assert shared_of(texts, BLOCK * len(set(every_key))) == expected
+
+
+def test_what_is_shared_within_a_block_is_spread_over_all():
+    assert shared_of(["a"] * 4, BLOCK + 40, extra=40) == [BLOCK + 30] * 4
+
+
+def test_a_prompt_that_is_not_cached_is_not_shared():
+    table = as_table([Request(0, 0, 0, shared=tokens) for tokens in (100, 100, 300, 0)])
+    mark_shared(table, 300, [keys_of("abc")] * 4, BLOCK)
+    assert np.array_equal(column(table, "shared"), [100, 100, 100, 0])

@@ -1,0 +1,74 @@
+"""Requests that bring one prefix together, on the real scheduler."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests.sglang.grid import compare, counts_of, shortfalls
+from tests.sglang.runs import HOST_CACHE, LAZY, TWO_RANKS, serve
+from tests.sglang.state_grid import EAGER, NO_BUFFER
+from tests.sglang.traffic import Traffic
+
+pytestmark = pytest.mark.sglang
+
+SAMPLES = Traffic(32, 32, 1500, 20, "exact", page_size=16, samples=8, by_work=True)
+MAMBA = replace(SAMPLES, states=True, server=EAGER)
+CASES = {
+    "dense": SAMPLES,
+    "questions": replace(SAMPLES, question=30),
+    "chunked": replace(SAMPLES, server={"chunked_prefill_size": 1024}),
+    "window": replace(SAMPLES, window=128, window_tokens=1 << 15),
+    "mamba": MAMBA,
+    "mamba, whole blocks": replace(MAMBA, prompt=1024, spread=False),
+    "mamba, questions": replace(MAMBA, question=100),
+    "priorities": replace(SAMPLES, priorities=True),
+    "pipeline": replace(SAMPLES, server={"pp_size": 2}),
+}
+
+
+@pytest.mark.parametrize("traffic", CASES.values(), ids=CASES)
+def test_a_prefix_is_prefilled_once(traffic):
+    prompts = traffic.requests()[0]["input_ids"]
+    once = sum(map(len, prompts[:: traffic.samples])) + traffic.count * (traffic.question + 64)
+    assert counts_of(traffic, FUSEDPOOL_STRICT="1")["prefilled"] <= once
+
+
+@pytest.mark.parametrize(
+    "traffic",
+    [
+        replace(SAMPLES, prompt=200, samples=2),
+        replace(SAMPLES, server={"disable_radix_cache": True}),
+        replace(MAMBA, page_size=1, server=NO_BUFFER),
+    ],
+    ids=["little to save", "no prefix cache", "no checkpoint at a branch"],
+)
+def test_no_pass_is_added_with(traffic):
+    stock, ours = compare(traffic)
+    assert ours["passes"] <= stock["passes"]
+
+
+def test_twins_of_a_cached_state_need_one_slot_each():
+    traffic = replace(MAMBA, samples=32, question=20, new=100, spread=False, slots=34)
+    assert counts_of(traffic, FUSEDPOOL_STRICT="1")["passes"] < 110
+
+
+def test_the_forecast_counts_on_no_prefix_that_another_sample_still_holds():
+    traffic = Traffic(256, 128, 1000, 200, "exact", page_size=16, full_tokens=34560, sigma=0.4, samples=4, by_work=True)
+    stock, ours = compare(traffic)
+    assert not shortfalls(stock, ours) and ours["retractions"] < 5
+
+
+@pytest.mark.parametrize(
+    ("model", "server"),
+    [
+        ("dense", {}),
+        ("swa", {}),
+        ("gdn", LAZY),
+        ("gdn", {**LAZY, **HOST_CACHE, "chunked_prefill_size": 256}),
+        ("gdn", {**LAZY, "tp_size": 2, "env": TWO_RANKS}),
+    ],
+    ids=["dense", "window", "mamba", "mamba in chunks", "tensor"],
+)
+def test_the_tokens_are_right_where_twins_resume_from_their_leader(model, server):
+    run = serve(model, "samples", count=6, new=24, max_total_tokens=8192, **server)
+    assert run.cached >= 3 * 4 * 256
