@@ -23,14 +23,15 @@ class Twins:
 
     Args:
         keys_of: gives a key for each prefix of a request that the cache could give it. Those end every `block_tokens`.
-        has_states: whether a prefill caches only the prefix that ends at its branch, as a Mamba model's does.
+        needs_branch: whether a twin can resume only at its leader's *branch*, the one place within a prompt where
+            the cache keeps a Mamba model's state or a window model's window.
     """
 
-    def __init__(self, keys_of: Callable[[Any], Keys], block_tokens: int, *, has_states: bool) -> None:
-        self._keys_of, self._block_tokens, self._has_states = keys_of, block_tokens, has_states
+    def __init__(self, keys_of: Callable[[Any], Keys], block_tokens: int, *, needs_branch: bool) -> None:
+        self._keys_of, self._block_tokens, self._needs_branch = keys_of, block_tokens, needs_branch
         self._leaders: dict[Any, range] = {}  # with the blocks after which each will cache its prefix
         self._coming: set[Hashable] = set()  # the keys of those prefixes
-        self._awaited: tuple[Any, int] | None = None  # the twin that waits, and the length that it waits for
+        self._awaited: tuple[Any, int] | None = None  # the twin that waits, and the least hit that is worth it
         # A leader may cache nothing, such as for want of a state slot. After a wait in vain, the twins of one pass
         # start at once. After another, those of two passes, and so on.
         self._backoff = self._num_to_skip = 0
@@ -57,11 +58,11 @@ class Twins:
         if self._num_to_skip:
             self._num_to_skip, self._skips_pass = self._num_to_skip - 1, True
             return False
-        self._awaited = request, length
+        self._awaited = request, (cached_tokens + length) // 2
         return True
 
     def branch_point(self, request: Any, cached_tokens: int, queue: Iterable[Any]) -> int | None:
-        """Where a Mamba model's prefill should cache its state, so that waiting requests save the most; or None."""
+        """The branch for `request` at which waiting requests save the most, or None if they would save little."""
         keys, first = self._keys_of(request), cached_tokens // self._block_tokens
         if first >= len(keys):
             return None
@@ -73,7 +74,7 @@ class Twins:
 
     def note_start(self, request: Any, cached_tokens: int, branch: int | None) -> None:
         first, end = cached_tokens // self._block_tokens, len(self._keys_of(request))
-        if self._has_states:
+        if self._needs_branch:
             end = min((branch or 0) // self._block_tokens, end)
             first = max(first, end - 1)
         self._lead(request, range(first, end))

@@ -66,7 +66,7 @@ class Admission:
         )
         self._trace, self._turns = trace, dict[int, Turn]()  # of the requests that have arrived and not ended
         self._keys: dict[int, list[int]] = {}  # of those among them that a pass has looked at
-        self.twins = Twins(self.keys, config.checkpoint_grid, has_states=config.stateful)
+        self.twins = Twins(self.keys, config.checkpoint_grid, needs_branch=config.stateful or config.windowed)
         self.conversations = None
         if config.decode_reserve and cache.is_on and config.turns == 1 and not config.host_tokens:
             self.conversations = Conversations(
@@ -137,10 +137,10 @@ class Admission:
         return self._keys[request]
 
     def branch_len(self, request: int, cached_len: int) -> int:
-        """Where the plugin stops a prefill to cache a prefix that other prompts share; or 0."""
-        if not self.on_demand:
+        """Where the plugin caches the state or the window of a prefix that other prompts share; or 0."""
+        if not (self.on_demand or (self.config.decode_reserve and self.config.windowed and not self.config.stateful)):
             return 0
-        of_earlier = self.on_demand.branch_len(request, cached_len)
+        of_earlier = self.on_demand and self.on_demand.branch_len(request, cached_len)
         return of_earlier or self.twins.branch_point(request, cached_len, self.waiting.queue) or 0
 
     def is_held(self, step: int, running: Batch) -> bool:

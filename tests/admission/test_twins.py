@@ -48,22 +48,22 @@ def run_pass(twins, queue, cached=0, in_flight=False, marks=False):
     ],
 )
 def test_a_pass_ends_at_a_twin_if_its_group_would_repeat_four_passes_worth(queue, cached, started):
-    assert run_pass(Twins(keys_of, BLOCK, has_states=False), list(queue), cached) == started
+    assert run_pass(Twins(keys_of, BLOCK, needs_branch=False), list(queue), cached) == started
 
 
 def test_twins_wait_for_as_long_as_their_leader_is_in_flight():
-    twins, queue = Twins(keys_of, BLOCK, has_states=False), group("abcde", 4)
+    twins, queue = Twins(keys_of, BLOCK, needs_branch=False), group("abcde", 4)
     assert [run_pass(twins, queue), run_pass(twins, queue, in_flight=True), run_pass(twins, queue, 500)] == [1, 0, 3]
 
 
 @pytest.mark.parametrize(("marks", "started"), [(False, 4), (True, 1)])
 def test_a_mamba_request_leads_only_if_it_has_a_branch(marks, started):
-    assert run_pass(Twins(keys_of, BLOCK, has_states=True), group("abcde", 4), marks=marks) == started
+    assert run_pass(Twins(keys_of, BLOCK, needs_branch=True), group("abcde", 4), marks=marks) == started
 
 
 def test_no_request_waits_for_a_state_that_lies_past_what_it_shares():
     queue = ["abcdefghij", *group("abcdexxxxx", 4)]
-    twins = Twins(keys_of, BLOCK, has_states=True)
+    twins = Twins(keys_of, BLOCK, needs_branch=True)
     twins.note_start(queue[0], 0, 1000)
     assert not twins.waits(queue[1], 0, queue)
 
@@ -80,12 +80,12 @@ def test_no_request_waits_for_a_state_that_lies_past_what_it_shares():
     ],
 )
 def test_a_branch_is_where_the_waiting_requests_save_the_most(others, cached, branch):
-    twins = Twins(keys_of, BLOCK, has_states=True)
+    twins = Twins(keys_of, BLOCK, needs_branch=True)
     assert twins.branch_point("abcdefghijkl", cached, ["abcdefghijkl", *others]) == branch
 
 
 def test_waits_in_vain_grow_rare_until_one_brings_a_hit():
-    twins = Twins(keys_of, BLOCK, has_states=False)
+    twins = Twins(keys_of, BLOCK, needs_branch=False)
 
     def passes_for(letter, cached):
         queue = group(letter * 10, 4)

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from tests.sglang.grid import compare, counts_of, shortfalls
-from tests.sglang.runs import HOST_CACHE, LAZY, TWO_RANKS, serve
+from tests.sglang.runs import HOST_CACHE, LAZY, serve
 from tests.sglang.state_grid import EAGER, NO_BUFFER
 from tests.sglang.traffic import Traffic
 
@@ -13,15 +13,18 @@ pytestmark = pytest.mark.sglang
 
 SAMPLES = Traffic(32, 32, 1500, 20, "exact", page_size=16, samples=8, by_work=True)
 MAMBA = replace(SAMPLES, states=True, server=EAGER)
+STATES_ON_HOST = HOST_CACHE | {"hicache_mem_layout": "page_first_direct", "max_mamba_cache_size": 64}
 CASES = {
     "dense": SAMPLES,
     "questions": replace(SAMPLES, question=30),
     "chunked": replace(SAMPLES, server={"chunked_prefill_size": 1024}),
     "window": replace(SAMPLES, window=128, window_tokens=1 << 15),
+    "window, questions": replace(SAMPLES, window=128, window_tokens=1 << 15, question=300),
     "mamba": MAMBA,
     "mamba, whole blocks": replace(MAMBA, prompt=1024, spread=False),
     "mamba, questions": replace(MAMBA, question=100),
     "priorities": replace(SAMPLES, priorities=True),
+    "tensor": replace(MAMBA, server=EAGER | {"tp_size": 2}),
     "pipeline": replace(SAMPLES, server={"pp_size": 2}),
 }
 
@@ -64,10 +67,10 @@ def test_the_forecast_counts_on_no_prefix_that_another_sample_still_holds():
         ("dense", {}),
         ("swa", {}),
         ("gdn", LAZY),
-        ("gdn", {**LAZY, **HOST_CACHE, "chunked_prefill_size": 256}),
-        ("gdn", {**LAZY, "tp_size": 2, "env": TWO_RANKS}),
+        ("gdn", {**LAZY, **STATES_ON_HOST, "chunked_prefill_size": 256}),
+        ("swa", {"chunked_prefill_size": 256}),
     ],
-    ids=["dense", "window", "mamba", "mamba in chunks", "tensor"],
+    ids=["dense", "window", "mamba", "mamba in chunks", "window in chunks"],
 )
 def test_the_tokens_are_right_where_twins_resume_from_their_leader(model, server):
     run = serve(model, "samples", count=6, new=24, max_total_tokens=8192, **server)

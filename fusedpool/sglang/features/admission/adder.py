@@ -62,7 +62,7 @@ class BudgetAdder(PrefillAdder):  # type: ignore[misc]
             return AddReqResult.OTHER
         result = super().add_one_req(req, *args, **kwargs)
         if self._has(req):
-            admission.twins.note_start(req, cached, req.mamba_branching_seqlen)
+            admission.twins.note_start(req, cached, self._branch(req, cached))
         return result
 
     def batch_is_full_after_rejection(self, req: Req) -> bool:
@@ -170,5 +170,18 @@ class BudgetAdder(PrefillAdder):  # type: ignore[misc]
         self.admission.note_start(req, alone=alone)
         return True
 
+    def _branch(self, req: Req, cached: int) -> int | None:
+        """Where the cache will keep a state or a window within the prompt. A window is asked for here, for twins."""
+        if self.tree_cache.supports_mamba():
+            return req.mamba_branching_seqlen
+        if self.tree_cache.supports_swa() and req.swa_branching_seqlen is None and can_branch(req):
+            queue = self.admission.scheduler.waiting_queue
+            req.swa_branching_seqlen = self.admission.twins.branch_point(req, cached, queue)
+        return req.swa_branching_seqlen
+
     def _has(self, req: Req) -> bool:
         return bool(self.can_run_list) and self.can_run_list[-1] is req
+
+
+def can_branch(req: Req) -> bool:
+    return req.bidir_prefix_len < 0 and not req.skip_radix_cache_insert

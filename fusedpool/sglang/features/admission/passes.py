@@ -56,7 +56,8 @@ class Admission:
         self.line = Line(
             self.forecaster, counts, _describe, gathered_tokens=gathered_tokens, conversations=self._conversations
         )
-        self.twins = Twins(running.keys, running.block_tokens, has_states=scheduler.tree_cache.supports_mamba())
+        needs_branch = scheduler.tree_cache.supports_mamba() or scheduler.tree_cache.supports_swa()
+        self.twins = Twins(running.keys, running.block_tokens, needs_branch=needs_branch)
         self._places: dict[Req, int] = {}  # in the queue, while a pass takes it in another order
         self.decode_tokens: int = get_decode_ahead()
         self._adder = type(self.adder_base.__name__, (self.adder_base,), {"admission": self})

@@ -11,7 +11,7 @@ from sglang.srt.runtime_context import get_schedule
 from fusedpool.admission.counts import Refusal
 from fusedpool.admission.quote import Quote
 from fusedpool.sglang.counts import ServerCounts
-from fusedpool.sglang.features.admission.adder import BudgetAdder
+from fusedpool.sglang.features.admission.adder import BudgetAdder, can_branch
 from fusedpool.sglang.features.admission.passes import Admission, Plan
 from fusedpool.sglang.features.state_slots.slots import StateSlots
 from fusedpool.sglang.protocols import Batch, Req, Scheduler
@@ -106,8 +106,7 @@ class SlotsAdder(BudgetAdder):
 
     def _mark_branch(self, req: Req, cached: int) -> None:
         """SGLang cuts a prefill at its branch, and caches the state there. It finds one only in cached tokens."""
-        can_branch = self.mamba_branch_checkpoint_grid and req.bidir_prefix_len < 0 and not req.skip_radix_cache_insert
-        if req.mamba_branching_seqlen is None and can_branch:
+        if req.mamba_branching_seqlen is None and self.mamba_branch_checkpoint_grid and can_branch(req):
             of_earlier = self.slots.branch_point(req.fusedpool_prompt, cached)
             queue = self.scheduler.waiting_queue
             req.mamba_branching_seqlen = of_earlier or self.admission.twins.branch_point(req, cached, queue)
