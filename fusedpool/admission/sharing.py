@@ -10,9 +10,9 @@ from fusedpool.admission.counts import Ints, column
 
 
 def mark_shared(table: Ints, cached_tokens: int, keys: Iterable[Keys], block_tokens: int) -> None:
-    """Each request has counted its whole cached prefix as `shared`. Leave it only what another request has too.
+    """Cut each request's `shared` from its whole cached prefix to the part that another running request holds too.
 
-    Such a prefix is freed by the last of them to end, which is too late for the forecast to count on.
+    That part is freed by the last of them to end, which is too late for the forecast to count on.
 
     Args:
         cached_tokens: the size of all those prefixes, with each token counted once.
@@ -29,6 +29,7 @@ def mark_shared(table: Ints, cached_tokens: int, keys: Iterable[Keys], block_tok
     common = np.array([0, *(num_common(prefixes[a], prefixes[b]) for a, b in pairwise(order)), 0]) * block_tokens
     by_keys = np.empty_like(shared)
     by_keys[order] = np.maximum(common[:-1], common[1:])
-    # Keys miss what is shared within a block, and in an output. That is spread over the rest of all prefixes.
+    # Keys miss what is shared within a block, such as a chat template of 20 tokens, and in an output. The cache's own
+    # count says how much that is, and each request gets a part of it in proportion to the rest of its prefix.
     rest, missed = shared - by_keys, max(repeated - int(common.sum()), 0)
     shared[:] = by_keys + rest * missed // max(int(rest.sum()), 1)

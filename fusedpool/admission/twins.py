@@ -3,68 +3,112 @@
 The prefix cache gets a prompt only when its prefill's result is read. Until then, the other samples of that prompt and
 other questions on its document would each prefill it again. Such a request is a *twin*, and the one in flight is its
 *leader*. A twin waits for its leader, which costs a further prefill pass, and under overlap a decode in between.
+
+That price holds only for a scheduler with one batch under way. A wait would empty a pipeline, and put the ranks of DP
+attention out of step, so those servers give no keys and have no twins.
 """
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Hashable, Iterable
 from itertools import filterfalse, islice
 from typing import Any
 
 from fusedpool.admission.beginnings import Keys, num_common
+from fusedpool.admission.counts import Counts
 from fusedpool.admission.outlook import TOKENS_PER_PASS
 
 _LEAST_SAVED = 4 * TOKENS_PER_PASS  # twice what a wait costs
 _NUM_COMPARED = 64  # waiting requests
-_MOST_SKIPPED = 32
+_MOST_SKIPPED = 32  # passes
+_LEAST_WINDOW_POOL = 3  # times a window and a chunk
+
+
+def longest_leader(counts: Counts, window: int, chunk_tokens: int) -> float:
+    """The longest prefill that may have a branch.
+
+    A chunk that is cached only up to a branch keeps all its window pages through the next chunk. A small window pool
+    then runs short, and decodes small batches between the chunks.
+    """
+    sizes = [pool.capacity / pool.window for pool in counts.pools.values() if pool.window]
+    return chunk_tokens if sizes and min(sizes) < _LEAST_WINDOW_POOL * (window + chunk_tokens) else math.inf
+
+
+class _Backoff:
+    """A leader may cache nothing, such as for want of a state slot, and then its twins have waited in vain.
+
+    After one such wait, the twins of one pass start at once. After another, those of two passes, and so on.
+    """
+
+    def __init__(self) -> None:
+        self._twin: Any = None  # that waits
+        self._least_hit = self._num_skipped = self._num_to_skip = 0
+        self._skips_pass = False
+
+    def open_pass(self) -> None:
+        self._skips_pass = False
+
+    def begin_wait(self, twin: Any, least_hit: int) -> bool:
+        """False if this pass is skipped. The wait is in vain if it ends with a hit below `least_hit`."""
+        if self._num_to_skip and not self._skips_pass:
+            self._num_to_skip, self._skips_pass = self._num_to_skip - 1, True
+        if not self._skips_pass:
+            self._twin, self._least_hit = twin, least_hit
+        return not self._skips_pass
+
+    def end_wait(self, request: Any, cached_tokens: int) -> None:
+        if request == self._twin:
+            doubled = min(max(2 * self._num_skipped, 1), _MOST_SKIPPED)
+            self._num_to_skip = self._num_skipped = doubled if cached_tokens < self._least_hit else 0
+            self._twin = None
 
 
 class Twins:
-    """For each admission pass call `open_pass`, then `waits` for each request, and `note_start` if it starts.
+    """For each admission pass call `open_pass`, then `defers` for each request, and `note_start` if it starts.
 
     Args:
         keys_of: gives a key for each prefix of a request that the cache could give it. Those end every `block_tokens`.
         needs_branch: whether a twin can resume only at its leader's *branch*, the one place within a prompt where
             the cache keeps a Mamba model's state or a window model's window.
+        longest_leader: as that function gives it.
     """
 
-    def __init__(self, keys_of: Callable[[Any], Keys], block_tokens: int, *, needs_branch: bool) -> None:
-        self._keys_of, self._block_tokens, self._needs_branch = keys_of, block_tokens, needs_branch
-        self._leaders: dict[Any, range] = {}  # with the blocks after which each will cache its prefix
-        self._coming: set[Hashable] = set()  # the keys of those prefixes
-        self._awaited: tuple[Any, int] | None = None  # the twin that waits, and the least hit that is worth it
-        # A leader may cache nothing, such as for want of a state slot. After a wait in vain, the twins of one pass
-        # start at once. After another, those of two passes, and so on.
-        self._backoff = self._num_to_skip = 0
-        self._skips_pass = False
+    def __init__(
+        self, keys_of: Callable[[Any], Keys], block_tokens: int, *, needs_branch: bool, longest_leader: float = math.inf
+    ) -> None:
+        self._keys_of, self._block_tokens = keys_of, block_tokens
+        self._needs_branch, self._longest_leader = needs_branch, longest_leader
+        # Each request that is in flight or has started in this pass, with the blocks at which a twin can resume.
+        self._leaders: dict[Any, range] = {}
+        self._coming: set[Hashable] = set()  # the keys of those blocks
+        self._num_rows = 0  # that are left for this pass
+        self._backoff = _Backoff()
 
-    def open_pass(self, is_in_flight: Callable[[Any, int], bool]) -> None:
+    def open_pass(self, is_in_flight: Callable[[Any, int], bool], num_rows: int) -> None:
         """`is_in_flight` tells whether a leader's prefill is under way, and has yet to cache so many tokens."""
-        leaders, self._leaders, self._coming, self._skips_pass = self._leaders, {}, set(), False
+        leaders, self._leaders, self._coming, self._num_rows = self._leaders, {}, set(), num_rows
+        self._backoff.open_pass()
         for leader, blocks in leaders.items():
             if blocks and is_in_flight(leader, blocks.stop * self._block_tokens):
                 self._lead(leader, blocks)
 
-    def waits(self, request: Any, cached_tokens: int, queue: Iterable[Any]) -> bool:
-        """Whether the pass should end before `request`, since it and its waiting twins would repeat much."""
+    def defers(self, request: Any, cached_tokens: int, queue: Iterable[Any]) -> bool:
+        """End the pass before `request`, if it and the twins that have rows would repeat much. True if so."""
         keys, first = self._keys_of(request), cached_tokens // self._block_tokens
         if self._coming.isdisjoint(keys[first:]):
-            self._note_outcome(request, cached_tokens)
+            self._backoff.end_wait(request, cached_tokens)
             return False
         last = next(block for block in reversed(range(first, len(keys))) if keys[block] in self._coming)
-        length = (last + 1) * self._block_tokens
-        num_twins = 1 + len(self._sharing(request, last, queue))
-        if self._skips_pass or (length - cached_tokens) * num_twins < _LEAST_SAVED:
+        repeated = (last + 1) * self._block_tokens - cached_tokens
+        if repeated * min(1 + len(self._sharing(request, last, queue)), self._num_rows) < _LEAST_SAVED:
             return False
-        if self._num_to_skip:
-            self._num_to_skip, self._skips_pass = self._num_to_skip - 1, True
-            return False
-        self._awaited = request, (cached_tokens + length) // 2
-        return True
+        # Half will do, since a hit can end a page early, as it does under EAGLE.
+        return self._backoff.begin_wait(request, least_hit=cached_tokens + repeated // 2)
 
     def branch_point(self, request: Any, cached_tokens: int, queue: Iterable[Any]) -> int | None:
         """The branch for `request` at which waiting requests save the most, or None if they would save little."""
         keys, first = self._keys_of(request), cached_tokens // self._block_tokens
-        if first >= len(keys):
+        if not 0 < (len(keys) - first) * self._block_tokens <= self._longest_leader:
             return None
         sharing = self._sharing(request, first, queue)
         lengths = sorted(num_common(keys, others) * self._block_tokens for others in sharing)
@@ -78,6 +122,7 @@ class Twins:
             end = min((branch or 0) // self._block_tokens, end)
             first = max(first, end - 1)
         self._lead(request, range(first, end))
+        self._num_rows -= 1
 
     def _lead(self, request: Any, blocks: range) -> None:
         self._leaders[request] = blocks
@@ -85,11 +130,7 @@ class Twins:
 
     def _sharing(self, request: Any, block: int, queue: Iterable[Any]) -> list[Keys]:
         """The keys of other waiting requests that are like `request` up to the end of `block`."""
+        # Those that have started stay in the queue until the pass ends.
         front = islice(filterfalse(self._leaders.__contains__, queue), _NUM_COMPARED)
         key, waiting = self._keys_of(request)[block], (self._keys_of(other) for other in front if other != request)
         return [keys for keys in waiting if len(keys) > block and keys[block] == key]
-
-    def _note_outcome(self, request: Any, cached_tokens: int) -> None:
-        if self._awaited and self._awaited[0] == request:
-            is_in_vain, self._awaited = cached_tokens < self._awaited[1], None
-            self._num_to_skip = self._backoff = min(max(2 * self._backoff, 1), _MOST_SKIPPED) if is_in_vain else 0

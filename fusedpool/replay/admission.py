@@ -10,7 +10,7 @@ from fusedpool.admission.counts import Request, never_fits, whole_pages
 from fusedpool.admission.flat import LEAST_SHARE
 from fusedpool.admission.line import Line, Waiter
 from fusedpool.admission.sharing import mark_shared
-from fusedpool.admission.twins import Twins
+from fusedpool.admission.twins import Twins, longest_leader
 from fusedpool.replay import windows
 from fusedpool.replay.batch import Batch
 from fusedpool.replay.cache import PrefixCache
@@ -66,7 +66,12 @@ class Admission:
         )
         self._trace, self._turns = trace, dict[int, Turn]()  # of the requests that have arrived and not ended
         self._keys: dict[int, list[int]] = {}  # of those among them that a pass has looked at
-        self.twins = Twins(self.keys, config.checkpoint_grid, needs_branch=config.stateful or config.windowed)
+        self.twins = Twins(
+            self.keys,
+            config.checkpoint_grid,
+            needs_branch=config.stateful or config.windowed,
+            longest_leader=longest_leader(self.counts, config.window_behind, config.prefill_tokens),
+        )
         self.conversations = None
         if config.decode_reserve and cache.is_on and config.turns == 1 and not config.host_tokens:
             self.conversations = Conversations(
@@ -90,7 +95,7 @@ class Admission:
         # Those that are not read yet were started by the step before, and are cached a step late.
         in_flight = running[num_read:] + chunked
         cached = dict(zip(in_flight.ids.tolist(), in_flight.starts.tolist(), strict=True))
-        self.twins.open_pass(lambda request, length: cached.get(request, length) < length)
+        self.twins.open_pass(lambda request, length: cached.get(request, length) < length, len(self._memory.free_rows))
         self.counts.taking = Room()
         if self.on_demand:
             self.on_demand.note_batch(running, chunked, len(self._memory.idle()))
@@ -210,7 +215,7 @@ class PluginBudget(StockBudget):
         """A request also waits for room on the grid, or for a prefix that another is about to cache."""
         if (not self._keep_to_grid(new) and self.admitted) or super().defers(new):
             return True
-        return self._admission.twins.waits(new.request, new.held.length, self._admission.waiting.queue)
+        return self._admission.twins.defers(new.request, new.held.length, self._admission.waiting.queue)
 
     def admit(self, new: Candidate) -> int | None:
         limit, counts = self._limit(new), self._counts

@@ -20,12 +20,12 @@ def group(text, count):
     return [f"{text} {number}" for number in range(count)]
 
 
-def run_pass(twins, queue, cached=0, in_flight=False, marks=False):
+def run_pass(twins, queue, cached=0, in_flight=False, marks=False, rows=100):
     """Starts the first of the queue, and returns how many."""
-    twins.open_pass(lambda request, length: in_flight)
+    twins.open_pass(lambda request, length: in_flight, rows)
     started = 0
     for request in queue:
-        if twins.waits(request, cached, queue):
+        if twins.defers(request, cached, queue):
             break
         twins.note_start(request, cached, twins.branch_point(request, cached, queue) if marks else None)
         started += 1
@@ -51,6 +51,11 @@ def test_a_pass_ends_at_a_twin_if_its_group_would_repeat_four_passes_worth(queue
     assert run_pass(Twins(keys_of, BLOCK, needs_branch=False), list(queue), cached) == started
 
 
+@pytest.mark.parametrize(("rows", "started"), [(10, 10), (11, 1)])
+def test_only_twins_that_have_a_row_count(rows, started):
+    assert min(run_pass(Twins(keys_of, BLOCK, needs_branch=False), group("a", 30), rows=rows), rows) == started
+
+
 def test_twins_wait_for_as_long_as_their_leader_is_in_flight():
     twins, queue = Twins(keys_of, BLOCK, needs_branch=False), group("abcde", 4)
     assert [run_pass(twins, queue), run_pass(twins, queue, in_flight=True), run_pass(twins, queue, 500)] == [1, 0, 3]
@@ -64,8 +69,9 @@ def test_a_mamba_request_leads_only_if_it_has_a_branch(marks, started):
 def test_no_request_waits_for_a_state_that_lies_past_what_it_shares():
     queue = ["abcdefghij", *group("abcdexxxxx", 4)]
     twins = Twins(keys_of, BLOCK, needs_branch=True)
+    twins.open_pass(None, 100)
     twins.note_start(queue[0], 0, 1000)
-    assert not twins.waits(queue[1], 0, queue)
+    assert not twins.defers(queue[1], 0, queue)
 
 
 @pytest.mark.parametrize(

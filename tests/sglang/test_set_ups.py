@@ -107,6 +107,13 @@ def test_a_tight_pool_serves_through_retractions_and_aborts(name, run):
     assert bool(served.drafts_accepted) == (name == "STANDALONE")  # It is its own draft, and EAGLE's head is random.
 
 
+@pytest.mark.parametrize("name", ["dp attention"])
+def test_no_twin_waits_where_that_would_put_ranks_out_of_step(run):
+    assert not run(
+        "samples", count=12, new=2, max_total_tokens=8192, max_running_requests=64, chunked_prefill_size=16384
+    ).cached
+
+
 def on_the_first_rank(*steps):
     """Data-parallel ranks have pools of their own, so one can fault while the other goes on."""
     from sglang.srt.managers.scheduler import Scheduler

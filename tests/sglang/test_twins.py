@@ -13,6 +13,9 @@ pytestmark = pytest.mark.sglang
 
 SAMPLES = Traffic(32, 32, 1500, 20, "exact", page_size=16, samples=8, by_work=True)
 MAMBA = replace(SAMPLES, states=True, server=EAGER)
+LONG_QUESTIONS = Traffic(
+    16, 8, 1100, 20, "exact", 1024, 16, spread=False, samples=2, question=3000, server={"chunked_prefill_size": 2048}
+)
 STATES_ON_HOST = HOST_CACHE | {"hicache_mem_layout": "page_first_direct", "max_mamba_cache_size": 64}
 CASES = {
     "dense": SAMPLES,
@@ -25,7 +28,6 @@ CASES = {
     "mamba, questions": replace(MAMBA, question=100),
     "priorities": replace(SAMPLES, priorities=True),
     "tensor": replace(MAMBA, server=EAGER | {"tp_size": 2}),
-    "pipeline": replace(SAMPLES, server={"pp_size": 2}),
 }
 
 
@@ -42,8 +44,12 @@ def test_a_prefix_is_prefilled_once(traffic):
         replace(SAMPLES, prompt=200, samples=2),
         replace(SAMPLES, server={"disable_radix_cache": True}),
         replace(MAMBA, page_size=1, server=NO_BUFFER),
+        replace(SAMPLES, count=128, running=4, prompt=100, new=8, samples=32, spread=False),
+        replace(SAMPLES, server={"pp_size": 2}),
+        replace(LONG_QUESTIONS, window_tokens=3328),
+        replace(LONG_QUESTIONS, window_tokens=6144),
     ],
-    ids=["little to save", "no prefix cache", "no checkpoint at a branch"],
+    ids=["little to save", "no prefix cache", "no branch", "few rows", "a pipeline", "3 windows", "6 windows"],
 )
 def test_no_pass_is_added_with(traffic):
     stock, ours = compare(traffic)
@@ -73,5 +79,5 @@ def test_the_forecast_counts_on_no_prefix_that_another_sample_still_holds():
     ids=["dense", "window", "mamba", "mamba in chunks", "window in chunks"],
 )
 def test_the_tokens_are_right_where_twins_resume_from_their_leader(model, server):
-    run = serve(model, "samples", count=6, new=24, max_total_tokens=8192, **server)
+    run = serve(model, "samples", count=6, new=24, max_total_tokens=8192, max_running_requests=32, **server)
     assert run.cached >= 3 * 4 * 256

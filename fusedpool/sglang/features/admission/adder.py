@@ -58,11 +58,13 @@ class BudgetAdder(PrefillAdder):  # type: ignore[misc]
         admission, cached = self.admission, req.prefix_len + req.host_hit_length
         if not admission.takes(req):
             return AddReqResult.OTHER
-        if not self.preempt_list and admission.twins.waits(req, cached, admission.scheduler.waiting_queue):
+        if not self.preempt_list and admission.twins.defers(req, cached, admission.scheduler.waiting_queue):
             return AddReqResult.OTHER
         result = super().add_one_req(req, *args, **kwargs)
         if self._has(req):
-            admission.twins.note_start(req, cached, self._branch(req, cached))
+            has_states = self.tree_cache.supports_mamba()
+            branch = req.mamba_branching_seqlen if has_states else self._mark_window_branch(req, cached)
+            admission.twins.note_start(req, cached, branch)
         return result
 
     def batch_is_full_after_rejection(self, req: Req) -> bool:
@@ -170,10 +172,8 @@ class BudgetAdder(PrefillAdder):  # type: ignore[misc]
         self.admission.note_start(req, alone=alone)
         return True
 
-    def _branch(self, req: Req, cached: int) -> int | None:
-        """Where the cache will keep a state or a window within the prompt. A window is asked for here, for twins."""
-        if self.tree_cache.supports_mamba():
-            return req.mamba_branching_seqlen
+    def _mark_window_branch(self, req: Req, cached: int) -> int | None:
+        """Have the cache keep a window where waiting prompts leave this one. Gives that branch, or SGLang's own."""
         if self.tree_cache.supports_swa() and req.swa_branching_seqlen is None and can_branch(req):
             queue = self.admission.scheduler.waiting_queue
             req.swa_branching_seqlen = self.admission.twins.branch_point(req, cached, queue)

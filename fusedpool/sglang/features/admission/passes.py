@@ -6,7 +6,7 @@ At the limit on running requests, it holds the queue until enough rows are free 
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
 
@@ -20,7 +20,7 @@ from fusedpool.admission.conversations import Conversations
 from fusedpool.admission.flat import DP_ATTENTION_SCALE, LEAST_SHARE
 from fusedpool.admission.forecaster import Forecaster
 from fusedpool.admission.line import Line, Waiter
-from fusedpool.admission.twins import Twins
+from fusedpool.admission.twins import Twins, longest_leader
 from fusedpool.runtime.checks import HostInts
 from fusedpool.sglang.counts import ServerCounts
 from fusedpool.sglang.features.admission.adder import BudgetAdder
@@ -48,7 +48,7 @@ class Admission:
             locks_prompts=running.shares,
             unlocks_prompts=running.unlocks_prompts,
         )
-        gathered_tokens = scheduler.chunked_prefill_size or scheduler.max_prefill_tokens
+        gathered_tokens = chunk_tokens = scheduler.chunked_prefill_size or scheduler.max_prefill_tokens
         if get_schedule().enable_mixed_chunk or get_schedule().prefill_max_requests:
             gathered_tokens = 0  # Gathering may then save no pass.
         allocator = scheduler.token_to_kv_pool_allocator
@@ -56,12 +56,17 @@ class Admission:
         self.line = Line(
             self.forecaster, counts, _describe, gathered_tokens=gathered_tokens, conversations=self._conversations
         )
-        needs_branch = scheduler.tree_cache.supports_mamba() or scheduler.tree_cache.supports_swa()
-        self.twins = Twins(running.keys, running.block_tokens, needs_branch=needs_branch)
+        self._pipelined = get_parallel().pp_size > 1
+        self._has_twins = not (self._pipelined or get_parallel().attn_dp_enabled)
+        self.twins = Twins(
+            self._twin_keys,
+            running.block_tokens,
+            needs_branch=scheduler.tree_cache.supports_mamba() or scheduler.tree_cache.supports_swa(),
+            longest_leader=longest_leader(counts, running.window or 0, chunk_tokens),
+        )
         self._places: dict[Req, int] = {}  # in the queue, while a pass takes it in another order
         self.decode_tokens: int = get_decode_ahead()
         self._adder = type(self.adder_base.__name__, (self.adder_base,), {"admission": self})
-        self._pipelined = get_parallel().pp_size > 1
         delayer = scheduler.min_free_slots_delayer or scheduler.prefill_delayer
         has_own_rule = delayer or get_schedule().min_free_slots_delay is not None
         self._gathers_rows = not (has_own_rule or self._pipelined or scheduler.enable_priority_scheduling)
@@ -130,7 +135,7 @@ class Admission:
                     scheduler._add_request_to_queue(req)
             return None, running_batch
         self.line.release()
-        self.twins.open_pass(self._is_in_flight)
+        self.twins.open_pass(self._is_in_flight, self._num_free_rows(running_batch))
         plan = self._run_pass(ask_sglang, running_batch)
         self.line.hold(scheduler.forward_ct + (plan[0] is not None))
         return plan
@@ -144,8 +149,11 @@ class Admission:
             return self.line.is_held(scheduler.forward_ct, num_running, queue)
         if not queue or running_batch.batch_is_full or not self._gathers_rows:
             return False
-        num_free = scheduler.get_num_allocatable_reqs(num_running, running_batch=running_batch)
-        return self.line.gathering.waits(max(num_free, 0), num_running, len(queue))
+        return self.line.gathering.waits(self._num_free_rows(running_batch), num_running, len(queue))
+
+    def _num_free_rows(self, running_batch: Batch) -> int:
+        num_free: int = self.scheduler.get_num_allocatable_reqs(len(running_batch.reqs), running_batch=running_batch)
+        return max(num_free, 0)
 
     def _run_pass(self, ask_sglang: Callable[[], Plan], running_batch: Batch) -> Plan:
         """A pass that admits nobody may be followed by a second, for the requests that pass the head."""
@@ -156,6 +164,9 @@ class Admission:
             queue.reorder(sorted(queue, key=lambda req: places.get(req, len(places))))
             self._places = {}
         return plan
+
+    def _twin_keys(self, req: Req) -> Sequence[int]:
+        return self._running.keys(req) if self._has_twins and not req.skip_radix_cache_insert else ()
 
     def _is_in_flight(self, req: Req, length: int) -> bool:
         """Whether a prefill that is under way has yet to cache the first `length` tokens of `req`."""
