@@ -89,10 +89,15 @@ def _run_scheduler(path, double_free, narrow, *args, **kwargs):
 
 
 def _converse(engine, waves):
-    """Each prompt beside its answer. A second turn hits the prefix cache, and later waves push earlier ones out."""
+    """Each prompt beside its answer. A second turn hits the prefix cache, and later waves push earlier ones out.
+
+    A wave begins with questions on one document, which resume from the first as soon as that is cached.
+    """
     rng, served = random.Random(1), []
     for count in waves:
         prompts = [rng.choices(TOKENS, k=rng.randrange(20, 140)) for _ in range(count)]
+        document = rng.choices(TOKENS, k=200)
+        prompts[: count // 4] = [document + prompt[:30] for prompt in prompts[: count // 4]]
         for _turn in range(2):
             lengths = [rng.randrange(8, 120) for _ in prompts]
             sampling = [{"temperature": 0, "max_new_tokens": length, "stop_token_ids": [2]} for length in lengths]
