@@ -226,6 +226,17 @@ class AdmissionBudget:
             return 0
         return self._outlook.steps_short(pool, quote.request, self._counts.spare(pool, 0))
 
+    def chunk_headroom(self, chunk_tokens: int) -> int:
+        """The window tokens that a half-prefilled request's next chunk must leave free; 0 without a forecaster.
+
+        A chunk that fits leaves none. One that is cut short would take the last page, and its request may then wait
+        until another ends. It must leave what the others will need until then, or they would be retracted.
+        """
+        if not (self._outlook and "window" in self._counts.pools):
+            return 0
+        needed = chunk_tokens + max(self._window_claimed, self._page_size)
+        return self._outlook.growth("window") if needed > self._counts.spare("window", needed) else 0
+
     def never_fits(self, quote: Quote) -> str | None:
         """Why even the empty pool cannot carry this request to its end, or None if it can."""
         counts = self._counts

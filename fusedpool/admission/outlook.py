@@ -96,6 +96,15 @@ class Outlook:
         short = forecast.demand(forecast.sums).mean + forecast.demand(own).mean.max() > spare
         return int(forecast.steps.max(where=short, initial=0))
 
+    def growth(self, name: str) -> int:
+        """The most that the prefilled requests are forecast to take of a pool, beyond what they hold."""
+        decoding = self._running[column(self._running, "allocated") >= column(self._running, "length")]
+        if not len(decoding):
+            return 0
+        forecast = Forecast(self._pools[name], self._habits, self._survival, self._num_steps(decoding))
+        forecast.sums += forecast.sums_of(decoding)
+        return self._peak(forecast)
+
     @cached_property
     def _running(self) -> Ints:
         return as_table(self._list_running())

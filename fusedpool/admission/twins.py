@@ -25,10 +25,10 @@ _LEAST_WINDOW_POOL = 3  # times a window and a chunk
 
 
 def longest_leader(counts: Counts, window: int, chunk_tokens: int) -> float:
-    """The longest prefill that may have a branch.
+    """The longest prefill that may have a branch in its first half.
 
     A chunk that is cached only up to a branch keeps all its window pages through the next chunk. A small window pool
-    then runs short, and decodes small batches between the chunks.
+    then runs short, and decodes small batches between the chunks. That pays only if the twins skip most of a prefill.
     """
     sizes = [pool.capacity / pool.window for pool in counts.pools.values() if pool.window]
     return chunk_tokens if sizes and min(sizes) < _LEAST_WINDOW_POOL * (window + chunk_tokens) else math.inf
@@ -108,13 +108,15 @@ class Twins:
     def branch_point(self, request: Any, cached_tokens: int, queue: Iterable[Any]) -> int | None:
         """The branch for `request` at which waiting requests save the most, or None if they would save little."""
         keys, first = self._keys_of(request), cached_tokens // self._block_tokens
-        if not 0 < (len(keys) - first) * self._block_tokens <= self._longest_leader:
+        if (rest := len(keys) * self._block_tokens - cached_tokens) < 1:
             return None
         sharing = self._sharing(request, first, queue)
         lengths = sorted(num_common(keys, others) * self._block_tokens for others in sharing)
         saved = {length: (length - cached_tokens) * (len(lengths) - bisect_left(lengths, length)) for length in lengths}
         best = max(saved, key=saved.__getitem__, default=None)
-        return best if best and saved[best] >= _LEAST_SAVED else None
+        if best is None or saved[best] < _LEAST_SAVED:
+            return None
+        return best if rest <= self._longest_leader or best - cached_tokens > rest / 2 else None
 
     def note_start(self, request: Any, cached_tokens: int, branch: int | None) -> None:
         first, end = cached_tokens // self._block_tokens, len(self._keys_of(request))

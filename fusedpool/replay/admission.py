@@ -209,7 +209,11 @@ class PluginBudget(StockBudget):
 
     def resume(self, chunked: Candidate) -> int | None:
         self._keep_to_grid(chunked)
-        return super().resume(chunked)
+        headroom = self.budget.chunk_headroom(min(chunked.rest, self.room))
+        self._window_reserved += headroom
+        count = super().resume(chunked)
+        self._window_reserved -= headroom
+        return count
 
     def defers(self, new: Candidate) -> bool:
         """A request also waits for room on the grid, or for a prefix that another is about to cache."""

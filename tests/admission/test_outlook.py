@@ -3,7 +3,7 @@ from functools import partial
 
 import pytest
 
-from fusedpool import AdmissionBudget, Forecaster, PagePool
+from fusedpool import AdmissionBudget, Forecaster, PagePool, Request
 from tests.admission.counts import HUGE, Numbers, budget_for, num_admitted, running, taught
 
 CHAT = [max(int(random.Random(seed).expovariate(1 / 200)), 2) for seed in range(300)]
@@ -139,3 +139,17 @@ def test_where_memory_is_short_a_decode_runs_between_the_prefills_of_a_trickle(s
         return budget.admit(budget.quote(prompt_tokens=100, max_new_tokens=4096))
 
     assert [starts_at(step) for step in range(3)] == [True, starts, True]
+
+
+@pytest.mark.parametrize(("chunk", "headroom"), [(997, 0), (998, 3 * 99)])
+def test_a_chunk_that_does_not_fit_leaves_the_growth_of_the_prefilled_requests(chunk, headroom):
+    requests = [running(500, 99, certain=True)] * 3
+    half_prefilled = Request(9000, 500, 2000, ignores_eos=True)
+    budget = AdmissionBudget(
+        Numbers({"full": HUGE, "window": 1000}),
+        forecaster=Forecaster(),
+        list_running=lambda: [*requests, half_prefilled],
+        running_lens=[500] * 3,
+        sliding_window=4096,
+    )
+    assert budget.chunk_headroom(chunk) == headroom

@@ -172,6 +172,13 @@ def test_a_chunk_that_could_never_fit_the_window_pool_is_cut_to_fit():
     assert (report.completed, report.steps) == (1, 3 + 7)
 
 
+@pytest.mark.parametrize("decode_reserve", [True, False])
+def test_with_the_plugin_a_chunk_that_is_cut_short_has_nobody_retracted(decode_reserve):
+    sizes = {"window": 4096, "chunk_tokens": 2048, "window_tokens": 22_528, "full_tokens": 1 << 18}
+    report = replay(burst("12x8000x200"), model="swa", decode_reserve=decode_reserve, **sizes)
+    assert bool(report.retractions) != decode_reserve
+
+
 @pytest.mark.parametrize(
     ("cap", "option", "running"),
     [(None, None, 16), (None, 380, 5), (380, None, 5), (380, 14, 5), (0, 380, 5), (NO_LIMIT, 380, 5)],

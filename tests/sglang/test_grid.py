@@ -154,6 +154,12 @@ def test_a_prompt_longer_than_the_window_pool_starts_as_soon_as_a_chunk_of_it_fi
     assert not shortfalls(*compare(draw(25)))
 
 
+def test_a_chunk_that_is_cut_short_leaves_the_window_pages_that_the_running_requests_need():
+    shape = {"window_tokens": 22_528, "full_tokens": 1 << 18, "spread": False, "server": {"chunked_prefill_size": 2048}}
+    stock, ours = compare(Traffic(12, 8, 8000, 200, "ignore_eos", 4096, 16, **shape))
+    assert ours["retractions"] == 0 < stock["retractions"] and ours["work"] < 0.9 * stock["work"]
+
+
 def test_equal_long_answers_are_not_made_to_wait_for_whole_waves_to_save_cheap_retractions():
     assert not shortfalls(*compare(Traffic(256, 256, 150, 1024, "exact", full_tokens=32768, spread=False, clients=96)))
 

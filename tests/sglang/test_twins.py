@@ -56,6 +56,11 @@ def test_no_pass_is_added_with(traffic):
     assert ours["passes"] <= stock["passes"]
 
 
+def test_a_small_window_pool_keeps_a_branch_where_twins_skip_most_of_their_prefill():
+    stock, ours = compare(replace(LONG_QUESTIONS, prompt=6000, question=300, window_tokens=6144, by_work=True))
+    assert ours["work"] < 0.9 * stock["work"]
+
+
 def test_twins_of_a_cached_state_need_one_slot_each():
     traffic = replace(MAMBA, samples=32, question=20, new=100, spread=False, slots=34)
     assert counts_of(traffic, FUSEDPOOL_STRICT="1")["passes"] < 110

@@ -67,6 +67,15 @@ class BudgetAdder(PrefillAdder):  # type: ignore[misc]
             admission.twins.note_start(req, cached, branch)
         return result
 
+    def add_chunked_req(self, req: Req, *args: Any, **kwargs: Any) -> Any:
+        rest = len(req.full_untruncated_fill_ids) - req.prefix_len
+        headroom = self._budget.chunk_headroom(min(rest, self.rem_chunk_tokens or rest))
+        self.memory_budget.swa_offset += headroom
+        try:
+            return super().add_chunked_req(req, *args, **kwargs)
+        finally:
+            self.memory_budget.swa_offset -= headroom
+
     def batch_is_full_after_rejection(self, req: Req) -> bool:
         """Admission's own `Line` says when to look again."""
         if not self.admission.line.refusal:
