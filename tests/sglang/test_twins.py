@@ -45,15 +45,19 @@ def test_a_prefix_is_prefilled_once(traffic):
         replace(SAMPLES, server={"disable_radix_cache": True}),
         replace(MAMBA, page_size=1, server=NO_BUFFER),
         replace(SAMPLES, count=128, running=4, prompt=100, new=8, samples=32, spread=False),
-        replace(SAMPLES, server={"pp_size": 2}),
         replace(LONG_QUESTIONS, window_tokens=3328),
         replace(LONG_QUESTIONS, window_tokens=6144),
     ],
-    ids=["little to save", "no prefix cache", "no branch", "few rows", "a pipeline", "3 windows", "6 windows"],
+    ids=["little to save", "no prefix cache", "no branch", "few rows", "3 windows", "6 windows"],
 )
 def test_no_pass_is_added_with(traffic):
     stock, ours = compare(traffic)
     assert ours["passes"] <= stock["passes"]
+
+
+def test_no_twin_waits_where_that_would_empty_a_pipeline():
+    stock, ours = compare(replace(SAMPLES, server={"pp_size": 2}))
+    assert ours["prefilled"] == stock["prefilled"]
 
 
 def test_a_small_window_pool_keeps_a_branch_where_twins_skip_most_of_their_prefill():
