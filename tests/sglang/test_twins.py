@@ -44,11 +44,12 @@ def test_a_prefix_is_prefilled_once(traffic):
         replace(SAMPLES, prompt=200, samples=2),
         replace(SAMPLES, server={"disable_radix_cache": True}),
         replace(MAMBA, page_size=1, server=NO_BUFFER),
+        replace(MAMBA, count=96, running=24, page_size=1, question=200, shared=1024, spread=False, server=NO_BUFFER),
         replace(SAMPLES, count=128, running=4, prompt=100, new=8, samples=32, spread=False),
         replace(LONG_QUESTIONS, window_tokens=3328),
         replace(LONG_QUESTIONS, window_tokens=6144),
     ],
-    ids=["little to save", "no prefix cache", "no branch", "few rows", "3 windows", "6 windows"],
+    ids=["little to save", "no prefix cache", "no branch", "an unused branch", "few rows", "3 windows", "6 windows"],
 )
 def test_no_pass_is_added_with(traffic):
     stock, ours = compare(traffic)

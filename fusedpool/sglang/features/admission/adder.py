@@ -62,9 +62,7 @@ class BudgetAdder(PrefillAdder):  # type: ignore[misc]
             return AddReqResult.OTHER
         result = super().add_one_req(req, *args, **kwargs)
         if self._has(req):
-            has_states = self.tree_cache.supports_mamba()
-            branch = req.mamba_branching_seqlen if has_states else self._mark_window_branch(req, cached)
-            admission.twins.note_start(req, cached, branch)
+            admission.twins.note_start(req, cached, self._branch(req, cached))
         return result
 
     def add_chunked_req(self, req: Req, *args: Any, **kwargs: Any) -> Any:
@@ -181,8 +179,10 @@ class BudgetAdder(PrefillAdder):  # type: ignore[misc]
         self.admission.note_start(req, alone=alone)
         return True
 
-    def _mark_window_branch(self, req: Req, cached: int) -> int | None:
-        """Have the cache keep a window where waiting prompts leave this one. Gives that branch, or SGLang's own."""
+    def _branch(self, req: Req, cached: int) -> int | None:
+        """Where the cache will keep a state or a window within this prompt. Marks a window's if SGLang has none."""
+        if self.tree_cache.supports_mamba():  # `no_buffer` has no grid, and writes no checkpoint at a branch.
+            return req.mamba_branching_seqlen if self.mamba_branch_checkpoint_grid else None
         if self.tree_cache.supports_swa() and req.swa_branching_seqlen is None and can_branch(req):
             queue = self.admission.scheduler.waiting_queue
             req.swa_branching_seqlen = self.admission.twins.branch_point(req, cached, queue)

@@ -6,6 +6,7 @@ from typing import Any
 from sglang.srt.managers.scheduler_components.prefill_admission import PrefillAdder
 
 from fusedpool.admission.budget import AdmissionBudget
+from fusedpool.admission.twins import Twins
 from fusedpool.sglang.counts import counts_of
 from fusedpool.sglang.features.admission.adder import BudgetAdder
 from fusedpool.sglang.features.scratch import NUM_TOKENS, Scratch, require_same
@@ -33,6 +34,8 @@ def _admit(prompts: list[tuple[int, int]], chunk_tokens: int | None, *, ours: bo
     scheduler_side = SimpleNamespace(
         counts=counts,
         line=SimpleNamespace(refuse_quote=lambda *_: None),
+        twins=Twins(lambda req: (), 1, needs_branch=False),
+        scheduler=SimpleNamespace(waiting_queue=[]),
         decode_tokens=1,
         open_budget=lambda *_: AdmissionBudget(counts),
         takes=lambda req: True,
