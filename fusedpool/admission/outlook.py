@@ -97,13 +97,17 @@ class Outlook:
         return int(forecast.steps.max(where=short, initial=0))
 
     def growth(self, name: str) -> int:
-        """The most that the prefilled requests are forecast to take of a pool, beyond what they hold."""
+        """What the prefilled requests are forecast to take of a pool, beyond what they hold, in whole pages."""
         decoding = self._running[column(self._running, "allocated") >= column(self._running, "length")]
         if not len(decoding):
             return 0
-        forecast = Forecast(self._pools[name], self._habits, self._survival, self._num_steps(decoding))
-        forecast.sums += forecast.sums_of(decoding)
-        return self._peak(forecast)
+        # The margin is for requests that may not end, so it cannot exceed what they take if none ends early.
+        to_their_caps = decoding.copy()
+        column(to_their_caps, "ignores_eos")[:] = 1
+        forecast = Forecast(self._pools[name], self._habits, self._survival, self._num_steps(to_their_caps))
+        likely, most = (forecast.demand(forecast.sums_of(each)) for each in (decoding, to_their_caps))
+        peak = np.minimum(self._with_margin(likely), most.mean).max()
+        return whole_pages(max(math.ceil(peak), 0), self._habits.page_size)
 
     @cached_property
     def _running(self) -> Ints:

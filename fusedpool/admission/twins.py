@@ -1,6 +1,6 @@
 """Prefills a shared prefix once, where several requests bring it before any has cached it.
 
-The prefix cache gets a prompt only when its prefill's result is read. Until then, the other samples of that prompt and
+The prefix cache gets a chunk only when its prefill's result is read. Until then, the other samples of that prompt and
 other questions on its document would each prefill it again. Such a request is a *twin*, and the one in flight is its
 *leader*. A twin waits for its leader, which costs a further prefill pass, and under overlap a decode in between.
 

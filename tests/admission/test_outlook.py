@@ -153,3 +153,9 @@ def test_a_chunk_that_does_not_fit_leaves_the_growth_of_the_prefilled_requests(c
         sliding_window=4096,
     )
     assert budget.chunk_headroom(chunk) == headroom
+
+
+def test_a_request_that_holds_its_whole_window_is_left_no_more_than_a_page_however_unsure_its_end():
+    requests = [running(9000, 20_000, written=100, window_start=9000 - 4096)]
+    counts = Numbers({"full": HUGE, "window": 1000}, page_size=16)
+    assert budget_for(taught(*CHAT), counts, requests, sliding_window=4096).chunk_headroom(2048) in (0, 16)

@@ -67,7 +67,7 @@ class BudgetAdder(PrefillAdder):  # type: ignore[misc]
 
     def add_chunked_req(self, req: Req, *args: Any, **kwargs: Any) -> Any:
         rest = len(req.full_untruncated_fill_ids) - req.prefix_len
-        headroom = self._budget.chunk_headroom(min(rest, self.rem_chunk_tokens or rest))
+        headroom = self._budget.chunk_headroom(min(rest, self.rem_chunk_tokens or rest, self.chunked_req_limit or rest))
         self.memory_budget.swa_offset += headroom
         try:
             return super().add_chunked_req(req, *args, **kwargs)
