@@ -74,7 +74,9 @@ def test_long_conversations_keep_their_hits():
 
 def test_where_nobody_waits_it_caches_what_stock_does():
     stock, ours = compare(replace(TALKS, prompt=300, shared=256, slots=200))
-    assert (ours["prefilled"], ours["passes"], ours["skipped"]) == (stock["prefilled"], stock["passes"], 0)
+    repeated = 256 * (TALKS.clients - 1)  # Stock prefills the shared prefix for each client's first turn.
+    assert ours["prefilled"] <= stock["prefilled"] - repeated
+    assert (ours["passes"], ours["skipped"]) == (stock["passes"], 0)
 
 
 def test_the_many_requests_that_start_at_once_do_not_each_prefill_their_common_prefix():
