@@ -3,11 +3,12 @@
 import pytest
 
 from tests.gpu_check.engines import device_time, host_time, race, tokens
-from tests.gpu_check.engines.set_ups import CHECKS, RACES, Traffic
+from tests.gpu_check.engines.clients import Traffic, scripts
+from tests.gpu_check.engines.set_ups import CHECKS, RACES
 
 SERVED = {"shortfalls": [0.0, 0.4], "variety": 60, "replays": 5, "overlap": True, "fusedpool": {"faults": {}}}
 ROUND = {"seconds": 2, "seconds_waited": 1, "passes": 12, "prefills": 2, "decoded": 80, "retractions": 3}
-ROUND |= {"tokens": 600, "tokens_wanted": 600, "pool_tokens": 131072, "fusedpool": None}
+ROUND |= {"prefilled": 920, "tokens": 600, "tokens_wanted": 600, "pool_tokens": 131072, "fusedpool": None}
 
 
 @pytest.mark.parametrize(
@@ -44,11 +45,19 @@ def test_a_race_fails_if_it_was_not_fair(stock, ours, problem):
     assert found.endswith(problem)
 
 
-def test_a_race_compares_the_median_rounds():
-    rounds = {"stock": [ROUND | {"seconds": seconds} for seconds in (3, 9, 2.5)], "ours": [ROUND]}
-    title, stock, ours = race.table(Traffic("short", 4, 50, 150), rounds).splitlines()
-    assert title.startswith("1.50x: short") and "200 tokens/s (2.50 to 9.00 s)" in stock
-    assert "300 tokens/s" in ours and ours.endswith("12 passes, 2 prefills, 8 running, 3 retracted, the host waits 50%")
+def test_a_race_compares_the_median_rounds_and_the_work_that_they_count():
+    stock_rounds = [ROUND | {"seconds": seconds, "prefilled": 1920} for seconds in (3, 9, 2.5)]
+    title, stock, ours = race.table(Traffic("short", 4, 50, 150), {"stock": stock_rounds, "ours": [ROUND]}).splitlines()
+    assert title.startswith("1.50x, and 1.25x by work: short") and "200 tokens/s (2.50 to 9.00 s)" in stock
+    assert "300 tokens/s" in ours
+    assert ours.endswith("12 passes, 2 prefills of 920 tokens, 8 running, 3 retracted, the host waits 50%")
+
+
+def test_samples_share_their_prompt_and_nothing_else():
+    drawn = scripts(Traffic("", 5, 50, 1000, samples=2, turns=3), seed=1)
+    prompts = [tuple(script[0].says) for script in drawn]
+    assert [prompts.index(prompt) for prompt in prompts] == [0, 0, 2, 2, 4]
+    assert len({tuple(turn.says) for script in drawn for turn in script[1:]}) == 10
 
 
 def test_host_time_goes_to_the_most_particular_part_on_the_stack():

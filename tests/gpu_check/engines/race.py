@@ -6,7 +6,6 @@ Each side is an engine with its model, graphs and overlap. The two start and war
 import json
 import multiprocessing
 import os
-import random
 import sys
 import tempfile
 import time
@@ -15,20 +14,20 @@ from multiprocessing.connection import wait
 from pathlib import Path
 from statistics import median
 
+from fusedpool.admission.outlook import TOKENS_PER_PASS
 from fusedpool.sglang.startup.status import DISABLE, STRICT
 from tests.gpu_check import stages
-from tests.gpu_check.engines import device_time, host_time
-from tests.gpu_check.engines.models import TOKENS
+from tests.gpu_check.engines import clients, device_time, host_time
 from tests.gpu_check.engines.set_ups import RACES, server_arguments
-from tests.gpu_check.engines.stopwatch import Stopwatch, Ticket
+from tests.gpu_check.engines.stopwatch import Stopwatch
 from tests.gpu_check.report import tell
 from tests.sglang import forked
 
 SIDES = {"stock": {DISABLE: "1"}, "ours": {DISABLE: "0", STRICT: "1"}}
-_TURNS = "ours", "stock"  # They share Triton's cache, so a kernel that the warm-up missed is compiled on our time.
+_TURNS = "ours", "stock"  # Whatever the warm-up left cold is warmed on our time.
 _LOADING, _TIMING = 1, 2  # the step's stages
-_CHAT_ASKS_FOR = 4096
-_WARM_UP_SHARE = 6  # It serves one in so many of the requests.
+_WARM_UP_SHARE = 6  # It serves one in so many clients of the first traffic.
+_WARM_UP_SEED, _SEED = 4, 5
 
 
 def _run_scheduler(folder, traced, both, *args, **kwargs):
@@ -40,29 +39,12 @@ def _run_scheduler(folder, traced, both, *args, **kwargs):
     run_scheduler_process(*args, **kwargs)
 
 
-def _serve(engine, folder, traffic, profile="none"):
-    """One round. Returns what the stopwatch saw, and what the client did."""
-    rng = random.Random(5)
-
-    def near(mean):
-        return rng.randrange(mean // 2, mean * 3 // 2)
-
-    prompts = [rng.choices(TOKENS, k=near(traffic.prompt_tokens)) for _ in range(traffic.count)]
-    lengths = [near(traffic.new_tokens) for _ in prompts]
-    if traffic.chat:
-        sampling, stops = [{"temperature": 0, "max_new_tokens": _CHAT_ASKS_FOR} for _ in lengths], lengths
-    else:
-        sampling = [{"temperature": 0, "max_new_tokens": length, "ignore_eos": True} for length in lengths]
-        stops = [0] * traffic.count
-    ids = [str(Ticket(place, traffic.count, stop, profile)) for place, stop in enumerate(stops)]
-    answers = engine.generate(input_ids=prompts, sampling_params=sampling, rid=ids)
+def _serve(engine, folder, traffic, seed, profile="none"):
+    """One round. Returns what the stopwatch saw, and what the clients did."""
+    answered = clients.send(engine, traffic, seed, profile)
     while not engine.flush_cache().success:
         time.sleep(0.02)
-    return json.loads((folder / "round.json").read_text()) | {
-        "tokens": sum(len(answer["output_ids"]) for answer in answers),
-        "tokens_wanted": sum(lengths),
-        "retractions": sum(answer["meta_info"].get("num_retractions", 0) for answer in answers),
-    }
+    return json.loads((folder / "round.json").read_text()) | answered
 
 
 def _run_side(device, race, folder, side, both, results):
@@ -76,41 +58,42 @@ def _run_side(device, race, folder, side, both, results):
     def in_turn(traffic, profile="none"):
         for whose in _TURNS:
             if whose == side:
-                results.send(_serve(engine, folder, traffic, profile))
+                results.send(_serve(engine, folder, traffic, _SEED, profile))
             both.wait()
 
     (model := folder / "model").mkdir(parents=True)
     (model / "config.json").write_text(json.dumps(race.model))
     engine = Timed(model_path=str(model), **server_arguments(device, race.server))
     try:
-        for traffic in race.traffics:
-            _serve(engine, folder, traffic._replace(count=max(traffic.count // _WARM_UP_SHARE, 2)))
+        first = race.traffics[0]
+        _serve(engine, folder, first._replace(count=max(first.count // _WARM_UP_SHARE, 2)), _WARM_UP_SEED)
         both.wait()
         stages.wait_for(_TIMING)
         for traffic in race.traffics:
             for _ in range(race.rounds):
                 in_turn(traffic)
         if race.traced:
-            in_turn(race.traffics[0], "host")
-            in_turn(race.traffics[0], "device")
+            in_turn(first, "host")
+            in_turn(first, "device")
     finally:
         engine.shutdown()
+
+
+def _work(seen):
+    return seen["passes"] + (seen["prefilled"] + seen["decoded"]) / TOKENS_PER_PASS
 
 
 def table(traffic, rounds):
     """`rounds` has a list for each side. Times are medians, and counts are the last round's."""
     seconds = {side: [seen["seconds"] for seen in rounds[side]] for side in SIDES}
     gain = median(seconds["stock"]) / median(seconds["ours"])
-    lines = [
-        f"{gain:.2f}x: {traffic.purpose}; {traffic.count} requests of about {traffic.prompt_tokens} tokens in and "
-        f"{traffic.new_tokens} out"
-    ]
+    lines = [f"{gain:.2f}x, and {_work(rounds['stock'][-1]) / _work(rounds['ours'][-1]):.2f}x by work: {traffic}"]
     for side, times in seconds.items():
         last = rounds[side][-1]
         waited = median(seen["seconds_waited"] / seen["seconds"] for seen in rounds[side])
         lines.append(
             f"  {side:5} {last['tokens'] / median(times):7.0f} tokens/s ({min(times):.2f} to {max(times):.2f} s), "
-            f"{last['passes']} passes, {last['prefills']} prefills, "
+            f"{last['passes']} passes, {last['prefills']} prefills of {last['prefilled']} tokens, "
             f"{last['decoded'] / (last['passes'] - last['prefills']):.0f} running, {last['retractions']} retracted, "
             f"the host waits {waited:.0%}"
         )

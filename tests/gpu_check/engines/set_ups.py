@@ -6,6 +6,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from tests.gpu_check.engines import models
+from tests.gpu_check.engines.clients import Traffic
 from tests.sglang import engines
 
 MORE_ARGUMENTS = "GPU_CHECK_SERVER"  # a JSON object of server arguments, which override all others
@@ -74,16 +75,6 @@ CHECKS = {
 }
 
 
-class Traffic(NamedTuple):
-    """Requests that all arrive at once. Lengths are drawn within half of these means."""
-
-    purpose: str
-    count: int
-    prompt_tokens: int
-    new_tokens: int
-    chat: bool = False  # Each asks for 4,096 tokens, and stops early. Otherwise it asks for just what it writes.
-
-
 class Race(NamedTuple):
     model: dict
     server: dict
@@ -104,14 +95,17 @@ RACES = {
     "race-small": Race(
         models.SMALL_WINDOW,
         _server(256, 131072, page_size=1),
-        (Traffic("the scheduler is the bottleneck", 512, 256, 200),),
+        (Traffic("the scheduler is the bottleneck", 512, 256, 200), Traffic("few requests", 4, 256, 200)),
         engine_gib=4,
         rounds=3,
         traced=range(150, 210),
         on_cpu=Race(
             models.TINY_WINDOW,
             _server(8, 8192, page_size=1),
-            (Traffic("a rehearsal", 16, 40, 24), Traffic("a rehearsal, short of KV pages", 8, 40, 8, chat=True)),
+            (
+                Traffic("a rehearsal", 16, 40, 24, samples=2),
+                Traffic("a rehearsal, short of KV pages", 8, 40, 8, chat=True, turns=2),
+            ),
             rounds=2,
             traced=range(5, 10),
         ),
@@ -119,7 +113,13 @@ RACES = {
     "race-dense": Race(  # 15 GiB of weights and 12 of KV
         models.DENSE_8B,
         _server(256, 98304, page_size=1),
-        (Traffic("short of KV pages", 384, 600, 250, chat=True),),
+        (
+            Traffic("short of KV pages", 384, 600, 250, chat=True),
+            Traffic("short of KV pages, with known lengths", 256, 600, 200),
+            Traffic("nobody queues", 64, 600, 150),
+            Traffic("samples of a prompt", 96, 2000, 100, chat=True, samples=8),
+            Traffic("conversations", 80, 1500, 60, chat=True, turns=4),
+        ),
         engine_gib=31,
     ),
     "race-mamba": Race(  # 17 GiB of weights, 6 of states and 4 of KV

@@ -3,27 +3,10 @@
 import json
 import time
 from collections import Counter
-from typing import NamedTuple
 
+from tests.gpu_check.engines.clients import Ticket
 from tests.gpu_check.engines.host_time import Sampler
 from tests.sglang.engines import around, figures_of
-
-
-class Ticket(NamedTuple):
-    """What a request's id tells the scheduler."""
-
-    place: int
-    count: int  # of requests in its round
-    stop_at: int  # the length at which the model is made to stop, or 0
-    profile: str  # "none", "host" or "device"
-
-    def __str__(self):
-        return "-".join(map(str, self))
-
-    @classmethod
-    def of(cls, req):
-        place, count, stop_at, profile = req.rid.split("-")
-        return cls(int(place), int(count), int(stop_at), profile)
 
 
 def _stop_by_ticket(req, _new_tokens):
@@ -35,23 +18,34 @@ def _stop_by_ticket(req, _new_tokens):
     return req.finished()
 
 
+def _read_ticket(add_request_to_queue, scheduler, req, *args, **kwargs):
+    req.stop_at = Ticket.of(req).stop_at
+    return add_request_to_queue(scheduler, req, *args, **kwargs)
+
+
 class Stopwatch:
-    """A round starts once all its requests are queued, so its batches repeat. A flush of the cache ends it."""
+    """A round starts once every client is queued, so its batches repeat. A flush of the cache ends it.
+
+    The clock stops while Triton compiles. The sides share its cache, so only the first to need a kernel would pay.
+    """
 
     def __init__(self, folder, traced):
         import torch
         from sglang.srt.managers.req import Req
         from sglang.srt.managers.scheduler import Scheduler
+        from triton.runtime.jit import JITFunction
 
         self._folder, self._traced = folder, traced
         self._seen, self._began, self._profile = Counter(), None, "none"
         self._sampler = self._trace = None
         self._req_class, self._usual_stop = Req, Req._check_token_based_finish
+        around(Scheduler, "_add_request_to_queue", _read_ticket)
         around(Scheduler, "ingest_requests", self._start)
         around(Scheduler, "run_batch", self._count)
         around(Scheduler, "process_batch_result", self._lap)
         around(Scheduler, "flush_cache", self._end)
         around(torch.cuda.Event, "synchronize", self._wait)
+        around(JITFunction, "_do_compile", self._compile)
 
     def _start(self, ingest_requests, scheduler):
         ingest_requests(scheduler)
@@ -60,8 +54,6 @@ class Stopwatch:
         ticket = Ticket.of(scheduler.waiting_queue[0])
         while len(scheduler.waiting_queue) < ticket.count:
             ingest_requests(scheduler)
-        for req in scheduler.waiting_queue:
-            req.stop_at = Ticket.of(req).stop_at
         self._req_class._check_token_based_finish = _stop_by_ticket if ticket.stop_at else self._usual_stop
         self._profile, self._sampler = ticket.profile, Sampler() if ticket.profile == "host" else None
         self._began = time.perf_counter()
@@ -73,6 +65,7 @@ class Stopwatch:
         seen["passes"] += 1
         if batch.forward_mode.is_extend():
             seen["prefills"] += 1
+            seen["prefilled"] += batch.extend_num_tokens
         else:
             seen["decoded"] += len(batch.reqs)
         return run_batch(scheduler, batch, *args, **kwargs)
@@ -96,6 +89,13 @@ class Stopwatch:
         synchronize(event)
         if self._began is not None:
             self._seen["seconds_waited"] += time.perf_counter() - began
+
+    def _compile(self, do_compile, *args, **kwargs):
+        began = time.perf_counter()
+        kernel = do_compile(*args, **kwargs)
+        if self._began is not None:
+            self._began += time.perf_counter() - began
+        return kernel
 
     def _end(self, flush_cache, scheduler, *args, **kwargs):
         if scheduler.is_fully_idle():
