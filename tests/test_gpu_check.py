@@ -263,3 +263,9 @@ def test_the_streams_step_passes_sound_kernels_and_sees_a_lost_write(monkeypatch
     if idle:
         monkeypatch.setattr(f"fusedpool.runtime._native.launch_{idle}", lambda *args: None)
     assert streams.differences(streams.Host(), "cpu") == found
+
+
+def test_the_check_lists_its_steps_in_a_checkout_that_is_not_yet_built():
+    program = "import sys; sys.modules['fusedpool'] = None; from tests.gpu_check.__main__ import main; main(['--help'])"
+    ran = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
+    assert ran.returncode == 0 and "race-small" in ran.stdout, ran.stderr

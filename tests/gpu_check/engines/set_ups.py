@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from tests.gpu_check.engines import models
 from tests.gpu_check.engines.clients import Traffic
-from tests.sglang import engines
 
 MORE_ARGUMENTS = "GPU_CHECK_SERVER"  # a JSON object of server arguments, which override all others
 _ON_GPU = {
@@ -28,6 +27,8 @@ def more_arguments():
 
 
 def server_arguments(device, server):
+    from tests.sglang import engines  # It imports fusedpool, which is not yet built when the steps are listed.
+
     return engines.SERVER | _QUIET | ({} if device == "cpu" else _ON_GPU) | server | more_arguments()
 
 
