@@ -7,6 +7,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 ARCHIVE = ROOT / ".gpu/site.txz"  # what `make gpu-pack` makes
 UNPACKED = ROOT / ".cache/gpu-site"
+OUR_NEEDS = "fusedpool-needs"  # a folder in the archive, which steps that must not find SGLang have too
 STAND_INS = Path(__file__).with_name("stand_ins")
 TOOLKIT = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"))
 ENTRY_POINTS = "[sglang.srt.plugins]\nfusedpool = fusedpool.sglang.plugin:register\n"
@@ -29,7 +30,7 @@ def environment(scratch):
     (package := scratch / "fusedpool-0.dist-info").mkdir()
     (package / "METADATA").write_text("Metadata-Version: 2.1\nName: fusedpool\nVersion: 0\n")
     (package / "entry_points.txt").write_text(ENTRY_POINTS)
-    path = _joined(ROOT, scratch, os.environ.get("PYTHONPATH"))
+    path = _joined(ROOT, scratch, os.environ.get("PYTHONPATH"), uses_archive() and UNPACKED / OUR_NEEDS)
     return os.environ | _SETTINGS | {"PYTHONPATH": path, "FUSEDPOOL_TUNED_DIR": str(scratch)}
 
 

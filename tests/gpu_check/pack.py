@@ -9,9 +9,10 @@ import tempfile
 from importlib.util import find_spec
 from pathlib import Path
 
-from tests.gpu_check.environment import ARCHIVE, UNPACKED
+from tests.gpu_check.environment import ARCHIVE, OUR_NEEDS, UNPACKED
 
 WHEELS = Path(__file__).with_name("wheels.txt")
+_OUR_WHEELS = "backports.zstd==1.9.0", "webencodings==0.6.1", "xopen==2.1.0"  # what fusedpool needs beyond that image
 PYTHON = "3.12"  # on that machine
 _PLATFORMS = ["manylinux1", "manylinux2014", *(f"manylinux_2_{minor}" for minor in (5, 17, 24, 26, 27, 28, 31, 34, 35))]
 _LARGE_AND_UNUSED = ("sglang/srt/rust_extensions/*.so", "zstandard/_cffi*")
@@ -25,6 +26,7 @@ def pack():
         pip += ["--python-version", PYTHON, "--implementation", "cp"]
         pip += [f"--platform={platform}_x86_64" for platform in _PLATFORMS]
         subprocess.run([*pip, "--target", site, "-r", WHEELS], check=True)
+        subprocess.run([*pip, "--target", site / OUR_NEEDS, *_OUR_WHEELS], check=True)
         shutil.rmtree(site / "sglang/multimodal_gen")
         for pattern in _LARGE_AND_UNUSED:
             for path in site.glob(pattern):

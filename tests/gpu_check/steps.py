@@ -41,7 +41,7 @@ def steps_for(device, machine):
         return (Needs(processes, processes * _PROCESS_GIB),)
 
     def kernel_step(name, seconds, command, processes=1, **options):
-        return Step(name, seconds, command, beside_others(processes), ("build", "compile"), **options)
+        return Step(name, seconds, command, beside_others(processes), ("build", "unpack", "compile"), **options)
 
     def engine_step(name, seconds, module, stages, on_cpu):
         skip = no_sglang or no_shim or (None if on_cpu else no_gpu)
@@ -61,8 +61,8 @@ def steps_for(device, machine):
         # torch's caching allocator would hide an access that strays into a neighbouring tensor.
         return kernel_step(tool, 150, command, skip=skip, env={"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
 
-    def in_spare_time(name, seconds, command, after="compile", **options):
-        return Step(name, seconds, command, (Needs(alone=True),), ("build", after), spare=True, **options)
+    def in_spare_time(name, seconds, command, **options):
+        return Step(name, seconds, command, (Needs(alone=True),), ("build", "unpack", "compile"), spare=True, **options)
 
     tune = [own("precompile", device, "all", compilers), [*fusedpool, "tune", "--quick", *on]]
     return [
@@ -78,6 +78,6 @@ def steps_for(device, machine):
         kernel_step("streams", 120, own("streams", device)),
         kernel_step("graphs", 120, [*pytest, graphs], skip=no_tests),
         in_spare_time("bench", 120, [*fusedpool, "bench", "--quick", *on]),
-        in_spare_time("scheduler", 300, [*fusedpool, "bench", *scheduler, *on], "unpack", skip=no_sglang, sglang=True),
+        in_spare_time("scheduler", 300, [*fusedpool, "bench", *scheduler, *on], skip=no_sglang, sglang=True),
         in_spare_time("tune", 540, ["sh", "-c", " && ".join(map(shlex.join, tune))]),
     ]
