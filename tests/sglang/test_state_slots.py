@@ -140,8 +140,9 @@ def test_a_model_gives_the_right_tokens_with_every_slot_in_use(name):
 
 def save_model_for_two_stages(folder):
     """SGLang runs Qwen3.5 in a pipeline, but not Qwen3-Next."""
-    import torch
     import transformers
+
+    from tests.sglang.rig.make_models import random_model
 
     config = json.loads(Path(model_path("gdn"), "config.json").read_text())
     sizes = {
@@ -150,8 +151,7 @@ def save_model_for_two_stages(folder):
     sizes |= {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 128, "initializer_range": 0.15}
     layers = {"num_hidden_layers": 4, "layer_types": ["linear_attention", "full_attention"] * 2}
     config = transformers.AutoConfig.for_model("qwen3_5_text", **sizes, **layers, full_attention_interval=2)
-    torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    random_model(config).save_pretrained(folder)
 
 
 def register_qwen3_5():

@@ -13,7 +13,6 @@ _ON_GPU = {
     "device": "cuda",
     "dtype": "bfloat16",
     "attention_backend": "triton",  # NVIDIA and AMD both have it, and it needs no FlashInfer.
-    "disable_prefill_cuda_graph": True,  # Those take long to capture.
     "mem_fraction_static": 0.95,  # Only a limit, since each set-up sizes its pools.
 }
 _QUIET = {"random_seed": 0, "sleep_on_idle": True, "decode_log_interval": 100000}
@@ -51,6 +50,7 @@ _TIGHT = {  # 32 requests would need about 6,000 tokens.
     "chunked_prefill_size": 256,
     "schedule_conservativeness": 0.1,
     "cuda_graph_bs_decode": [1, 8, 32],
+    "cuda_graph_bs_prefill": [64, 256],
 }
 _PAGED = _TIGHT | {"page_size": 16}
 _FEW_WINDOW_PAGES = {"swa_full_tokens_ratio": 0.4}
@@ -86,10 +86,15 @@ class Race(NamedTuple):
     on_cpu: "Race | None" = None  # what rehearses it
 
 
+# Fewer than SGLang's, which take long to capture. With none, a small prefill is slow, which flatters gathering.
+_PREFILL_GRAPHS = [*range(128, 1024, 128), *range(1024, 2048, 256), *range(2048, 8193, 512)]
+
+
 def _server(running, tokens, **server):
     graphs = [1, 8, *range(running // 8, running + 1, running // 8)]
     sizes = {"max_running_requests": running, "max_total_tokens": tokens, "cuda_graph_bs_decode": sorted(set(graphs))}
-    return {"load_format": "dummy", "context_length": 16384, "chunked_prefill_size": 8192, **sizes, **server}
+    prefills = {"chunked_prefill_size": _PREFILL_GRAPHS[-1], "cuda_graph_bs_prefill": _PREFILL_GRAPHS}
+    return {"load_format": "dummy", "context_length": 16384, **prefills, **sizes, **server}
 
 
 RACES = {

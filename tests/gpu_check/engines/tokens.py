@@ -20,8 +20,8 @@ from tests.gpu_check.report import tell
 from tests.sglang import forked
 from tests.sglang.engines import around, figures_of
 
-# In standard deviations of the logits. On an H200, right answers in bfloat16 came within 0.42, and a window that was
-# one token short put over half of them beyond 0.5.
+# In standard deviations of the logits. On an H100, right answers in bfloat16 came within 0.27. A window that was one
+# token short put over half of them beyond 0.5.
 MARGINS = {"cuda": 0.5, "cpu": 0.01}
 WAVES = {"cuda": [64, 64], "cpu": [32]}  # of requests, each with two turns
 _FAULTY_EVICTION = 5
@@ -31,7 +31,9 @@ _LEAST_VARIETY = 50
 def _model_of(config):
     import transformers
 
-    return transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**config))
+    from tests.sglang.rig.make_models import random_model
+
+    return random_model(transformers.AutoConfig.for_model(**config))
 
 
 def _narrow_the_prefill_window():
@@ -121,7 +123,6 @@ def _shortfall(oracle, prompt, output):
 def serve(device, check):
     """What an engine did, and each answer's shortfall. Call in a process of its own."""
     os.environ.update({STRICT: "1", "SGLANG_SWA_EVICTION_INTERVAL": "8"})
-    import torch
     from sglang.srt.entrypoints.engine import Engine
 
     server, config = server_arguments(device, check.server), for_device(device, check.model)
@@ -132,7 +133,6 @@ def serve(device, check):
         class Watched(Engine):
             run_scheduler_process_func = staticmethod(partial(_run_scheduler, inside, check.double_free, narrow))
 
-        torch.manual_seed(0)
         (model := _model_of(config)).save_pretrained(folder)
         draft = {"speculative_draft_model_path": folder} if "speculative_algorithm" in server else {}
         engine = Watched(model_path=folder, **server | draft)

@@ -36,11 +36,18 @@ def _add_and_norm(offset, x, residual, weight, eps=1e-6, **_):
     _rms_norm[(len(x),)](x, residual, weight, x, *strides, width, eps, True, offset, triton.next_power_of_2(width))
 
 
+def _weak_reference(tensor):
+    """A view that does not keep its memory alive, so that the parts of a prefill graph can share theirs."""
+    owner = tensor.untyped_storage()
+    storage = torch._C._construct_storage_from_data_pointer(owner.data_ptr(), tensor.device, owner.nbytes())
+    return tensor.new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
 STAND_INS = {
     "rmsnorm": lambda *args, **kwargs: _norm(0, *args, **kwargs),
     "gemma_rmsnorm": lambda *args, **kwargs: _norm(1, *args, **kwargs),
     "fused_add_rmsnorm": lambda *args, **kwargs: _add_and_norm(0, *args, **kwargs),
     "gemma_fused_add_rmsnorm": lambda *args, **kwargs: _add_and_norm(1, *args, **kwargs),
     "is_arch_support_pdl": lambda: torch.cuda.get_device_capability()[0] >= 9,
-    "weak_ref_tensor": lambda tensor: tensor,  # Only prefill graphs call it. A strong reference costs them memory.
+    "weak_ref_tensor": _weak_reference,
 }
