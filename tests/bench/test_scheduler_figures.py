@@ -52,6 +52,11 @@ def test_the_gain_in_memory_work_does_not_depend_on_the_pace_of_a_run():
     assert [job.first for job in jobs] == ["stock", "ours", "stock"]
 
 
+def test_where_the_sides_take_different_passes_the_gain_in_memory_work_is_that_of_a_step():
+    row, _ = compared(replace(run(25, 10), load=Load(passes=5)))  # The rest has fallen too, at the same pace.
+    assert row.memory_gain.median == 2
+
+
 def test_fewer_steps_of_the_same_length_are_a_gain_in_scheduler_time():
     row, _ = compared(replace(run(50, 20), load=Load(passes=5)))
     assert (row.step_gain.median, row.run_gain.median) == (1, 2)

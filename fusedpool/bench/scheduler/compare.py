@@ -32,7 +32,7 @@ class Comparison:
     ours: Mapping[str, Any]
     step_gain: Spread  # stock's time a step over ours
     run_gain: Spread  # the same for all steps together, which differs where the sides' batches do
-    memory_gain: Spread  # the same for memory work, each as a share of the rest of its own run
+    memory_gain: Spread  # `step_gain`, for memory work
     target: float | None  # for `memory_gain`
     verdict: str | None
 
@@ -48,7 +48,9 @@ def compare(name: str, job: Job, runner: Runner, harness: Harness, *, counts: bo
     def gain(figure: Callable[[Run], float]) -> Spread:
         return Spread.of(figure(pair["stock"]) / figure(pair["ours"]) for pair in timed)
 
-    memory_gain = gain(lambda run: run.memory_ns / (run.step_ns - run.memory_ns))
+    # In like steps the rest of the time is the same work on both sides, and so a measure of the machine's pace.
+    like_steps = stock["passes"] == ours["passes"]
+    memory_gain = gain(_memory_over_rest if like_steps else FIGURES["memory_us"])
     return Comparison(
         name=name,
         server=job.server,
@@ -62,6 +64,10 @@ def compare(name: str, job: Job, runner: Runner, harness: Harness, *, counts: bo
         target=target,
         verdict=harness.judge(memory_gain, target),
     )
+
+
+def _memory_over_rest(run: Run) -> float:
+    return run.memory_ns / (run.step_ns - run.memory_ns)
 
 
 def _side(runs: Sequence[Run], gpu_work: Mapping[str, StepCounts]) -> dict[str, Any]:
