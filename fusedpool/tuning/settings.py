@@ -43,7 +43,7 @@ class Bucket:
 
 
 ANY_WORK = sys.maxsize
-# One block passes over this many items 16 times. On an H200, many blocks win from between here and twice as many.
+# One block passes over this many items 16 times. On an H100 or H200, many blocks win from one to three times as many.
 DEFAULT_SPREAD_ABOVE = 4096
 
 

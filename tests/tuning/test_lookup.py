@@ -134,9 +134,10 @@ def test_another_toolkit_or_triton_makes_a_gpus_table_stale(make_gpu, tables, mo
     assert "triton 9.9" in lookup.find_tables(identity.key_of(gpu.open()))[0].status
 
 
-def test_the_shipped_table_serves_an_h200_with_no_warning_whatever_its_compiler(make_gpu, monkeypatch, recwarn):
+@pytest.mark.parametrize(("name", "table"), [("NVIDIA H200", "h200"), (H100.name, "h100-80gb-hbm3")])
+def test_a_shipped_table_serves_with_no_warning_whatever_its_compiler(make_gpu, monkeypatch, recwarn, name, table):
     monkeypatch.setattr(lookup, "SHIPPED", Path(lookup.__file__).parent / "shipped")
     monkeypatch.setattr(backends, "_first_failure", lambda *args: None)  # This GPU runs nothing.
-    gpu = make_gpu(SimpleNamespace(**vars(H100) | {"name": "NVIDIA H200"}))
-    assert PagePool(4, device=gpu.open()).stats().tuning.endswith("shipped/nvidia-h200-sm_90-132.json")
+    gpu = make_gpu(SimpleNamespace(**vars(H100) | {"name": name}))
+    assert PagePool(4, device=gpu.open()).stats().tuning.endswith(f"shipped/nvidia-{table}-sm_90-132.json")
     assert not [warning for warning in recwarn if "tuned table" in str(warning.message)]
