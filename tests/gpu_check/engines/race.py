@@ -24,7 +24,7 @@ from tests.gpu_check.report import tell
 from tests.sglang import forked
 
 SIDES = {"stock": {DISABLE: "1"}, "ours": {DISABLE: "0", STRICT: "1"}}
-_TURNS = "ours", "stock"  # Whatever the warm-up left cold is warmed on our time.
+_TURNS = "ours", "stock"  # Any cost of going first is ours.
 _LOADING, _TIMING = 1, 2  # the step's stages
 _WARM_UP_SHARE = 6  # It serves one in so many clients of the first traffic.
 _WARM_UP_SEED, _SEED = 4, 5

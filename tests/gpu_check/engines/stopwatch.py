@@ -91,10 +91,15 @@ class Stopwatch:
             self._seen["seconds_waited"] += time.perf_counter() - began
 
     def _compile(self, do_compile, *args, **kwargs):
+        import torch
+
+        if self._began is None:
+            return do_compile(*args, **kwargs)
+        if torch.cuda.is_available():
+            torch.cuda.synchronize()  # Passes that are already queued must not run off the clock.
         began = time.perf_counter()
         kernel = do_compile(*args, **kwargs)
-        if self._began is not None:
-            self._began += time.perf_counter() - began
+        self._began += time.perf_counter() - began
         return kernel
 
     def _end(self, flush_cache, scheduler, *args, **kwargs):
