@@ -285,6 +285,7 @@ class Scheduler(HasAllocator, Protocol):
     last_mbs: list[Batch | None]
     max_queued_requests: int | None
     chunked_prefill_size: int | None
+    truncation_align_size: int | None
     max_prefill_tokens: int
     get_max_running_requests: Callable[[], int]
     get_num_allocatable_reqs: Callable[..., int]

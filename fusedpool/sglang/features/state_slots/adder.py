@@ -9,6 +9,7 @@ from sglang.srt.managers.scheduler_components.prefill_admission import AddReqRes
 from sglang.srt.runtime_context import get_schedule
 
 from fusedpool.admission.counts import Refusal
+from fusedpool.admission.cuts import Cuts
 from fusedpool.admission.quote import Quote
 from fusedpool.sglang.counts import ServerCounts
 from fusedpool.sglang.features.admission.adder import BudgetAdder, can_branch
@@ -32,7 +33,7 @@ class SlotsAdder(BudgetAdder):
         self._outranking: Any = None  # a request that may have the slots that are set aside
 
     def add_chunked_req(self, req: Req, *args: Any, **kwargs: Any) -> Any:
-        self._keep_to_grid(req)
+        self._aim_at_branch(req, req.prefix_len)
         return super().add_chunked_req(req, *args, **kwargs)
 
     def add_one_req(self, req: Req, *args: Any, **kwargs: Any) -> Any:
@@ -41,7 +42,7 @@ class SlotsAdder(BudgetAdder):
         cached = req.prefix_len + req.host_hit_length
         self.slots.policy.note_match(req.fusedpool_prompt, cached)
         self._mark_branch(req, cached)
-        if not self._keep_to_grid(req) and self.can_run_list:
+        if not self._aim_at_branch(req, cached) and self.can_run_list:
             return AddReqResult.OTHER
         result = super().add_one_req(req, *args, **kwargs)
         while result is AddReqResult.NO_TOKEN and not self._has(req) and self._makes_room(req):
@@ -52,6 +53,9 @@ class SlotsAdder(BudgetAdder):
             return result
         self._started.append(req)
         self.slots.note_start(req)
+        if not self.slots.tracks:
+            rest = len(req.full_untruncated_fill_ids) - cached
+            self.admission.cuts.note_start(req.fusedpool_prompt.keys, cached, rest, req.mamba_branching_seqlen)
         if result is AddReqResult.NO_TOKEN:
             # SGLang ends the pass at the last slot, but the next request may be worth more than a checkpoint.
             self.memory_budget.has_state_slots = False
@@ -105,11 +109,31 @@ class SlotsAdder(BudgetAdder):
         return any(sign * (req.priority - other.priority) > threshold for other in self.running_batch.reqs)
 
     def _mark_branch(self, req: Req, cached: int) -> None:
-        """SGLang cuts a prefill at its branch, and caches the state there. It finds one only in cached tokens."""
-        if req.mamba_branching_seqlen is None and self.mamba_branch_checkpoint_grid and can_branch(req):
+        """SGLang caches the state at a prefill's branch. It finds one only in cached tokens.
+
+        With `no_buffer` the prefill must be cut there, so SGLang's own branch, which may save nothing, is dropped.
+        """
+        if not self.slots.tracks:
+            req.mamba_branching_seqlen = None
+            ends_anywhere = self.rem_chunk_tokens is not None and not self.scheduler.truncation_align_size
+            if not (ends_anywhere and self.admission.cuts.can_pay()):
+                return
+        if req.mamba_branching_seqlen is None and can_branch(req):
             of_earlier = self.slots.branch_point(req.fusedpool_prompt, cached)
             queue = self.scheduler.waiting_queue
             req.mamba_branching_seqlen = of_earlier or self.admission.twins.branch_point(req, cached, queue)
+
+    def _branch(self, req: Req, cached: int) -> int | None:
+        return super()._branch(req, cached) if self.slots.tracks else req.mamba_branching_seqlen
+
+    def _aim_at_branch(self, req: Req, cached: int) -> bool:
+        """Size this pass's chunk so that a state is written at the request's branch. False if it should wait a pass."""
+        if self.slots.tracks:
+            return self._keep_to_grid(req)
+        # `no_buffer` has a state to cache only where a chunk ends.
+        if self.rem_chunk_tokens is not None and (to_branch := (req.mamba_branching_seqlen or 0) - cached) > 0:
+            self.rem_chunk_tokens = min(self.rem_chunk_tokens, to_branch)
+        return True
 
     def _keep_to_grid(self, req: Req) -> bool:
         """A prefill can stop at a branch only if each chunk before it is whole blocks. False if not even one fits."""
@@ -132,7 +156,7 @@ class SlotsAdmission(Admission):
 
     def __init__(self, scheduler: Scheduler, counts: ServerCounts, slots: StateSlots) -> None:
         super().__init__(scheduler, counts)
-        self.slots = slots
+        self.slots, self.cuts = slots, Cuts(slots.prefixes.block_tokens)
 
     def adder_class(self, stock: type) -> type:
         adder = super().adder_class(stock)

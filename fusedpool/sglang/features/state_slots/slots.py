@@ -23,6 +23,7 @@ from sglang.srt.runtime_context import (
     mamba_track_grid,
 )
 
+from fusedpool.admission.checkpoints import Prompt
 from fusedpool.admission.slot_shares import SlotShares
 from fusedpool.sglang.counts import ServerCounts
 from fusedpool.sglang.features.state_slots.prefixes import Prefixes
@@ -49,16 +50,20 @@ class StateSlots(SlotShares):
         self._storage, self._slots = self._cache.kv_storage(), scheduler.token_to_kv_pool_allocator.state_slots
         self._state = self._cache.slot_id(TREE_STATE)
         self._others = tuple(part for part in self._cache.tree_components if part != self._state)
-        self._tracks: bool = self._cache.enable_mamba_extra_buffer
+        self.tracks: bool = self._cache.enable_mamba_extra_buffer  # False for `no_buffer`
         self._mixes: bool = get_schedule().enable_mixed_chunk
         state_chunk = getattr(scheduler.model_config.hf_text_config, "mamba_chunk_size", 64)
         self._shortest_checkpointed: int = min(mamba_cache_chunk_size(), state_chunk)  # the shortest prefill, in tokens
-        self._interval: int = mamba_track_grid(self._cache.page_size) if self._tracks else block_tokens  # in decode
+        self._interval: int = mamba_track_grid(self._cache.page_size) if self.tracks else block_tokens  # in decode
         self.prefixes = Prefixes(scheduler, self.policy, self._interval)
         self._owed: set[Req] = set()  # requests that are to have a checkpoint, and have no slot for it yet
         self.num_skipped = 0  # checkpoints that were not written, or were given up
 
     # Admission
+
+    def branch_point(self, prompt: Prompt, cached_tokens: int) -> int | None:
+        """With `no_buffer`, SGLang never caches a common prefix by itself, however few requests run."""
+        return (super() if self.tracks else self.policy).branch_point(prompt, cached_tokens)
 
     def set_aside(self, req: Req, num_admitted: int) -> int:
         """How many free or evictable slots are kept for checkpoints, and so cannot hold `req`'s working state."""
@@ -92,7 +97,7 @@ class StateSlots(SlotShares):
         wanting = [
             req
             for req in reqs
-            if self._tracks and req.extend_len >= self._shortest_checkpointed and not _has_next_slot(req.kv)
+            if self.tracks and req.extend_len >= self._shortest_checkpointed and not _has_next_slot(req.kv)
         ]
         writing = list(compress(wanting, self._choose(wanting, num_working)))
         self._evict_for(num_working + len(writing))
@@ -161,7 +166,7 @@ class StateSlots(SlotShares):
         prompts = [req.fusedpool_prompt for req in running]
         self._reprice(self.prefixes.step, prompts, (req.fusedpool_prompt for req in queue), len(queue))
         for req in running:
-            if req.kv.mamba_last_track_seqlen is not None or not (self._tracks and self._keeps(req)):
+            if req.kv.mamba_last_track_seqlen is not None or not (self.tracks and self._keeps(req)):
                 self._unlock_source(req)
             elif not (req.cached_tokens or req.kv.cache_protected_len or _holds_checkpoint(req.kv)):
                 self._owed.add(req)
@@ -180,7 +185,9 @@ class StateSlots(SlotShares):
         return branches or self.policy.keeps(req.fusedpool_prompt, _length(req))
 
     def _is_owed(self, req: Req) -> bool:
-        return self._tracks and not _holds_checkpoint(req.kv) and self._keeps(req)
+        if not self.tracks:
+            return req.mamba_branching_seqlen is not None
+        return not _holds_checkpoint(req.kv) and self._keeps(req)
 
     def _holders(self) -> list[Any]:
         """The running requests whose checkpoints could be given up."""
