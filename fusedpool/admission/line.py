@@ -137,21 +137,23 @@ class Line:
     def is_held(self, step: int, num_running: int, queue: Collection[Any]) -> bool:
         """Whether to skip this step's pass."""
         refusal = self.refusal
-        if not (refusal and num_running and self._head in queue) or self._has_news(step, len(queue)):
+        if not (refusal and num_running and self._head in queue):
             return False
+        has_news = self._has_news(step, len(queue))
         waited, finished = step - self._held_at, self._forecaster.num_finished - self._num_finished
         if self.head_yields and self._conversations:
             if self._conversations.is_overdue(self._head, step):
                 return False
             finished = max(finished, self._num_warm_arrivals)  # Each can take the place that its last turn left.
         if not refusal.lacking:
-            return waited < 1
+            return waited < 1 and not has_news
         has_window = self._counts.pools[refusal.pool].window
         if finished or waited >= _STEPS_BETWEEN_LOOKS:
+            # An arrival does not end a gathering: with a fixed number of clients, one follows each finish.
             # A prefill gives most of its window pages back at once, so room for the next does not wait on finishes.
             may_gather = refusal.for_growth or not has_window
             return may_gather and self.gathering.waits(finished, num_running, len(queue))
-        if has_window and refusal.for_growth and waited >= _STEPS_BETWEEN_WINDOW_LOOKS:
+        if has_news or (has_window and refusal.for_growth and waited >= _STEPS_BETWEEN_WINDOW_LOOKS):
             return False
         return self._counts.spare(refusal.pool, self._wanted) < self._wanted
 

@@ -79,3 +79,12 @@ def test_only_requests_that_will_be_gone_in_time_may_pass_and_that_time_is_never
         passes.append(line.let_pass(step, [HEAD, *others]))
         line.hold(step)
     assert passes == [others[:3], others[:2], others[:1], []]
+
+
+def test_an_arrival_that_might_pass_the_head_ends_a_hold_but_not_a_gathering():
+    line, forecaster, _ = held(Refusal("full", 500, for_growth=True))
+    line.note_queued(HEAD)
+    assert not line.is_held(1, 256, [HEAD] * 20)
+    forecaster.note_finish(started=0, written=400, stopped=True)
+    line.note_queued(HEAD)
+    assert line.is_held(2, 256, [HEAD] * 20)
