@@ -108,7 +108,11 @@ class CheckpointPolicy:
 
         SGLang sees such a prefix only once a request that has it has ended, and has left a checkpoint.
         """
-        known = max(cached_tokens, prompt.wants.length if prompt.wants and not prompt.wants.is_shared else 0)
+        known, history = cached_tokens, prompt.wants
+        # A next turn whose history was evicted shares nothing with others. One that misses a cached state is no next
+        # turn: with `no_buffer` a state lies beyond its last whole block, and the prompt differs before it.
+        if history and not history.is_shared and history.length > known and not self._has(history):
+            known = history.length
         num_hits = prompt.beginning.sightings - 2 if prompt.beginning else 0  # beyond the earlier prompt and this one
         saved = max(prompt.common_tokens - known, 0) * num_hits
         return prompt.common_tokens if saved >= 2 * TOKENS_PER_PASS else None
@@ -161,6 +165,9 @@ class CheckpointPolicy:
     def keeps(self, prompt: Prompt, length: int) -> bool:
         """Whether a request of `length` tokens should have a slot for its checkpoint."""
         return length - prompt.shared_tokens >= self._least_gain
+
+    def _has(self, state: State) -> bool:
+        return state.handle is not None and self._is_cached(state.handle)
 
     def _renews_shared(self, key: Hashable, handle: Any, step: int) -> bool:
         """Whether `key` names a shared state. That state keeps its hits, and only takes the new handle, if any."""

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.sglang
 
 SAMPLES = Traffic(32, 32, 1500, 20, "exact", page_size=16, samples=8, by_work=True)
 MAMBA = replace(SAMPLES, states=True, server=EAGER)
+UNBUFFERED = replace(MAMBA, page_size=1, server=NO_BUFFER)
 LONG_QUESTIONS = Traffic(
     16, 8, 1100, 20, "exact", 1024, 16, spread=False, samples=2, question=3000, server={"chunked_prefill_size": 2048}
 )
@@ -26,6 +27,9 @@ CASES = {
     "mamba": MAMBA,
     "mamba, whole blocks": replace(MAMBA, prompt=1024, spread=False),
     "mamba, questions": replace(MAMBA, question=100),
+    "no buffer": UNBUFFERED,
+    "no buffer, in chunks": replace(UNBUFFERED, question=100, server=NO_BUFFER | {"chunked_prefill_size": 500}),
+    "no buffer, few slots": replace(UNBUFFERED, question=100, slots=12),
     "priorities": replace(SAMPLES, priorities=True),
     "tensor": replace(MAMBA, server=EAGER | {"tp_size": 2}),
 }
@@ -43,13 +47,12 @@ def test_a_prefix_is_prefilled_once(traffic):
     [
         replace(SAMPLES, prompt=200, samples=2),
         replace(SAMPLES, server={"disable_radix_cache": True}),
-        replace(MAMBA, page_size=1, server=NO_BUFFER),
-        replace(MAMBA, count=96, running=24, page_size=1, question=200, shared=1024, spread=False, server=NO_BUFFER),
+        replace(UNBUFFERED, server=NO_BUFFER | {"chunked_prefill_size": -1}),
         replace(SAMPLES, count=128, running=4, prompt=100, new=8, samples=32, spread=False),
         replace(LONG_QUESTIONS, window_tokens=3328),
         replace(LONG_QUESTIONS, window_tokens=6144),
     ],
-    ids=["little to save", "no prefix cache", "no branch", "an unused branch", "few rows", "3 windows", "6 windows"],
+    ids=["little to save", "no prefix cache", "no chunks to cut", "few rows", "3 windows", "6 windows"],
 )
 def test_no_pass_is_added_with(traffic):
     stock, ours = compare(traffic)
@@ -64,6 +67,16 @@ def test_no_twin_waits_where_that_would_empty_a_pipeline():
 def test_a_small_window_pool_keeps_a_branch_where_twins_skip_most_of_their_prefill():
     stock, ours = compare(replace(LONG_QUESTIONS, prompt=6000, question=300, window_tokens=6144, by_work=True))
     assert ours["work"] < 0.9 * stock["work"]
+
+
+def test_with_no_buffer_a_system_prompt_is_cached_although_its_requests_come_one_by_one():
+    traffic = replace(UNBUFFERED, prompt=50, new=4, spread=False, samples=1, shared=1024, clients=1)
+    assert counts_of(traffic, FUSEDPOOL_STRICT="1")["prefilled"] == 3 * 1024 + traffic.count * 50
+
+
+def test_with_no_buffer_prefills_are_not_cut_for_states_that_are_evicted_before_their_next_use():
+    traffic = Traffic(500, 1024, 100, 2, "exact", states=True, slots=24, shared=130, num_shared=40, clients=48)
+    assert not shortfalls(*compare(replace(traffic, server=NO_BUFFER, by_work=True)))
 
 
 def test_twins_of_a_cached_state_need_one_slot_each():
@@ -84,9 +97,10 @@ def test_the_forecast_counts_on_no_prefix_that_another_sample_still_holds():
         ("swa", {}),
         ("gdn", LAZY),
         ("gdn", {**LAZY, **STATES_ON_HOST, "chunked_prefill_size": 256}),
+        ("gdn", {**NO_BUFFER, "page_size": 1, "max_mamba_cache_size": 12}),
         ("swa", {"chunked_prefill_size": 256}),
     ],
-    ids=["dense", "window", "mamba", "mamba in chunks", "window in chunks"],
+    ids=["dense", "window", "mamba", "mamba in chunks", "no buffer", "window in chunks"],
 )
 def test_the_tokens_are_right_where_twins_resume_from_their_leader(model, server):
     run = serve(model, "samples", count=6, new=24, max_total_tokens=8192, max_running_requests=32, **server)
