@@ -296,7 +296,7 @@ def test_with_dp_attention_a_scheduler_gets_its_share_of_the_requests_and_of_the
 def test_the_least_memory_spends_the_allowed_wait_on_the_dearest_pool(run, report, tmp_path):
     rows = "".join(f"{n / 100},{20 + 37 * n % 200},{3 + 5 * n % 17}\n" for n in range(16))
     (tmp_path / "log.csv").write_text(f"timestamp,input_length,output_length\n{rows}")
-    traffic = f"replay {tmp_path / 'log.csv'} --time-unit s --ignore-eos --fit --max-wait 0.25"
+    traffic = f"replay {tmp_path / 'log.csv'} --time-unit s --ignore-eos --fit --max-wait 0.3"
     unpriced = json.loads(run(f"{traffic} --model mamba --json").out)
     assert report("qwen3-next-80b", "", traffic)["state_slots"] < unpriced["state_slots"]
 

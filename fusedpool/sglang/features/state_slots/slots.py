@@ -63,7 +63,8 @@ class StateSlots(SlotShares):
 
     def branch_point(self, prompt: Prompt, cached_tokens: int) -> int | None:
         """With `no_buffer`, SGLang never caches a common prefix by itself, however few requests run."""
-        return (super() if self.tracks else self.policy).branch_point(prompt, cached_tokens)
+        choose = super().branch_point if self.tracks else self.policy.branch_point
+        return choose(prompt, cached_tokens)
 
     def set_aside(self, req: Req, num_admitted: int) -> int:
         """How many free or evictable slots are kept for checkpoints, and so cannot hold `req`'s working state."""
