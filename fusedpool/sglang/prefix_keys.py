@@ -20,10 +20,17 @@ def prompt_keys(req: Req, block_tokens: int) -> Sequence[int]:
 
 def _block_keys(req: Req, block_tokens: int) -> Sequence[int]:
     # A streaming session resumes from its own slots. SGLang prefills the last token, and any whose logprobs are wanted.
-    length = 0 if is_streaming(req) else req._compute_max_prefix_len(len(req.origin_input_ids))
+    length = (
+        0 if is_streaming(req) or _reads_its_prompt(req) else req._compute_max_prefix_len(len(req.origin_input_ids))
+    )
     data = array("q", req.origin_input_ids[:length]).tobytes()
     size, key = block_tokens * _TOKEN_BYTES, _namespace(req)
     return array("I", [key := crc32(data[end - size : end], key) for end in range(size, len(data) + 1, size)])
+
+
+def _reads_its_prompt(req: Req) -> bool:
+    """Whether its answer is read from within its prompt. A hit or a cut of our making would take those tokens away."""
+    return bool(req.token_indices_to_pool or req.multi_item_delimiter_indices or req.return_hidden_states is True)
 
 
 def key_at(req: Req, length: int) -> int:

@@ -81,6 +81,9 @@ class Req(Protocol):
     bidir_prefix_len: int
     return_logprob: bool
     logprob_start_len: int
+    return_hidden_states: bool | str
+    token_indices_to_pool: list[int] | None
+    multi_item_delimiter_indices: list[int] | None
 
     # On a prefill worker
     disagg_kv_sender: Any

@@ -105,3 +105,19 @@ def test_a_prompt_has_no_keys_for_tokens_whose_logprobs_are_wanted(logprob_start
     req = Req("a", "", array("q", range(256)), SamplingParams(), return_logprob=True)
     req.logprob_start_len = logprob_start_len
     assert len(prompt_keys(req, 64)) == num_keys
+
+
+@pytest.mark.parametrize(
+    ("wants", "num_keys"),
+    [
+        ({"return_hidden_states": "last"}, 3),
+        ({"return_hidden_states": True}, 0),
+        ({"token_indices_to_pool": [70]}, 0),
+        ({"multi_item_delimiter_indices": [70]}, 0),
+    ],
+)
+def test_a_prompt_that_its_answer_is_read_from_has_no_keys(wants, num_keys):
+    from sglang.srt.managers.req import Req
+    from sglang.srt.sampling.sampling_params import SamplingParams
+
+    assert len(prompt_keys(Req("a", "", array("q", range(256)), SamplingParams(), **wants), 64)) == num_keys

@@ -18,6 +18,7 @@ LONG_QUESTIONS = Traffic(
     16, 8, 1100, 20, "exact", 1024, 16, spread=False, samples=2, question=3000, server={"chunked_prefill_size": 2048}
 )
 STATES_ON_HOST = HOST_CACHE | {"hicache_mem_layout": "page_first_direct", "max_mamba_cache_size": 64}
+FEW_UNBUFFERED = NO_BUFFER | {"page_size": 1, "max_mamba_cache_size": 12}
 CASES = {
     "dense": SAMPLES,
     "questions": replace(SAMPLES, question=30),
@@ -79,6 +80,12 @@ def test_with_no_buffer_prefills_are_not_cut_for_states_that_are_evicted_before_
     assert not shortfalls(*compare(replace(traffic, server=NO_BUFFER, by_work=True)))
 
 
+def test_with_no_buffer_short_prompts_still_pass_a_long_one_that_is_being_chunked():
+    groups, server = ((1, 30000, 8, 0, 0), (40, 50, 8, 1, 0)), NO_BUFFER | {"schedule_policy": "shortest-prefill-first"}
+    traffic = Traffic(41, 64, 0, 0, "exact", states=True, spread=False, shared=256, groups=groups, server=server)
+    assert not shortfalls(*compare(traffic))
+
+
 def test_twins_of_a_cached_state_need_one_slot_each():
     traffic = replace(MAMBA, samples=32, question=20, new=100, spread=False, slots=34)
     assert counts_of(traffic, FUSEDPOOL_STRICT="1")["passes"] < 110
@@ -97,10 +104,11 @@ def test_the_forecast_counts_on_no_prefix_that_another_sample_still_holds():
         ("swa", {}),
         ("gdn", LAZY),
         ("gdn", {**LAZY, **STATES_ON_HOST, "chunked_prefill_size": 256}),
-        ("gdn", {**NO_BUFFER, "page_size": 1, "max_mamba_cache_size": 12}),
+        ("gdn", FEW_UNBUFFERED),
+        ("gdn", FEW_UNBUFFERED | {"enable_mixed_chunk": True, "chunked_prefill_size": 200}),
         ("swa", {"chunked_prefill_size": 256}),
     ],
-    ids=["dense", "window", "mamba", "mamba in chunks", "no buffer", "window in chunks"],
+    ids=["dense", "window", "mamba", "mamba in chunks", "no buffer", "no buffer in mixed chunks", "window in chunks"],
 )
 def test_the_tokens_are_right_where_twins_resume_from_their_leader(model, server):
     run = serve(model, "samples", count=6, new=24, max_total_tokens=8192, max_running_requests=32, **server)

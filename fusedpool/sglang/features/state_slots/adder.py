@@ -115,13 +115,19 @@ class SlotsAdder(BudgetAdder):
         """
         if not self.slots.tracks:
             req.mamba_branching_seqlen = None
-            ends_anywhere = self.rem_chunk_tokens is not None and not self.scheduler.truncation_align_size
-            if not (ends_anywhere and self.admission.cuts.can_pay()):
+            if not self._may_cut():
                 return
         if req.mamba_branching_seqlen is None and can_branch(req):
             of_earlier = self.slots.branch_point(req.fusedpool_prompt, cached)
             queue = self.scheduler.waiting_queue
             req.mamba_branching_seqlen = of_earlier or self.admission.twins.branch_point(req, cached, queue)
+
+    def _may_cut(self) -> bool:
+        """A chunk must be able to end anywhere, and SGLang has only one chunked request at a time."""
+        scheduler = self.scheduler
+        if self.rem_chunk_tokens is None or scheduler.truncation_align_size or scheduler.chunked_reqs:
+            return False
+        return self.admission.cuts.can_pay()
 
     def _branch(self, req: Req, cached: int) -> int | None:
         return super()._branch(req, cached) if self.slots.tracks else req.mamba_branching_seqlen
