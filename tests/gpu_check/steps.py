@@ -14,6 +14,7 @@ _NO_MODEL = "--dtype bfloat16 --attention-backend triton --disable-cuda-graph --
 _PROCESS_GIB = 1  # a CUDA context, and small tensors
 _TINY_ENGINE_GIB = 2.5
 _COMPILERS, _TEST_WORKERS = 8, 4
+_PREPARED = "build", "unpack", "compile"  # the steps that must pass before a kernel runs
 
 
 def steps_for(device, machine):
@@ -41,7 +42,7 @@ def steps_for(device, machine):
         return (Needs(processes, processes * _PROCESS_GIB),)
 
     def kernel_step(name, seconds, command, processes=1, **options):
-        return Step(name, seconds, command, beside_others(processes), ("build", "unpack", "compile"), **options)
+        return Step(name, seconds, command, beside_others(processes), _PREPARED, **options)
 
     def engine_step(name, seconds, module, stages, on_cpu):
         skip = no_sglang or no_shim or (None if on_cpu else no_gpu)
@@ -62,7 +63,7 @@ def steps_for(device, machine):
         return kernel_step(tool, 150, command, skip=skip, env={"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"})
 
     def in_spare_time(name, seconds, command, **options):
-        return Step(name, seconds, command, (Needs(alone=True),), ("build", "unpack", "compile"), spare=True, **options)
+        return Step(name, seconds, command, (Needs(alone=True),), _PREPARED, spare=True, **options)
 
     tune = [own("precompile", device, "all", compilers), [*fusedpool, "tune", "--quick", *on]]
     return [

@@ -20,8 +20,8 @@ from tests.gpu_check.report import tell
 from tests.sglang import forked
 from tests.sglang.engines import around, figures_of
 
-# In standard deviations of the logits. On an H100, these models' answers in bfloat16 came within 0.27. A window that
-# was one token short put over half of them beyond 0.5.
+# In standard deviations of the logits. On an H100, these models' answers in bfloat16 came within 0.27. On an H200, a
+# window that was one token short put over half of them beyond 0.5.
 MARGINS = {"cuda": 0.5, "cpu": 0.01}
 WAVES = {"cuda": [64, 64], "cpu": [32]}  # of requests, each with two turns
 _FAULTY_EVICTION = 5

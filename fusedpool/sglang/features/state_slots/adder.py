@@ -130,7 +130,8 @@ class SlotsAdder(BudgetAdder):
         return self.admission.cuts.can_pay()
 
     def _branch(self, req: Req, cached: int) -> int | None:
-        return super()._branch(req, cached) if self.slots.tracks else req.mamba_branching_seqlen
+        """`_mark_branch` leaves one only where a state will be written, under any strategy."""
+        return req.mamba_branching_seqlen
 
     def _aim_at_branch(self, req: Req, cached: int) -> bool:
         """Size this pass's chunk so that a state is written at the request's branch. False if it should wait a pass."""

@@ -62,7 +62,7 @@ class StateSlots(SlotShares):
     # Admission
 
     def branch_point(self, prompt: Prompt, cached_tokens: int) -> int | None:
-        """With `no_buffer`, SGLang never caches a common prefix by itself, however few requests run."""
+        """With `no_buffer`, SGLang seldom caches a common prefix by itself, however few requests run."""
         choose = super().branch_point if self.tracks else self.policy.branch_point
         return choose(prompt, cached_tokens)
 
