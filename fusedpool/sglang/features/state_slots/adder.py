@@ -9,7 +9,6 @@ from sglang.srt.managers.scheduler_components.prefill_admission import AddReqRes
 from sglang.srt.runtime_context import get_schedule
 
 from fusedpool.admission.counts import Refusal
-from fusedpool.admission.cuts import Cuts
 from fusedpool.admission.quote import Quote
 from fusedpool.sglang.counts import ServerCounts
 from fusedpool.sglang.features.admission.adder import BudgetAdder, can_branch
@@ -51,11 +50,7 @@ class SlotsAdder(BudgetAdder):
             result = super().add_one_req(req, *args, **kwargs)
         if not self._has(req):
             return result
-        self._started.append(req)
-        self.slots.note_start(req)
-        if not self.slots.tracks:
-            rest = len(req.full_untruncated_fill_ids) - cached
-            self.admission.cuts.note_start(req.fusedpool_prompt.keys, cached, rest, req.mamba_branching_seqlen)
+        self._note_start(req, cached)
         if result is AddReqResult.NO_TOKEN:
             # SGLang ends the pass at the last slot, but the next request may be worth more than a checkpoint.
             self.memory_budget.has_state_slots = False
@@ -67,6 +62,10 @@ class SlotsAdder(BudgetAdder):
         if refusal := self._slot_refusal():
             self.admission.line.refuse(req, refusal)
         return super().batch_is_full_after_rejection(req)
+
+    def _note_start(self, req: Req, cached: int) -> None:
+        self._started.append(req)
+        self.slots.note_start(req)
 
     def _more_slots(self, req: Req, asked: int, quote: Quote) -> int:
         # The budget counts a slot for each request that has started. The pool counts those that are bound already.
@@ -109,41 +108,21 @@ class SlotsAdder(BudgetAdder):
         return any(sign * (req.priority - other.priority) > threshold for other in self.running_batch.reqs)
 
     def _mark_branch(self, req: Req, cached: int) -> None:
-        """SGLang caches the state at a prefill's branch. It finds one only in cached tokens.
-
-        With `no_buffer` the prefill must be cut there, so SGLang's own branch, which may save nothing, is dropped.
-        """
-        if not self.slots.tracks:
-            req.mamba_branching_seqlen = None
-            if not self._may_cut():
-                return
+        """SGLang caches the state at a prefill's branch. It finds one only in cached tokens."""
         if req.mamba_branching_seqlen is None and can_branch(req):
             of_earlier = self.slots.branch_point(req.fusedpool_prompt, cached)
             queue = self.scheduler.waiting_queue
             req.mamba_branching_seqlen = of_earlier or self.admission.twins.branch_point(req, cached, queue)
-
-    def _may_cut(self) -> bool:
-        """A chunk must be able to end anywhere, and SGLang has only one chunked request at a time."""
-        scheduler = self.scheduler
-        if self.rem_chunk_tokens is None or scheduler.truncation_align_size or scheduler.chunked_reqs:
-            return False
-        return self.admission.cuts.can_pay()
 
     def _branch(self, req: Req, cached: int) -> int | None:
         """`_mark_branch` leaves one only where a state will be written, under any strategy."""
         return req.mamba_branching_seqlen
 
     def _aim_at_branch(self, req: Req, cached: int) -> bool:
-        """Size this pass's chunk so that a state is written at the request's branch. False if it should wait a pass."""
-        if self.slots.tracks:
-            return self._keep_to_grid(req)
-        # `no_buffer` has a state to cache only where a chunk ends.
-        if self.rem_chunk_tokens is not None and (to_branch := (req.mamba_branching_seqlen or 0) - cached) > 0:
-            self.rem_chunk_tokens = min(self.rem_chunk_tokens, to_branch)
-        return True
+        """Size this pass's chunk so that a state is written at the request's branch. False if it should wait a pass.
 
-    def _keep_to_grid(self, req: Req) -> bool:
-        """A prefill can stop at a branch only if each chunk before it is whole blocks. False if not even one fits."""
+        A prefill can stop at a branch only if each chunk before it is whole blocks.
+        """
         block, room = self.slots.prefixes.block_tokens, self.rem_chunk_tokens
         if room is None or (req.mamba_branching_seqlen or 0) <= req.prefix_len + room:
             return True
@@ -163,7 +142,7 @@ class SlotsAdmission(Admission):
 
     def __init__(self, scheduler: Scheduler, counts: ServerCounts, slots: StateSlots) -> None:
         super().__init__(scheduler, counts)
-        self.slots, self.cuts = slots, Cuts(slots.prefixes.block_tokens)
+        self.slots = slots
 
     def adder_class(self, stock: type) -> type:
         adder = super().adder_class(stock)

@@ -11,14 +11,9 @@ from fusedpool.sglang.counts import counts_of
 from fusedpool.sglang.features import Feature, Uncovered
 from fusedpool.sglang.features.state_slots import cap
 from fusedpool.sglang.features.state_slots.adder import SlotsAdmission
+from fusedpool.sglang.features.state_slots.no_buffer import CuttingAdmission
 from fusedpool.sglang.features.state_slots.slots import StateSlots, make_lazy
-from fusedpool.sglang.protocols import (
-    Batch,
-    BuiltPools,
-    HasAllocator,
-    Req,
-    Scheduler,
-)
+from fusedpool.sglang.protocols import Batch, BuiltPools, HasAllocator, Req, Scheduler
 from fusedpool.sglang.startup.catalog import Traits
 from fusedpool.sglang.startup.hooks import install
 
@@ -61,7 +56,8 @@ class StateSlotsFeature(Feature):
         allocator = scheduler.token_to_kv_pool_allocator
         counts = counts_of(allocator, scheduler.tree_cache, slots_on_demand=True)
         allocator.fusedpool_slots = slots = StateSlots(scheduler, counts, self._cap.stock)
-        allocator.fusedpool_admission = SlotsAdmission(scheduler, counts, slots)
+        admission = SlotsAdmission if slots.tracks else CuttingAdmission
+        allocator.fusedpool_admission = admission(scheduler, counts, slots)
 
     def figures(self, scheduler: Scheduler) -> dict[str, Any]:
         return {"skipped_checkpoints": slots.num_skipped} if (slots := slots_of(scheduler)) else {}
