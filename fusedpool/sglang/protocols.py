@@ -78,6 +78,7 @@ class Req(Protocol):
     session_id: str | None
     beam_group: Any
     input_embeds: Any
+    multimodal_inputs: Any
     bidir_prefix_len: int
     return_logprob: bool
     logprob_start_len: int
