@@ -67,11 +67,7 @@ def test_a_request_behind_twins_gets_the_hidden_states_of_its_whole_prompt():
     assert not ask("dense", set_ups.readouts, calls, enable_return_hidden_states=True)[0].wrong
 
 
-@pytest.mark.parametrize(
-    "server",
-    [{"chunked_prefill_size": 128}, CUTTING | {"chunked_prefill_size": 100, "enable_mixed_chunk": True}],
-    ids=["checkpoints", "cuts"],
-)
+@pytest.mark.parametrize("server", [{}, CUTTING], ids=["checkpoints", "cuts"])
 def test_twins_resume_from_both_a_window_and_a_state(server):
     assert unified_runs.serve("window+state", "samples", count=6, new=24, **ROOMY | server).cached >= 3 * 5 * 256
 
