@@ -3,6 +3,7 @@
 The prefix cache gets a chunk only when its prefill's result is read. Until then, the other samples of that prompt and
 other questions on its document would each prefill it again. Such a request is a *twin*, and the one in flight is its
 *leader*. A twin waits for its leader, which costs a further prefill pass, and under overlap a decode in between.
+The pass keeps a row and memory for the twin and goes on, so the twins of many leaders share that cost.
 
 That price holds only for a scheduler with one batch under way. A wait would empty a pipeline, and put the ranks of DP
 attention out of step, so those servers give no keys and have no twins.
@@ -15,8 +16,10 @@ from itertools import filterfalse, islice
 from typing import Any
 
 from fusedpool.admission.beginnings import Keys, num_common
+from fusedpool.admission.budget import AdmissionBudget
 from fusedpool.admission.counts import Counts
 from fusedpool.admission.outlook import TOKENS_PER_PASS
+from fusedpool.admission.quote import Quote
 
 _LEAST_SAVED = 4 * TOKENS_PER_PASS  # twice what a wait costs
 _NUM_COMPARED = 64  # waiting requests
@@ -64,7 +67,9 @@ class _Backoff:
 
 
 class Twins:
-    """For each admission pass call `open_pass`, then `defers` for each request, and `note_start` if it starts.
+    """For each admission pass call `open_pass`, then `defers` for each request.
+
+    Call `note_start` if the request starts, and `keeps_place` if it is deferred.
 
     Args:
         keys_of: gives a key for each prefix of a request that the cache could give it. Those end every `block_tokens`.
@@ -81,29 +86,58 @@ class Twins:
         # Each request that is in flight or has started in this pass, with the blocks at which a twin can resume.
         self._leaders: dict[Any, range] = {}
         self._coming: set[Hashable] = set()  # the keys of those blocks
+        self._waiting: dict[Any, int] = {}  # the twins that wait in this pass, with the length that each resumes at
         self._num_rows = 0  # that are left for this pass
+        self._goes_on = False  # whether any request behind the twins could have a row
         self._backoff = _Backoff()
 
     def open_pass(self, is_in_flight: Callable[[Any, int], bool], num_rows: int) -> None:
         """`is_in_flight` tells whether a leader's prefill is under way, and has yet to cache so many tokens."""
         leaders, self._leaders, self._coming, self._num_rows = self._leaders, {}, set(), num_rows
+        self._waiting = {}
         self._backoff.open_pass()
         for leader, blocks in leaders.items():
             if blocks and is_in_flight(leader, blocks.stop * self._block_tokens):
                 self._lead(leader, blocks)
 
     def defers(self, request: Any, cached_tokens: int, queue: Iterable[Any]) -> bool:
-        """End the pass before `request`, if it and the twins that have rows would repeat much. True if so."""
+        """Whether `request` is left for a later pass.
+
+        A pass's first twin waits if its group would repeat much. Once it does, a wait costs the others no pass.
+        """
+        if self._waiting and self._num_rows < 1:
+            return True
         keys, first = self._keys_of(request), cached_tokens // self._block_tokens
         if self._coming.isdisjoint(keys[first:]):
             self._backoff.end_wait(request, cached_tokens)
             return False
         last = next(block for block in reversed(range(first, len(keys))) if keys[block] in self._coming)
         repeated = (last + 1) * self._block_tokens - cached_tokens
-        if repeated * min(1 + len(self._sharing(request, last, queue)), self._num_rows) < _LEAST_SAVED:
-            return False
-        # Half will do, since a hit can end a page early, as it does under EAGLE.
-        return self._backoff.begin_wait(request, least_hit=cached_tokens + repeated // 2)
+        if not self._waiting:
+            group_size = 1 + len(self._sharing(request, last, queue))
+            if repeated * min(group_size, self._num_rows) < _LEAST_SAVED:
+                return False
+            # Half will do, since a hit can end a page early, as it does under EAGLE.
+            if not self._backoff.begin_wait(request, least_hit=cached_tokens + repeated // 2):
+                return False
+            self._goes_on = group_size < min(self._num_rows, _NUM_COMPARED)
+        self._waiting[request] = cached_tokens + repeated
+        return True
+
+    def misses_branch(self, branch: int | None, length: int) -> bool:
+        """Whether a Mamba request of `length` tokens should wait, in a pass that has cut another's prefill.
+
+        A state before a prompt's last block takes a cut too, and a pass has only one. Twins wait for the next pass anyway.
+        """
+        return bool(self._waiting and branch and length - branch >= self._block_tokens)
+
+    def keeps_place(self, request: Any, budget: AdmissionBudget, quote_from: Callable[[int], Quote]) -> bool:
+        """Set a row and memory aside for a deferred request. False if the pass must end at it.
+
+        `quote_from` prices the request, given how many of its tokens are cached.
+        """
+        self._num_rows -= 1
+        return self._goes_on and self._num_rows > 0 and budget.admit(quote_from(self._waiting[request]))
 
     def branch_point(self, request: Any, cached_tokens: int, queue: Iterable[Any]) -> int | None:
         """The branch for `request` at which waiting requests save the most, or None if they would save little."""
@@ -133,6 +167,7 @@ class Twins:
     def _sharing(self, request: Any, block: int, queue: Iterable[Any]) -> list[Keys]:
         """The keys of other waiting requests that are like `request` up to the end of `block`."""
         # Those that have started stay in the queue until the pass ends.
-        front = islice(filterfalse(self._leaders.__contains__, queue), _NUM_COMPARED)
+        unjudged = filterfalse(self._waiting.__contains__, filterfalse(self._leaders.__contains__, queue))
+        front = islice(unjudged, _NUM_COMPARED)
         key, waiting = self._keys_of(request)[block], (self._keys_of(other) for other in front if other != request)
         return [keys for keys in waiting if len(keys) > block and keys[block] == key]

@@ -1,6 +1,7 @@
 """Who may start in a replay: the plugin's admission, or SGLang's own without the decode reserve."""
 
 import math
+from functools import partial
 
 import numpy as np
 
@@ -95,7 +96,8 @@ class Admission:
         # Those that are not read yet were started by the step before, and are cached a step late.
         in_flight = running[num_read:] + chunked
         cached = dict(zip(in_flight.ids.tolist(), in_flight.starts.tolist(), strict=True))
-        self.twins.open_pass(lambda request, length: cached.get(request, length) < length, len(self._memory.free_rows))
+        num_rows = min(len(self._memory.free_rows), len(self.waiting))
+        self.twins.open_pass(lambda request, length: cached.get(request, length) < length, num_rows)
         self.counts.taking = Room()
         if self.on_demand:
             self.on_demand.note_batch(running, chunked, len(self._memory.idle()))
@@ -216,14 +218,18 @@ class PluginBudget(StockBudget):
         return count
 
     def defers(self, new: Candidate) -> bool:
-        """A request also waits for room on the grid, or for a prefix that another is about to cache."""
-        if (not self._keep_to_grid(new) and self.admitted) or super().defers(new):
+        """A request also waits for a prefix that another is about to cache, or for room on the grid."""
+        twins = self._admission.twins
+        if twins.defers(new.request, new.held.length, self._admission.waiting.queue):
+            self.num_passed += twins.keeps_place(new.request, self.budget, partial(self._quote, new))
             return True
-        return self._admission.twins.defers(new.request, new.held.length, self._admission.waiting.queue)
+        if self.is_cut and self._admission.on_demand and twins.misses_branch(new.branch, new.turn.prefill_len):
+            return True
+        return (not self._keep_to_grid(new) and bool(self.admitted)) or super().defers(new)
 
     def admit(self, new: Candidate) -> int | None:
         limit, counts = self._limit(new), self._counts
-        quote = self._quote(new, limit or self.room)
+        quote = self._quote(new, new.held.length, limit or self.room)
         # The quote has the state slots of a new row. A session brings its own.
         before, extra = counts.taking, new.extra._replace(slots=new.extra.slots - quote.state_slots)
         taking, on_demand = before.plus(extra), self._admission.on_demand
@@ -257,12 +263,12 @@ class PluginBudget(StockBudget):
             self._window_reserved = window_reserved + first_decode * self._config.windowed
         return count
 
-    def _quote(self, new: Candidate, chunk_tokens: int) -> Quote:
+    def _quote(self, new: Candidate, held_tokens: int, chunk_tokens: int | None = None) -> Quote:
         turn = new.turn
         return self.budget.quote(
             prompt_tokens=turn.prefill_len,
             max_new_tokens=math.ceil((turn.cap_len - turn.prefill_len) * self._config.output_ratio),
-            held_tokens=new.held.length,
+            held_tokens=held_tokens,
             chunk_tokens=chunk_tokens,
             written_tokens=turn.prefill_len - turn.prompt_len,
             ignore_eos=turn.ignores_eos,

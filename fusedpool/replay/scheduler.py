@@ -160,8 +160,10 @@ class Scheduler:
     def _admit(self, budget: StockBudget) -> None:
         """Start waiting requests, in order, while the chunk has room."""
         waiting = self._waiting
-        while waiting and budget.room and not self._is_full and self._admission.line.takes(waiting.head):
-            request, alone = waiting.head, not self.running and not budget.admitted
+        while (place := budget.num_passed) < len(waiting) and budget.room and not self._is_full:
+            if not self._admission.line.takes(request := waiting.queue[place]):
+                break
+            alone = not self.running and not budget.admitted
             if reason := self._never_fits(request):
                 waiting.pop(request)
                 waiting.note_answer(request, self.now)
@@ -170,6 +172,8 @@ class Scheduler:
                 if budget.spent:
                     self._refuse()
                     break
+            elif budget.num_passed > place:
+                continue
             elif alone:
                 self._clear_way(request)
             else:

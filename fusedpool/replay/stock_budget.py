@@ -70,6 +70,7 @@ class StockBudget:
         self._page = config.page_size
         self.room = config.prefill_tokens  # the tokens that this step may still prefill
         self.admitted: list[tuple[Candidate, int]] = []  # each with the tokens that it prefills now
+        self.num_passed = 0  # the first in the queue, which stay there while the pass goes on
         self.is_cut = False  # whether one of those stays half prefilled
         self.taken = Room()  # Memory that admitted requests take now. Their spare pages count in `_reserved`.
         expected = np.minimum(running.cap_lens - self._seen_lens, MOST_ASKED) * config.output_ratio

@@ -4,7 +4,6 @@ from array import array
 from collections.abc import Sequence
 from zlib import crc32
 
-from sglang.srt.managers.req_types import MM_PAD_SHIFT_VALUE
 from sglang.srt.runtime_context import process_model_config
 
 from fusedpool.sglang.protocols import Req
@@ -28,30 +27,19 @@ def _block_keys(req: Req, block_tokens: int) -> Sequence[int]:
     )
     data = array("q", req.origin_input_ids[:length]).tobytes()
     size, key = block_tokens * _TOKEN_BYTES, _namespace(req)
-    keys = array("I", [key := crc32(data[end - size : end], key) for end in range(size, len(data) + 1, size)])
-    # A block that ends within an image is shared only together with the next, so no branch or cut falls there.
-    for block in reversed(_blocks_within_images(req, block_tokens)):
-        if block + 1 < len(keys):
-            keys[block] = crc32(b"+", keys[block + 1])
-        else:
-            del keys[block:]
-    return keys
+    return array("I", [key := crc32(data[end - size : end], key) for end in range(size, len(data) + 1, size)])
 
 
-def _blocks_within_images(req: Req, block_tokens: int) -> list[int]:
-    """The blocks that end within an image whose tokens may attend to later ones, as in Gemma 3 and 4.
-
-    A prefill that resumed there would attend causally. SGLang's models with M-RoPE do that in any case.
-    """
-    media, tokens = req.multimodal_inputs, req.origin_input_ids
-    if media is None or media.causal_media_prefix or media.mrope_positions is not None:
-        return []
-    ends = range(block_tokens, len(tokens), block_tokens)
-    return [block for block, end in enumerate(ends) if min(tokens[end - 1], tokens[end]) >= MM_PAD_SHIFT_VALUE]
+def is_changed_by_a_hit(req: Req) -> bool:
+    """Whether SGLang can answer it wrongly from a cached prefix. The plugin must bring about no such hit."""
+    media = req.multimodal_inputs
+    # A prefill that resumes within an image attends causally there. Models with M-RoPE do that in any case.
+    has_two_way_media = media is not None and not media.causal_media_prefix and media.mrope_positions is None
+    return has_two_way_media or _reads_its_prompt(req)
 
 
 def _reads_its_prompt(req: Req) -> bool:
-    """Whether its answer is read from within its prompt. A hit or a cut of our making would take those tokens away."""
+    """Whether its answer is read from within its prompt. A hit or a cut would take those tokens away."""
     # An embedding model may attend both ways or pool every token, and SGLang leaves the prefix cache on for BERT.
     if req.sampling_params.max_new_tokens == 0 and not process_model_config().is_generation:
         return True

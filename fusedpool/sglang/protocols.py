@@ -294,6 +294,7 @@ class Scheduler(HasAllocator, Protocol):
     get_max_running_requests: Callable[[], int]
     get_num_allocatable_reqs: Callable[..., int]
     _add_request_to_queue: Callable[..., None]
+    _drop_unadmitted_match: Callable[[Req], None]
     is_hybrid_swa: bool
     enable_priority_scheduling: bool
     enable_priority_preemption: bool

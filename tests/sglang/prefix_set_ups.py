@@ -133,7 +133,7 @@ def save_gemma3(folder):
 
     from tests.sglang.rig.make_models import BASE, WINDOW_LAYERS
 
-    text = BASE | {"layer_types": WINDOW_LAYERS, "sliding_window": 400, "query_pre_attn_scalar": 16}
+    text = BASE | {"layer_types": WINDOW_LAYERS, "sliding_window": 800, "query_pre_attn_scalar": 16}
     vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
     vision["hidden_act"] = "quick_gelu"  # SGLang uses it whatever this says.
     config = transformers.Gemma3Config(

@@ -39,14 +39,11 @@ def test_twins_and_a_held_queue_get_their_turn_where_one_adapter_runs_at_a_time(
 
 
 def test_no_twin_resumes_within_an_image_that_attends_both_ways(tmp_path):
-    """Each image takes the tokens from 56 to 311, and a page ends at 256 and at 320."""
+    """The prompts part just after their image, and the last page that they share ends within it."""
     run_forked(set_ups.save_gemma3, tmp_path)
-    on_one = [(tokens(55, 0), 0, tokens(30, 1 + place)) for place in range(6)]
-    short_samples = [(tokens(55, 1), 1, [7])] * 6
-    samples_of_two = [(tokens(55, 2), 2 + place % 2, tokens(30, 2)) for place in range(10)]
-    server = set_ups.IMAGE_SERVER | {"page_size": 64, "prepare": set_ups.attend_within_images}
-    answers = ask(tmp_path, set_ups.about_images, [on_one], [short_samples], [samples_of_two], **server)
-    assert answers == [([], [0] * 6), ([], [0] * 6), ([], [0] * 2 + [320] * 8)]
+    calls = ([[(tokens(before, before), before, tokens(30, place)) for place in range(6)]] for before in (55, 311))
+    server = set_ups.IMAGE_SERVER | {"page_size": 64, "context_length": 1024, "prepare": set_ups.attend_within_images}
+    assert ask(tmp_path, set_ups.about_images, *calls, **server) == [([], [0] * 6)] * 2
 
 
 def test_an_encoder_has_no_twins(tmp_path):
@@ -61,10 +58,10 @@ def test_no_wait_or_cut_takes_tokens_from_a_prompts_hidden_states_or_logprobs():
     assert answers == [([], [0] * 6), ([], [0, 0, 256, 256, 256, 256, 0, 256])]
 
 
-@pytest.mark.xfail(reason="It waits behind the twins, and then hits what their leader has cached.", strict=True)
 def test_a_request_behind_twins_gets_the_hidden_states_of_its_whole_prompt():
-    calls = questions(7, 0), [None] * 6 + ["states"]
-    assert not ask("dense", set_ups.readouts, calls, enable_return_hidden_states=True)[0].wrong
+    behind, without = (questions(7, 0), [None] * 6 + ["states"]), (questions(7, 10), [None] * 7)
+    answers = ask("dense", set_ups.readouts, behind, without, enable_return_hidden_states=True)
+    assert answers == [([], [0] * 7), ([], [0] + [300] * 6)]
 
 
 @pytest.mark.parametrize("server", [{}, CUTTING], ids=["checkpoints", "cuts"])

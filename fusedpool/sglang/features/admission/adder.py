@@ -4,7 +4,7 @@ SGLang still checks that each prefill and the next decode can be allocated, and 
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Protocol
 
@@ -16,6 +16,7 @@ from fusedpool.admission.line import Line
 from fusedpool.admission.quote import Quote
 from fusedpool.admission.twins import Twins
 from fusedpool.sglang.counts import ServerCounts
+from fusedpool.sglang.prefix_keys import is_changed_by_a_hit
 from fusedpool.sglang.protocols import Allocator, Batch, Cache, Req, Scheduler
 
 
@@ -58,12 +59,19 @@ class BudgetAdder(PrefillAdder):  # type: ignore[misc]
         admission, cached = self.admission, req.prefix_len + req.host_hit_length
         if not admission.takes(req):
             return AddReqResult.OTHER
-        if not self.preempt_list and admission.twins.defers(req, cached, admission.scheduler.waiting_queue):
+        if self.preempt_list or not admission.twins.defers(req, cached, admission.scheduler.waiting_queue):
+            result = self._add(req, cached, partial(super().add_one_req, req, *args, **kwargs))
+            if self._has(req):
+                admission.twins.note_start(req, cached, self._branch(req, cached))
+            return result
+        if not admission.twins.keeps_place(req, self._budget, partial(self._quote, req)):
             return AddReqResult.OTHER
-        result = super().add_one_req(req, *args, **kwargs)
-        if self._has(req):
-            admission.twins.note_start(req, cached, self._branch(req, cached))
-        return result
+        admission.scheduler._drop_unadmitted_match(req)  # SGLang does that only for the request that ends a pass.
+        return AddReqResult.CONTINUE
+
+    def _add(self, req: Req, cached: int, ask_sglang: Callable[[], Any]) -> Any:
+        """Judge a request that waits for no leader. `ask_sglang` admits it if it fits."""
+        return ask_sglang()
 
     def add_chunked_req(self, req: Req, *args: Any, **kwargs: Any) -> Any:
         rest = len(req.full_untruncated_fill_ids) - req.prefix_len
@@ -134,16 +142,8 @@ class BudgetAdder(PrefillAdder):  # type: ignore[misc]
         while not fits and (shorter := self._shorter_chunk(asked)):
             asked["chunk_limit"] = shorter
             fits, limit = check(**asked)
-        length, counts = len(req.full_untruncated_fill_ids), self.admission.counts
-        held = length - asked["extend_input_len"]
-        quote = self._budget.quote(
-            prompt_tokens=length,
-            max_new_tokens=max(self._tokens_left(req), 0),
-            held_tokens=held,
-            chunk_tokens=limit if fits else asked["chunk_limit"],
-            written_tokens=len(req.output_ids),
-            ignore_eos=req.sampling_params.ignore_eos,
-        )
+        held, counts = len(req.full_untruncated_fill_ids) - asked["extend_input_len"], self.admission.counts
+        quote = self._quote(req, held, limit if fits else asked["chunk_limit"])
         # A host hit is loaded as the request is admitted, so the pools count it themselves from then on.
         loaded_window = max(window_host_hit_lengths.values(), default=0) if window_host_hit_lengths else 0
         counts.loading = held - req.prefix_len, loaded_window, self._more_slots(req, asked["state_slots"], quote)
@@ -151,6 +151,16 @@ class BudgetAdder(PrefillAdder):  # type: ignore[misc]
             return (True, limit) if self._admits(req, quote, fits=fits) else (False, None)
         finally:
             counts.loading = 0, 0, 0
+
+    def _quote(self, req: Req, held_tokens: int, chunk_tokens: int | None = None) -> Quote:
+        return self._budget.quote(
+            prompt_tokens=len(req.full_untruncated_fill_ids),
+            max_new_tokens=max(self._tokens_left(req), 0),
+            held_tokens=held_tokens,
+            chunk_tokens=chunk_tokens,
+            written_tokens=len(req.output_ids),
+            ignore_eos=req.sampling_params.ignore_eos,
+        )
 
     def _shorter_chunk(self, asked: Mapping[str, Any]) -> int:
         """Half the chunk of a request that an idle server has refused, or 0 if it should wait.
@@ -193,4 +203,4 @@ class BudgetAdder(PrefillAdder):  # type: ignore[misc]
 
 
 def can_branch(req: Req) -> bool:
-    return req.bidir_prefix_len < 0 and not req.skip_radix_cache_insert
+    return req.bidir_prefix_len < 0 and not (req.skip_radix_cache_insert or is_changed_by_a_hit(req))

@@ -6,6 +6,7 @@ At the limit on running requests, it holds the queue until enough rows are free 
 """
 
 import logging
+from collections import deque
 from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
@@ -25,6 +26,7 @@ from fusedpool.runtime.checks import HostInts
 from fusedpool.sglang.counts import ServerCounts
 from fusedpool.sglang.features.admission.adder import BudgetAdder
 from fusedpool.sglang.features.admission.running import Running
+from fusedpool.sglang.prefix_keys import is_changed_by_a_hit
 from fusedpool.sglang.protocols import Batch, Req, Scheduler
 
 logger = logging.getLogger("fusedpool")
@@ -64,6 +66,8 @@ class Admission:
             needs_branch=scheduler.tree_cache.supports_mamba() or scheduler.tree_cache.supports_swa(),
             longest_leader=longest_leader(counts, running.window or 0, chunk_tokens),
         )
+        # While one of these is queued no twin waits, since it could wait with them and then hit their prefix.
+        self._changed_by_hits: deque[Req] = deque()
         self._places: dict[Req, int] = {}  # in the queue, while a pass takes it in another order
         self.decode_tokens: int = get_decode_ahead()
         self._adder = type(self.adder_base.__name__, (self.adder_base,), {"admission": self})
@@ -104,6 +108,8 @@ class Admission:
     def note_queued(self, req: Req, *, retracted: bool) -> None:
         if retracted:
             self.forecaster.note_retraction()
+        if is_changed_by_a_hit(req):
+            self._changed_by_hits.append(req)
         self.line.note_queued(req)
 
     def reprieve(self, doomed: list[Req], ending: list[Req]) -> list[Any]:
@@ -124,6 +130,8 @@ class Admission:
         scheduler, queue = self.scheduler, self.scheduler.waiting_queue
         if self._has_unresumable:
             self._has_unresumable = any(map(_is_unresumable, chain(queue, self._running.reqs())))
+        while self._changed_by_hits and self._changed_by_hits[0] not in queue:
+            self._changed_by_hits.popleft()
         if not queue and self.is_idle():
             self.forecaster.note_idle()
             if self._conversations:
@@ -135,7 +143,7 @@ class Admission:
                     scheduler._add_request_to_queue(req)
             return None, running_batch
         self.line.release()
-        self.twins.open_pass(self._is_in_flight, self._num_free_rows(running_batch))
+        self.twins.open_pass(self._is_in_flight, min(self._num_free_rows(running_batch), len(queue)))
         plan = self._run_pass(ask_sglang, running_batch)
         self.line.hold(scheduler.forward_ct + (plan[0] is not None))
         return plan
@@ -166,7 +174,8 @@ class Admission:
         return plan
 
     def _twin_keys(self, req: Req) -> Sequence[int]:
-        return self._running.keys(req) if self._has_twins and not req.skip_radix_cache_insert else ()
+        has_keys = self._has_twins and not (self._changed_by_hits or req.skip_radix_cache_insert)
+        return self._running.keys(req) if has_keys else ()
 
     def _is_in_flight(self, req: Req, length: int) -> bool:
         """Whether a prefill that is under way has yet to cache the first `length` tokens of `req`."""

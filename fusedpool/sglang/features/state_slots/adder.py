@@ -35,19 +35,18 @@ class SlotsAdder(BudgetAdder):
         self._aim_at_branch(req, req.prefix_len)
         return super().add_chunked_req(req, *args, **kwargs)
 
-    def add_one_req(self, req: Req, *args: Any, **kwargs: Any) -> Any:
+    def _add(self, req: Req, cached: int, ask_sglang: Callable[[], Any]) -> Any:
         """Where slots run short, checkpoints are given up, and then requests of a lower priority."""
         self._refusal = None
-        cached = req.prefix_len + req.host_hit_length
         self.slots.policy.note_match(req.fusedpool_prompt, cached)
         self._mark_branch(req, cached)
         if not self._aim_at_branch(req, cached) and self.can_run_list:
             return AddReqResult.OTHER
-        result = super().add_one_req(req, *args, **kwargs)
+        result = ask_sglang()
         while result is AddReqResult.NO_TOKEN and not self._has(req) and self._makes_room(req):
             self._refusal = None
             self.admission.line.release()
-            result = super().add_one_req(req, *args, **kwargs)
+            result = ask_sglang()
         if not self._has(req):
             return result
         self._note_start(req, cached)
@@ -123,6 +122,11 @@ class SlotsAdder(BudgetAdder):
 
         A prefill can stop at a branch only if each chunk before it is whole blocks.
         """
+        is_cut = self.new_chunked_req is not None or self.scheduler.chunked_reqs
+        if is_cut and self.admission.twins.misses_branch(
+            req.mamba_branching_seqlen, len(req.full_untruncated_fill_ids)
+        ):
+            return False
         block, room = self.slots.prefixes.block_tokens, self.rem_chunk_tokens
         if room is None or (req.mamba_branching_seqlen or 0) <= req.prefix_len + room:
             return True
