@@ -86,15 +86,16 @@ class Twins:
         # Each request that is in flight or has started in this pass, with the blocks at which a twin can resume.
         self._leaders: dict[Any, range] = {}
         self._coming: set[Hashable] = set()  # the keys of those blocks
-        self._waiting: dict[Any, int] = {}  # the twins that wait in this pass, with the length that each resumes at
+        self.waiting: dict[Any, int] = {}  # the twins that wait in this pass, each with the length it resumes at
         self._num_rows = 0  # that are left for this pass
+        self._repeated = 0  # tokens, by the twins that have started in this pass
         self._goes_on = False  # whether any request behind the twins could have a row
         self._backoff = _Backoff()
 
     def open_pass(self, is_in_flight: Callable[[Any, int], bool], num_rows: int) -> None:
         """`is_in_flight` tells whether a leader's prefill is under way, and has yet to cache so many tokens."""
         leaders, self._leaders, self._coming, self._num_rows = self._leaders, {}, set(), num_rows
-        self._waiting = {}
+        self.waiting, self._repeated = {}, 0
         self._backoff.open_pass()
         for leader, blocks in leaders.items():
             if blocks and is_in_flight(leader, blocks.stop * self._block_tokens):
@@ -103,9 +104,10 @@ class Twins:
     def defers(self, request: Any, cached_tokens: int, queue: Iterable[Any]) -> bool:
         """Whether `request` is left for a later pass.
 
-        A pass's first twin waits if its group would repeat much. Once it does, a wait costs the others no pass.
+        A twin waits if its group would repeat much, together with the twins that this pass has started. Once one waits,
+        all do, since that costs no further pass.
         """
-        if self._waiting and self._num_rows < 1:
+        if self.waiting and self._num_rows < 1:
             return True
         keys, first = self._keys_of(request), cached_tokens // self._block_tokens
         if self._coming.isdisjoint(keys[first:]):
@@ -113,23 +115,24 @@ class Twins:
             return False
         last = next(block for block in reversed(range(first, len(keys))) if keys[block] in self._coming)
         repeated = (last + 1) * self._block_tokens - cached_tokens
-        if not self._waiting:
+        if not self.waiting:
             group_size = 1 + len(self._sharing(request, last, queue))
-            if repeated * min(group_size, self._num_rows) < _LEAST_SAVED:
+            if self._repeated + repeated * min(group_size, self._num_rows) < _LEAST_SAVED:
+                self._repeated += repeated
                 return False
             # Half will do, since a hit can end a page early, as it does under EAGLE.
             if not self._backoff.begin_wait(request, least_hit=cached_tokens + repeated // 2):
                 return False
             self._goes_on = group_size < min(self._num_rows, _NUM_COMPARED)
-        self._waiting[request] = cached_tokens + repeated
+        self.waiting[request] = cached_tokens + repeated
         return True
 
     def misses_branch(self, branch: int | None, length: int) -> bool:
         """Whether a Mamba request of `length` tokens should wait, in a pass that has cut another's prefill.
 
-        A state before a prompt's last block takes a cut too, and a pass has only one. Twins wait for the next pass anyway.
+        A state before a prompt's last block takes a cut too, and a pass has only one.
         """
-        return bool(self._waiting and branch and length - branch >= self._block_tokens)
+        return bool(self.waiting and branch and length - branch >= self._block_tokens)
 
     def keeps_place(self, request: Any, budget: AdmissionBudget, quote_from: Callable[[int], Quote]) -> bool:
         """Set a row and memory aside for a deferred request. False if the pass must end at it.
@@ -137,7 +140,7 @@ class Twins:
         `quote_from` prices the request, given how many of its tokens are cached.
         """
         self._num_rows -= 1
-        return self._goes_on and self._num_rows > 0 and budget.admit(quote_from(self._waiting[request]))
+        return self._goes_on and self._num_rows > 0 and budget.admit(quote_from(self.waiting[request]))
 
     def branch_point(self, request: Any, cached_tokens: int, queue: Iterable[Any]) -> int | None:
         """The branch for `request` at which waiting requests save the most, or None if they would save little."""
@@ -148,7 +151,7 @@ class Twins:
         lengths = sorted(num_common(keys, others) * self._block_tokens for others in sharing)
         saved = {length: (length - cached_tokens) * (len(lengths) - bisect_left(lengths, length)) for length in lengths}
         best = max(saved, key=saved.__getitem__, default=None)
-        if best is None or saved[best] < _LEAST_SAVED:
+        if best is None or saved[best] < (TOKENS_PER_PASS if self.waiting else _LEAST_SAVED):  # as in `defers`
             return None
         return best if rest <= self._longest_leader or best - cached_tokens > rest / 2 else None
 
@@ -167,7 +170,7 @@ class Twins:
     def _sharing(self, request: Any, block: int, queue: Iterable[Any]) -> list[Keys]:
         """The keys of other waiting requests that are like `request` up to the end of `block`."""
         # Those that have started stay in the queue until the pass ends.
-        unjudged = filterfalse(self._waiting.__contains__, filterfalse(self._leaders.__contains__, queue))
+        unjudged = filterfalse(self.waiting.__contains__, filterfalse(self._leaders.__contains__, queue))
         front = islice(unjudged, _NUM_COMPARED)
         key, waiting = self._keys_of(request)[block], (self._keys_of(other) for other in front if other != request)
         return [keys for keys in waiting if len(keys) > block and keys[block] == key]

@@ -129,6 +129,8 @@ class Scheduler:
         with waiting.in_order(admission.line.order(step, waiting.queue, is_idle=not (self.running or self._chunked))):
             self._admit(budget)
         self._record.ran_short |= admission.line.head_yields
+        if admission.twins.waiting:
+            admission.line.release()  # A refusal behind them must not hold them back.
         for request in () if budget.admitted else admission.passers(step, self.running):
             if self._never_fits(request):
                 continue

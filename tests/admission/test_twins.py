@@ -3,6 +3,7 @@ import random
 import numpy as np
 import pytest
 
+from fusedpool import AdmissionBudget, PagePool
 from fusedpool.admission.counts import Request, as_table, column
 from fusedpool.admission.sharing import mark_shared
 from fusedpool.admission.twins import Twins
@@ -20,17 +21,25 @@ def group(text, count):
     return [f"{text} {number}" for number in range(count)]
 
 
-def run_pass(twins, queue, cached=0, in_flight=False, marks=False, rows=100):
-    """Starts the first of the queue, and returns how many."""
+def run_pass(twins, queue, cached=0, in_flight=False, marks=False, rows=100, blocks=1000):
+    """Takes those that start out of the queue, and returns how many. Each needs a block for its output."""
     twins.open_pass(lambda request, length: in_flight, rows)
-    started = 0
+    budget, started = AdmissionBudget(PagePool(blocks, page_size=BLOCK)), []
     for request in queue:
+
+        def quote_from(held, request=request):
+            return budget.quote(prompt_tokens=len(keys_of(request)) * BLOCK, max_new_tokens=BLOCK, held_tokens=held)
+
         if twins.defers(request, cached, queue):
+            if not twins.keeps_place(request, budget, quote_from):
+                break
+        elif budget.admit(quote_from(cached)):
+            twins.note_start(request, cached, twins.branch_point(request, cached, queue) if marks else None)
+            started.append(request)
+        else:
             break
-        twins.note_start(request, cached, twins.branch_point(request, cached, queue) if marks else None)
-        started += 1
-    del queue[:started]
-    return started
+    queue[:] = [request for request in queue if request not in started]
+    return len(started)
 
 
 @pytest.mark.parametrize(
@@ -42,18 +51,59 @@ def run_pass(twins, queue, cached=0, in_flight=False, marks=False, rows=100):
         (group("a", 10), 0, 10),
         (group("abcde", 3), 100, 3),
         (group("abcde", 9), 500, 9),
-        (["abcdefghij", "xbcdefghij", "abcdefghijk", "y"], 0, 2),
+        (["abcdefghij", "xbcdefghij", "abcdefghijk", "y"], 0, 3),
         (["abcdefghij", "abcdxxxxxx", "abcdyyyyyy"], 0, 3),
         (group("", 40), 0, 40),
     ],
 )
-def test_a_pass_ends_at_a_twin_if_its_group_would_repeat_four_passes_worth(queue, cached, started):
+def test_a_twin_waits_if_its_group_would_repeat_four_passes_worth(queue, cached, started):
     assert run_pass(Twins(keys_of, BLOCK, needs_branch=False), list(queue), cached) == started
 
 
 @pytest.mark.parametrize(("rows", "started"), [(10, 10), (11, 1)])
 def test_only_twins_that_have_a_row_count(rows, started):
     assert min(run_pass(Twins(keys_of, BLOCK, needs_branch=False), group("a", 30), rows=rows), rows) == started
+
+
+@pytest.mark.parametrize(
+    ("limits", "leaders"),
+    [({}, "axy"), ({"rows": 9}, "axy"), ({"rows": 8}, "ax"), ({"blocks": 24}, "axy"), ({"blocks": 23}, "ax")],
+)
+def test_other_leaders_start_beside_the_rows_and_the_memory_that_are_kept_for_twins(limits, leaders):
+    queue = group("aaaaa", 4) + group("xxxxx", 4) + group("yyyyy", 4)
+    left = [request for request in queue if not (request[0] in leaders and request.endswith("0"))]
+    run_pass(Twins(keys_of, BLOCK, needs_branch=False), queue, **limits)
+    assert queue == left
+
+
+def test_nobody_takes_the_last_row_from_a_twin():
+    assert run_pass(Twins(keys_of, BLOCK, needs_branch=False), [*group("aaaaa", 4), "x", "y"], rows=5) == 2
+
+
+def test_pairs_that_each_repeat_little_wait_once_they_have_repeated_much_together():
+    queue = [request for letter in "abcdefgh" for request in group(letter * 3, 2)]
+    run_pass(Twins(keys_of, BLOCK, needs_branch=False), queue)
+    assert queue == [f"{letter * 3} 1" for letter in "defgh"]
+
+
+def test_a_small_group_gets_a_branch_only_in_a_pass_where_twins_wait_anyway():
+    def num_left(queue):
+        run_pass(Twins(keys_of, BLOCK, needs_branch=True), queue, marks=True)
+        return len(queue)
+
+    assert (num_left(group("xxx", 2)), num_left(group("aaaaa", 4) + group("xxx", 2))) == (0, 4)
+
+
+def test_a_leader_behind_many_waiting_twins_finds_its_own():
+    queue = group("aaaaa", 60) + group("xxxxx", 10) + group("yyyyy", 10)
+    assert run_pass(Twins(keys_of, BLOCK, needs_branch=True), queue, marks=True) == 3
+
+
+def test_a_wait_in_vain_is_noticed_although_every_pass_has_twins_that_wait():
+    twins, queue = Twins(keys_of, BLOCK, needs_branch=False), group("a" * 10, 2) + group("b" * 10, 2)
+    assert run_pass(twins, queue) == 2
+    queue[1:1] = group("c" * 10, 2)
+    assert run_pass(twins, queue) == 4
 
 
 def test_twins_wait_for_as_long_as_their_leader_is_in_flight():

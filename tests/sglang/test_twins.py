@@ -32,6 +32,7 @@ CASES = {
     "no buffer, in chunks": replace(UNBUFFERED, question=100, server=NO_BUFFER | {"chunked_prefill_size": 500}),
     "no buffer, few slots": replace(UNBUFFERED, question=100, slots=12),
     "priorities": replace(SAMPLES, priorities=True),
+    "drafts": replace(SAMPLES, drafts=3),
     "tensor": replace(MAMBA, server=EAGER | {"tp_size": 2}),
 }
 
@@ -58,6 +59,23 @@ def test_a_prefix_is_prefilled_once(traffic):
 def test_no_pass_is_added_with(traffic):
     stock, ours = compare(traffic)
     assert ours["passes"] <= stock["passes"]
+
+
+@pytest.mark.parametrize(
+    "model",
+    [{}, {"window": 128, "window_tokens": 1 << 16}, {"states": True, "server": EAGER}],
+    ids=["dense", "window", "mamba"],
+)
+def test_the_twins_of_many_leaders_share_one_wait(model):
+    traffic = Traffic(64, 64, 1100, 2, "exact", page_size=16, spread=False, samples=2, **model)
+    stock, ours = compare(traffic)
+    assert ours["prefilled"] < 0.55 * stock["prefilled"] and ours["passes"] <= stock["passes"]
+
+
+def test_twins_start_in_the_memory_that_was_kept_for_them_although_a_later_leader_is_refused():
+    traffic = Traffic(32, 32, 1500, 400, "ignore_eos", page_size=16, spread=False, samples=8, full_tokens=10_240)
+    ours = counts_of(traffic, FUSEDPOOL_STRICT="1")
+    assert ours["passes"] < 2 * 410 and ours["wait"] < 210
 
 
 def test_no_twin_waits_where_that_would_empty_a_pipeline():

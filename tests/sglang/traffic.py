@@ -3,13 +3,15 @@
 import json
 import math
 import random
+import tempfile
 from collections import Counter
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 
 from fusedpool.admission.checkpoints import CheckpointPolicy
 from fusedpool.bench.scheduler.clock import Clock
 from fusedpool.bench.scheduler.set_ups import STOP, TOKEN, request_id
-from tests.sglang import stand_ins
+from tests.sglang import set_ups, stand_ins
 from tests.sglang.engines import around, figures_of, running_engine
 
 ENDINGS = ("early", "exact", "ignore_eos", "mixed")
@@ -37,6 +39,7 @@ class Traffic:
     samples: int = 1  # So many requests in a row have one prompt, and arrive together.
     question: int = 0  # tokens of its own that each of those adds, on average
     priorities: bool = False
+    drafts: int = 0  # EAGLE guesses so many tokens in a chain, of which from none to all are accepted.
     steps_between: float = 0  # mean forward passes between two arrivals; at 0 all are queued at the start
     clients: int = 0  # or else each of so many sends its next request when the last is answered
     turns: int = 1  # of a client's conversations, whose later prompts are the history and a fifth of a prompt
@@ -129,13 +132,17 @@ def serve(traffic):
         gpu_host.launch_triton_kernels(gpu_host.Driver(Clock()))  # Stand-ins are far quicker than the interpreter.
     if traffic.slots:
         server["max_mamba_cache_size"] = traffic.slots
+    server |= traffic.server
+    if traffic.drafts:
+        folder = tempfile.TemporaryDirectory()  # It goes when this function returns.
+        server = _with_drafts(server, traffic.drafts, folder.name)
     model = "swa" if traffic.window else "gdn" if traffic.states else "dense"
 
     def report(scheduler):
         counts["skipped"] = figures_of(scheduler).get("skipped_checkpoints", 0)
         return {**counts, **asdict(stage.load), "work": stage.load.work}
 
-    with running_engine(model, server | traffic.server, report) as (engine, reports):
+    with running_engine(model, server, report) as (engine, reports):
         results = engine.generate(**arguments)
         seen, *other_ranks = map(Counter, reports())
     assert all(other["passes"] == seen["passes"] for other in other_ranks)
@@ -156,6 +163,17 @@ def serve(traffic):
         "weighings": seen["weighings"],
         "outputs": [len(result["output_ids"]) for result in results],
     }
+
+
+def _with_drafts(server, num_drafts, folder):
+    """The server poses as a GPU's, since SGLang does not overlap drafts on a CPU."""
+    from fusedpool.bench.scheduler import cpu_server, gpu_host
+
+    chain = {"speculative_num_steps": num_drafts, "speculative_num_draft_tokens": num_drafts + 1}
+    head = set_ups.eagle_head(Path(folder)) | {"speculative_algorithm": "EAGLE", "load_format": "dummy"}
+    server = cpu_server.prepare(server | set_ups.DRAFT_MODEL | chain | head, counting=False)
+    gpu_host.pose_as_gpu(gpu_host.Driver(Clock()))
+    return server
 
 
 def _count_preemptions(counts):

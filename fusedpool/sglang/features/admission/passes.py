@@ -166,6 +166,8 @@ class Admission:
     def _run_pass(self, ask_sglang: Callable[[], Plan], running_batch: Batch) -> Plan:
         """A pass that admits nobody may be followed by a second, for the requests that pass the head."""
         scheduler, queue, plan = self.scheduler, self.scheduler.waiting_queue, ask_sglang()
+        if self.twins.waiting:
+            self.line.release()  # A refusal behind them must not hold them back.
         if plan[0] is None and not scheduler.prefill_delayer and self.line.let_pass(scheduler.forward_ct, queue):
             plan = ask_sglang()
         if places := self._places:
