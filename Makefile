@@ -13,7 +13,7 @@ TRITONS := 3.7.0 3.8.0
 TRITON_SAMPLE := tests/runtime/test_volatile.py -k "free_segments or track"
 CHAT := --burst 1200x600x250 --max-new-tokens 4096 --full-tokens 131072
 
-.PHONY: help run test test-all test-slow test-triton-3.6 test-tritons test-stack test-sglang test-install grid state-grid conversation-grid twin-grid window-grid agreement fingerprints sglang-upgrade soak tools lint format gpu-check gpu-pack bench bench-sglang bench-kernels
+.PHONY: help run test test-all test-slow test-triton-3.6 test-tritons test-stack test-sglang test-install grid state-grid conversation-grid twin-grid window-grid flag-grid agreement fingerprints sglang-upgrade soak tools lint format gpu-check gpu-pack bench bench-sglang bench-kernels
 
 help: ## List these targets
 	@awk -F':.*## ' '/^[a-z0-9.-]+:.*## /{printf "  %-16s %s\n", $$1, $$2}' Makefile
@@ -64,6 +64,9 @@ twin-grid: $(SGLANG_VENV)/built ## The same for requests that bring one prefix t
 
 window-grid: $(SGLANG_VENV)/built ## The same for long prompts in small window pools
 	$(SGLANG_VENV)/bin/python -m tests.sglang.window_grid --jobs $(JOBS) $(ARGS)
+
+flag-grid: $(SGLANG_VENV)/built ## The grids' traffic with drafts, priorities, a pipeline and SGLang's other scheduling flags
+	$(SGLANG_VENV)/bin/python -m tests.sglang.flag_grid --jobs $(JOBS) $(ARGS)
 
 agreement: $(SGLANG_VENV)/built ## Count passes, running requests and retractions, a replay beside SGLang's scheduler
 	$(SGLANG_VENV)/bin/python -m tests.sglang.agreement $(ARGS)
