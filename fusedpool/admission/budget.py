@@ -189,15 +189,16 @@ class AdmissionBudget:
 
     def debit(self, quote: Quote) -> None:
         """Count in a request that starts, whether or not it fits."""
+        self._claim(quote)
         if self._outlook and quote.request:
-            self._outlook.add(quote.request)
-        self._full_claimed += quote.total_tokens - quote.shared_tokens
-        self._window_claimed += quote.window_tokens
-        self._slots_claimed += quote.state_slots
-        if quote.row is not None and quote.state_slots:
-            self._slots_by_row[quote.row] = quote.state_slots
-        if self._free_rings is not None:
-            self._free_rings -= quote.window_rings
+            self._outlook.note_start(quote.request)
+
+    def reserve(self, quote: Quote) -> bool:
+        """`admit`, for a request that starts only in a later pass. Those that this pass admits leave it its memory."""
+        if self.short_of(quote):
+            return False
+        self._claim(quote)
+        return True
 
     def short_of(self, quote: Quote) -> str | None:
         """What `admit` would lack, so that a cache knows what to evict: full, window, state, unified or rings."""
@@ -241,6 +242,17 @@ class AdmissionBudget:
         """Why even the empty pool cannot carry this request to its end, or None if it can."""
         counts = self._counts
         return never_fits(counts.pools, quote.peak_tokens, quote.peak_window_tokens, counts.slots_per_request)
+
+    def _claim(self, quote: Quote) -> None:
+        if self._outlook and quote.request:
+            self._outlook.add(quote.request)
+        self._full_claimed += quote.total_tokens - quote.shared_tokens
+        self._window_claimed += quote.window_tokens
+        self._slots_claimed += quote.state_slots
+        if quote.row is not None and quote.state_slots:
+            self._slots_by_row[quote.row] = quote.state_slots
+        if self._free_rings is not None:
+            self._free_rings -= quote.window_rings
 
     def _balances(self, quote: Quote) -> Iterator[Balance]:
         full = self._full_claimed + quote.total_tokens - quote.shared_tokens

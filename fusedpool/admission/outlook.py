@@ -38,7 +38,8 @@ class Outlook:
     ) -> None:
         self._forecaster, self._flat, self._pools, self._habits = forecaster, flat, flat.pools, habits
         self._list_running, self._step, self._num_waiting, self._crowded = list_running, step, num_waiting, crowded
-        self._admitted: list[Request] = []
+        self._admitted: list[Request] = []  # with those that only have memory reserved
+        self._num_started = 0
         self._forecasts: dict[str, tuple[Forecast, int]] = {}  # with how many of the admitted it counts
         self._judged: dict[str, tuple[Request, Ints]] = {}  # the last request that each was asked about, and its sums
 
@@ -76,8 +77,13 @@ class Outlook:
             return min(flat, doubts[0], key=lambda refusal: refusal.lacking)
         return overflows[0] if overflows else None
 
-    def add(self, admitted: Request) -> None:
+    def note_start(self, admitted: Request) -> None:
         self._forecaster.prefill_tokens.add(whole_pages(admitted.length - admitted.allocated, self._habits.page_size))
+        self._num_started += 1
+        if self._num_started == self._num_waiting:
+            self._forecaster.emptied_queue = self._step
+
+    def add(self, admitted: Request) -> None:
         slacks = self._forecaster.slack
         for name, (amount, step) in slacks.items():
             slacks[name] = Slack(amount - self._most(name, admitted), step)
@@ -87,8 +93,6 @@ class Outlook:
                 forecast.sums += own
                 self._forecasts[name] = forecast, num_counted + 1
         self._admitted.append(admitted)
-        if len(self._admitted) == self._num_waiting:
-            self._forecaster.emptied_queue = self._step
 
     def steps_short(self, name: str, new: Request, spare: int) -> int:
         """For how many steps the pool is expected to be too small for the most that `new` will hold."""

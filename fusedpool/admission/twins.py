@@ -69,7 +69,7 @@ class _Backoff:
 class Twins:
     """For each admission pass call `open_pass`, then `defers` for each request.
 
-    Call `note_start` if the request starts, and `keeps_place` if it is deferred.
+    For a deferred request call `keeps_place`. For any other call `lets_pass`, and `note_start` if it starts.
 
     Args:
         keys_of: gives a key for each prefix of a request that the cache could give it. Those end every `block_tokens`.
@@ -88,8 +88,8 @@ class Twins:
         self._coming: set[Hashable] = set()  # the keys of those blocks
         self.waiting: dict[Any, int] = {}  # the twins that wait in this pass, each with the length it resumes at
         self._num_rows = 0  # that are left for this pass
-        self._repeated = 0  # tokens, by the twins that have started in this pass
-        self._goes_on = False  # whether any request behind the twins could have a row
+        self._repeated = 0  # tokens, by the twins that this pass has not deferred
+        self._goes_on = False  # whether a request behind the first twin's group is in sight, and could have a row
         self._backoff = _Backoff()
 
     def open_pass(self, is_in_flight: Callable[[Any, int], bool], num_rows: int) -> None:
@@ -102,13 +102,11 @@ class Twins:
                 self._lead(leader, blocks)
 
     def defers(self, request: Any, cached_tokens: int, queue: Iterable[Any]) -> bool:
-        """Whether `request` is left for a later pass.
+        """Whether `request` is a twin that waits for its leader.
 
-        A twin waits if its group would repeat much, together with the twins that this pass has started. Once one waits,
-        all do, since that costs no further pass.
+        It waits if its group would repeat much, together with the twins that this pass has let through. Once one twin
+        waits, all twins do, since that costs no further pass.
         """
-        if self.waiting and self._num_rows < 1:
-            return True
         keys, first = self._keys_of(request), cached_tokens // self._block_tokens
         if self._coming.isdisjoint(keys[first:]):
             self._backoff.end_wait(request, cached_tokens)
@@ -116,23 +114,17 @@ class Twins:
         last = next(block for block in reversed(range(first, len(keys))) if keys[block] in self._coming)
         repeated = (last + 1) * self._block_tokens - cached_tokens
         if not self.waiting:
-            group_size = 1 + len(self._sharing(request, last, queue))
+            front = self._front(request, queue)
+            group_size = 1 + len(_sharing(keys, last, front))
             if self._repeated + repeated * min(group_size, self._num_rows) < _LEAST_SAVED:
                 self._repeated += repeated
                 return False
             # Half will do, since a hit can end a page early, as it does under EAGLE.
             if not self._backoff.begin_wait(request, least_hit=cached_tokens + repeated // 2):
                 return False
-            self._goes_on = group_size < min(self._num_rows, _NUM_COMPARED)
+            self._goes_on = group_size < min(self._num_rows, 1 + len(front))
         self.waiting[request] = cached_tokens + repeated
         return True
-
-    def misses_branch(self, branch: int | None, length: int) -> bool:
-        """Whether a Mamba request of `length` tokens should wait, in a pass that has cut another's prefill.
-
-        A state before a prompt's last block takes a cut too, and a pass has only one.
-        """
-        return bool(self.waiting and branch and length - branch >= self._block_tokens)
 
     def keeps_place(self, request: Any, budget: AdmissionBudget, quote_from: Callable[[int], Quote]) -> bool:
         """Set a row and memory aside for a deferred request. False if the pass must end at it.
@@ -140,20 +132,36 @@ class Twins:
         `quote_from` prices the request, given how many of its tokens are cached.
         """
         self._num_rows -= 1
-        return self._goes_on and self._num_rows > 0 and budget.admit(quote_from(self.waiting[request]))
+        return self._goes_on and self._num_rows > 0 and budget.reserve(quote_from(self.waiting[request]))
+
+    def lets_pass(self, num_tokens: int, room: int) -> bool:
+        """Whether a prefill may go ahead of the waiting twins, in a pass that can take `room` more tokens.
+
+        It must leave them their rows, and end in this pass. SGLang would finish a longer one before it starts them.
+        """
+        return not self.waiting or (self._num_rows > 0 and num_tokens <= room)
 
     def branch_point(self, request: Any, cached_tokens: int, queue: Iterable[Any]) -> int | None:
         """The branch for `request` at which waiting requests save the most, or None if they would save little."""
         keys, first = self._keys_of(request), cached_tokens // self._block_tokens
         if (rest := len(keys) * self._block_tokens - cached_tokens) < 1:
             return None
-        sharing = self._sharing(request, first, queue)
+        sharing = _sharing(keys, first, self._front(request, queue))
         lengths = sorted(num_common(keys, others) * self._block_tokens for others in sharing)
         saved = {length: (length - cached_tokens) * (len(lengths) - bisect_left(lengths, length)) for length in lengths}
         best = max(saved, key=saved.__getitem__, default=None)
-        if best is None or saved[best] < (TOKENS_PER_PASS if self.waiting else _LEAST_SAVED):  # as in `defers`
+        least = TOKENS_PER_PASS if self.waiting else _LEAST_SAVED  # Beside others' waits, only the branch costs.
+        if best is None or saved[best] < least:
             return None
         return best if rest <= self._longest_leader or best - cached_tokens > rest / 2 else None
+
+    def needs_cut(self, request: Any, cached_tokens: int, length: int, queue: Iterable[Any]) -> bool:
+        """Whether the twins of a Mamba request of `length` tokens can resume only if its prefill is cut at its branch.
+
+        An uncut prefill caches the state at its last block alone. A pass has one cut, so a second leader must wait.
+        """
+        branch = self.branch_point(request, cached_tokens, queue)
+        return branch is not None and length - branch >= self._block_tokens
 
     def note_start(self, request: Any, cached_tokens: int, branch: int | None) -> None:
         first, end = cached_tokens // self._block_tokens, len(self._keys_of(request))
@@ -167,10 +175,12 @@ class Twins:
         self._leaders[request] = blocks
         self._coming.update(self._keys_of(request)[blocks.start : blocks.stop])
 
-    def _sharing(self, request: Any, block: int, queue: Iterable[Any]) -> list[Keys]:
-        """The keys of other waiting requests that are like `request` up to the end of `block`."""
-        # Those that have started stay in the queue until the pass ends.
+    def _front(self, request: Any, queue: Iterable[Any]) -> list[Keys]:
+        """The keys of the next requests in the queue, which also has those that this pass has started or deferred."""
         unjudged = filterfalse(self.waiting.__contains__, filterfalse(self._leaders.__contains__, queue))
-        front = islice(unjudged, _NUM_COMPARED)
-        key, waiting = self._keys_of(request)[block], (self._keys_of(other) for other in front if other != request)
-        return [keys for keys in waiting if len(keys) > block and keys[block] == key]
+        return [self._keys_of(other) for other in islice(unjudged, _NUM_COMPARED) if other != request]
+
+
+def _sharing(keys: Keys, block: int, others: list[Keys]) -> list[Keys]:
+    """Those of `others` that are like `keys` up to the end of `block`."""
+    return [other for other in others if len(other) > block and other[block] == keys[block]]

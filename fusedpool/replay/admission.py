@@ -96,8 +96,7 @@ class Admission:
         # Those that are not read yet were started by the step before, and are cached a step late.
         in_flight = running[num_read:] + chunked
         cached = dict(zip(in_flight.ids.tolist(), in_flight.starts.tolist(), strict=True))
-        num_rows = min(len(self._memory.free_rows), len(self.waiting))
-        self.twins.open_pass(lambda request, length: cached.get(request, length) < length, num_rows)
+        self.twins.open_pass(lambda request, length: cached.get(request, length) < length, len(self._memory.free_rows))
         self.counts.taking = Room()
         if self.on_demand:
             self.on_demand.note_batch(running, chunked, len(self._memory.idle()))
@@ -218,12 +217,15 @@ class PluginBudget(StockBudget):
         return count
 
     def defers(self, new: Candidate) -> bool:
-        """A request also waits for a prefix that another is about to cache, or for room on the grid."""
-        twins = self._admission.twins
-        if twins.defers(new.request, new.held.length, self._admission.waiting.queue):
+        """A request also waits for a prefix that another is about to cache, for a cut, or for room on the grid."""
+        twins, queue = self._admission.twins, self._admission.waiting.queue
+        if twins.defers(new.request, new.held.length, queue):
             self.num_passed += twins.keeps_place(new.request, self.budget, partial(self._quote, new))
             return True
-        if self.is_cut and self._admission.on_demand and twins.misses_branch(new.branch, new.turn.prefill_len):
+        if not twins.lets_pass(new.rest, self.room):
+            return True
+        finds_cut_taken = self.is_cut and new.branch and self._admission.on_demand
+        if finds_cut_taken and twins.needs_cut(new.request, new.held.length, new.turn.prefill_len, queue):
             return True
         return (not self._keep_to_grid(new) and bool(self.admitted)) or super().defers(new)
 

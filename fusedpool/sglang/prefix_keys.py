@@ -31,7 +31,7 @@ def _block_keys(req: Req, block_tokens: int) -> Sequence[int]:
 
 
 def is_changed_by_a_hit(req: Req) -> bool:
-    """Whether SGLang can answer it wrongly from a cached prefix. The plugin must bring about no such hit."""
+    """Whether SGLang can answer it wrongly from a cached prefix."""
     media = req.multimodal_inputs
     # A prefill that resumes within an image attends causally there. Models with M-RoPE do that in any case.
     has_two_way_media = media is not None and not media.causal_media_prefix and media.mrope_positions is None

@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pytest
 
-from fusedpool import AdmissionBudget, PagePool
+from fusedpool import AdmissionBudget, Forecaster, PagePool
 from fusedpool.admission.counts import Request, as_table, column
 from fusedpool.admission.sharing import mark_shared
 from fusedpool.admission.twins import Twins
@@ -33,7 +33,7 @@ def run_pass(twins, queue, cached=0, in_flight=False, marks=False, rows=100, blo
         if twins.defers(request, cached, queue):
             if not twins.keeps_place(request, budget, quote_from):
                 break
-        elif budget.admit(quote_from(cached)):
+        elif twins.lets_pass(len(keys_of(request)) * BLOCK - cached, 2000) and budget.admit(quote_from(cached)):
             twins.note_start(request, cached, twins.branch_point(request, cached, queue) if marks else None)
             started.append(request)
         else:
@@ -78,6 +78,21 @@ def test_other_leaders_start_beside_the_rows_and_the_memory_that_are_kept_for_tw
 
 def test_nobody_takes_the_last_row_from_a_twin():
     assert run_pass(Twins(keys_of, BLOCK, needs_branch=False), [*group("aaaaa", 4), "x", "y"], rows=5) == 2
+
+
+@pytest.mark.parametrize(("blocks", "started"), [(20, 2), (21, 1)])
+def test_a_prefill_passes_twins_only_if_it_ends_in_that_pass(blocks, started):
+    assert run_pass(Twins(keys_of, BLOCK, needs_branch=False), [*group("aaaaa", 4), "x" * blocks]) == started
+
+
+def test_the_forecaster_learns_nothing_from_memory_that_is_only_reserved():
+    forecaster = Forecaster()
+    budget = AdmissionBudget(
+        PagePool(64, page_size=BLOCK), forecaster=forecaster, list_running=list, num_waiting=2, step=5
+    )
+    assert budget.admit(budget.quote(prompt_tokens=900, max_new_tokens=1))
+    assert budget.reserve(budget.quote(prompt_tokens=900, max_new_tokens=1, held_tokens=800))
+    assert forecaster.prefill_tokens.value == 900 and forecaster.emptied_queue < 0
 
 
 def test_pairs_that_each_repeat_little_wait_once_they_have_repeated_much_together():

@@ -1,5 +1,6 @@
 """A slice of `make agreement`: a replay beside SGLang's real scheduler, at the flags that the replay prints."""
 
+import json
 from dataclasses import replace
 
 import pytest
@@ -7,6 +8,7 @@ import pytest
 from fusedpool.replay.config import Config, choose_sizes
 from fusedpool.replay.fit import fit_sizes
 from fusedpool.replay.trace import burst
+from fusedpool.replay.traces.reader import read_trace
 from tests.sglang.agreement import PASSES, compare, describe, disagreements, draw
 
 pytestmark = pytest.mark.sglang
@@ -33,6 +35,23 @@ def test_requests_that_share_prefixes_agree_in_their_cache_hits_too(traffic, see
 def test_shared_prefixes_agree_where_the_cache_and_the_running_requests_compete_for_memory(seed):
     replayed, real = compare(*draw(seed, "prefixes"))
     assert not disagreements(replayed, real), (replayed, real)
+
+
+@pytest.mark.parametrize(
+    ("model", "question", "full_tokens"),
+    [("dense", 0, 1 << 16), ("dense", 0, 8192), ("swa", 100, 1 << 16), ("mamba", 100, 1 << 16)],
+    ids=["samples", "a leader is refused", "window", "mamba"],
+)
+def test_requests_pass_a_waiting_twin_as_in_the_plugin(model, question, full_tokens, tmp_path):
+    """The reader interleaves the groups, since all have one time."""
+    sizes = {"timestamp": 0, "input_length": 1040 + question, "output_length": 40}
+    own = ([f"{place}/{block}" for block in range(-(-question // 16))] for place in range(48))
+    blocks = ([f"group {place // 4}/{block}" for block in range(65)] + rest for place, rest in enumerate(own))
+    (log := tmp_path / "log.jsonl").write_text("\n".join(json.dumps(sizes | {"hash_ids": each}) for each in blocks))
+    trace = read_trace(str(log), block_tokens=16)
+    config = Config(model=model, window=128, state_tokens=146, full_tokens=full_tokens, max_new_tokens=40, **PASSES)
+    replayed, real = compare(trace, config, choose_sizes(trace, config))
+    assert replayed == real and real.percent_cached > 60
 
 
 @pytest.mark.parametrize(

@@ -78,6 +78,19 @@ def test_twins_start_in_the_memory_that_was_kept_for_them_although_a_later_leade
     assert ours["passes"] < 2 * 410 and ours["wait"] < 210
 
 
+@pytest.mark.parametrize("server", [{}, {"chunked_prefill_size": -1}], ids=["in chunks", "whole"])
+def test_no_long_prompt_passes_twins(server):
+    groups = (4, 1500, 8, 0, 0), (1, 60_000, 8, 0, 0)
+    assert not shortfalls(*compare(replace(SAMPLES, count=5, samples=4, spread=False, groups=groups, server=server)))
+
+
+def test_nobody_passes_a_twin_where_requests_have_priorities():
+    traffic = replace(SAMPLES, count=8, prompt=1100, new=2, samples=2, spread=False)
+    servers = {}, {"enable_priority_scheduling": True, "default_priority_value": 0}
+    plain, ranked = (counts_of(replace(traffic, server=server), FUSEDPOOL_STRICT="1") for server in servers)
+    assert ranked["passes"] > plain["passes"] + 3 and ranked["prefilled"] == plain["prefilled"]
+
+
 def test_no_twin_waits_where_that_would_empty_a_pipeline():
     stock, ours = compare(replace(SAMPLES, server={"pp_size": 2}))
     assert ours["prefilled"] == stock["prefilled"]

@@ -37,6 +37,7 @@ class Pass(Protocol):
 
 class BudgetAdder(PrefillAdder):  # type: ignore[misc]
     admission: Pass  # set on a subclass for each scheduler
+    rem_chunk_tokens: int | None
 
     def __init__(
         self, page_size: int, cache: Cache, allocator: Allocator, running: Batch, *args: Any, **kwargs: Any
@@ -59,14 +60,23 @@ class BudgetAdder(PrefillAdder):  # type: ignore[misc]
         admission, cached = self.admission, req.prefix_len + req.host_hit_length
         if not admission.takes(req):
             return AddReqResult.OTHER
-        if self.preempt_list or not admission.twins.defers(req, cached, admission.scheduler.waiting_queue):
-            result = self._add(req, cached, partial(super().add_one_req, req, *args, **kwargs))
-            if self._has(req):
-                admission.twins.note_start(req, cached, self._branch(req, cached))
-            return result
-        if not admission.twins.keeps_place(req, self._budget, partial(self._quote, req)):
+        twins, scheduler = admission.twins, admission.scheduler
+        if not self.preempt_list and twins.defers(req, cached, scheduler.waiting_queue):
+            return self._leave_waiting(req)
+        room = self.rem_input_tokens if self.rem_chunk_tokens is None else self.rem_chunk_tokens
+        if not twins.lets_pass(len(req.full_untruncated_fill_ids) - cached, room):
             return AddReqResult.OTHER
-        admission.scheduler._drop_unadmitted_match(req)  # SGLang does that only for the request that ends a pass.
+        result = self._add(req, cached, partial(super().add_one_req, req, *args, **kwargs))
+        if self._has(req):
+            twins.note_start(req, cached, self._branch(req, cached))
+        return result
+
+    def _leave_waiting(self, twin: Req) -> Any:
+        """Go on to the next request, unless that may have a lower priority or would take the twin's place."""
+        scheduler, quote_from = self.admission.scheduler, partial(self._quote, twin)
+        if scheduler.enable_priority_scheduling or not self.admission.twins.keeps_place(twin, self._budget, quote_from):
+            return AddReqResult.OTHER
+        scheduler._drop_unadmitted_match(twin)  # SGLang takes CONTINUE to mean that it was admitted.
         return AddReqResult.CONTINUE
 
     def _add(self, req: Req, cached: int, ask_sglang: Callable[[], Any]) -> Any:

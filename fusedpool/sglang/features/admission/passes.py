@@ -66,7 +66,7 @@ class Admission:
             needs_branch=scheduler.tree_cache.supports_mamba() or scheduler.tree_cache.supports_swa(),
             longest_leader=longest_leader(counts, running.window or 0, chunk_tokens),
         )
-        # While one of these is queued no twin waits, since it could wait with them and then hit their prefix.
+        # Such a request could be held up behind twins, and then hit their prefix. So no twin waits while one is queued.
         self._changed_by_hits: deque[Req] = deque()
         self._places: dict[Req, int] = {}  # in the queue, while a pass takes it in another order
         self.decode_tokens: int = get_decode_ahead()
@@ -143,7 +143,7 @@ class Admission:
                     scheduler._add_request_to_queue(req)
             return None, running_batch
         self.line.release()
-        self.twins.open_pass(self._is_in_flight, min(self._num_free_rows(running_batch), len(queue)))
+        self.twins.open_pass(self._is_in_flight, self._num_free_rows(running_batch))
         plan = self._run_pass(ask_sglang, running_batch)
         self.line.hold(scheduler.forward_ct + (plan[0] is not None))
         return plan

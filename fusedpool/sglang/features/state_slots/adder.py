@@ -21,7 +21,6 @@ _MOST_STEPS_OUTRANKING = 16
 
 class SlotsAdder(BudgetAdder):
     admission: "SlotsAdmission"
-    rem_chunk_tokens: int | None
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -40,6 +39,8 @@ class SlotsAdder(BudgetAdder):
         self._refusal = None
         self.slots.policy.note_match(req.fusedpool_prompt, cached)
         self._mark_branch(req, cached)
+        if self.can_run_list and self._finds_cut_taken(req, cached):
+            return AddReqResult.OTHER
         if not self._aim_at_branch(req, cached) and self.can_run_list:
             return AddReqResult.OTHER
         result = ask_sglang()
@@ -113,8 +114,15 @@ class SlotsAdder(BudgetAdder):
             queue = self.scheduler.waiting_queue
             req.mamba_branching_seqlen = of_earlier or self.admission.twins.branch_point(req, cached, queue)
 
+    def _finds_cut_taken(self, req: Req, cached: int) -> bool:
+        """Whether its twins need its prefill cut, while SGLang has its one chunked request already."""
+        scheduler, length = self.scheduler, len(req.full_untruncated_fill_ids)
+        if not req.mamba_branching_seqlen or (self.new_chunked_req is None and not scheduler.chunked_reqs):
+            return False
+        return self.admission.twins.needs_cut(req, cached, length, scheduler.waiting_queue)
+
     def _branch(self, req: Req, cached: int) -> int | None:
-        """`_mark_branch` leaves one only where a state will be written, under any strategy."""
+        """`_mark_branch` leaves one only where a state will be written."""
         return req.mamba_branching_seqlen
 
     def _aim_at_branch(self, req: Req, cached: int) -> bool:
@@ -122,11 +130,6 @@ class SlotsAdder(BudgetAdder):
 
         A prefill can stop at a branch only if each chunk before it is whole blocks.
         """
-        is_cut = self.new_chunked_req is not None or self.scheduler.chunked_reqs
-        if is_cut and self.admission.twins.misses_branch(
-            req.mamba_branching_seqlen, len(req.full_untruncated_fill_ids)
-        ):
-            return False
         block, room = self.slots.prefixes.block_tokens, self.rem_chunk_tokens
         if room is None or (req.mamba_branching_seqlen or 0) <= req.prefix_len + room:
             return True
