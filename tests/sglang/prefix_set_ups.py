@@ -258,3 +258,19 @@ def readouts(engine, model, prompts, wants):
         return _is_right(oracle, prompt, result)
 
     return _answers(map(is_right, prompts, wants, results), results)
+
+
+def pooled_last(engine, model, prompts, places):
+    """The last request is read out at these places of its prompt. Gives each request's hit."""
+    from sglang.srt.managers.io_struct import GenerateReqInput
+
+    request = GenerateReqInput(
+        input_ids=prompts,
+        rid=_arriving_together(len(prompts)),
+        sampling_params={"max_new_tokens": 0},
+        return_logprob=True,
+        token_ids_logprob=[3],
+        token_indices_to_pool=[None] * (len(prompts) - 1) + [places],
+    )
+    results = engine.loop.run_until_complete(anext(engine.tokenizer_manager.generate_request(request, None)))
+    return [result["meta_info"]["cached_tokens"] for result in results]

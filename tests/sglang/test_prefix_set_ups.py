@@ -64,6 +64,10 @@ def test_a_request_behind_twins_gets_the_hidden_states_of_its_whole_prompt():
     assert answers == [([], [0] * 7), ([], [0] + [300] * 6)]
 
 
+def test_no_twin_waits_while_a_readout_is_queued():
+    assert ask("dense", set_ups.pooled_last, (questions(7, 0), [10, 200])) == [[0] * 7]
+
+
 @pytest.mark.parametrize("server", [{}, CUTTING], ids=["checkpoints", "cuts"])
 def test_twins_resume_from_both_a_window_and_a_state(server):
     assert unified_runs.serve("window+state", "samples", count=6, new=24, **ROOMY | server).cached >= 3 * 5 * 256
