@@ -47,7 +47,7 @@ def test_a_prefix_is_prefilled_once(traffic):
 @pytest.mark.parametrize(
     "traffic",
     [
-        replace(SAMPLES, prompt=200, samples=2),
+        replace(SAMPLES, count=8, prompt=200, samples=2),
         replace(SAMPLES, server={"disable_radix_cache": True}),
         replace(UNBUFFERED, server=NO_BUFFER | {"chunked_prefill_size": -1}),
         replace(SAMPLES, count=128, running=4, prompt=100, new=8, samples=32, spread=False),
@@ -89,6 +89,11 @@ def test_nobody_passes_a_twin_where_requests_have_priorities():
     servers = {}, {"enable_priority_scheduling": True, "default_priority_value": 0}
     plain, ranked = (counts_of(replace(traffic, server=server), FUSEDPOOL_STRICT="1") for server in servers)
     assert ranked["passes"] > plain["passes"] + 3 and ranked["prefilled"] == plain["prefilled"]
+
+
+def test_many_pairs_that_each_repeat_little_save_more_than_their_wait_costs():
+    stock, ours = compare(replace(SAMPLES, prompt=200, samples=2))
+    assert ours["work"] < stock["work"]
 
 
 def test_no_twin_waits_where_that_would_empty_a_pipeline():
