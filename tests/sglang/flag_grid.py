@@ -38,9 +38,9 @@ _FIELDS = {"priorities": {"priorities": True}, "3 drafts": {"drafts": 3}, "7 dra
 _NAMES = *_FLAGS, *_FIELDS
 
 
-def draw(seed, names=_NAMES):
+def draw(seed):
     """The names of a grid and of some flags, and a kind of that grid's traffic under them."""
-    rng, flags = random.Random(seed), names[seed % len(names)]
+    rng, flags = random.Random(seed), _NAMES[seed % len(_NAMES)]
     model = rng.choice(["dense", "window"] if flags == "pipeline" else ["dense", "window", "mamba"])
     while True:
         source = rng.choice(list(_GRIDS))
